@@ -1,0 +1,1 @@
+"""Finding published checkpoints, and reading them as they are."""

@@ -1,0 +1,39 @@
+"""Language models as transformers saves them: a config reader and a name table for each type."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from audex_jax.checkpoint.architectures import llama, nemotron_h
+from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.names import NameTable
+from modeling.config import BackboneConfig, LMConfig
+
+_Reader = tuple[Callable[[ConfigFile], BackboneConfig], Callable[[BackboneConfig], NameTable]]
+
+_LLAMA: _Reader = (llama.read_backbone, llama.names)
+_NEMOTRON_H: _Reader = (nemotron_h.read_backbone, nemotron_h.names)
+_READERS = {
+    "llama": _LLAMA,
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA,
+    "nemotron_dense": _LLAMA,
+    "nemotron_dense_audex": _LLAMA,
+    "nemotron_h": _NEMOTRON_H,
+    "nemotron_h_audex": _NEMOTRON_H,
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    config: LMConfig
+    names: NameTable
+    max_context: int
+
+
+def read_architecture(file: ConfigFile) -> Architecture:
+    read_backbone, names = _READERS[file.choice("model_type", _READERS)]
+    if "quantization_config" in file:
+        file.refuse("quantized checkpoints of this type are not supported")
+    backbone = read_backbone(file)
+    config = LMConfig(backbone, file.size("vocab_size"), file.flag("tie_word_embeddings"))
+    return Architecture(config, names(backbone), file.size("max_position_embeddings", 4096))

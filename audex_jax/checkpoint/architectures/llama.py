@@ -1,0 +1,120 @@
+"""Llama and its near relatives: Qwen2, Qwen3 and the dense Nemotron."""
+
+import math
+from dataclasses import replace
+from typing import cast
+
+from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.names import NameTable, Source, linears, norms, under
+from modeling.config import (
+    Activation,
+    AttentionConfig,
+    BackboneConfig,
+    LayerConfig,
+    MLPConfig,
+    RotaryConfig,
+)
+from modeling.layers import rotary
+from modeling.layers.mlp import ACTIVATIONS
+
+MAX_LAYERS = 1024
+
+
+def read_backbone(file: ConfigFile) -> BackboneConfig:
+    model_type = file.get("model_type", str)
+    is_nemotron = model_type.startswith("nemotron")
+    attention = read_attention(file, 128 if model_type == "qwen3" else None)
+    attention = replace(
+        attention,
+        rotary=read_rotary(file, attention.head_dim),
+        qk_norm=model_type == "qwen3",
+        qkv_bias=attention.qkv_bias or model_type == "qwen2",
+    )
+    mlp = MLPConfig(
+        file.size("intermediate_size"),
+        read_activation(file, "hidden_act", "relu2" if is_nemotron else "silu"),
+        gated=not is_nemotron,
+        bias=file.flag("mlp_bias"),
+    )
+    return BackboneConfig(
+        file.size("hidden_size"),
+        tuple(LayerConfig(replace(attention, window=w), mlp) for w in _windows(file)),
+        file.positive("norm_eps", 1e-5) if is_nemotron else file.positive("rms_norm_eps", 1e-6),
+    )
+
+
+def read_attention(file: ConfigFile, default_head_dim: int | None = None) -> AttentionConfig:
+    heads = file.size("num_attention_heads")
+    kv_heads = file.size("num_key_value_heads", heads)
+    file.require_divides(kv_heads, heads, "num_attention_heads and num_key_value_heads")
+    head_dim = file.size("head_dim", default_head_dim or file.size("hidden_size") // heads, high=4096)
+    bias = file.flag("attention_bias")
+    return AttentionConfig(heads, kv_heads, head_dim, qkv_bias=bias, out_bias=bias)
+
+
+def read_activation(file: ConfigFile, key: str, default: Activation) -> Activation:
+    return cast(Activation, file.choice(key, ACTIVATIONS, default))
+
+
+def read_rotary(file: ConfigFile, head_dim: int) -> RotaryConfig:
+    # transformers 5 gathers in `rope_parameters` what older files spread over three places.
+    fields = file.fields | file.section("rope_parameters").fields | file.section("rope_scaling").fields
+    rope = ConfigFile(fields, file.origin)
+    theta = rope.positive("rope_theta", 10_000.0)
+    width = int(head_dim * min(rope.positive("partial_rotary_factor", 1.0), 1))
+    rope.require_divides(2, width, "the rotary width")
+    frequencies, amplitude = rotary.base_frequencies(theta, width), 1.0
+    kinds = ("default", "linear", "llama3", "yarn")
+    kind = rope.choice("rope_type", kinds, rope.get("type", str, "default"))
+    if kind != "default":
+        factor = rope.positive("factor")
+        context = rope.size("original_max_position_embeddings", file.size("max_position_embeddings"))
+        if kind == "linear":
+            frequencies = frequencies / factor
+        elif kind == "llama3":
+            low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+            frequencies = rotary.llama3_frequencies(frequencies, factor, low, high, context)
+        else:
+            if "mscale" in rope or not rope.flag("truncate", True):
+                rope.refuse("yarn with mscale or without truncate is not supported")
+            slow, fast = rope.positive("beta_slow", 1.0), rope.positive("beta_fast", 32.0)
+            frequencies = rotary.yarn_frequencies(theta, width, factor, slow, fast, context)
+            amplitude = rope.positive("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return RotaryConfig(tuple(frequencies.tolist()), amplitude=amplitude)
+
+
+def _windows(file: ConfigFile) -> list[int | None]:
+    count = file.size("num_hidden_layers", high=MAX_LAYERS)
+    if not file.flag("use_sliding_window") or "sliding_window" not in file:
+        return [None] * count
+    if "layer_types" in file:
+        sliding = [kind == "sliding_attention" for kind in file.get("layer_types", list)]
+    else:
+        sliding = [index >= file.size("max_window_layers", 28, low=0) for index in range(count)]
+    return [file.size("sliding_window") if slides else None for slides in sliding]
+
+
+def attention_names(prefix: str) -> NameTable:
+    table = linears(prefix, query="q_proj", key="k_proj", value="v_proj", out="o_proj")
+    return under("attention", table | norms(prefix, query_norm="q_norm", key_norm="k_norm"))
+
+
+def mlp_names(prefix: str) -> NameTable:
+    return linears(prefix, gate="gate_proj", up="up_proj", down="down_proj")
+
+
+def backbone_names(config: BackboneConfig, prefix: str) -> NameTable:
+    table = norms(prefix, norm="norm")
+    for index in range(len(config.layers)):
+        at = f"{prefix}layers.{index}."
+        layer = norms(at, mixer_norm="input_layernorm", feed_forward_norm="post_attention_layernorm")
+        layer |= attention_names(f"{at}self_attn.") | under("mlp", mlp_names(f"{at}mlp."))
+        table |= under(f"layer_{index}", layer)
+    return under("backbone", table)
+
+
+def names(config: BackboneConfig) -> NameTable:
+    return backbone_names(config, "model.") | {
+        "embedding/weight": Source("model.embed_tokens.weight"),
+        "head/weight": Source("lm_head.weight"),
+    }

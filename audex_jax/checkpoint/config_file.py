@@ -1,0 +1,91 @@
+"""Typed access to a checkpoint's JSON files, with errors that name the file and the field."""
+
+import json
+import math
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NoReturn, Self, TypeVar
+
+from audex_jax.errors import CheckpointError
+
+T = TypeVar("T")
+
+# No published size comes near this; a larger one is damage, and could exhaust memory.
+MAX_SIZE = 2**24
+
+
+class ConfigFile:
+    """A JSON object. A field that is null counts as absent."""
+
+    def __init__(self, fields: Mapping[str, Any], origin: str = "config.json") -> None:
+        self.fields = {key: value for key, value in fields.items() if value is not None}
+        self.origin = origin
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            fields = json.loads(path.read_bytes(), object_hook=_unwrap_float)
+        except OSError as error:
+            raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(fields, dict):
+            raise CheckpointError(f"{path} should hold a JSON object")
+        return cls(fields, str(path))
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.fields
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise CheckpointError(f"{self.origin}: {reason}")
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """The field, which is required unless there is a default."""
+        value = self.fields.get(key, default)
+        if value is None:
+            self.refuse(f"{key} is missing")
+        if kind is float and type(value) is int:
+            value = float(value)
+        if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+            self.refuse(f"{key} should be of type {kind.__name__}, not {value!r:.60}")
+        return value
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self.get(key, bool, default)
+
+    def size(self, key: str, default: int | None = None, *, low: int = 1, high: int = MAX_SIZE) -> int:
+        value = self.get(key, int, default)
+        if not low <= value <= high:
+            self.refuse(f"{key} should be from {low} to {high}, not {value}")
+        return value
+
+    def sizes(self, key: str, *, low: int = 1) -> tuple[int, ...]:
+        """A list of whole numbers; a lone number counts as a list of one."""
+        value = self.fields.get(key)
+        items = [value] if isinstance(value, int) else self.get(key, list)
+        return tuple(ConfigFile({key: item}, self.origin).size(key, low=low) for item in items)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, float, default)
+        if not 0 < value < math.inf:
+            self.refuse(f"{key} should be a positive number, not {value}")
+        return value
+
+    def choice(self, key: str, known: Collection[str], default: str | None = None) -> str:
+        value = self.get(key, str, default)
+        if value not in known:
+            self.refuse(f"{key} {value!r:.60} is not supported (known: {', '.join(known)})")
+        return value
+
+    def section(self, key: str) -> "ConfigFile":
+        return ConfigFile(self.get(key, dict, {}), f"{self.origin}, {key}")
+
+    def require_divides(self, part: int, whole: int, what: str) -> None:
+        if whole % part:
+            self.refuse(f"{what}: {whole} is not a multiple of {part}")
+
+
+def _unwrap_float(fields: dict[str, Any]) -> Any:
+    """transformers 5 writes infinity as `{"__float__": "Infinity"}`."""
+    wrapped = fields.get("__float__")
+    return float(wrapped) if isinstance(wrapped, str) and len(fields) == 1 else fields

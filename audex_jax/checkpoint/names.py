@@ -1,0 +1,52 @@
+"""Name tables: where in a checkpoint each parameter is found."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Int
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A tensor, or several of one shape to be stacked. It can be read and written back."""
+
+    tensors: str | tuple[str, ...]
+    # The stored shape, if it is not the parameter's.
+    shape: Shape | None = None
+    # The stored rows that the parameter takes, in the parameter's order.
+    rows: slice | Int[np.ndarray, " rows"] | None = None
+
+    def stored_shapes(self, parameter: Shape) -> dict[str, Shape]:
+        if isinstance(self.tensors, str):
+            return {self.tensors: self.shape or parameter}
+        return dict.fromkeys(self.tensors, self.shape or parameter[1:])
+
+
+# From a parameter's path, such as `backbone/layer_0/mlp/up/weight`. A table may list biases and
+# gates that a given config lacks; only the model's own parameters are looked up.
+NameTable = dict[str, Source]
+
+
+def under(path: str, table: Mapping[str, Source]) -> NameTable:
+    return {f"{path}/{name}": source for name, source in table.items()}
+
+
+def linears(prefix: str, **tensors: str) -> NameTable:
+    """The weight and bias of each named module."""
+    return {
+        f"{module}/{leaf}": Source(f"{prefix}{tensor}.{leaf}")
+        for module, tensor in tensors.items()
+        for leaf in ("weight", "bias")
+    }
+
+
+def norms(prefix: str, **tensors: str) -> NameTable:
+    """The gain and bias of each named norm."""
+    return {
+        f"{module}/{leaf}": Source(f"{prefix}{tensor}.{stored}")
+        for module, tensor in tensors.items()
+        for leaf, stored in (("gain", "weight"), ("bias", "bias"))
+    }

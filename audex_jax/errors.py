@@ -1,0 +1,21 @@
+"""The errors that a user can cause."""
+
+
+class AudexError(Exception):
+    """Something about the request or the files is wrong. The message is one line."""
+
+
+class InputError(AudexError, ValueError):
+    """A text, an option or a data file cannot be used."""
+
+
+class CheckpointError(AudexError):
+    """A model's files are missing, damaged, unreachable or of an unknown kind."""
+
+
+class GenerationError(AudexError):
+    """The model ran and produced nothing usable."""
+
+
+class TrainingError(AudexError):
+    """Training cannot go on."""

@@ -1,0 +1,53 @@
+"""The config and tensor names of Audex's causal speech decoder."""
+
+from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.names import NameTable, Source, linears, norms, under
+from modeling.codecs.causal_decoder import CausalDecoderConfig
+from modeling.config import AttentionConfig, BackboneConfig, LayerConfig, MLPConfig, RotaryConfig
+from modeling.layers.rotary import base_frequencies
+
+FOLDER = "audex_causal_speech_decoder"
+
+
+def read_config(file: ConfigFile) -> CausalDecoderConfig:
+    width, heads = file.size("hidden_dim", 2048), file.size("heads", 32)
+    file.require_divides(heads, width, "hidden_dim and heads")
+    frequencies = base_frequencies(10_000.0, file.size("pos_meb_dim", 64, high=width // heads))
+    rotary = RotaryConfig(tuple(frequencies.tolist()), interleaved=True)
+    layer = LayerConfig(
+        AttentionConfig(heads, heads, width // heads, rotary), MLPConfig(4 * width, gated=False)
+    )
+    return CausalDecoderConfig(
+        BackboneConfig(width, (layer,) * file.size("depth", 12, high=256), norm_eps=1e-6),
+        levels=file.sizes("codebook_levels", low=2) if "codebook_levels" in file else (4,) * 8,
+        code_width=file.size("vq_dim", 2048),
+        lookahead=file.size("lookahead_steps", 4, low=0, high=64),
+        hop=file.size("hop_length", 320),
+        sample_rate=file.size("sample_rate", 16_000),
+    )
+
+
+def names(config: CausalDecoderConfig) -> NameTable:
+    width = config.backbone.width
+    stack = norms("module.backbone.", norm="final_layer_norm")
+    for index in range(len(config.backbone.layers)):
+        at = f"module.backbone.transformers.{index}."
+        layer = norms(at, mixer_norm="att_norm", feed_forward_norm="ffn_norm")
+        layer |= under("attention", linears(at, out="att.c_proj"))
+        layer |= under("mlp", linears(at, up="mlp.fc1", down="mlp.fc2"))
+        for third, name in enumerate(("query", "key", "value")):
+            rows = slice(third * width, (third + 1) * width)
+            fused = Source(f"{at}att.c_attn.weight", (3 * width, width), rows)
+            layer[f"attention/{name}/weight"] = fused
+        stack |= under(f"layer_{index}", layer)
+    return {
+        **under("backbone", stack),
+        **linears("audex_speech_token_embedder.", code_in="project_out"),
+        **linears("module.", code_out="fc_post_a", head="head.proj"),
+        "lookahead_conv": Source("module.lookahead_conv.weight", (width, 1, config.lookahead + 1)),
+        "lookahead_out/weight": Source("module.lookahead_proj.weight", (width, width, 1)),
+    }
+
+
+# In the published file, but used only to train the decoder.
+UNUSED = ("module.wav_proj.*",)

@@ -1,0 +1,1 @@
+"""Gradient training with optax, resumable through orbax."""

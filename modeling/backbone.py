@@ -1,0 +1,142 @@
+"""The decoder stack that every family shares: `(inputs, state) -> (hidden, state)`."""
+
+from typing import Self
+
+import flax.linen as nn
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from modeling.config import (
+    AttentionConfig,
+    BackboneConfig,
+    LayerConfig,
+    LMConfig,
+    MambaConfig,
+    MLPConfig,
+)
+from modeling.layers.attention import Attention, KVCache
+from modeling.layers.mamba import Mamba, MambaState
+from modeling.layers.mlp import MLP
+from modeling.layers.moe import MoE
+from modeling.layers.norms import RMSNorm
+from modeling.weights import Embedding
+
+LayerState = KVCache | MambaState | None
+
+
+class BackboneState(struct.PyTreeNode):
+    """All that a stack remembers. The caller keeps `length` within the caches' capacity."""
+
+    length: Int[Array, " B"]
+    layers: tuple[LayerState, ...]
+
+    @classmethod
+    def empty(
+        cls, config: BackboneConfig, batch: int, capacity: int, kv_dtype: DTypeLike = jnp.float32
+    ) -> Self:
+        def layer_state(layer: LayerConfig) -> LayerState:
+            match layer.mixer:
+                case AttentionConfig():
+                    return KVCache.empty(layer.mixer, batch, capacity, kv_dtype)
+                case MambaConfig():
+                    return MambaState.empty(layer.mixer, batch)
+            return None
+
+        return cls(jnp.zeros(batch, jnp.int32), tuple(map(layer_state, config.layers)))
+
+
+class Layer(nn.Module):
+    config: LayerConfig
+    norm_eps: float
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[Array, "B T D"],
+        state: LayerState,
+        places: Int[Array, "B T"],
+        positions: Int[Array, "B T"],
+        n_valid: Int[Array, " B"],
+    ) -> tuple[Float[Array, "B T D"], LayerState]:
+        eps = self.norm_eps
+        if mixer := self.config.mixer:
+            y = RMSNorm(eps, name="mixer_norm")(x)
+            if isinstance(mixer, AttentionConfig):
+                assert not isinstance(state, MambaState)
+                y, state = Attention(mixer, eps, name="attention")(y, state, places, positions)
+            else:
+                assert not isinstance(state, KVCache)
+                y, state = Mamba(mixer, eps, name="mamba")(y, state, n_valid)
+            x += y
+        if feed_forward := self.config.feed_forward:
+            y = RMSNorm(eps, name="feed_forward_norm")(x)
+            if isinstance(feed_forward, MLPConfig):
+                x += MLP(feed_forward, name="mlp")(y)
+            else:
+                x += MoE(feed_forward, name="moe")(y)
+        self.sow("intermediates", "residual", x)
+        return x, state
+
+
+class Backbone(nn.Module):
+    config: BackboneConfig
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[Array, "B T D"],
+        state: BackboneState | None = None,
+        n_valid: Int[Array, " B"] | None = None,
+        positions: Int[Array, "B T"] | None = None,
+    ) -> tuple[Float[Array, "B T D"], BackboneState]:
+        """Read `T` more inputs, of which the first `n_valid` in each row count.
+
+        With no state this is a whole pass from the start. `positions` overrides only the rotary
+        angles, which otherwise follow each row's length.
+        """
+        batch, length, _ = x.shape
+        if state is None:
+            state = BackboneState(jnp.zeros(batch, jnp.int32), (None,) * len(self.config.layers))
+        if n_valid is None:
+            n_valid = jnp.full(batch, length, jnp.int32)
+        places = state.length[:, None] + jnp.arange(length)
+        if positions is None:
+            positions = places
+
+        after = []
+        for index, config in enumerate(self.config.layers):
+            layer = Layer(config, self.config.norm_eps, name=f"layer_{index}")
+            x, layer_state = layer(x, state.layers[index], places, positions, n_valid)
+            after.append(layer_state)
+        hidden = RMSNorm(self.config.norm_eps, name="norm")(x)
+        return hidden, BackboneState(state.length + n_valid, tuple(after))
+
+
+class LanguageModel(nn.Module):
+    """The backbone between a token embedding and a head."""
+
+    config: LMConfig
+
+    def setup(self) -> None:
+        shape = (self.config.vocab_size, self.config.backbone.width)
+        self.embedding = Embedding(*shape)
+        self.backbone = Backbone(self.config.backbone)
+        if not self.config.tied_head:
+            self.head = Embedding(*shape)
+
+    def embed(self, ids: Int[Array, "*rows"]) -> Float[Array, "*rows D"]:
+        return self.embedding(ids)
+
+    def logits(self, hidden: Float[Array, "*rows D"]) -> Float[Array, "*rows V"]:
+        return (self.embedding if self.config.tied_head else self.head).logits(hidden)
+
+    def __call__(
+        self,
+        ids: Int[Array, "B T"],
+        state: BackboneState | None = None,
+        n_valid: Int[Array, " B"] | None = None,
+    ) -> tuple[Float[Array, "B T V"], BackboneState]:
+        hidden, state = self.backbone(self.embed(ids), state, n_valid)
+        return self.logits(hidden), state

@@ -1,0 +1,95 @@
+"""Hashable descriptions of a decoder stack. They hold sizes and switches, never arrays."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Activation = Literal["silu", "relu2", "gelu"]
+
+
+@dataclass(frozen=True)
+class RotaryConfig:
+    """One angular frequency per pair of channels; any further channels are left unturned."""
+
+    frequencies: tuple[float, ...]
+    interleaved: bool = False
+    amplitude: float = 1.0
+
+    def __repr__(self) -> str:
+        return f"RotaryConfig({len(self.frequencies)} frequencies, interleaved={self.interleaved})"
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary: RotaryConfig | None = None
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    out_bias: bool = False
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class MambaConfig:
+    heads: int
+    head_dim: int
+    groups: int
+    state_size: int
+    conv_kernel: int = 4
+    conv_bias: bool = True
+    bias: bool = False
+    chunk: int = 64
+    step_limits: tuple[float, float] = (0.0, float("inf"))
+
+    @property
+    def heads_per_group(self) -> int:
+        return self.heads // self.groups
+
+    @property
+    def group_width(self) -> int:
+        return self.heads_per_group * self.head_dim
+
+    @property
+    def group_conv_width(self) -> int:
+        return self.group_width + 2 * self.state_size
+
+
+@dataclass(frozen=True)
+class MLPConfig:
+    width: int
+    activation: Activation = "silu"
+    gated: bool = True
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class MoEConfig:
+    experts: int
+    chosen: int
+    expert: MLPConfig
+    shared: MLPConfig | None = None
+    scale: float = 1.0
+    normalise: bool = True
+    groups: int = 1
+    chosen_groups: int = 1
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    mixer: AttentionConfig | MambaConfig | None = None
+    feed_forward: MLPConfig | MoEConfig | None = None
+
+
+@dataclass(frozen=True)
+class BackboneConfig:
+    width: int
+    layers: tuple[LayerConfig, ...]
+    norm_eps: float = 1e-5
+
+
+@dataclass(frozen=True)
+class LMConfig:
+    backbone: BackboneConfig
+    vocab_size: int
+    tied_head: bool = False

@@ -1,0 +1,1 @@
+"""The parts that a backbone layer is built from."""

@@ -1,0 +1,104 @@
+"""Causal attention with grouped keys and values, over a cache in which rows differ in length."""
+
+from typing import Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from modeling.config import AttentionConfig
+from modeling.layers.norms import RMSNorm
+from modeling.layers.rotary import rotate
+from modeling.weights import EXACT, Dense
+
+
+class KVCache(struct.PyTreeNode):
+    keys: Float[Array, "B KV capacity D"]
+    values: Float[Array, "B KV capacity D"]
+
+    @classmethod
+    def empty(cls, config: AttentionConfig, batch: int, capacity: int, dtype: DTypeLike) -> Self:
+        shape = (batch, config.kv_heads, capacity, config.head_dim)
+        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+    @classmethod
+    def of(cls, keys: Float[Array, "B T KV D"], values: Float[Array, "B T KV D"]) -> Self:
+        return cls(keys.swapaxes(1, 2), values.swapaxes(1, 2))
+
+    def written(self, new: Self, places: Int[Array, "B T"]) -> Self:
+        """A copy with `new` at `places`. Only padding may lie past the capacity: it is dropped."""
+
+        def write(head: Array, entries: Array, at: Array) -> Array:
+            return head.at[at].set(entries.astype(head.dtype), mode="drop", unique_indices=True)
+
+        write_all = jax.vmap(jax.vmap(write, in_axes=(0, 0, None)))
+        return jax.tree.map(lambda old, entries: write_all(old, entries, places), self, new)
+
+
+def attend(
+    queries: Float[Array, "B T H D"], memory: KVCache, visible: Bool[Array, "#B T S"] | None = None
+) -> tuple[Float[Array, "B T H*D"], Float[Array, "B H T S"]]:
+    """Scaled dot-product attention: the mixed values, and the weights that mixed them."""
+    batch, length, heads, head_dim = queries.shape
+    kv_heads, dtype = memory.keys.shape[1], memory.keys.dtype
+
+    def contract(spec: str, left: Array, right: Array) -> Array:
+        return jnp.einsum(
+            spec, left.astype(dtype), right, precision=EXACT, preferred_element_type=jnp.float32
+        )
+
+    # Queries that share a KV head become rows of one product, so the cache is read once.
+    grouped = queries.swapaxes(1, 2).reshape(batch, kv_heads, -1, head_dim) * head_dim**-0.5
+    scores = contract("bkqd,bksd->bkqs", grouped, memory.keys).reshape(batch, heads, length, -1)
+    if visible is not None:
+        scores = jnp.where(visible[:, None], scores, -1e30)
+    weights = jax.nn.softmax(scores, axis=-1)
+    mixed = contract("bkqs,bksd->bkqd", weights.reshape(*grouped.shape[:3], -1), memory.values)
+    mixed = mixed.reshape(batch, heads, length, head_dim).swapaxes(1, 2)
+    return mixed.reshape(batch, length, -1), weights
+
+
+def causal_mask(
+    places: Int[Array, "B T"], capacity: int, window: int | None = None
+) -> Bool[Array, "B T capacity"]:
+    distance = places[:, :, None] - jnp.arange(capacity)
+    return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+
+
+class Attention(nn.Module):
+    config: AttentionConfig
+    norm_eps: float
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[Array, "B T D"],
+        cache: KVCache | None,
+        places: Int[Array, "B T"],
+        positions: Int[Array, "B T"],
+    ) -> tuple[Float[Array, "B T D"], KVCache]:
+        config = self.config
+
+        def project(name: str, heads: int, axis: str) -> Float[Array, "B T heads head_dim"]:
+            dense = Dense(heads * config.head_dim, (axis, "embed"), config.qkv_bias, name=name)
+            return dense(x).reshape(*x.shape[:2], heads, config.head_dim)
+
+        queries = project("query", config.heads, "heads")
+        keys = project("key", config.kv_heads, "kv_heads")
+        values = project("value", config.kv_heads, "kv_heads")
+        if config.qk_norm:
+            queries = RMSNorm(self.norm_eps, name="query_norm")(queries)
+            keys = RMSNorm(self.norm_eps, name="key_norm")(keys)
+        if config.rotary:
+            queries = rotate(queries, positions, config.rotary)
+            keys = rotate(keys, positions, config.rotary)
+
+        new = KVCache.of(keys, values)
+        cache = new if cache is None else cache.written(new, places)
+        visible = causal_mask(places, cache.keys.shape[2], config.window)
+        mixed, weights = attend(queries, cache, visible)
+        self.sow("intermediates", "attention", weights)
+        return Dense(x.shape[-1], ("embed", "heads"), config.out_bias, name="out")(mixed), cache

@@ -1,0 +1,107 @@
+"""A mixture of experts that runs only the experts that were chosen."""
+
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from modeling.config import MoEConfig
+from modeling.layers.mlp import MLP, hidden_units
+from modeling.weights import MATRIX, Axes, fan_in_normal, parameter, product
+
+MAX_TILE_ROWS = 128
+# Tiles that run together each get a copy of their expert. This many weights bounds those copies.
+MAX_GATHERED_WEIGHTS = 2**27
+
+RunExpert = Callable[[Float[Array, "rows D"], Int[Array, ""]], Float[Array, "rows D"]]
+
+
+def choose_experts(
+    scores: Float[Array, "N E"], bias: Float[Array, " E"], config: MoEConfig
+) -> tuple[Int[Array, "N K"], Float[Array, "N K"]]:
+    """The chosen experts and their shares. The bias sways the choice, never the shares."""
+    merit = jax.lax.stop_gradient(scores + bias)
+    if config.chosen_groups < config.groups:
+        grouped = merit.reshape(len(merit), config.groups, -1)
+        best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(-1), config.chosen_groups)[1]
+        open_groups = (best[..., None] == jnp.arange(config.groups)).any(axis=1)
+        merit = jnp.where(open_groups[..., None], grouped, 0).reshape(merit.shape)
+    chosen = jax.lax.top_k(merit, config.chosen)[1]
+    shares = jnp.take_along_axis(scores, chosen, axis=-1)
+    if config.normalise:
+        shares /= shares.sum(-1, keepdims=True) + 1e-20
+    return chosen, shares * config.scale
+
+
+def dispatch(
+    run: RunExpert, x: Float[Array, "N D"], chosen: Int[Array, "N K"], experts: int, together: int
+) -> Float[Array, "N K D"]:
+    """Run each token through its experts, `together` tiles at a time; a tile has one expert."""
+
+    def run_tiles(tiles: Float[Array, "tiles rows D"], owners: Int[Array, " tiles"]) -> Array:
+        if len(tiles) <= together:
+            return jax.vmap(run)(tiles, owners)
+        return jax.lax.map(lambda tile: run(*tile), (tiles, owners), batch_size=together)
+
+    wanted = chosen.reshape(-1)
+    pairs = len(wanted)
+    token = jnp.arange(pairs) // chosen.shape[1]
+    if pairs <= experts:  # a decode step: hardly any tokens share an expert
+        return run_tiles(x[token, None], wanted).reshape(*chosen.shape, -1)
+
+    rows = min(max(pairs // (2 * experts), 2), MAX_TILE_ROWS)
+    tile_count = (pairs + experts * (rows - 1)) // rows  # enough for the worst routing
+    arrivals = jnp.cumsum(wanted[:, None] == jnp.arange(experts), axis=0)
+    tiles_each = -(-arrivals[-1] // rows)
+    ends = jnp.cumsum(tiles_each)
+    seat = (ends - tiles_each)[wanted] * rows + arrivals[jnp.arange(pairs), wanted] - 1
+    seated = jnp.zeros(tile_count * rows, int).at[seat].set(token, unique_indices=True)
+    owners = jnp.sum(jnp.arange(tile_count)[:, None] >= ends[:-1], axis=1)
+    out = run_tiles(x[seated].reshape(tile_count, rows, -1), owners)
+    return out.reshape(tile_count * rows, -1)[seat].reshape(*chosen.shape, -1)
+
+
+class ExpertStack(nn.Module):
+    """One matrix for each expert."""
+
+    shape: tuple[int, int, int]
+    axes: Axes
+
+    @nn.compact
+    def __call__(self) -> Float[Array, "E O I"]:
+        init = nn.initializers.normal((2 * self.shape[-1]) ** -0.5)
+        return parameter(self, MATRIX, self.shape, ("experts", *self.axes), init)
+
+
+class MoE(nn.Module):
+    config: MoEConfig
+
+    @nn.compact
+    def __call__(self, inputs: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
+        config = self.config
+        experts, width, hidden = config.experts, inputs.shape[-1], config.expert.width
+        x = inputs.reshape(-1, width)
+
+        router = parameter(self, "router", (experts, width), (None, "embed"), fan_in_normal)
+        bias = parameter(self, "router_bias", (experts,), (None,), nn.initializers.zeros)
+        chosen, shares = choose_experts(jax.nn.sigmoid(product(x, router)), bias, config)
+        routing = jnp.sum(jax.nn.one_hot(chosen, experts) * shares[..., None], axis=1)
+        self.sow("intermediates", "routing", routing.reshape(*inputs.shape[:2], experts))
+
+        stacks = {
+            name: ExpertStack((experts, hidden, width), ("expert_mlp", "embed"), name=name)()
+            for name in (("gate", "up") if config.expert.gated else ("up",))
+        }
+        down = ExpertStack((experts, width, hidden), ("embed", "expert_mlp"), name="down")()
+
+        def run(rows: Float[Array, "rows D"], expert: Int[Array, ""]) -> Float[Array, "rows D"]:
+            units = hidden_units(config.expert, lambda name: product(rows, stacks[name][expert]))
+            return product(units, down[expert])
+
+        together = max(MAX_GATHERED_WEIGHTS // (hidden * width), 1)
+        y = jnp.sum(dispatch(run, x, chosen, experts, together) * shares[..., None], axis=1)
+        if config.shared:
+            y += MLP(config.shared, name="shared")(x)
+        return y.reshape(inputs.shape)

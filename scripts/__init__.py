@@ -1,0 +1,1 @@
+"""Development commands, run from a checkout as `python -m scripts.NAME`."""

@@ -1,0 +1,1 @@
+"""The recipe of `audex-nano`. `scripts/train_nano.py` runs it."""

@@ -1,0 +1,84 @@
+"""flite's `rms` voice, read through its C API as phones and spectral envelopes."""
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_float, c_int, c_void_p
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from scripts.nano.codes import PerPhone, symbol
+
+SECONDS_PER_CEPSTRUM = 0.005
+
+
+class _Track(ctypes.Structure):
+    _fields_ = (
+        ("type", c_char_p),
+        ("frames", c_int),
+        ("channels", c_int),
+        ("times", POINTER(c_float)),
+        ("rows", POINTER(POINTER(c_float))),
+    )
+
+
+_SIGNATURES = {
+    "flite_synth_text": (c_void_p, c_char_p, c_void_p),
+    "utt_relation": (c_void_p, c_void_p, c_char_p),
+    "relation_head": (c_void_p, c_void_p),
+    "item_next": (c_void_p, c_void_p),
+    "ffeature_string": (c_char_p, c_void_p, c_char_p),
+    "ffeature_float": (c_float, c_void_p, c_char_p),
+    "feat_val": (c_void_p, c_void_p, c_char_p),
+    "val_track": (c_void_p, c_void_p),
+    "val_cg_db": (c_void_p, c_void_p),
+    "mlpg": (POINTER(_Track), c_void_p, c_void_p),
+    "delete_track": (None, POINTER(_Track)),
+    "delete_utterance": (None, c_void_p),
+}
+
+
+@dataclass(frozen=True)
+class Reading:
+    symbols: PerPhone
+    ends_word: Bool[np.ndarray, " phones"]
+    end_seconds: Float[np.ndarray, " phones"]
+    cepstra: Float[np.ndarray, "steps 25"]
+
+
+class Teacher:
+    def __init__(self) -> None:
+        self._flite = ctypes.CDLL("libflite.so.1", ctypes.RTLD_GLOBAL)
+        for name, (returns, *takes) in _SIGNATURES.items():
+            function = getattr(self._flite, name)
+            function.restype, function.argtypes = returns, takes
+        self._flite.flite_init()
+        register = ctypes.CDLL("libflite_cmu_us_rms.so.1").register_cmu_us_rms
+        register.restype = c_void_p
+        self._voice = register(None)
+
+    def read(self, text: str) -> Reading:
+        flite = self._flite
+        utterance = flite.flite_synth_text(text.encode(), self._voice)
+        symbols, ends_word, end_seconds = [], [], []
+        segment = flite.relation_head(flite.utt_relation(utterance, b"Segment"))
+        while segment:
+            name, stress, next_phone, next_syllable = (
+                flite.ffeature_string(segment, b"R:SylStructure." + path if path else b"name").decode()
+                for path in (b"", b"parent.stress", b"n.name", b"parent.n.daughter.name")
+            )
+            symbols.append(symbol(name, stress != "0"))
+            ends_word.append(next_phone == next_syllable == "0")
+            end_seconds.append(flite.ffeature_float(segment, b"end"))
+            segment = flite.item_next(segment)
+
+        features = ctypes.cast(utterance, POINTER(c_void_p))[0]  # the struct's first field
+        track = flite.mlpg(
+            flite.val_track(flite.feat_val(features, b"param_track")),
+            flite.val_cg_db(flite.feat_val(features, b"cg_db")),
+        )
+        rows = track.contents.rows
+        cepstra = np.array([rows[step][1:26] for step in range(track.contents.frames)], np.float32)
+        flite.delete_track(track)
+        flite.delete_utterance(utterance)
+        return Reading(np.array(symbols), np.array(ends_word), np.array(end_seconds), cepstra)

@@ -1,0 +1,119 @@
+"""Train `audex-nano`. Each stage keeps its work in a folder and resumes from it.
+
+    python -m scripts.train_nano data|thinker|decoder|export [--work DIR]
+
+`thinker` and `decoder` are independent, and run best at once with one core each.
+"""
+
+import argparse
+import pickle
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from audex_jax.training.loop import fit
+from modeling.weights import Params
+from scripts.nano import rows, thinker, voice
+from scripts.nano.decoder import Decoder
+from scripts.nano.lexicon import build_lexicon
+from scripts.nano.optimizer import muon_and_adam
+
+READINGS, THINKER_STEPS, DECODER_STEPS = 4_000, 17_000, 6_000
+
+
+def kept(path: Path, make: Callable[[], Any]) -> Any:
+    """What `make` returns, computed once. These are this script's own scratch files."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".partial")
+        partial.write_bytes(pickle.dumps(make()))
+        partial.replace(path)
+    return pickle.loads(path.read_bytes())
+
+
+def lexicon_in(work: Path) -> Any:
+    return kept(work / "lexicon.pickle", build_lexicon)
+
+
+def durations_in(work: Path) -> Any:
+    def measure() -> np.ndarray:
+        return voice.usual_durations(voice.read_aloud(400, np.random.default_rng(0)))
+
+    return kept(work / "durations.pickle", measure)
+
+
+def recording_in(work: Path) -> Any:
+    def record() -> voice.Recording:
+        rng = np.random.default_rng(1)
+        return voice.record(voice.read_aloud(READINGS, rng), durations_in(work), rng)
+
+    return kept(work / "recording.pickle", record)
+
+
+def log_means(every: int = 100) -> Callable[[int, dict[str, float]], None]:
+    sums: defaultdict[str, list[float]] = defaultdict(list)
+    start = time.monotonic()
+
+    def report(step: int, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            sums[name].append(value)
+        if step % every == 0:
+            means = "  ".join(f"{name} {np.mean(values):.4f}" for name, values in sums.items())
+            print(f"step {step}  {time.monotonic() - start:.0f} s  {means}", flush=True)
+            sums.clear()
+
+    return report
+
+
+def train_thinker(work: Path) -> Params:
+    lexicon = lexicon_in(work)
+    model, source = thinker.Thinker(lexicon), rows.Rows(lexicon, durations_in(work))
+
+    def batch_at(step: int) -> rows.Batch:
+        rng = np.random.default_rng([2, step])
+        return source.batch(*thinker.curriculum(step / THINKER_STEPS, rng), rng)
+
+    params = fit(
+        model.loss,
+        model.init(jax.random.key(0)),
+        muon_and_adam(0.008, 0.004, 0.03, steps=THINKER_STEPS, steady_share=0.25),
+        batch_at,
+        steps=THINKER_STEPS,
+        folder=work / "thinker",
+        report=log_means(),
+    )
+    return model.tables(params)
+
+
+def train_decoder(work: Path) -> Params:
+    model = Decoder(recording_in(work))
+    params = fit(
+        model.loss,
+        model.init(jax.random.key(1)),
+        muon_and_adam(0.01, 0.003, 0.02, steps=DECODER_STEPS, steady_share=0.4),
+        lambda step: model.batch(step, step / DECODER_STEPS, np.random.default_rng([3, step])),
+        steps=DECODER_STEPS,
+        folder=work / "decoder",
+        report=log_means(),
+    )
+    return model.tables(params)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("stage", choices=("thinker", "decoder", "export"))
+    parser.add_argument("--work", type=Path, default=Path("build/nano"))
+    options = parser.parse_args()
+    if options.stage == "thinker":
+        train_thinker(options.work)
+    elif options.stage == "decoder":
+        train_decoder(options.work)
+
+
+if __name__ == "__main__":
+    main()
