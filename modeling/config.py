@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Activation = Literal["silu", "relu2", "gelu"]
+Projection = Literal["query", "key", "value", "out"]
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,7 @@ class AttentionConfig:
     head_dim: int
     rotary: RotaryConfig | None = None
     qk_norm: bool = False
-    qkv_bias: bool = False
-    out_bias: bool = False
+    biased: tuple[Projection, ...] = ()
     window: int | None = None
 
 

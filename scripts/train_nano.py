@@ -1,8 +1,9 @@
 """Train `audex-nano`. Each stage keeps its work in a folder and resumes from it.
 
-    python -m scripts.train_nano data|thinker|decoder|export [--work DIR]
+    python -m scripts.train_nano thinker|decoder|export [--work DIR]
 
-`thinker` and `decoder` are independent, and run best at once with one core each.
+`thinker` and `decoder` are independent, and run best at once with one core each. `export`
+finishes whatever is left of them and writes the model.
 """
 
 import argparse
@@ -16,11 +17,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from audex_jax.families import BUNDLED, DEFAULT_MODEL
 from audex_jax.training.loop import fit
 from modeling.weights import Params
 from scripts.nano import rows, thinker, voice
 from scripts.nano.decoder import Decoder
-from scripts.nano.lexicon import build_lexicon
+from scripts.nano.export import export
+from scripts.nano.lexicon import build_lexicon, build_tokenizer
 from scripts.nano.optimizer import muon_and_adam
 
 READINGS, THINKER_STEPS, DECODER_STEPS = 4_000, 17_000, 6_000
@@ -108,11 +111,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("stage", choices=("thinker", "decoder", "export"))
     parser.add_argument("--work", type=Path, default=Path("build/nano"))
+    parser.add_argument("--out", type=Path, default=BUNDLED / DEFAULT_MODEL)
     options = parser.parse_args()
     if options.stage == "thinker":
         train_thinker(options.work)
     elif options.stage == "decoder":
         train_decoder(options.work)
+    else:
+        trained = train_thinker(options.work), train_decoder(options.work)
+        export(options.out, build_tokenizer(lexicon_in(options.work)), *trained)
 
 
 if __name__ == "__main__":

@@ -11,17 +11,19 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """A tensor, or several of one shape to be stacked. It can be read and written back."""
+    """A tensor, or several of one shape to be stacked."""
 
     tensors: str | tuple[str, ...]
     # The stored shape, if it is not the parameter's.
     shape: Shape | None = None
     # The stored rows that the parameter takes, in the parameter's order.
     rows: slice | Int[np.ndarray, " rows"] | None = None
+    # Under weight normalisation the tensor is a direction, and this one gives its lengths.
+    lengths: tuple[str, Shape] | None = None
 
     def stored_shapes(self, parameter: Shape) -> dict[str, Shape]:
         if isinstance(self.tensors, str):
-            return {self.tensors: self.shape or parameter}
+            return {self.tensors: self.shape or parameter} | dict([self.lengths] if self.lengths else [])
         return dict.fromkeys(self.tensors, self.shape or parameter[1:])
 
 
@@ -36,17 +38,22 @@ def under(path: str, table: Mapping[str, Source]) -> NameTable:
 
 def linears(prefix: str, **tensors: str) -> NameTable:
     """The weight and bias of each named module."""
-    return {
-        f"{module}/{leaf}": Source(f"{prefix}{tensor}.{leaf}")
-        for module, tensor in tensors.items()
-        for leaf in ("weight", "bias")
-    }
+    return _leaves(prefix, tensors, "weight")
+
+
+def convolutions(prefix: str, **tensors: str) -> NameTable:
+    """The kernel and bias of each named convolution."""
+    return _leaves(prefix, tensors, "kernel")
 
 
 def norms(prefix: str, **tensors: str) -> NameTable:
     """The gain and bias of each named norm."""
+    return _leaves(prefix, tensors, "gain")
+
+
+def _leaves(prefix: str, tensors: Mapping[str, str], weight_leaf: str) -> NameTable:
     return {
         f"{module}/{leaf}": Source(f"{prefix}{tensor}.{stored}")
         for module, tensor in tensors.items()
-        for leaf, stored in (("gain", "weight"), ("bias", "bias"))
+        for leaf, stored in ((weight_leaf, "weight"), ("bias", "bias"))
     }

@@ -1,0 +1,58 @@
+"""The families, and the models that can be named by an alias."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from audex_jax.checkpoint.repository import Repository, open_repository
+from audex_jax.engine.options import suggestion
+from audex_jax.errors import CheckpointError
+from audex_jax.families.audex import Audex
+from audex_jax.families.base import Family
+from audex_jax.files import StrPath
+
+FAMILIES: list[type[Family[Any]]] = [Audex]
+
+DEFAULT_MODEL = "audex-nano"
+BUNDLED = Path(__file__).parent.parent / "bundled"
+
+
+@dataclass(frozen=True)
+class Release:
+    hub_id: str | None  # None if the model is in the package
+    description: str
+    licence: str
+
+
+RELEASES = {
+    DEFAULT_MODEL: Release(None, "a small robotic voice for trying the tools", "Apache-2.0"),
+    "audex-2b": Release("nvidia/Nemotron-Labs-Audex-2B", "dense", "NVIDIA, non-commercial"),
+    "audex-30b": Release(
+        "nvidia/Nemotron-Labs-Audex-30B-A3B", "Mamba-2, attention and MoE", "NVIDIA, non-commercial"
+    ),
+}
+
+
+def find_model(source: StrPath, revision: str | None = None) -> Repository:
+    """An alias, a folder or a hub id, in that order."""
+    if isinstance(source, str) and source in RELEASES:
+        if hub_id := RELEASES[source].hub_id:
+            return open_repository(hub_id, revision)
+        if revision is not None:
+            raise CheckpointError(f"revision is for hub ids, and {source} is in the package")
+        return Repository(BUNDLED / source, source)
+    if isinstance(source, str) and "/" not in source and not Path(source).expanduser().exists():
+        hint = suggestion(source, RELEASES) or "; `audex-jax models` lists them"
+        raise CheckpointError(f"{source!r} is not a folder, a hub id or a known model{hint}")
+    return open_repository(source, revision)
+
+
+def open_family(repository: Repository, codec: StrPath | None = None) -> Family[Any]:
+    for family in FAMILIES:
+        if family.recognises(repository):
+            return family.open(repository, codec)
+    model_type = repository.config().fields.get("model_type")
+    raise CheckpointError(
+        f"{repository.name} (model_type {model_type!r:.60}) is not the top folder of a model of a "
+        f"known family: {', '.join(family.name for family in FAMILIES)}"
+    )

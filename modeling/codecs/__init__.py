@@ -1,1 +1,41 @@
-"""Networks that turn frames into sound."""
+"""Networks that turn frames into sound, and sound into frames."""
+
+from typing import Any, Protocol
+
+from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
+
+
+class CodecConfig(Protocol):
+    @property
+    def sample_rate(self) -> int: ...
+
+    @property
+    def lookahead(self) -> int:
+        """How many later frames must be known before a frame's samples are settled."""
+
+    @property
+    def codebooks(self) -> int: ...
+
+    @property
+    def codebook_size(self) -> int: ...
+
+
+class Codec(Protocol):
+    """A Linen module that decodes a stream exactly. Whole decoding is `push` with `final` set."""
+
+    @property
+    def config(self) -> CodecConfig: ...
+
+    def init_state(self, slots: int, capacity: int) -> PyTree[Array]:
+        """The state before any frame, with room for `capacity` frames if it needs room."""
+
+    def push(
+        self,
+        state: Any,
+        frames: Shaped[Array, "B T K"],
+        n_valid: Int[Array, " B"],
+        final: Bool[Array, " B"],
+    ) -> tuple[Any, Float[Array, "B samples"], Int[Array, " B"]]:
+        """Take more frames. Returns the samples that are now settled, and how many they are."""
+
+    def apply(self, *args: Any, **kwargs: Any) -> Any: ...

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from modeling.backbone import Backbone, BackboneState
 from modeling.config import BackboneConfig
-from modeling.layers.mamba import take_window
+from modeling.sequences import append, take_window, zero_padding
 from modeling.weights import Dense, parameter
 
 
@@ -28,6 +28,10 @@ class CausalDecoderConfig:
     @property
     def codebook_size(self) -> int:
         return math.prod(self.levels)
+
+    @property
+    def codebooks(self) -> int:
+        return 1
 
 
 class CausalDecoderState(struct.PyTreeNode):
@@ -75,15 +79,11 @@ class CausalDecoder(nn.Module):
         n_valid: Int[Array, " B"],
         final: Bool[Array, " B"],
     ) -> tuple[CausalDecoderState, Float[Array, "B (T+lookahead)*hop"], Int[Array, " B"]]:
-        """Take more frames. Returns the samples that are now settled, and how many they are."""
         lookahead = self.config.lookahead
-        queue = jnp.concatenate([state.waiting, self._embed(frames)], axis=1)
+        queue = append(state.waiting, state.n_waiting, self._embed(frames))
         n_queued = state.n_waiting + n_valid
-        index = jnp.arange(queue.shape[1] + lookahead)
-        # Close the gap after the waiting frames. Past the last frame the input is zero.
-        gap = jnp.where(index < state.n_waiting[:, None], 0, lookahead - state.n_waiting[:, None])
-        x = jnp.take_along_axis(queue, (index + gap)[..., None], axis=1, mode="clip")
-        x = jnp.where((index < n_queued[:, None])[..., None], x, 0)
+        # Past the last frame the input is zero, which is the embedding of no code.
+        x = jnp.pad(zero_padding(queue, n_queued), ((0, 0), (0, lookahead), (0, 0)))
 
         n_settled = jnp.where(final, n_queued, jnp.maximum(n_queued - lookahead, 0))
         hidden, backbone = self.backbone(self._look_ahead(x), state.backbone, n_settled)

@@ -1,4 +1,4 @@
-"""Causal attention with grouped keys and values, over a cache in which rows differ in length."""
+"""Attention with grouped keys and values, over a cache in which rows differ in length."""
 
 from typing import Self
 
@@ -39,7 +39,7 @@ class KVCache(struct.PyTreeNode):
 
 
 def attend(
-    queries: Float[Array, "B T H D"], memory: KVCache, visible: Bool[Array, "#B T S"] | None = None
+    queries: Float[Array, "B T H D"], memory: KVCache, visible: Bool[Array, "B #T S"] | None = None
 ) -> tuple[Float[Array, "B T H*D"], Float[Array, "B H T S"]]:
     """Scaled dot-product attention: the mixed values, and the weights that mixed them."""
     batch, length, heads, head_dim = queries.shape
@@ -83,7 +83,7 @@ class Attention(nn.Module):
         config = self.config
 
         def project(name: str, heads: int, axis: str) -> Float[Array, "B T heads head_dim"]:
-            dense = Dense(heads * config.head_dim, (axis, "embed"), config.qkv_bias, name=name)
+            dense = Dense(heads * config.head_dim, (axis, "embed"), name in config.biased, name=name)
             return dense(x).reshape(*x.shape[:2], heads, config.head_dim)
 
         queries = project("query", config.heads, "heads")
@@ -101,4 +101,34 @@ class Attention(nn.Module):
         visible = causal_mask(places, cache.keys.shape[2], config.window)
         mixed, weights = attend(queries, cache, visible)
         self.sow("intermediates", "attention", weights)
-        return Dense(x.shape[-1], ("embed", "heads"), config.out_bias, name="out")(mixed), cache
+        out = Dense(x.shape[-1], ("embed", "heads"), "out" in config.biased, name="out")
+        return out(mixed), cache
+
+
+class OpenAttention(nn.Module):
+    """Attention over a whole sequence: the layer's own input, or an encoder's output."""
+
+    config: AttentionConfig
+
+    def setup(self) -> None:
+        width, biased = self.config.heads * self.config.head_dim, self.config.biased
+        self.query = Dense(width, ("heads", "embed"), "query" in biased)
+        self.key = Dense(width, ("heads", "embed"), "key" in biased)
+        self.value = Dense(width, ("heads", "embed"), "value" in biased)
+        self.out = Dense(width, ("embed", "heads"), "out" in biased)
+
+    def remember(self, x: Float[Array, "B S D"]) -> KVCache:
+        return KVCache.of(self._by_head(self.key(x)), self._by_head(self.value(x)))
+
+    def __call__(
+        self,
+        x: Float[Array, "B T D"],
+        memory: KVCache | None = None,
+        visible: Bool[Array, "B 1 S"] | None = None,
+    ) -> Float[Array, "B T D"]:
+        mixed, weights = attend(self._by_head(self.query(x)), memory or self.remember(x), visible)
+        self.sow("intermediates", "attention", weights)
+        return self.out(mixed)
+
+    def _by_head(self, x: Float[Array, "B T D"]) -> Float[Array, "B T heads head_dim"]:
+        return x.reshape(*x.shape[:2], self.config.heads, -1)

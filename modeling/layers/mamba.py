@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from modeling.config import MambaConfig
 from modeling.layers.norms import unit_rms
+from modeling.sequences import length_mask, take_window
 from modeling.weights import EXACT, Dense, Initializer, parameter
 
 
@@ -29,14 +30,6 @@ class MambaState(struct.PyTreeNode):
             conv=jnp.zeros((batch, config.conv_kernel - 1, channels), jnp.float32),
             ssm=jnp.zeros((batch, config.heads, config.head_dim, config.state_size), jnp.float32),
         )
-
-
-def take_window(
-    rows: Float[Array, "B T C"], start: Int[Array, " B"], size: int
-) -> Float[Array, "B size C"]:
-    if rows.shape[1] == size + 1:  # a decode step, where a select is cheaper than a gather
-        return jnp.where(start[:, None, None] > 0, rows[:, 1:], rows[:, :-1])
-    return jax.vmap(lambda row, at: jax.lax.dynamic_slice_in_dim(row, at, size))(rows, start)
 
 
 def recurrent_step(
@@ -129,7 +122,7 @@ class Mamba(nn.Module):
         step = jax.nn.softplus(step + by_group("step_bias", heads, _log_uniform(1e-3, 1e-1)))
         step = jnp.clip(step, *config.step_limits)
         # A step of zero neither decays the state nor adds to it, so padding leaves no trace.
-        step = jnp.where((jnp.arange(length) < n_valid[:, None])[..., None, None], step, 0)
+        step = jnp.where(length_mask(n_valid, length)[..., None, None], step, 0)
         log_decay = -step * jnp.exp(by_group("log_rate", heads, _log_uniform(1, 16)))
 
         ssm = state.ssm.reshape(batch, config.groups, heads, config.head_dim, -1)

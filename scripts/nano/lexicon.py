@@ -183,7 +183,7 @@ def build_lexicon() -> Lexicon:
 
 def build_tokenizer(lexicon: Lexicon) -> Tokenizer:
     vocab = {token: index for index, token in enumerate(lexicon.tokens)}
-    tokenizer = Tokenizer(models.WordPiece(vocab, unk_token=template.UNKNOWN))
+    tokenizer = Tokenizer(models.WordPiece(vocab, unk_token=template.UNKNOWN, max_input_chars_per_word=1000))
     tokenizer.normalizer = build_normalizer()
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     added = [*MARKERS, *map(template.SPEECH_CODE.format, range(CODES))]

@@ -2,11 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from audex_jax.checkpoint.architectures import llama, nemotron_h
 from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.checkpoint.names import NameTable
+from audex_jax.checkpoint.network import Network, example
+from audex_jax.checkpoint.repository import Repository
+from audex_jax.checkpoint.tensors import Tensors
+from modeling.backbone import LanguageModel
 from modeling.config import BackboneConfig, LMConfig
+from modeling.sharding import whole_units
 
 _Reader = tuple[Callable[[ConfigFile], BackboneConfig], Callable[[BackboneConfig], NameTable]]
 
@@ -29,6 +35,12 @@ class Architecture:
     names: NameTable
     max_context: int
 
+    def network(self, open_tensors: Callable[[], Tensors], unused: tuple[str, ...] = ()) -> Network:
+        # Some files repeat a tied head, and some have layers for speculative decoding.
+        unused = (*unused, "lm_head.weight", "mtp.*")
+        module, units = LanguageModel(self.config), whole_units(self.config.backbone)
+        return Network(module, (example(1, 1),), self.names, open_tensors, unused, False, units)
+
 
 def read_architecture(file: ConfigFile) -> Architecture:
     read_backbone, names = _READERS[file.choice("model_type", _READERS)]
@@ -37,3 +49,12 @@ def read_architecture(file: ConfigFile) -> Architecture:
     backbone = read_backbone(file)
     config = LMConfig(backbone, file.size("vocab_size"), file.flag("tie_word_embeddings"))
     return Architecture(config, names(backbone), file.size("max_position_embeddings", 4096))
+
+
+def read_eos(repository: Repository, folder: str = "") -> tuple[int, ...]:
+    """The ids that end a reply. The generation config overrides the model's."""
+    for name in ("generation_config.json", "config.json"):
+        path = str(PurePosixPath(folder, name))
+        if repository.has(path) and "eos_token_id" in (file := repository.config(path)):
+            return file.sizes("eos_token_id", low=0)
+    return ()

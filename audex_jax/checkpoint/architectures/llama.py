@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import cast
+from typing import cast, get_args
 
 from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.checkpoint.names import NameTable, Source, linears, norms, under
@@ -12,6 +12,7 @@ from modeling.config import (
     BackboneConfig,
     LayerConfig,
     MLPConfig,
+    Projection,
     RotaryConfig,
 )
 from modeling.layers import rotary
@@ -28,7 +29,7 @@ def read_backbone(file: ConfigFile) -> BackboneConfig:
         attention,
         rotary=read_rotary(file, attention.head_dim),
         qk_norm=model_type == "qwen3",
-        qkv_bias=attention.qkv_bias or model_type == "qwen2",
+        biased=("query", "key", "value") if model_type == "qwen2" else attention.biased,
     )
     mlp = MLPConfig(
         file.size("intermediate_size"),
@@ -48,8 +49,8 @@ def read_attention(file: ConfigFile, default_head_dim: int | None = None) -> Att
     kv_heads = file.size("num_key_value_heads", heads)
     file.require_divides(kv_heads, heads, "num_attention_heads and num_key_value_heads")
     head_dim = file.size("head_dim", default_head_dim or file.size("hidden_size") // heads, high=4096)
-    bias = file.flag("attention_bias")
-    return AttentionConfig(heads, kv_heads, head_dim, qkv_bias=bias, out_bias=bias)
+    biased = get_args(Projection) if file.flag("attention_bias") else ()
+    return AttentionConfig(heads, kv_heads, head_dim, biased=biased)
 
 
 def read_activation(file: ConfigFile, key: str, default: Activation) -> Activation:

@@ -46,7 +46,7 @@ def read_backbone(file: ConfigFile) -> BackboneConfig:
 
 def _read_attention(file: ConfigFile) -> AttentionConfig:
     # The file's rotary and bias fields are unused: these layers have no positions and no biases.
-    return replace(llama.read_attention(file), qkv_bias=False, out_bias=False)
+    return replace(llama.read_attention(file), biased=())
 
 
 def _read_mamba(file: ConfigFile) -> MambaConfig:

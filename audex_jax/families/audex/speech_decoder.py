@@ -2,7 +2,11 @@
 
 from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.checkpoint.names import NameTable, Source, linears, norms, under
-from modeling.codecs.causal_decoder import CausalDecoderConfig
+from audex_jax.checkpoint.network import Network, example
+from audex_jax.checkpoint.repository import Repository
+from audex_jax.checkpoint.tensors import SafeTensors
+from modeling.codecs import CodecConfig
+from modeling.codecs.causal_decoder import CausalDecoder, CausalDecoderConfig
 from modeling.config import AttentionConfig, BackboneConfig, LayerConfig, MLPConfig, RotaryConfig
 from modeling.layers.rotary import base_frequencies
 
@@ -49,5 +53,12 @@ def names(config: CausalDecoderConfig) -> NameTable:
     }
 
 
-# In the published file, but used only to train the decoder.
-UNUSED = ("module.wav_proj.*",)
+def network(repository: Repository, config: CodecConfig) -> Network:
+    assert isinstance(config, CausalDecoderConfig)
+    return Network(
+        CausalDecoder(config),
+        (example(1, 1, 1),),
+        names(config),
+        lambda: SafeTensors(repository, FOLDER),
+        unused=("module.wav_proj.*",),  # only the decoder's own training uses it
+    )

@@ -1,0 +1,124 @@
+"""Reading audio as people have it, and writing it."""
+
+import io
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+import soxr
+from jaxtyping import Float
+
+from audex_jax.errors import InputError
+from audex_jax.files import StrPath, write_whole
+
+Samples = Float[np.ndarray, " samples"]
+Audio = StrPath | tuple[Any, int]
+Resampler = Callable[[Samples, int, int], Samples]
+
+RATES = range(1_000, 768_001)
+MAX_CHANNELS = 64
+SILENCE = 1e-3  # a peak below -60 dB
+FORMATS = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3"}
+
+
+def describe(audio: Audio) -> str:
+    return os.fspath(audio) if isinstance(audio, str | os.PathLike) else "the audio"
+
+
+def read_audio(audio: Audio, max_seconds: float = np.inf) -> tuple[Samples, int]:
+    """Mono float32 samples and their rate, from a path or from `(array, sample_rate)`."""
+    name = describe(audio)
+
+    def check_length(count: int, rate: int) -> None:
+        if count > max_seconds * rate:
+            raise InputError(f"{name} lasts {count / rate:.1f} s; the limit is {max_seconds:g} s")
+
+    if isinstance(audio, str | os.PathLike):
+        samples, rate = _read_file(Path(audio).expanduser(), check_length)
+    elif isinstance(audio, tuple | list) and len(audio) == 2:
+        samples, rate = _read_array(*audio)
+    else:
+        raise InputError(f"audio should be a path or (array, sample_rate), not {type(audio).__name__}")
+    if rate not in RATES:
+        raise InputError(f"{name} has a sample rate of {rate}, outside {RATES[0]} to {RATES[-1]}")
+    check_length(len(samples), rate)
+    if not np.isfinite(samples).all():
+        raise InputError(f"{name} has samples that are not finite")
+    return samples.mean(axis=1, dtype=np.float32), rate
+
+
+def read_clip(audio: Audio, rate: int, max_seconds: float, resample: Resampler = soxr.resample) -> Samples:
+    """A clip that must hold some sound, at `rate`."""
+    samples = at_rate(audio, rate, max_seconds, resample)
+    if not len(samples):
+        raise InputError(f"{describe(audio)} is empty")
+    if is_silent(samples):
+        raise InputError(f"{describe(audio)} is silent")
+    return samples
+
+
+def at_rate(
+    audio: Audio, rate: int, max_seconds: float = np.inf, resample: Resampler = soxr.resample
+) -> Samples:
+    samples, own_rate = read_audio(audio, max_seconds)
+    return samples if own_rate == rate or not len(samples) else resample(samples, own_rate, rate)
+
+
+def is_silent(samples: Samples) -> bool:
+    return not len(samples) or float(np.ptp(samples)) < 2 * SILENCE
+
+
+def _read_file(path: Path, check_length: Callable[[int, int], None]) -> tuple[np.ndarray, int]:
+    if not os.path.isfile(path):
+        raise InputError(f"there is no audio file {path}")
+    try:
+        with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
+            check_length(file.frames, file.samplerate)
+            return file.read(dtype="float32", always_2d=True), file.samplerate
+    except (soundfile.SoundFileError, OSError, TypeError, MemoryError) as error:
+        reason = getattr(error, "error_string", error)
+        raise InputError(f"cannot read {path} as WAV, FLAC, OGG or MP3: {reason}") from None
+
+
+def _read_array(values: Any, rate: Any) -> tuple[np.ndarray, int]:
+    if np.isscalar(values):  # some libraries put the rate first
+        values, rate = rate, values
+    if not isinstance(rate, int | float | np.number) or not float(rate).is_integer():
+        raise InputError(f"the sample rate should be a whole number, not {rate!r:.40}")
+    try:
+        samples = np.asarray(values)
+    except ValueError:
+        raise InputError("the audio's channels differ in length") from None
+    if samples.dtype.kind in "iu":
+        limits = np.iinfo(np.int16 if samples.dtype == np.int64 else samples.dtype)
+        half = (limits.max - limits.min + 1) / 2
+        samples = (samples - (limits.min + half)) / half
+    elif samples.dtype.kind != "f" and samples.dtype.name != "bfloat16":
+        raise InputError(f"audio samples should be numbers, not {samples.dtype}")
+    samples = np.squeeze(samples).astype(np.float32)
+    if samples.ndim < 2 or not samples.size:
+        return samples.reshape(-1, 1), int(rate)
+    if samples.ndim > 2 or min(samples.shape) > MAX_CHANNELS:
+        raise InputError(f"audio should be samples by channels, either way round, not {samples.shape}")
+    return (samples if len(samples) > samples.shape[1] else samples.T), int(rate)
+
+
+def encode_audio(samples: Samples, rate: int, kind: str = "WAV") -> bytes:
+    """A file's bytes. WAV and FLAC are 16-bit, and peaks past full scale are clipped."""
+    buffer = io.BytesIO()
+    soundfile.write(buffer, np.clip(samples, -1, 1), rate, format=kind)
+    return buffer.getvalue()
+
+
+def format_of(path: StrPath) -> str:
+    suffix = Path(path).suffix.lower() or ".wav"
+    if suffix not in FORMATS:
+        raise InputError(f"cannot write {path}: the name should end in {', '.join(FORMATS)}")
+    return FORMATS[suffix]
+
+
+def write_audio(path: StrPath, samples: Samples, rate: int) -> Path:
+    return write_whole(path, encode_audio(samples, rate, format_of(path)))

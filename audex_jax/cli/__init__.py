@@ -1,0 +1,25 @@
+"""The `audex-jax` command."""
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+import audex_jax
+from audex_jax.cli import catalogue, flags, speaking
+
+
+@click.group(context_settings=flags.CONTEXT)
+@click.version_option(audex_jax.__version__)
+def commands() -> None:
+    """LLM speech synthesisers on one JAX engine. To evaluate one, run `python -m eval.cer`."""
+
+
+for command in (speaking.speak, speaking.sound, speaking.transcribe, speaking.voice):
+    commands.add_command(command)
+commands.add_command(catalogue.models)
+commands.add_command(catalogue.inspect)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    flags.run(commands, "audex-jax", arguments)

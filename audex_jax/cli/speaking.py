@@ -1,0 +1,92 @@
+"""The commands that run a model."""
+
+import sys
+from typing import Any
+
+import click
+
+from audex_jax import Speech
+from audex_jax.audio.clips import format_of, read_audio
+from audex_jax.cli.flags import load_model, model_flags, sampling_flags, voice_flags
+from audex_jax.engine.options import SCALARS, checked
+from audex_jax.files import check_writable, decode_text, read_json, read_text
+from audex_jax.text.splitting import check_text
+
+
+def _check_before_loading(output: str, flags: dict[str, Any]) -> None:
+    """A large model takes minutes to load, so what can fail without it fails first."""
+    format_of(output)
+    check_writable(output)
+    checked({name: flags[name] for name in SCALARS})
+
+
+def _save(speech: Speech, output: str) -> None:
+    speech.save(output)
+    click.echo(f"{output}: {speech.seconds:.2f} s, {speech.stop_reason}, RTF {speech.rtf:.3f}")
+    if speech.stop_reason.is_cut_off:
+        click.echo(f"warning: the audio was cut off by {speech.stop_reason}", err=True)
+
+
+@click.command()
+@click.argument("text", required=False)
+@click.option("--text-file", metavar="FILE", help="Read the text from a file; - is standard input.")
+@click.option("--output", "-o", default="speech.wav", show_default=True, help="WAV, FLAC, OGG or MP3.")
+@model_flags
+@voice_flags
+@sampling_flags()
+def speak(text: str | None, text_file: str | None, output: str, **flags: Any) -> None:
+    """Speak TEXT into an audio file."""
+    if (text is None) == (text_file is None):
+        raise click.UsageError("give either a text or --text-file")
+    if text_file == "-":
+        text = decode_text(sys.stdin.buffer.read(), "standard input")
+    elif text_file is not None:
+        text = read_text(text_file)
+    text = check_text(text)
+    _check_before_loading(output, flags)
+    _save(load_model(flags).speak(text, **flags), output)
+
+
+@click.command()
+@click.argument("caption")
+@click.option("--output", "-o", default="sound.wav", show_default=True, help="WAV, FLAC, OGG or MP3.")
+@model_flags
+@sampling_flags()
+def sound(caption: str, output: str, **flags: Any) -> None:
+    """Make the sound that CAPTION describes."""
+    check_text(caption, "caption")
+    _check_before_loading(output, flags)
+    _save(load_model(flags).sound(caption, **flags), output)
+
+
+@click.command()
+@click.argument("audio")
+@click.option("--question", "-q", help="Ask this about the clip, in place of a transcript.")
+@click.option("--max-steps", default=256, show_default=True, help="Most tokens in the reply.")
+@click.option("--temperature", type=float, help="0, the default, is greedy.")
+@click.option("--top-p", type=float, help="The nucleus's mass.")
+@click.option("--seed", type=int)
+@model_flags
+def transcribe(audio: str, **flags: Any) -> None:
+    """Print what a model that can listen hears in AUDIO."""
+    clip = read_audio(audio)
+    transcript = load_model(flags).transcribe(clip, **flags)
+    click.echo(transcript.text)
+    if transcript.stop_reason.is_cut_off:
+        click.echo(f"warning: the reply was cut off by {transcript.stop_reason}", err=True)
+
+
+@click.command()
+@click.argument("audio")
+@click.option("--text", "--ref-text", "text", help="What is said in the clip.")
+@click.option("--words", metavar="JSON", help="Each word with its start and end, for OuteTTS.")
+@click.option("--output", "-o", default="voice.json", show_default=True)
+@model_flags
+def voice(audio: str, text: str | None, words: str | None, output: str, **flags: Any) -> None:
+    """Turn the clip AUDIO into a voice file, to give as --speaker."""
+    check_writable(output)
+    read_audio(audio)
+    times = None if words is None else read_json(words)
+    made = load_model(flags).voice(audio, text, times)
+    made.save(output)
+    click.echo(f"{output}: {len(made.frames)} frames for {made.family}")

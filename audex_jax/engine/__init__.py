@@ -1,0 +1,1 @@
+"""The host side of generation: options, batching, kept prefixes, streaming and timing."""

@@ -1,0 +1,73 @@
+"""Feeding frames to a codec in blocks of a few fixed sizes."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int, PyTree
+
+from audex_jax.audio.clips import Samples
+from audex_jax.engine.planning import bucket
+from audex_jax.engine.runtime import padded
+from audex_jax.errors import GenerationError, InputError
+from modeling.codecs import Codec, CodecConfig
+from modeling.sequences import grow
+from modeling.weights import Params
+
+Frames = Int[np.ndarray, "T K"]
+
+STREAM_BLOCK, WHOLE_BLOCK, FIRST_CAPACITY = 32, 128, 512
+
+
+@jax.jit(static_argnums=(0, 2))
+def _with_capacity(codec: Codec, state: PyTree[Array] | None, capacity: int) -> PyTree[Array]:
+    empty = codec.init_state(1, capacity)
+    return empty if state is None else grow(state, empty)
+
+
+@jax.jit(static_argnums=0, donate_argnums=2)
+def _push(codec: Codec, params: Params, *inputs: Any) -> Any:
+    return codec.apply({"params": params}, *inputs, method="push")
+
+
+def checked_frames(frames: Any, config: CodecConfig, what: str = "frames") -> Frames:
+    """JAX clamps a bad index without a word, so codes are checked here."""
+    try:
+        array = np.asarray(frames)
+    except ValueError:
+        raise InputError(f"{what} differ in length") from None
+    if array.ndim == 1 and config.codebooks == 1:
+        array = array[:, None]
+    if array.ndim != 2 or array.shape[1] != config.codebooks or not len(array):
+        raise InputError(f"{what} should have shape [T, {config.codebooks}], not {list(array.shape)}")
+    if array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= config.codebook_size:
+        raise InputError(f"{what} should be whole numbers from 0 to {config.codebook_size - 1}")
+    return array.astype(np.int32)
+
+
+class Decoding:
+    """One clip on its way through a codec."""
+
+    def __init__(self, codec: Codec, params: Params, block: int = WHOLE_BLOCK) -> None:
+        self._codec, self._params, self._block = codec, params, block
+        self._state: PyTree[Array] | None = None
+        self._capacity = 0
+        self.frames_taken = 0
+
+    def push(self, frames: Frames, final: bool) -> Samples:
+        """The samples that `frames` settle. With `final`, all that remain."""
+        parts = []
+        for start in range(0, max(len(frames), 1), self._block):
+            part = frames[start : start + self._block].astype(np.int32)
+            self.frames_taken += len(part)
+            if self._state is None or self.frames_taken > self._capacity:
+                self._capacity = bucket(self.frames_taken, FIRST_CAPACITY)
+                self._state = _with_capacity(self._codec, self._state, self._capacity)
+            is_last = np.array([final and start + self._block >= len(frames)])
+            inputs = (padded(part, self._block)[None], np.array([len(part)], np.int32), is_last)
+            self._state, samples, counts = _push(self._codec, self._params, self._state, *inputs)
+            parts.append(np.asarray(samples)[0, : np.asarray(counts)[0]])
+        audio = np.concatenate(parts)
+        if not np.isfinite(audio).all():
+            raise GenerationError("the codec's output is NaN or infinite; check its weights")
+        return audio

@@ -1,0 +1,137 @@
+"""Every option of `speak`, its range, and how a family's defaults complete a request."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from audex_jax.errors import InputError
+from sampling.settings import Settings
+
+Options = dict[str, Any]
+
+MAX_COUNT = 2**24
+MAX_WINDOW = 2**15
+
+
+@dataclass(frozen=True)
+class Number:
+    kind: type
+    low: float
+    high: float
+    excludes_low: bool = False
+
+    def check(self, name: str, value: Any) -> Any:
+        if getattr(value, "shape", None) == ():
+            value = value.item()
+        if self.kind is int and isinstance(value, float) and value.is_integer():
+            value = int(value)
+        is_number = isinstance(value, numbers.Integral if self.kind is int else numbers.Real)
+        if is_number and not isinstance(value, bool):
+            is_above = value > self.low if self.excludes_low else value >= self.low
+            if is_above and value <= self.high:
+                return self.kind(value)
+        noun = "a whole number" if self.kind is int else "a number"
+        span = f"above {self.low} and at most" if self.excludes_low else f"from {self.low} to"
+        raise InputError(f"{name} should be {noun} {span} {self.high}, not {value!r:.40}")
+
+
+@dataclass(frozen=True)
+class Switch:
+    kind: type = bool
+
+    def check(self, name: str, value: Any) -> bool:
+        if not isinstance(value, bool | np.bool_):
+            raise InputError(f"{name} should be True or False, not {value!r:.40}")
+        return bool(value)
+
+
+POSITIVE_COUNT = Number(int, 1, MAX_COUNT)
+SCALARS: dict[str, Number | Switch] = {
+    "cfg_scale": Number(float, 1, 10),
+    "temperature": Number(float, 0, 100),
+    "top_k": Number(int, 0, MAX_COUNT),
+    "top_p": Number(float, 0, 1, excludes_low=True),
+    "min_p": Number(float, 0, 1),
+    "seed": Number(int, 0, 2**64 - 1),
+    "max_steps": POSITIVE_COUNT,
+    "min_steps": Number(int, 0, MAX_COUNT),
+    "max_steps_per_char": Number(float, 0, 1000),
+    "repetition_penalty": Number(float, 0, 100, excludes_low=True),
+    "repetition_window": Number(int, 0, MAX_WINDOW),
+    "allowed_token_min": Number(int, -1, MAX_COUNT),
+    "allowed_token_max": Number(int, -1, MAX_COUNT),
+    "allowed_special_token": Number(int, -1, MAX_COUNT),
+    "repetition_aware_sampling": Switch(),
+    "repetition_aware_window": Number(int, 0, MAX_WINDOW),
+    "repetition_aware_threshold": Number(int, 0, MAX_WINDOW),
+    "compact_sorted_multinomial": Switch(),
+    "split": Switch(),
+    "normalize_loudness": Switch(),
+}
+VOICE_OPTIONS = ("speaker", "ref_audio", "ref_text", "ref_frames", "ref_words")
+# Families that the engine does not have yet take these; they are known, and refused by name.
+OTHER_OPTIONS = ("speaker_embedding", "instruction", "sigma", "noise")
+KNOWN = (*SCALARS, *VOICE_OPTIONS, *OTHER_OPTIONS)
+
+SAMPLER_DEFAULTS: Options = {
+    **{field.name: field.default for field in fields(Settings) if field.name != "cfg_scale"},
+    "seed": 0,
+}
+SPEECH_DEFAULTS: Options = SAMPLER_DEFAULTS | {"split": True, "max_steps_per_char": 0.0}
+
+
+def suggestion(word: str, known: Any) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def checked(given: Mapping[str, Any]) -> Options:
+    """The options that were really given, as plain numbers. None means left out."""
+    options = {}
+    for name, value in given.items():
+        if name not in KNOWN:
+            raise InputError(f"unknown option {name}{suggestion(str(name), KNOWN)}")
+        if value is not None:
+            options[name] = SCALARS[name].check(name, value) if name in SCALARS else value
+    low, high = options.get("min_steps", 0), options.get("max_steps", math.inf)
+    if low > high:
+        raise InputError(f"min_steps ({low}) is above max_steps ({high})")
+    return options
+
+
+def completed(given: Options, defaults: Options, model: str, vocab_size: int) -> Options:
+    """`given` over `defaults`, whose keys are the options that the model can honour."""
+    if refused := [name for name in given if name not in defaults]:
+        raise InputError(f"{model} does not support {', '.join(refused)}")
+    options = defaults | given
+    low, high, special = (options[f"allowed_{n}"] for n in ("token_min", "token_max", "special_token"))
+    if low >= 0 and high >= 0:
+        if max(high, special) >= vocab_size:
+            name = "allowed_token_max" if high >= vocab_size else "allowed_special_token"
+            raise InputError(f"{name} should be below the vocabulary's size, {vocab_size}")
+        if high < low and special < 0:
+            raise InputError("allowed_token_max is below allowed_token_min, so no token is allowed")
+    return options
+
+
+def one_request_each(texts: Any, options: Mapping[str, Any]) -> list[Options]:
+    """The arguments of `speak` for each text, with lists of values spread over the texts."""
+    if isinstance(texts, str | Mapping) or not isinstance(texts, Iterable):
+        raise InputError("texts should be a list of strings, or of dicts of speak's arguments")
+    requests = [dict(text) if isinstance(text, Mapping) else {"text": text} for text in texts]
+    for name, value in options.items():
+        if name in SCALARS:
+            is_spread = isinstance(value, list | tuple | range) or np.ndim(value) == 1
+        else:
+            is_spread = name in ("speaker", "ref_text", "ref_audio") and isinstance(value, list)
+        values = list(value) if is_spread else [value] * len(requests)
+        if len(values) != len(requests):
+            raise InputError(f"{name} has {len(values)} values for {len(requests)} texts")
+        for request, own in zip(requests, values, strict=True):
+            request.setdefault(name, own)
+    return requests

@@ -1,0 +1,114 @@
+"""A backbone's weights on their devices: it makes jobs and reads their prompts."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from audex_jax.engine.caching import BoundedCache, content_digest
+from audex_jax.engine.jobs import Job, Prompt, StopReason
+from audex_jax.engine.options import Options
+from audex_jax.engine.planning import bucket, settings_for
+from audex_jax.errors import InputError
+from modeling.weights import Params
+from sampling import step
+from sampling.settings import Plan
+from sampling.step import Cursor, Memory, Program, Task
+
+SHORT_CHUNK, LONG_CHUNK = 64, 256
+KEPT_PREFIX_BYTES = 2**30
+
+
+def chunks(start: int, end: int) -> list[tuple[int, int, int]]:
+    """The start, end and padded size of each prefill chunk."""
+    spans = [(at, min(at + LONG_CHUNK, end)) for at in range(start, end, LONG_CHUNK)]
+    return [(a, b, SHORT_CHUNK if b - a <= SHORT_CHUNK else LONG_CHUNK) for a, b in spans]
+
+
+def reading_capacity(length: int) -> int:
+    return bucket(length, LONG_CHUNK)
+
+
+def padded(array: np.ndarray, size: int, axis: int = 0) -> np.ndarray:
+    widths = [(0, (size - length) * (at == axis)) for at, length in enumerate(array.shape)]
+    return np.pad(array, widths)
+
+
+def storage_program(program: Program) -> Program:
+    """`program` without what only drawing needs, so that more requests share its prefill."""
+    return replace(program, plan=Plan(lanes=program.plan.lanes, window=program.plan.window))
+
+
+class Runtime:
+    def __init__(self, params: Params, mesh: Mesh | None, max_context: int) -> None:
+        self.params, self.mesh, self.max_context = params, mesh, max_context
+        self.prefixes: BoundedCache[Memory] = BoundedCache(KEPT_PREFIX_BYTES)
+        self._leaves = jax.tree.leaves(params)
+
+    @property
+    def dtype(self) -> str:
+        return "bfloat16" if any(leaf.dtype == jnp.bfloat16 for leaf in self._leaves) else "float32"
+
+    def program(self, task: Task, plan: Plan) -> Program:
+        # A CPU would convert a bfloat16 cache to float32 at every step.
+        kv_dtype = "float32" if jax.default_backend() == "cpu" else self.dtype
+        return Program(task, plan, kv_dtype, self.mesh)
+
+    def room_after(self, prompt: Prompt) -> int:
+        if len(prompt) >= self.max_context:
+            raise InputError(
+                f"the prompt has {len(prompt)} tokens, which leaves no room in "
+                f"max_context ({self.max_context})"
+            )
+        return self.max_context - len(prompt)
+
+    def job(self, program: Program, prompt: Prompt, options: Options, piece: int = 0) -> Job:
+        room, max_steps = self.room_after(prompt), options["max_steps"]
+        # All 64 bits of a seed count, and each piece of a long text has a stream of its own.
+        seed = np.random.SeedSequence(options["seed"], spawn_key=(piece, 0)).generate_state(2)
+        cursor = Cursor(
+            pending=jax.tree.map(lambda rows: rows[:, -1], prompt.rows),
+            settings=settings_for(options),
+            seed=seed,
+            step=np.int32(0),
+            limit=np.int32(min(max_steps, room)),
+            running=np.True_,
+        )
+        at_limit = StopReason.MAX_STEPS if max_steps <= room else StopReason.CONTEXT_LIMIT
+        return Job(program, prompt, jax.tree.map(lambda leaf: leaf[None], cursor), at_limit)
+
+    def read_prompt(
+        self, program: Program, prompt: Prompt, head_start: tuple[Memory, int] | None = None
+    ) -> Memory:
+        """The state after all of `prompt` but its last row.
+
+        Reading always pauses after the shared rows, so a kept prefix cannot change the result.
+        """
+        memory, done = head_start or (self.read_shared(program, prompt), prompt.shared)
+        return self._read(storage_program(program), memory, prompt, done, len(prompt) - 1)
+
+    def read_shared(self, program: Program, prompt: Prompt) -> Memory | None:
+        if not prompt.shared:
+            return None
+        leaves = jax.tree.leaves(self.params)
+        if list(map(id, leaves)) != list(map(id, self._leaves)):  # the tree was edited in place
+            self.prefixes.clear()
+            self._leaves = leaves
+        program = storage_program(program)
+        key = (program, content_digest(prompt.span(0, prompt.shared)))
+        return self.prefixes.get(key, lambda: self._read(program, None, prompt, 0, prompt.shared))
+
+    def _read(
+        self, program: Program, earlier: Memory | None, prompt: Prompt, start: int, end: int
+    ) -> Memory:
+        capacity = reading_capacity(end)
+        if earlier is None:
+            memory = step.empty_memory(program, 1, capacity)
+        else:
+            memory = step.with_capacity(program, earlier, 1, capacity)
+        for first, last, size in chunks(start, end):
+            rows = jax.tree.map(lambda a: padded(a, size, axis=1)[None], prompt.span(first, last))  # noqa: B023
+            memory = step.prefill(program, self.params, memory, rows, np.array([last - first], np.int32))
+        return memory

@@ -1,0 +1,123 @@
+"""Continuous batching: jobs share a step, and a finished job's slot goes to the next one."""
+
+from collections import deque
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from audex_jax.engine.caching import size_in_bytes
+from audex_jax.engine.devices import free_bytes
+from audex_jax.engine.jobs import Job
+from audex_jax.engine.planning import bucket
+from audex_jax.engine.runtime import LONG_CHUNK, Runtime, storage_program
+from audex_jax.engine.timing import timed
+from sampling import step
+from sampling.settings import Stop
+from sampling.step import BLOCK_STEPS, Program
+
+MAX_DEFAULT_SLOTS = 32
+# A new cache has room for a sentence, so most requests finish without it growing.
+FIRST_ROOM = 320
+
+
+def first_capacity(job: Job) -> int:
+    return bucket(len(job.prompt) + min(job.limit, FIRST_ROOM), LONG_CHUNK)
+
+
+class Batch:
+    """Slots that run one program."""
+
+    def __init__(self, runtime: Runtime, first: Job, slots: int) -> None:
+        self.program, self._storage = first.program, storage_program(first.program)
+        self.jobs: list[Job | None] = [None] * slots
+        self.capacity = first_capacity(first)
+        self._runtime = runtime
+        idle = jax.tree.map(lambda a: np.zeros((slots, *a.shape[1:]), a.dtype), first.cursor)
+        replicated = runtime.mesh and NamedSharding(runtime.mesh, PartitionSpec())
+        with timed("prefill", first.timing):
+            memory = step.empty_memory(self._storage, slots, self.capacity)
+            self._state = (memory, jax.device_put(idle, replicated))
+
+    @property
+    def running(self) -> list[Job]:
+        return [job for job in self.jobs if job]
+
+    def admit(self, job: Job) -> None:
+        slot = self.jobs.index(None)
+        with timed("prefill", job.timing):
+            memory = self._runtime.read_prompt(self.program, job.prompt, job.head_start)
+            self._make_room(first_capacity(job))
+            self._state = step.seat(self._storage, self._state, (memory, job.cursor), np.int32(slot))
+            jax.block_until_ready(self._state[1].step)
+        self.jobs[slot] = job
+
+    def advance(self, steps: int) -> list[Job]:
+        """Take up to `steps` steps. Returns the jobs that finished."""
+        running = self.running
+        with timed("decode", *(job.timing for job in running)):
+            longest = max(len(job.prompt) + job.steps for job in running)
+            self._make_room(longest)
+            steps = min(steps, BLOCK_STEPS, self.capacity - longest + 1)
+            params = self._runtime.params
+            self._state, block = step.decode_block(self.program, params, self._state, np.int32(steps))
+            block = jax.device_get(block)
+        for slot, job in enumerate(self.jobs):
+            if job:
+                job.blocks.append(jax.tree.map(lambda a: a[: block.steps, slot], block.rows))  # noqa: B023
+                job.steps += int(block.steps)
+                job.stop = Stop(block.stop[slot])
+        self.jobs = [job if job and not job.is_done else None for job in self.jobs]
+        return [job for job in running if job.is_done]
+
+    def _make_room(self, length: int) -> None:
+        if length > self.capacity:
+            self.capacity = bucket(length)
+            memory, cursor = self._state
+            memory = step.with_capacity(self._storage, memory, len(self.jobs), self.capacity)
+            self._state = (memory, cursor)
+
+
+class Scheduler:
+    """Runs jobs in order, one batch at a time; a batch takes every waiting job of its program."""
+
+    def __init__(self, runtime: Runtime, batch_size: int | None = None) -> None:
+        self._runtime, self._batch_size = runtime, batch_size
+        self._waiting: dict[Program, deque[Job]] = {}
+        self._batch: Batch | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return any(self._waiting.values()) or bool(self._batch and self._batch.running)
+
+    def submit(self, job: Job, *, urgent: bool = False) -> None:
+        queue = self._waiting.setdefault(job.program, deque())
+        queue.insert(0 if urgent else len(queue), job)
+
+    def advance(self, steps: int = BLOCK_STEPS) -> list[Job]:
+        """Fill the free slots and take up to `steps` steps. Returns the jobs that finished."""
+        if not (self._batch and (self._batch.running or self._waiting[self._batch.program])):
+            self._batch = None  # frees its memory before the next one is made
+            queue = next(queue for queue in self._waiting.values() if queue)
+            self._batch = Batch(self._runtime, queue[0], self._slots_for(queue))
+        queue = self._waiting[self._batch.program]
+        while queue and None in self._batch.jobs:
+            self._batch.admit(queue.popleft())
+        return self._batch.advance(steps)
+
+    def _slots_for(self, queue: deque[Job]) -> int:
+        if self._batch_size or len(queue) == 1:
+            return min(bucket(len(queue)), self._batch_size or 1)
+        # Any job may run to its limit, and a cache that grows is briefly held twice.
+        capacity = bucket(max(len(job.prompt) + job.limit for job in queue))
+        slot = step.empty_memory.eval_shape(storage_program(queue[0].program), 1, capacity)
+        fitting = free_bytes() // (2 * size_in_bytes(slot))
+        return min(bucket(len(queue)), MAX_DEFAULT_SLOTS, bucket(fitting + 1) // 2 or 1)
+
+
+def run_alone(runtime: Runtime, job: Job) -> Job:
+    scheduler = Scheduler(runtime)
+    scheduler.submit(job)
+    while scheduler.is_busy:
+        scheduler.advance()
+    return job

@@ -1,0 +1,152 @@
+"""Audex's layout, prompts and defaults."""
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from audex_jax.audio.clips import Audio
+from audex_jax.checkpoint.architectures import Architecture, read_architecture, read_eos
+from audex_jax.checkpoint.network import Network
+from audex_jax.checkpoint.repository import Repository, open_repository
+from audex_jax.checkpoint.tensors import INDEX, SafeTensors
+from audex_jax.engine.decoding import Frames
+from audex_jax.engine.jobs import Prompt
+from audex_jax.engine.options import SPEECH_DEFAULTS, Options
+from audex_jax.errors import InputError
+from audex_jax.families.audex import listener, sounds, speech_decoder, template
+from audex_jax.families.base import Family, Guidance, Loaded, ModelConfig, read_piece_chars
+from audex_jax.files import StrPath
+from audex_jax.text.tokenizer import Plain, PromptTokenizer
+from audex_jax.voice import Voice
+from modeling.config import MambaConfig
+from sampling.step import Rows, Task
+from sampling.token_task import TokenTask
+
+THINKER_ONLY, FULL = "checkpoint_folder_audiogen", "checkpoint_folder_full"
+PIECE_CHARS = 300  # about half of what the default 2,048 steps can say
+
+
+@dataclass(frozen=True)
+class Audex(Family[ModelConfig]):
+    name = "audex"
+    guidance = Guidance(unguided=1.0, guided=1.5)
+
+    folder: str
+    architecture: Architecture
+    eos: tuple[int, ...]
+    codes: range  # the ids of the tokens that give frames
+    xcodec: StrPath
+
+    @classmethod
+    def recognises(cls, repository: Repository) -> bool:
+        if any(repository.has(f"{folder}/config.json") for folder in (THINKER_ONLY, FULL)):
+            return True
+        return repository.config().fields.get("model_type") == "nemotron_labs_audex"
+
+    @classmethod
+    def open(cls, repository: Repository, codec: StrPath | None) -> Self:
+        # The thinker's own index spares a download of the shards that only listening needs.
+        is_listed = repository.has(f"{THINKER_ONLY}/{INDEX}")
+        folder = FULL if repository.has(f"{FULL}/config.json") and not is_listed else THINKER_ONLY
+        architecture = read_architecture(repository.config(f"{folder}/config.json"))
+        decoder = speech_decoder.read_config(repository.config(f"{speech_decoder.FOLDER}/config.json"))
+        tokenizer = PromptTokenizer(repository.file(f"{folder}/tokenizer.json"))
+        tokenizer.check_fits(architecture.config.vocab_size)
+        piece_chars = read_piece_chars(repository, PIECE_CHARS)
+        return cls(
+            repository,
+            ModelConfig(architecture.config, decoder, architecture.max_context, piece_chars),
+            tokenizer,
+            folder,
+            architecture,
+            eos=read_eos(repository, folder),
+            codes=tokenizer.id_range(template.SPEECH_CODE, decoder.codebook_size),
+            xcodec=sounds.XCODEC if codec is None else codec,
+        )
+
+    def network(self, name: str) -> Network:
+        if name == "listener":
+            return listener.network(self.repository, FULL, self.config.lm.backbone.width)
+        if name == "codec":
+            return speech_decoder.network(self.repository, self.config.codec)
+        return replace(self.architecture, config=self.config.lm).network(
+            lambda: SafeTensors(self.repository, self.folder, siblings=[FULL]), listener.TENSORS
+        )
+
+    @cached_property
+    def task(self) -> Task:
+        return TokenTask(self.config.lm, self.eos, (self.tokenizer.id(template.SPEECH_END),))
+
+    def defaults(self, given: Options) -> Options:
+        # Guided, upstream measured 0.05 best on the dense model and 0.1 on the hybrid.
+        is_hybrid = any(isinstance(x.mixer, MambaConfig) for x in self.config.lm.backbone.layers)
+        temperature = 0.05 if given.get("cfg_scale", 1) > 1 and not is_hybrid else 0.1
+        own = {"cfg_scale": 1.0, "temperature": temperature, "top_k": 80, "max_steps": 2048}
+        return SPEECH_DEFAULTS | own
+
+    def prompt(self, text: str, voice: Voice | None, lanes: int) -> Prompt:
+        return self._instructed(template.SPEAK, text, template.SPEECH_START, lanes)
+
+    def frames(self, rows: Rows) -> Frames:
+        is_code = (rows >= self.codes.start) & (rows < self.codes.stop)
+        return rows[is_code, None] - self.codes.start
+
+    def for_sounds(self) -> Family[Any]:
+        if not self.tokenizer.has(template.SOUND_START):
+            self.lacks("a way to make sounds")
+        xcodec = open_repository(self.xcodec)
+        codec = sounds.read_config(xcodec.config())
+        codes = self.tokenizer.id_range(template.SOUND_CODE, codec.codebooks * codec.codebook_size)
+        own = {"config": replace(self.config, codec=codec), "codes": codes, "xcodec_files": xcodec}
+        return AudexSounds(**{f.name: getattr(self, f.name) for f in fields(self)} | own)
+
+    def listening(self, audio: Audio, question: str | None, loaded: Loaded) -> tuple[Task, Prompt]:
+        if not self.repository.has(f"{FULL}/config.json"):
+            self.lacks(f"a way to listen, which takes the audio encoder in {FULL}")
+        task = listener.ListenTask(self.config.lm, self.eos)
+        return task, listener.prompt(self.tokenizer, audio, question, loaded)
+
+    def words_of(self, reply: str) -> str:
+        return listener.quoted_words(reply)
+
+    def _instructed(self, instruction: str, text: str, start: str, lanes: int) -> Prompt:
+        opening, closing = template.opening(instruction), template.closing(start)
+        ids = self.tokenizer.encode(opening, Plain(f" {text.strip()}"), closing)
+        before, after = self.tokenizer.encode(opening), self.tokenizer.encode(closing)
+        words = len(ids) - len(before) - len(after)
+        if words < 1:
+            raise InputError(f"the tokenizer of {self.repository.name} keeps nothing of {text!r:.60}")
+        null = before + [self.tokenizer.id(template.UNKNOWN)] * words + after
+        rows = np.array([ids, null][:lanes], np.int32)
+        return Prompt(rows, rows[0], shared=len(before))
+
+
+@dataclass(frozen=True)
+class AudexSounds(Audex):
+    """The same thinker, asked for XCodec's codes."""
+
+    codec_network = "xcodec"
+
+    xcodec_files: Repository
+
+    def network(self, name: str) -> Network:
+        return sounds.network(self.xcodec_files, self.config.codec)
+
+    @cached_property
+    def task(self) -> Task:
+        end = (self.tokenizer.id(template.SOUND_END),)
+        return sounds.SoundTask(self.config.lm, self.eos, end, codes=self.codes)
+
+    def defaults(self, given: Options) -> Options:
+        own = {"cfg_scale": 3.0, "temperature": 1.0, "top_k": 80, "max_steps": 4200, "split": False}
+        return SPEECH_DEFAULTS | own
+
+    def prompt(self, text: str, voice: Voice | None, lanes: int) -> Prompt:
+        return self._instructed(template.SOUND, text, template.SOUND_START, lanes)
+
+    def frames(self, rows: Rows) -> Frames:
+        codes = super().frames(rows)[:, 0] % self.config.codec.codebook_size
+        count = min(len(codes) // sounds.CODEBOOKS, sounds.MAX_FRAMES)
+        return codes[: count * sounds.CODEBOOKS].reshape(count, sounds.CODEBOOKS)

@@ -1,0 +1,118 @@
+"""Listening: a Whisper encoder's rows take the place of placeholder tokens in the prompt."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from audex_jax.audio.clips import Audio, at_rate, describe
+from audex_jax.checkpoint.architectures import whisper
+from audex_jax.checkpoint.architectures.llama import read_activation
+from audex_jax.checkpoint.names import linears, norms, under
+from audex_jax.checkpoint.network import Network, example
+from audex_jax.checkpoint.repository import Repository
+from audex_jax.checkpoint.tensors import SafeTensors
+from audex_jax.engine.jobs import Prompt
+from audex_jax.engine.programs import apply_module
+from audex_jax.engine.runtime import padded
+from audex_jax.errors import InputError
+from audex_jax.families.audex import template
+from audex_jax.families.base import Loaded
+from audex_jax.text.tokenizer import Plain, PromptTokenizer
+from modeling.config import MLPConfig
+from modeling.mel import SAMPLE_RATE
+from modeling.weights import Params
+from modeling.whisper import Listener, ListenerConfig
+from sampling.sampler import History
+from sampling.settings import Plan, Settings
+from sampling.token_task import TokenTask
+
+TENSORS = ("audio_encoder.*", "audio_projector.*")
+MAX_SECONDS = 900
+# A reply may wrap the words, as in `Language: English. The spoken content of the audio is '...'`.
+WRAPPED = re.compile(
+    r"""(?:transcription|content of the (?:input )?audio)(?: is)?:?\s*['"“‘](.*?)(?:['"”’]\.?)?\s*\Z""",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+class HeardRows(NamedTuple):
+    token: Int[Array, "*rows"]  # negative where the row is `vector` instead
+    vector: Float[Array, "*rows D"]
+
+
+@dataclass(frozen=True)
+class ListenTask(TokenTask):
+    def embed(self, params: Params, rows: HeardRows) -> Float[Array, "B lanes T D"]:
+        return jnp.where(rows.token[..., None] < 0, rows.vector, super().embed(params, rows.token))
+
+    def absorb(
+        self,
+        params: Params,
+        carry: History,
+        hidden: Float[Array, "B lanes T D"],
+        rows: HeardRows,
+        n_valid: Int[Array, " B"],
+    ) -> History:
+        return super().absorb(params, carry, hidden, rows.token, n_valid)
+
+    def draw(
+        self,
+        params: Params,
+        carry: History,
+        hidden: Float[Array, "B lanes D"],
+        settings: Settings,
+        keys: PRNGKeyArray,
+        step: Int[Array, " B"],
+        plan: Plan,
+    ) -> tuple[History, HeardRows, Int[Array, " B"]]:
+        carry, token, stop = super().draw(params, carry, hidden, settings, keys, step, plan)
+        return carry, HeardRows(token, jnp.zeros_like(hidden[:, 0])), stop
+
+
+def network(repository: Repository, folder: str, width: int) -> Network:
+    file = repository.config(f"{folder}/config.json")
+    encoder = whisper.read_encoder(file.section("audio_config"))
+    activation = read_activation(file, "audio_projector_activation", "relu2")
+    projector = MLPConfig(file.size("audio_projector_intermediate_size"), activation, gated=False)
+    config = ListenerConfig(encoder, projector, width, file.positive("audio_projector_norm_eps", 1e-5))
+    names = {
+        **under("encoder", whisper.stack_names(encoder.stack, "audio_encoder.")),
+        **norms("audio_projector.", norm="norm"),
+        **under("projector", linears("audio_projector.", up="fc1", down="fc2")),
+    }
+    return Network(
+        Listener(config),
+        (example(1, encoder.clip_samples, dtype=jnp.float32),),
+        names,
+        lambda: SafeTensors(repository, folder),
+        unused=("backbone.*", "model.*", "lm_head.*", "mtp.*"),
+    )
+
+
+def prompt(tokenizer: PromptTokenizer, audio: Audio, question: str | None, loaded: Loaded) -> Prompt:
+    samples = at_rate(audio, SAMPLE_RATE, MAX_SECONDS)
+    if not len(samples):
+        raise InputError(f"{describe(audio)} is empty")
+    samples = samples / max(np.abs(samples).max(), 1)
+    module, params = loaded("listener")
+    size = module.config.encoder.clip_samples
+    clips = (padded(samples[at : at + size], size)[None] for at in range(0, len(samples), size))
+    heard = np.concatenate([jax.device_get(apply_module(module, params, clip))[0] for clip in clips])
+
+    before = tokenizer.encode(f"<|im_start|>user\n{template.HEARD_START}")
+    asked = Plain((question or template.TRANSCRIBE).strip())
+    after = tokenizer.encode(f"{template.HEARD_END}\n", asked, template.closing())
+    tokens = np.array(before + [-1] * len(heard) + after, np.int32)
+    vectors = np.pad(heard, ((len(before), len(after)), (0, 0)))
+    ids = np.where(tokens < 0, tokenizer.id(template.HEARD), tokens)
+    return Prompt(HeardRows(tokens[None], vectors[None]), ids)
+
+
+def quoted_words(reply: str) -> str:
+    match = WRAPPED.search(reply)
+    return match[1].strip() if match else reply

@@ -1,0 +1,116 @@
+"""Settings kept in files: presets that a sweep writes, and vllm-omni's deploy configs."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from audex_jax.engine.options import POSITIVE_COUNT, SCALARS, Options, checked
+from audex_jax.errors import InputError
+from audex_jax.files import StrPath, check_format, read_json, read_text, write_json
+
+PRESET_FORMAT = 1
+PRESET_FILE = "preset.json"
+
+VLLM_OPTIONS = {
+    "max_tokens": "max_steps",
+    "min_tokens": "min_steps",
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "seed", "cfg_scale")},
+    "repetition_penalty": "repetition_penalty",
+}
+VLLM_DTYPES = {"auto": "auto", "bfloat16": "bfloat16", "float32": "float32", "float": "float32"}
+
+
+def write_preset(path: StrPath, options: Options, **notes: Any) -> Path:
+    return write_json(path, {"format": PRESET_FORMAT, **notes, "options": options})
+
+
+def read_preset(path: StrPath) -> Options:
+    """The options in a preset file, or in the preset of a results folder."""
+    file = Path(path) / PRESET_FILE if Path(path).is_dir() else path
+    fields = read_json(file)
+    check_format(fields, PRESET_FORMAT, file, "a preset")
+    options = fields.get("options")
+    # A preset is passed around, so it holds numbers only and can never name a file to open.
+    if not isinstance(options, dict) or not set(options) <= set(SCALARS):
+        raise InputError(f"{file} is not a preset: its options should be among {', '.join(SCALARS)}")
+    return _checked_in(file, options)
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """The defaults of a loaded model, where they are not the family's."""
+
+    options: Options = field(default_factory=dict)
+    is_for_sounds: bool = False
+    dtype: str = "auto"
+    max_context: int | None = None
+    batch_size: int | None = None
+    first_chunk_frames: int = 1
+    chunk_frames: int = 25
+    ignored: tuple[str, ...] = ()
+
+
+def read_deploy_config(path: StrPath) -> Deployment:
+    import yaml
+
+    try:
+        document = yaml.safe_load(read_text(path))
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    stages = document.get("stages") if isinstance(document, dict) else None
+    if not isinstance(stages, list) or not all(isinstance(stage, dict) for stage in stages):
+        raise InputError(f"{path} is not a vllm-omni deploy config: it has no list of stages")
+    by_id = {str(stage.get("stage_id", index)): stage for index, stage in enumerate(stages)}
+    if "0" not in by_id:
+        raise InputError(f"{path} has no stage 0")
+    unread = dict(_flattened({**document, "stages": {"0": by_id.pop("0")}}))
+    unread.pop("stages.0.stage_id", None)
+
+    def take(*keys: str) -> Any:
+        """The first of the keys that is present, which then counts as read."""
+        return next((unread.pop(key) for key in keys if key in unread), None)
+
+    def count(*keys: str) -> Any:
+        value = take(*keys)
+        return None if value is None else POSITIVE_COUNT.check(f"{path}: {keys[0]}", value)
+
+    def chunk(name: str) -> Any:
+        keys = [key for key in unread if key.startswith("connectors.") and key.endswith(f".{name}")]
+        return count(*keys)
+
+    sampling = "stages.0.default_sampling_params"
+    options = {
+        ours: take(f"{sampling}.{theirs}", f"{sampling}.extra_args.{theirs}")
+        for theirs, ours in VLLM_OPTIONS.items()
+    }
+    if options["top_k"] == -1:  # vLLM's way to switch it off
+        options["top_k"] = 0
+    dtype = str(take("stages.0.dtype", "dtype") or "auto")
+    if dtype not in VLLM_DTYPES:
+        raise InputError(f"{path}: dtype {dtype} is not supported; use bfloat16 or float32")
+    return Deployment(
+        options=_checked_in(path, options),
+        is_for_sounds=str(take("pipeline")).endswith("_tta"),
+        dtype=VLLM_DTYPES[dtype],
+        max_context=count("stages.0.max_model_len"),
+        batch_size=count("stages.0.max_num_seqs"),
+        first_chunk_frames=chunk("initial_codec_chunk_frames") or Deployment.first_chunk_frames,
+        chunk_frames=chunk("codec_chunk_frames") or Deployment.chunk_frames,
+        ignored=(*unread, *(f"stages.{stage}" for stage in by_id)),
+    )
+
+
+def _flattened(fields: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in fields.items():
+        if isinstance(value, dict) and prefix.count(".") < 4:  # YAML can refer to itself
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _checked_in(path: StrPath, options: Options) -> Options:
+    try:
+        return checked(options)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

@@ -1,0 +1,1 @@
+"""Speech recognition with Whisper: transcripts, and the times of words."""

@@ -1,0 +1,173 @@
+"""Any Whisper checkpoint in transformers' layout, decoded greedily."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from audex_jax.audio.clips import Audio, Samples, at_rate, is_silent
+from audex_jax.checkpoint.architectures.whisper import read_encoder, read_stack, stack_names
+from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.network import Network, example
+from audex_jax.checkpoint.repository import Repository, open_repository
+from audex_jax.checkpoint.tensors import INDEX, SINGLE_FILE, SafeTensors
+from audex_jax.engine.devices import use_compile_cache
+from audex_jax.engine.programs import apply_module
+from audex_jax.engine.runtime import padded
+from audex_jax.errors import InputError
+from audex_jax.files import StrPath
+from audex_jax.recognition import alignment
+from audex_jax.text.tokenizer import Plain, PromptTokenizer
+from modeling.mel import SAMPLE_RATE
+from modeling.weights import Params
+from modeling.whisper import SAMPLES_PER_POSITION, Decoder, Encoder
+from sampling.whisper_search import SearchRules, greedy_search
+
+DEFAULT_WHISPER = "openai/whisper-small"
+SIZES = ("tiny", "base", "small", "medium", "large")
+BATCH_SIZE = 8
+# A long clip is cut where its window's last third is quietest for a fifth of a second.
+PAUSE_SAMPLES = SAMPLE_RATE // 5
+
+
+def load_whisper(source: StrPath = DEFAULT_WHISPER, *, revision: str | None = None) -> "Whisper":
+    """A recogniser from a hub id, a folder, or a short name such as `whisper-tiny`."""
+    if isinstance(source, str) and source.startswith(tuple(f"whisper-{size}" for size in SIZES)):
+        source = source if "/" in source or Path(source).is_dir() else f"openai/{source}"
+    return Whisper(open_repository(source, revision))
+
+
+def windows(samples: Samples, size: int) -> Iterator[Samples]:
+    """Stretches of at most `size` samples that hold the whole clip, cut at pauses."""
+    while len(samples) > size:
+        start = 2 * size // 3
+        energy = np.cumsum(samples[start:size].astype(float) ** 2)
+        quietest = int(np.argmin(energy[PAUSE_SAMPLES:] - energy[:-PAUSE_SAMPLES]))
+        window, samples = np.split(samples, [start + quietest + PAUSE_SAMPLES // 2])
+        yield window
+    yield samples
+
+
+class Whisper:
+    """Made by `audex_jax.load_whisper`. The weights are fetched when they are first needed."""
+
+    def __init__(self, repository: Repository) -> None:
+        self.name, self.revision, self._repository = repository.name, repository.revision, repository
+        file = repository.config()
+        file.choice("model_type", ("whisper",))
+        self._encoder = Encoder(read_encoder(file))
+        stack = read_stack(file, "decoder", "max_target_positions")
+        self._decoder = Decoder(stack, file.size("vocab_size"))
+        # Older checkpoints keep the decoding rules in the model's config.
+        name = "generation_config.json"
+        rules = repository.config(name).fields if repository.has(name) else {}
+        self._rules = ConfigFile(file.fields | rules, f"{self.name}/{name}")
+
+    def download_notice(self) -> str:
+        """The size of the weights, and whether they have yet to be downloaded."""
+        repository, shards = self._repository, {SINGLE_FILE}
+        if repository.has(INDEX):
+            shards = set(map(str, repository.config(INDEX).section("weight_map").fields.values()))
+        megabytes = sum(map(repository.size, shards)) / 1e6
+        is_at_hand = all(map(repository.is_at_hand, shards))
+        return f"{self.name}, {megabytes:,.0f} MB {'on disk' if is_at_hand else 'to download'}"
+
+    def prepare(self, language: str = "en") -> None:
+        """Check the language and load the weights now, rather than at the first clip."""
+        self._prompt(language)
+        _ = self._params
+
+    def transcribe(self, audio: Audio, language: str = "en") -> str:
+        """What is said in `audio`, however long it is. Silence gives an empty string."""
+        return self.transcribe_many([audio], language)[0]
+
+    def transcribe_many(self, clips: Iterable[Audio], language: str = "en") -> list[str]:
+        prompt, size = self._prompt(language), self._encoder.config.clip_samples
+        heard = [list(windows(at_rate(clip, SAMPLE_RATE), size)) for clip in clips]
+        # Whisper invents words for silence, so it is never shown any.
+        work = [(n, part) for n, parts in enumerate(heard) for part in parts if not is_silent(part)]
+        texts: list[list[str]] = [[] for _ in heard]
+        for start in range(0, len(work), BATCH_SIZE):
+            owners, parts = zip(*work[start : start + BATCH_SIZE], strict=True)
+            for owner, text in zip(owners, self._search(parts, prompt), strict=True):
+                texts[owner].append(text)
+        return [" ".join(filter(None, parts)) for parts in texts]
+
+    def word_times(
+        self, audio: Audio, words: Sequence[str], language: str = "en"
+    ) -> list[tuple[float, float]]:
+        """When each of the given words starts and ends, in a clip of up to 30 seconds."""
+        samples = at_rate(audio, SAMPLE_RATE, self._encoder.config.clip_samples / SAMPLE_RATE)
+        prompt = self._prompt(language)
+        spaced = (word if language in ("zh", "ja") else f" {word}" for word in words)
+        tokens = [self._tokenizer.encode(Plain(word)) for word in spaced]
+        ids = np.array(prompt + [token for word in tokens for token in word], np.int32)
+        if len(ids) > self._decoder.config.positions:
+            raise InputError(f"the transcript is too long to align: {len(ids)} tokens")
+        heads = tuple(map(tuple, self._rules.get("alignment_heads", list, [])))
+        size = self._decoder.config.positions
+        attention = alignment.cross_attention(
+            self._decoder, heads, self._params[1], padded(ids, size), self._encode(samples)
+        )
+        # The row before a token is the one that looks for it.
+        rows = np.asarray(attention)[:, len(prompt) - 1 : len(ids)]
+        starts = alignment.token_starts(rows[..., : max(len(samples) // SAMPLES_PER_POSITION, 1)])
+        edges = starts[np.cumsum([0, *map(len, tokens)])] * SAMPLES_PER_POSITION / SAMPLE_RATE
+        return list(zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True))
+
+    def _prompt(self, language: str) -> list[int]:
+        """The decoder's first tokens. Refuses a language that the model does not know."""
+        tokens = ["<|startoftranscript|>", "<|notimestamps|>"]
+        if self._rules.flag("is_multilingual", self._decoder.vocab_size > 51_864):
+            tokens[1:1] = [f"<|{language}|>", "<|transcribe|>"]
+            is_known = len(language) <= 3 and self._tokenizer.has(tokens[1])
+        else:
+            is_known = language == "en"
+        if not is_known:
+            raise InputError(f"{self.name} does not know the language {language!r}")
+        return list(map(self._tokenizer.id, tokens))
+
+    @cached_property
+    def _tokenizer(self) -> PromptTokenizer:
+        return PromptTokenizer(self._repository.file("tokenizer.json"))
+
+    @cached_property
+    def _params(self) -> tuple[Params, Params]:
+        tensors, encoder = SafeTensors(self._repository), self._encoder.config
+        audio = example(1, encoder.clip_samples, dtype=jnp.float32)
+        encoded = example(1, 1, encoder.stack.width, dtype=jnp.float32)
+
+        def load(module: object, inputs: tuple, names: dict, other: str) -> Params:
+            network = Network(module, inputs, names, lambda: tensors, (other, "proj_out.weight"))
+            return network.load(network.checked_tensors())
+
+        use_compile_cache()
+        encoder_names = stack_names(encoder.stack, "model.encoder.")
+        decoder_names = stack_names(self._decoder.config, "model.decoder.")
+        return (
+            load(self._encoder, (audio,), encoder_names, "model.decoder.*"),
+            load(self._decoder, (example(1, 1), encoded), decoder_names, "model.encoder.*"),
+        )
+
+    def _encode(self, samples: Samples) -> Float[Array, "1 S D"]:
+        clip = padded(samples, self._encoder.config.clip_samples)[None]
+        return apply_module(self._encoder, self._params[0], clip)
+
+    def _search(self, parts: Sequence[Samples], prompt: list[int]) -> list[str]:
+        size = 1 if len(parts) == 1 else BATCH_SIZE
+        encoded = [np.asarray(self._encode(part))[0] for part in parts]
+
+        def suppressed(key: str) -> tuple[int, ...]:
+            return self._rules.sizes(key, low=0) if key in self._rules else ()
+
+        eos = self._tokenizer.id("<|endoftext|>")
+        rules = SearchRules(eos, suppressed("suppress_tokens"), suppressed("begin_suppress_tokens"))
+        prompts, wanted = np.tile(np.int32(prompt), (size, 1)), np.arange(size) < len(parts)
+        ids = greedy_search(
+            self._decoder, rules, self._params[1], padded(np.stack(encoded), size), prompts, wanted
+        )
+        # Every id from the end token on is a control token or a timestamp.
+        return [self._tokenizer.decode(row[row < eos].tolist()).strip() for row in np.asarray(ids)[wanted]]

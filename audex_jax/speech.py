@@ -1,0 +1,86 @@
+"""What speaking and listening return."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from audex_jax.audio.clips import Samples, encode_audio, write_audio
+from audex_jax.engine.jobs import StopReason
+from audex_jax.engine.timing import Timing
+from audex_jax.files import StrPath
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Speech:
+    """Mono float32 audio, and how it came about. It plays inline in a notebook."""
+
+    text: str
+    audio: Samples
+    sample_rate: int
+    frames: Int[np.ndarray, "T codebooks"]
+    prompt_ids: Int[np.ndarray, " P"]
+    rows: Int[np.ndarray, "steps ..."]  # all that was drawn, including what gave no frame
+    stop_reason: StopReason
+    settings: dict[str, Any]
+    timing: Timing
+    _pieces: tuple["Speech", ...] = field(default=())
+
+    @property
+    def pieces(self) -> list["Speech"]:
+        """The parts in which long text was spoken. Short text is its own single piece."""
+        return list(self._pieces) or [self]
+
+    @property
+    def seconds(self) -> float:
+        return len(self.audio) / self.sample_rate
+
+    @property
+    def rtf(self) -> float:
+        """Generation time over audio time, without compiling. Lower is faster."""
+        return (self.timing.total - self.timing.compile) / self.seconds
+
+    def save(self, path: StrPath) -> Path:
+        """Write a `.wav`, `.flac`, `.ogg` or `.mp3` file, whole or not at all."""
+        return write_audio(path, self.audio, self.sample_rate)
+
+    def __repr__(self) -> str:
+        return f"Speech({self.text!r:.60}, {self.seconds:.2f} s, stop_reason={self.stop_reason})"
+
+    def _repr_html_(self) -> str:
+        data = base64.b64encode(encode_audio(self.audio, self.sample_rate)).decode()
+        return f'<audio controls src="data:audio/wav;base64,{data}"></audio>'
+
+
+def joined(text: str, pieces: Sequence[Speech], settings: dict[str, Any]) -> Speech:
+    first = pieces[0]
+    if len(pieces) == 1:
+        return first
+    cut_offs = (piece.stop_reason for piece in pieces if piece.stop_reason.is_cut_off)
+    return Speech(
+        text=text,
+        audio=np.concatenate([piece.audio for piece in pieces]),
+        sample_rate=first.sample_rate,
+        frames=np.concatenate([piece.frames for piece in pieces]),
+        prompt_ids=first.prompt_ids,
+        rows=np.concatenate([piece.rows for piece in pieces]),
+        stop_reason=next(cut_offs, pieces[-1].stop_reason),
+        settings=settings,
+        timing=sum((piece.timing for piece in pieces), Timing()),
+        _pieces=tuple(pieces),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Transcript:
+    text: str
+    token_ids: Int[np.ndarray, " steps"]
+    reply: str  # the whole reply, where `text` is the quotation inside it
+    stop_reason: StopReason
+
+    def __str__(self) -> str:
+        return self.text

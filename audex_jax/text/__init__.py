@@ -1,0 +1,1 @@
+"""Tokenizing, splitting and comparing text, and reading lists of it."""

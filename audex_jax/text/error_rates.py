@@ -1,0 +1,63 @@
+"""Counting the edits between a text and its transcript."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import jiwer
+
+UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # kana and Han, which are written without spaces
+
+
+@dataclass(frozen=True)
+class Edits:
+    count: int
+    length: int  # of the reference
+
+    @property
+    def rate(self) -> float:
+        """Can pass 1. Against an empty reference it is the number of insertions."""
+        return self.count / max(self.length, 1)
+
+
+def normalise(text: str, language: str = "en") -> str:
+    """Lower case, with each run of punctuation, symbols and spaces as one space.
+
+    Combining marks stay, since they tell words apart in Hindi and Thai.
+    """
+    text = unicodedata.normalize("NFKC", simplified(text) if language == "zh" else text).lower()
+    kinds = ((character, unicodedata.category(character)) for character in text)
+    kept = (character if kind[0] in "LMN" else " " for character, kind in kinds if kind != "Cf")
+    return re.sub(f"(?<=[{UNSPACED}]) | (?=[{UNSPACED}])", "", " ".join("".join(kept).split()))
+
+
+def words_of(text: str) -> list[str]:
+    """Words between spaces. Each kana or Han character counts as one."""
+    return re.findall(rf"[{UNSPACED}]|[^\s{UNSPACED}]+", text)
+
+
+def simplified(text: str) -> str:
+    """Whisper writes Chinese in either script as it pleases."""
+    return _to_simplified().convert(text)
+
+
+@cache
+def _to_simplified() -> Any:
+    import opencc
+
+    return opencc.OpenCC("t2s")
+
+
+def character_edits(reference: str, heard: str) -> Edits:
+    return _edits(jiwer.process_characters(reference, heard))
+
+
+def word_edits(reference: list[str], heard: list[str]) -> Edits:
+    return _edits(jiwer.process_words(" ".join(reference), " ".join(heard)))
+
+
+def _edits(counts: jiwer.CharacterOutput | jiwer.WordOutput) -> Edits:
+    wrong = counts.substitutions + counts.deletions
+    return Edits(wrong + counts.insertions, wrong + counts.hits)

@@ -1,0 +1,167 @@
+"""Lists of sentences with their reference clips: `.lst`, TSV, CSV, JSONL or plain lines."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from audex_jax.errors import InputError
+from audex_jax.files import StrPath, read_text
+from audex_jax.text.splitting import check_text
+from audex_jax.text.tables import Row, read_rows
+
+COLUMN_NAMES = {
+    "id": ("id", "utt", "utt_id", "utterance_id", "key", "name"),
+    "text": ("text", "sentence", "target_text", "gen_text", "transcript"),
+    "ref_text": ("ref_text", "prompt_text", "reference_text"),
+    "ref_audio": ("ref_audio", "prompt_wav", "prompt_audio", "reference_audio", "ref_wav"),
+}
+# Without a header the number of fields gives their meaning, as in seed-tts-eval's lists.
+LAYOUTS = {
+    1: ("text",),
+    2: ("id", "text"),
+    3: ("id", "text", "ref_audio"),
+    4: ("id", "ref_text", "ref_audio", "text"),
+    5: ("id", "ref_text", "ref_audio", "text", ""),
+}
+MAX_TITLE_ROWS = 10
+
+Record = tuple[int, dict[str, Any]]  # a line's number, and its fields
+
+
+@dataclass(frozen=True)
+class Sentence:
+    id: str
+    text: str
+    ref_audio: Path | None = None
+    ref_text: str | None = None
+    origin: str = ""  # the file and line, for messages
+
+
+def read_manifest(path: StrPath, *, references: bool = True) -> list[Sentence]:
+    """Every row of the file. Clips are found from the file's folder, and must exist."""
+    text, file = read_text(path), Path(path).expanduser()
+    sentences: dict[str, Sentence] = {}
+    for number, (line, fields) in enumerate(_records(text, file), 1):
+        origin = f"{path}, line {line}"
+        try:
+            sentence = _sentence(fields, number, origin, file.parent if references else None)
+        except InputError as error:
+            raise InputError(f"{origin}: {error}") from None
+        if first := sentences.get(sentence.id):
+            raise InputError(f"{origin}: the id {sentence.id!r:.60} is also at {first.origin}")
+        sentences[sentence.id] = sentence
+    if not sentences:
+        raise InputError(f"{path} has no sentences")
+    return list(sentences.values())
+
+
+def _sentence(fields: dict[str, Any], number: int, origin: str, folder: Path | None) -> Sentence:
+    def optional(name: str) -> str | None:
+        value = fields.get(name)
+        if name == "id" and isinstance(value, int):
+            return str(value)
+        if not isinstance(value, str | None) or re.search("[\0\ud800-\udfff]", value or ""):
+            raise InputError(f"{name} should be text, not {value!r:.40}")
+        return (value or "").strip() or None
+
+    if "text" not in fields:
+        raise InputError("there is no text field")
+    identifier, text = optional("id") or f"{number:03d}", check_text(optional("text") or "")
+    clip, ref_text = optional("ref_audio"), optional("ref_text")
+    if folder is None or not (clip or ref_text):
+        return Sentence(identifier, text, origin=origin)
+    if not clip:
+        raise InputError("there is a reference text but no reference clip")
+    places = [folder / os.path.expanduser(name) for name in (clip, clip.replace("\\", "/"))]
+    if not (found := next(filter(os.path.isfile, places), None)):
+        raise InputError(f"there is no reference clip {places[0]}")
+    return Sentence(identifier, text, found, ref_text, origin)
+
+
+def _records(text: str, file: Path) -> Iterator[Record]:
+    suffix = file.suffix.lower()
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
+        return _json_records(lines, file)
+    if suffix == ".lst":
+        return _table_records(read_rows(text, "|", str(file)), file, "|")
+    is_tabbed = bool(lines) and all("\t" in line.strip() for _, line in lines)
+    if suffix not in (".csv", ".tsv") and not is_tabbed:
+        return ((number, {"text": line}) for number, line in lines)
+    text = re.sub(r'\A"?sep=."?(?=\n)', "", text)  # a note that Excel reads
+    delimiter = _delimiter([line for _, line in lines], "," if suffix == ".csv" else "\t")
+    return _table_records(read_rows(text, delimiter, str(file)), file, delimiter)
+
+
+def _json_records(lines: list[tuple[int, str]], file: Path) -> Iterator[Record]:
+    for number, line in lines:
+        try:
+            fields = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", "too complex")
+            raise InputError(f"{file}, line {number}: not a JSON object ({reason})") from None
+        if not isinstance(fields, dict):
+            raise InputError(f"{file}, line {number}: each line should be one JSON object")
+        yield number, dict(zip(_columns(list(fields)), fields.values(), strict=True))
+
+
+def _columns(header: list[str]) -> list[str]:
+    """Our name for each column, or an empty one. Of several spellings the first listed wins."""
+    names = [re.sub(r"[\s-]+", "_", cell.strip(' \t"#\u00a0').lower()) for cell in header]
+    columns = [""] * len(header)
+    for column, spellings in COLUMN_NAMES.items():
+        if spelling := next((spelling for spelling in spellings if spelling in names), None):
+            columns[names.index(spelling)] = column
+    return columns
+
+
+def _delimiter(lines: list[str], usual: str) -> str:
+    """The one that reveals a header, or else the one that is on every line."""
+    headers = [
+        (len(cells), delimiter == usual, delimiter)
+        for line in lines[:MAX_TITLE_ROWS]
+        for delimiter in ",;\t|"
+        if "text" in _columns(cells := line.split(delimiter))
+    ]
+    if headers:
+        return max(headers)[2]
+    options = "\t;" if usual == "," else "\t"
+    return next((d for d in options if all(re.match(f"[^ ,]+{d}\\S", x) for x in lines)), usual)
+
+
+def _table_records(rows: list[Row], file: Path, delimiter: str) -> Iterator[Record]:
+    def is_header(row: Row) -> bool:
+        columns = _columns(row.cells)
+        # One known name among others could be a sentence that reads "text".
+        return "text" in columns and (row is rows[0] or any(map(bool, set(columns) - {"text"})))
+
+    header = next(filter(is_header, rows[:MAX_TITLE_ROWS]), None)
+    if header is None:
+        yield from _headless_records(rows, file, delimiter)
+        return
+    columns = _columns(header.cells)
+    width = max(index for index, cell in enumerate(header.cells) if cell) + 1
+    for line, cells in rows[rows.index(header) + 1 :]:
+        if any(cells[width:]):
+            raise InputError(
+                f"{file}, line {line}: more fields than the header's {width}; "
+                f"put text that holds {delimiter!r} in quotation marks"
+            )
+        if cells != header.cells:  # files joined end to end repeat it
+            yield line, dict(zip(columns, cells, strict=False))
+
+
+def _headless_records(rows: list[Row], file: Path, delimiter: str) -> Iterator[Record]:
+    advice = "add a header row that names the columns (id, text, ref_audio, ref_text)"
+    widths = [max(index for index, cell in enumerate(cells) if cell) + 1 for _, cells in rows]
+    for (line, cells), width in zip(rows, widths, strict=True):
+        # A seed-tts-eval list may mix layouts. In a table that means a stray or missing delimiter.
+        if width not in LAYOUTS or (width == 1 if delimiter == "|" else width != widths[0]):
+            raise InputError(f"{file}, line {line}: cannot tell what {width} field(s) mean; {advice}")
+        if delimiter in ",;" and width > 1 and not re.fullmatch(r"\S*[\d_-]\S*|\w", cells[0]):
+            raise InputError(f"{file}, line {line}: is {cells[0]!r:.40} an id or text? Please {advice}")
+        yield line, dict(zip(LAYOUTS[width], cells, strict=False))

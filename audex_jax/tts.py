@@ -1,0 +1,287 @@
+"""A loaded speech model: the public API."""
+
+import dataclasses
+import hashlib
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from audex_jax.audio.clips import Audio, Samples
+from audex_jax.cloning import Voices
+from audex_jax.engine.caching import content_digest
+from audex_jax.engine.decoding import Decoding, Frames, checked_frames
+from audex_jax.engine.options import (
+    POSITIVE_COUNT,
+    SAMPLER_DEFAULTS,
+    SCALARS,
+    Options,
+    checked,
+    completed,
+    one_request_each,
+)
+from audex_jax.engine.planning import plan_for
+from audex_jax.engine.runtime import Runtime, reading_capacity
+from audex_jax.engine.scheduler import Scheduler, run_alone
+from audex_jax.engine.timing import Timing, timed
+from audex_jax.errors import AudexError, InputError
+from audex_jax.families.base import Family, Guidance, ModelConfig
+from audex_jax.files import StrPath
+from audex_jax.generation import SpeechStream, Utterance, speak_all
+from audex_jax.presets import Deployment, read_preset
+from audex_jax.speech import Speech, Transcript
+from audex_jax.state import State, load_state
+from audex_jax.text.splitting import check_text
+from audex_jax.voice import Voice
+from modeling.weights import Params
+from sampling.settings import Hooks
+
+Request = str | Mapping[str, Any]
+
+
+class TTS:
+    """Made by `audex_jax.load`. The options of its methods are listed in `docs/api.md`."""
+
+    def __init__(
+        self,
+        family: Family[Any],
+        params: dict[str, Params],
+        mesh: Mesh | None = None,
+        deployment: Deployment | None = None,
+        extras: dict[str, tuple[Any, Params]] | None = None,
+    ) -> None:
+        self._family, self._params, self._mesh = family, params, mesh
+        self._deployment = deployment or Deployment()
+        self._extras = {} if extras is None else extras  # networks that load on first use
+        self._codec = family.network("codec").module
+        self._voices = Voices(family, self._loaded)
+        self._summed: tuple[list[Any], list[int]] = ([], [])  # leaves, and their checksums
+        self._kept_runtime = Runtime(params["lm"], mesh, family.config.max_context)
+
+    @property
+    def name(self) -> str:
+        return self._family.repository.name
+
+    @property
+    def revision(self) -> str | None:
+        return self._family.repository.revision
+
+    @property
+    def family(self) -> str:
+        return self._family.name
+
+    @property
+    def config(self) -> ModelConfig:
+        return self._family.config
+
+    @property
+    def params(self) -> dict[str, Params]:
+        return self._params
+
+    @property
+    def dtype(self) -> str:
+        return self._runtime.dtype
+
+    @property
+    def sample_rate(self) -> int:
+        return self.config.codec.sample_rate
+
+    @property
+    def guidance(self) -> Guidance | None:
+        """The unguided and guided values of `cfg_scale`, if the family has guidance."""
+        return self._family.guidance
+
+    def speak(self, text: str, **options: Any) -> Speech:
+        """Speak `text`. Long text is spoken in pieces, and all of it is spoken."""
+        return self._run(self._utterance(self._family, text, options))
+
+    def speak_many(
+        self, texts: Iterable[Request], *, batch_size: int | None = None, **options: Any
+    ) -> list[Speech]:
+        """Speak texts, or dicts of `speak`'s arguments, in one batch.
+
+        A numeric option may be a list with one value for each text.
+        """
+        speeches = {}
+        for index, outcome in self.speak_as_completed(texts, batch_size=batch_size, **options):
+            if isinstance(outcome, AudexError):
+                raise type(outcome)(f"request {index}: {outcome}")
+            speeches[index] = outcome
+        return [speeches[index] for index in sorted(speeches)]
+
+    def speak_as_completed(
+        self, texts: Iterable[Request], *, batch_size: int | None = None, **options: Any
+    ) -> Iterator[tuple[int, Speech | AudexError]]:
+        """As `speak_many`, but yields each index with its speech, or with its error, when known."""
+        if batch_size is not None:
+            batch_size = POSITIVE_COUNT.check("batch_size", batch_size)
+        utterances = {}
+        for index, request in enumerate(one_request_each(texts, options)):
+            try:
+                utterances[index] = self._utterance(self._family, request.pop("text", None), request)
+            except InputError as error:
+                yield index, error
+        scheduler = Scheduler(self._runtime, batch_size or self._deployment.batch_size)
+        yield from speak_all(scheduler, utterances)
+
+    def stream(
+        self,
+        text: str,
+        *,
+        first_chunk_frames: int | None = None,
+        chunk_frames: int | None = None,
+        **options: Any,
+    ) -> SpeechStream:
+        """Float32 chunks that add up to `speak(text, ...).audio`, each as soon as it is settled."""
+        sizes = {"first_chunk_frames": first_chunk_frames, "chunk_frames": chunk_frames}
+        first, later = (
+            getattr(self._deployment, name) if size is None else POSITIVE_COUNT.check(name, size)
+            for name, size in sizes.items()
+        )
+        utterance = self._utterance(self._family, text, options)
+        if utterance.options.get("normalize_loudness"):
+            raise InputError("normalize_loudness needs the whole audio, so it cannot be streamed")
+        return SpeechStream(utterance, first, later)
+
+    def sound(self, caption: str, **options: Any) -> Speech:
+        """Make the sound that `caption` describes."""
+        return self._run(self._utterance(self._sounds, check_text(caption, "caption"), options))
+
+    def decode(self, frames: Any) -> Samples:
+        """The codec's audio for `[T, codebooks]` frames."""
+        frames = checked_frames(frames, self.config.codec)
+        return Decoding(*self._loaded("codec")).push(frames, final=True)
+
+    def encode(self, audio: Audio, noise: Any = None) -> Frames:
+        """The codec's frames for a clip."""
+        if noise is not None:
+            raise InputError(f"{self.name} does not support noise: its encoder does not sample")
+        samples = self._family.read_clip(audio, self._family.max_clip_seconds)
+        return self._family.encode(samples, self._loaded)
+
+    def voice(self, audio: Audio, text: str | None = None, words: Any = None) -> Voice:
+        """A voice to give as `speaker`, from a clip, its transcript and perhaps its word times."""
+        options = self._options(self._family, {"ref_audio": audio, "ref_text": text, "ref_words": words})
+        if (voice := self._voices.named_by(options)) is None:
+            raise InputError("a voice needs audio")
+        return voice
+
+    def transcribe(
+        self, audio: Audio, max_steps: int = 256, *, question: str | None = None, **options: Any
+    ) -> Transcript:
+        """What is said in `audio`, or the answer to a `question` about it. Greedy by default."""
+        if question is not None:
+            check_text(question, "question")
+        defaults = SAMPLER_DEFAULTS | {"temperature": 0.0, "max_steps": 256}
+        given = checked(options | {"max_steps": max_steps})
+        options = completed(given, defaults, "transcribe", self.config.lm.vocab_size)
+        task, prompt = self._family.listening(audio, question, self._loaded)
+        runtime = self._runtime
+        job = run_alone(runtime, runtime.job(runtime.program(task, plan_for(task, options)), prompt, options))
+        reply = self._family.tokenizer.decode(job.rows.token.tolist()).strip()
+        text = reply if question else self._family.words_of(reply)
+        return Transcript(text, job.rows.token, reply, job.stop_reason)
+
+    def settings(self, **options: Any) -> Options:
+        """Every numeric option as `speak` would resolve it. Refuses what `speak` would refuse."""
+        resolved = self._options(self._family, options)
+        return {name: value for name, value in resolved.items() if name in SCALARS}
+
+    def state(self, text: str | None = None, **options: Any) -> State:
+        """The state after `text`'s prompt or, with no text, after the part that all texts share."""
+        utterance = self._utterance(self._family, text or "Any text.", options | {"split": False})
+        program, prompt = utterance.program, utterance.next_job().prompt
+        if text is None:
+            memory, length = self._runtime.read_shared(program, prompt), prompt.shared
+        else:
+            memory, length = self._runtime.read_prompt(program, prompt), len(prompt) - 1
+        if memory is None:
+            raise InputError("without a voice these prompts share nothing; give a text")
+        lanes, window, rows = program.plan.lanes, program.plan.window, prompt.span(0, length)
+        capacity = reading_capacity(length)
+        return State(memory, length, capacity, lanes, window, content_digest(rows), self.fingerprint())
+
+    def load_state(self, path: StrPath) -> State:
+        return load_state(path, self._family.task, self._runtime, self.fingerprint())
+
+    def replace(self, params: Any = None, config: ModelConfig | None = None) -> "TTS":
+        """A changed model that shares all other weights. `params` may hold `lm`, `codec` or both."""
+        if not isinstance(config, type(self.config) | None):
+            raise InputError("config should be like tts.config; change it with dataclasses.replace")
+        if not isinstance(params, Mapping | None) or set(params or ()) - set(self._params):
+            raise InputError(f"params should be a dict with the keys {' or '.join(self._params)}")
+        family = dataclasses.replace(self._family, config=config or self.config)
+        trees = self._params | dict(params or {})
+        trees = {name: family.network(name).adopted(tree, name) for name, tree in trees.items()}
+        return TTS(family, trees, self._mesh, self._deployment, self._extras)
+
+    def fingerprint(self, hooks: Hooks | None = None) -> str:
+        """A digest of the weights, the config and any hooks: it differs when one of them does."""
+        leaves = jax.tree.leaves(self._params)
+        if list(map(id, leaves)) != list(map(id, self._summed[0])):
+            sums = [zlib.crc32(np.ascontiguousarray(leaf).view(np.uint8).data) for leaf in leaves]
+            self._summed = (leaves, sums)
+        described: tuple[Any, ...] = (self._summed[1], dataclasses.astuple(self.config))
+        if hooks is not None:
+            described += (plan_for(self._family.task, self.settings(), hooks).hooks_digest,)
+        return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+
+    def release(self) -> None:
+        """Free kept voices, kept states and this process's compiled programs. The weights stay."""
+        self._voices.clear()
+        self._runtime.prefixes.clear()
+        jax.clear_caches()
+
+    def __repr__(self) -> str:
+        return f"TTS({self.name!r}, family={self.family}, dtype={self.dtype})"
+
+    @property
+    def _runtime(self) -> Runtime:
+        self._kept_runtime.params = self._params["lm"]  # the user may have put another tree there
+        return self._kept_runtime
+
+    @cached_property
+    def _sounds(self) -> Family[Any]:
+        return self._family.for_sounds()
+
+    def _loaded(self, name: str, family: Family[Any] | None = None) -> tuple[Any, Params]:
+        if name == "codec":
+            return self._codec, self._params["codec"]
+        if name not in self._extras:
+            network = (family or self._family).network(name)
+            self._extras[name] = network.module, network.load(network.checked_tensors())
+        return self._extras[name]
+
+    def _options(self, family: Family[Any], given: Mapping[str, Any]) -> Options:
+        given = dict(given)
+        preset = given.pop("preset", None)
+        is_deployed = self._deployment.is_for_sounds == (family is not self._family)
+        options = dict(self._deployment.options if is_deployed else {})
+        options |= {} if preset is None else read_preset(preset)
+        options |= checked(given)
+        return completed(options, family.defaults(options), self.name, family.task.logits_shape[-1])
+
+    def _utterance(self, family: Family[Any], text: Any, given: Mapping[str, Any]) -> Utterance:
+        given = dict(given)
+        hooks, state = given.pop("hooks", None), given.pop("state", None)
+        text, options = check_text(text), self._options(family, given)
+        if not isinstance(state, State | None):
+            raise InputError(f"state should come from tts.state, not be a {type(state).__name__}")
+        if state and state.model_fingerprint != self.fingerprint():
+            raise InputError("the state was made by a model with other weights or another config")
+        program = self._runtime.program(family.task, plan_for(family.task, options, hooks))
+        with timed("reference", setup := Timing()):
+            voice = self._voices.named_by(options)
+        numeric = {name: value for name, value in options.items() if name in SCALARS}
+        codec = self._loaded(family.codec_network, family)
+        return Utterance(text, numeric, family, self._runtime, codec, program, voice, state, setup)
+
+    def _run(self, utterance: Utterance) -> Speech:
+        ((_, outcome),) = speak_all(Scheduler(self._runtime), {0: utterance})
+        if isinstance(outcome, AudexError):
+            raise outcome
+        return outcome

@@ -1,0 +1,93 @@
+"""A voice to clone: a clip's codes and transcript, as a small JSON file."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from audex_jax.errors import InputError
+from audex_jax.files import StrPath, check_format, read_json, write_json
+
+FORMAT = 1
+OUTETTS_INTERFACE = 3
+
+
+@dataclass(frozen=True)
+class Word:
+    """One word of a clip, for a family whose prompt describes each."""
+
+    text: str
+    frames: int
+    seconds: float
+    energy: int = 0
+    spectral_centroid: int = 0
+    pitch: int = 0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Voice:
+    family: str
+    frames: Int[np.ndarray, "T codebooks"]
+    text: str = ""
+    words: tuple[Word, ...] = ()
+
+    def save(self, path: StrPath) -> Path:
+        fields = {"format": FORMAT, "family": self.family, "text": self.text}
+        # Codes are a string for each codebook, to keep the file short and readable.
+        codes = [" ".join(map(str, codebook)) for codebook in self.frames.T.tolist()]
+        return write_json(path, fields | {"words": list(map(asdict, self.words)), "codes": codes})
+
+    def __repr__(self) -> str:
+        return f"Voice({self.family}, {len(self.frames)} frames, {self.text!r:.60})"
+
+
+def load_voice(source: StrPath | Mapping[str, Any]) -> Voice:
+    """Read a voice file, or a speaker profile in the format of OuteTTS's authors."""
+    fields, name = (source, "speaker") if isinstance(source, Mapping) else (read_json(source), source)
+    is_profile = isinstance(fields, Mapping) and "words" in fields and "format" not in fields
+    if not is_profile:
+        check_format(fields, FORMAT, name, "a voice file")
+    elif (version := fields.get("interface_version", 2)) != OUTETTS_INTERFACE:
+        raise InputError(
+            f"{name} is an OuteTTS profile of interface_version {version!r:.20}; "
+            f"OuteTTS 1.0 needs version {OUTETTS_INTERFACE}, so make it again from the clip"
+        )
+    try:
+        voice = _from_profile(fields) if is_profile else _from_file(fields)
+        if voice.words and sum(word.frames for word in voice.words) != len(voice.frames):
+            raise ValueError("its words do not add up to its codes")
+    except KeyError as error:
+        raise InputError(f"{name} is damaged: {error} is missing") from None
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise InputError(f"{name} is damaged: {error}") from None
+    return voice
+
+
+def _from_file(fields: Mapping[str, Any]) -> Voice:
+    codes = np.array([list(map(int, codebook.split())) for codebook in fields["codes"]], np.int32)
+    words = tuple(_word(**word) for word in fields["words"])
+    return Voice(_string(fields["family"]), codes.T, _string(fields["text"]), words)
+
+
+def _from_profile(fields: Mapping[str, Any]) -> Voice:
+    words, frames = [], []
+    for word in fields["words"]:
+        frames += zip(word["c1"], word["c2"], strict=True)
+        features = word.get("features") or {}
+        known = {name: features.get(name, 0) for name in ("energy", "spectral_centroid", "pitch")}
+        words.append(_word(word["word"], len(word["c1"]), word["duration"], **known))
+    return Voice("outetts", np.array(frames, np.int32), _string(fields["text"]), tuple(words))
+
+
+def _word(text: Any, frames: Any, seconds: Any, **features: Any) -> Word:
+    if not 0 <= seconds < math.inf or frames < 0:
+        raise ValueError(f"the word {text!r:.40} has a length of {seconds} s and {frames} frames")
+    return Word(_string(text), int(frames), float(seconds), **{k: int(v) for k, v in features.items()})
+
+
+def _string(value: Any) -> str:
+    return str.encode(value).decode()  # refuses other types, and lone surrogates

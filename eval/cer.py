@@ -1,0 +1,22 @@
+"""`python -m eval.cer`: the CER gates."""
+
+from typing import Any
+
+import click
+
+from audex_jax.cli import flags
+from eval.command import evaluate, evaluation_flags
+
+
+@click.command(context_settings=flags.CONTEXT)
+@evaluation_flags
+def command(**given: Any) -> int:
+    """Speak a set of sentences unguided and guided, transcribe them, and check the gates.
+
+    The exit status is 1 if a gate fails. --cfg chooses the guided value.
+    """
+    return 0 if evaluate(given, is_sweep=False).passed else 1
+
+
+if __name__ == "__main__":
+    flags.run(command, "python -m eval.cer")

@@ -1,0 +1,97 @@
+"""What `eval.cer` and `eval.sweep` share."""
+
+from dataclasses import astuple
+from typing import Any
+
+import click
+
+from audex_jax import load_whisper
+from audex_jax.cli.flags import (
+    MODEL_ARGUMENTS,
+    load_model,
+    model_flags,
+    sampling_flags,
+    stacked,
+    voice_flags,
+)
+from audex_jax.engine.options import SCALARS, checked
+from audex_jax.recognition.whisper import DEFAULT_WHISPER
+from eval import gates
+from eval.judges import SELF
+from eval.protocols import PROTOCOLS
+from eval.reports import PAGE_FILE
+from eval.results import Results
+from eval.runner import run
+from eval.sets import BUILT_IN, select
+
+evaluation_flags = stacked(
+    click.option("--lang", type=click.Choice(BUILT_IN), help="A set that ships with the package."),
+    click.option("--manifest", metavar="FILE", help="Your own set: .lst, TSV, CSV, JSONL or lines."),
+    click.option("--language", help="The manifest's language, if it is not English or Chinese."),
+    click.option("--distinct", is_flag=True, help="Keep only the first row of each text."),
+    click.option("--limit", type=int, help="Keep only the first rows."),
+    click.option("--no-refs", is_flag=True, help="Leave out the manifest's reference clips."),
+    click.option("--judge", default=DEFAULT_WHISPER, show_default=True, help="Any Whisper, or `self`."),
+    click.option("--protocol", type=click.Choice(list(PROTOCOLS)), default="default", help="Scoring rules."),
+    click.option("--similarity", metavar="ONNX", help="A speaker embedder, to compare voices."),
+    click.option("--audio-dir", metavar="DIR", help="Score the files ID.wav here, with no model."),
+    click.option("--out", metavar="DIR", help="Where to write or resume. [default: under results/]"),
+    click.option("--seeds", type=int, metavar="N", help="Speak with the seeds 0 to N - 1."),
+    click.option("--batch-size", type=int, help="Requests at once. [default: what fits memory]"),
+    click.option("--strict", is_flag=True, help="Fail if guided CER is above unguided at all."),
+    click.option("--anchors", metavar="FILE", help="Keep anchors here. [default: in your home]"),
+    click.option("--record-anchor", is_flag=True, help="Make the baseline's CER the anchor."),
+    model_flags,
+    voice_flags,
+    sampling_flags(lists=True),
+)
+
+
+def evaluate(flags: dict[str, Any], *, is_sweep: bool) -> Results:
+    """Run the evaluation that the flags describe, and print it."""
+    lang, manifest = flags.pop("lang"), flags.pop("manifest")
+    if (lang is None) == (manifest is None):
+        raise click.UsageError("give either --lang (such as en-24) or --manifest")
+    selection = {name: flags.pop(name) for name in ("language", "limit", "distinct")}
+    selection["references"] = not flags.pop("no_refs")
+    records_anchor, anchors = flags.pop("record_anchor"), gates.anchors_file(flags["anchors"])
+    if flags["anchors"] and not records_anchor and not anchors.is_file():
+        raise click.UsageError(f"there is no file of anchors {anchors}")
+
+    # Check what needs no model before minutes are spent on loading one.
+    select(lang or manifest, **selection)
+    grid = _take_grid(flags, is_sweep)
+    if flags["judge"] != SELF:
+        flags["judge"] = load_whisper(flags["judge"])
+        click.echo(f"Judge: {flags['judge'].download_notice()}")
+    tts = None if flags["audio_dir"] else load_model(flags)
+    if is_sweep and tts and not grid:
+        # Given nothing to sweep, compare unguided with guided at one temperature.
+        scales = astuple(tts.guidance) if tts.guidance and "cfg_scale" not in flags else ()
+        grid = {"cfg_scale": list(scales)} if scales else {}
+    flags = {name: value for name, value in flags.items() if name not in ("model", *MODEL_ARGUMENTS)}
+
+    results = run(tts, lang or manifest, grid=grid, under="results", **selection, **flags)
+    click.echo(f"\n{results}\nResults: {results.folder / PAGE_FILE}")
+    if records_anchor:
+        gates.record_anchor(results.record, results.baseline.cer.value, anchors)
+        click.echo(f"Recorded the anchor {results.baseline.cer.value:.2%} in {anchors}")
+    return results
+
+
+def _take_grid(flags: dict[str, Any], is_sweep: bool) -> dict[str, list[Any]] | None:
+    """Move the options that have several values out of `flags`; the rest stay as fixed ones."""
+    grid = {}
+    for name in SCALARS:
+        values = flags.pop(name) or []
+        for value in values:
+            checked({name: value})
+        if len(values) == 1:
+            flags[name] = values[0]
+        elif values:
+            grid[name] = values
+    if not is_sweep and (swept := [name for name in grid if name not in ("cfg_scale", "seed")]):
+        raise click.UsageError(f"{swept[0]} has several values; `python -m eval.sweep` compares them")
+    if not is_sweep and list(grid) == ["seed"] and flags["seeds"] is None:
+        flags["seeds"] = grid.pop("seed")
+    return grid or None

@@ -1,0 +1,77 @@
+"""Paired differences between two evaluations of the same sentences."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tabulate import tabulate
+
+from audex_jax.errors import InputError
+from audex_jax.files import StrPath
+from eval.results import Results, load_results
+from eval.statistics import Estimate, Metric, Tally, difference
+from eval.summary import Cell
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A cell of each evaluation. The changes are the second less the first."""
+
+    first: Cell
+    second: Cell
+    cer_change: Estimate
+    wer_change: Estimate
+
+    @property
+    def verdict(self) -> str:
+        if self.first.tally.errors.shape[1] < 2 or self.cer_change.low <= 0 <= self.cer_change.high:
+            return "cannot tell"
+        return "second is worse" if self.cer_change.low > 0 else "second is better"
+
+
+class Comparison(list[Pair]):
+    def __repr__(self) -> str:
+        rows = [
+            (
+                " / ".join(dict.fromkeys((pair.first.label, pair.second.label))),
+                *(f"{100 * cell.cer.value:.2f}" for cell in (pair.first, pair.second)),
+                *(change.percent("+") for change in (pair.cer_change, pair.wer_change)),
+                pair.verdict,
+            )
+            for pair in self
+        ]
+        headers = ("setting", "first CER %", "second CER %", "CER change", "WER change", "")
+        return tabulate(rows, headers, disable_numparse=True)
+
+
+def difference_between(first: Results | StrPath, second: Results | StrPath) -> Comparison:
+    """Cells pair by their settings or labels; a lone cell pairs with all, and else baselines do."""
+    a, b = (side if isinstance(side, Results) else load_results(side) for side in (first, second))
+    if _texts(a) != _texts(b):
+        raise InputError("the two evaluations are of different sentences, so they cannot be paired")
+    for what, read in (("judges", lambda r: r["judge"]["name"]), ("protocols", lambda r: r["protocol"])):
+        if read(a.record) != read(b.record):
+            raise InputError(f"the {what} differ: {read(a.record)} and {read(b.record)}")
+
+    def change(x: Cell, y: Cell, metric: Metric) -> Estimate:
+        before, after = (Tally.of(_by_text(cell), metric, a.record["averaging"]) for cell in (x, y))
+        return difference(after, before)
+
+    return Comparison(Pair(x, y, change(x, y, "cer"), change(x, y, "wer")) for x, y in _pairs(a, b))
+
+
+def _texts(results: Results) -> list[str]:
+    return sorted(utterance["text"] for utterance in results.runs[0]["utterances"])
+
+
+def _by_text(cell: Cell) -> list[dict[str, Any]]:
+    """The cell's runs with their utterances in an order that both sides share."""
+    return [{"utterances": sorted(run["utterances"], key=lambda u: u["text"])} for run in cell.runs]
+
+
+def _pairs(a: Results, b: Results) -> list[tuple[Cell, Cell]]:
+    every = [(x, y) for x in a.cells for y in b.cells]
+    if len(a.cells) == 1 or len(b.cells) == 1:
+        return every
+    equal = [(x, y) for x, y in every if x.settings == y.settings]
+    alike = [(x, y) for x, y in every if x.label == y.label]
+    return max(equal, alike, key=len) or [(a.baseline, b.baseline)]

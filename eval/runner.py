@@ -1,0 +1,262 @@
+"""An evaluation from start to finish: speak, listen, score, gate and report."""
+
+import json
+import platform
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jax
+from tqdm import tqdm
+
+import audex_jax
+from audex_jax.audio.clips import read_audio
+from audex_jax.engine.options import POSITIVE_COUNT
+from audex_jax.errors import InputError
+from audex_jax.files import StrPath, read_bytes, write_json
+from audex_jax.recognition.whisper import BATCH_SIZE, DEFAULT_WHISPER
+from eval import gates, reports
+from eval.grid import Grid, make_grid
+from eval.journal import RESULTS_FILE, Journal, digest, file_stems, open_journal
+from eval.judges import Embed, Judge, Listen, Similarity, judge_for
+from eval.protocols import Protocol, protocol_named
+from eval.results import FORMAT, Results
+from eval.sets import SentenceSet, select
+from eval.statistics import Tally
+from eval.summary import label_of, varying
+from eval.systems import AudioFolder, Model, System, Take
+
+
+def run(
+    tts: audex_jax.TTS | None,
+    sentences: StrPath | Iterable[str] = "en-24",
+    *,
+    grid: Mapping[str, Any] | None = None,
+    seeds: int | Iterable[int] | None = None,
+    out: StrPath | None = None,
+    under: StrPath | None = None,
+    judge: StrPath | audex_jax.Whisper | Listen = DEFAULT_WHISPER,
+    protocol: str = "default",
+    language: str | None = None,
+    limit: int | None = None,
+    distinct: bool = False,
+    references: bool = True,
+    audio_dir: StrPath | None = None,
+    similarity: StrPath | Embed | None = None,
+    anchors: StrPath | None = None,
+    strict: bool = False,
+    batch_size: int | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Results:
+    """Evaluate `tts` on a named set, a manifest or a list of texts. See `docs/evaluation.md`.
+
+    `grid` maps options to the values to sweep; without it the model speaks unguided and guided.
+    Other options of `speak`, `hooks` among them, stay fixed. Work in `out` is resumed. `under`
+    names a subfolder after the settings instead; with neither, the folder is a temporary one.
+    """
+    chosen = select(sentences, language=language, limit=limit, distinct=distinct, references=references)
+    system: System
+    if isinstance(tts, audex_jax.TTS) and audio_dir is None:
+        hookless = {name: value for name, value in options.items() if name != "hooks"}
+        cells = make_grid(tts, grid, seeds, hookless)
+        batch_size = None if batch_size is None else POSITIVE_COUNT.check("batch_size", batch_size)
+        system = Model(tts, chosen.sentences, options, batch_size)
+    elif tts is None and audio_dir is not None:
+        if grid or seeds or any(value is not None for value in options.values()):
+            raise InputError("stored audio has no settings or seeds to choose")
+        system, cells = AudioFolder(audio_dir, chosen.sentences), Grid(({},), (None,))
+    else:
+        raise InputError("give either a model from audex_jax.load, or None and audio_dir")
+    evaluation = Evaluation(
+        system,
+        chosen,
+        cells,
+        judge_for(judge, chosen.language, tts),
+        protocol_named(protocol),
+        None if similarity is None else Similarity(similarity),
+        progress,
+    )
+    identity, anchors_file = evaluation.identity(), gates.anchors_file(anchors)
+    anchor = gates.find_anchor(identity, anchors_file)
+    if out is None and under is not None:
+        out = Path(under) / f"{file_stems([Path(chosen.name).stem])[0]}-{digest(json.dumps(identity).encode())[:8]}"
+    folder = Path(tempfile.mkdtemp(prefix="audex-eval-") if out is None else out).expanduser()
+
+    evaluation.prepare()
+    with open_journal(folder, identity) as journal:
+        results = Results(evaluation.complete(journal, identity), folder)
+        _conclude(results, evaluation, anchor, strict)
+    if out is None:
+        weakref.finalize(results, shutil.rmtree, folder, ignore_errors=True)
+    return results
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    system: System
+    set: SentenceSet
+    grid: Grid
+    judge: Judge
+    protocol: Protocol
+    similarity: Similarity | None
+    progress: bool
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides the results. Work is resumed only under the same."""
+        clip_digest = cache(lambda path: path and digest(read_bytes(path)))
+        rows = [(s.id, clip_digest(s.ref_audio), s.ref_text) for s in self.set.sentences]
+        return {
+            "model": self.system.description(),
+            "set": {
+                "name": self.set.name,
+                "language": self.set.language,
+                "sentences": len(rows),
+                "hash": self.set.digest,
+                "ids_and_clips": digest(json.dumps(rows).encode()),
+            },
+            "judge": {"name": self.judge.name, "revision": self.judge.revision},
+            "protocol": self.protocol.name,
+            "similarity": self.similarity and self.similarity.name,
+            "settings": self.grid.cells,
+            "seeds": self.grid.seeds,
+        }
+
+    def prepare(self) -> None:
+        if self.similarity:
+            clips = [clip for s in self.set.sentences if (clip := self.system.reference(s))]
+            if not clips:
+                raise InputError("similarity needs reference clips, in the manifest or as ref_audio")
+            self.similarity.direction(clips[0])
+        self.system.prepare()
+        self.judge.prepare()
+
+    def complete(self, journal: Journal, identity: dict[str, Any]) -> dict[str, Any]:
+        """Do whatever the journal lacks, and return the record of the results."""
+        plan = [(cell, seed) for cell in range(len(self.grid.cells)) for seed in self.grid.seeds]
+        takes_by_run = [self._takes(cell, seed) for cell, seed in plan]
+        takes = [take for run_takes in takes_by_run for take in run_takes]
+        self._speak(journal, takes)
+        self._listen(journal, takes)
+        self._compare_voices(journal, takes)
+        runs = [self._run(journal, cell, own) for (cell, _), own in zip(plan, takes_by_run, strict=True)]
+        libraries = ("jax", "jaxlib", "flax", "jiwer", "tokenizers")
+        return {
+            "format": FORMAT,
+            **{name: value for name, value in identity.items() if name != "settings"},
+            "normaliser": self.protocol.name,
+            "averaging": self.protocol.averaging,
+            "versions": {"audex-jax": audex_jax.__version__, "python": platform.python_version()}
+            | {library: version(library) for library in libraries},
+            "device": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
+            **_speed(journal, takes),
+            "baseline": self.grid.baseline,
+            "runs": runs,
+        }
+
+    def _takes(self, cell: int, seed: int | None) -> list[Take]:
+        settings, folder = self.grid.cells[cell], "audio"
+        if seed is not None:
+            label = label_of(settings, varying(self.grid.cells)).replace(", ", "_").replace(" ", "-")
+            settings, folder = settings | {"seed": seed}, f"audio/{file_stems([label])[0]}/seed-{seed}"
+        sentences = self.set.sentences
+        stems = file_stems([sentence.id for sentence in sentences])
+        return [Take(s, settings, f"{folder}/{stem}.wav") for s, stem in zip(sentences, stems, strict=True)]
+
+    def _bar(self, doing: str, total: int, left: int) -> tqdm:
+        return tqdm(desc=doing, total=total, initial=total - left, unit="clip", disable=not self.progress)
+
+    def _speak(self, journal: Journal, takes: Sequence[Take]) -> None:
+        missing = {take.path for take in takes if not journal.has_audio(take.path)}
+        with self._bar("speaking", len(takes), len(missing)) as bar:
+            for take, wav, facts in self.system.record(takes, missing):
+                journal.put_audio(take.path, wav, facts)
+                bar.update()
+
+    def _listen(self, journal: Journal, takes: Sequence[Take]) -> None:
+        """The judge hears the stored files, and each distinct one once."""
+        facts = {take.path: journal.get("audio", take.path) for take in takes}
+        audible = {f["digest"]: path for path, f in facts.items() if "silent" not in f["flags"]}
+        unheard = [key for key in audible if journal.get("transcript", key) is None]
+        with self._bar("listening", len(audible), len(unheard)) as bar:
+            for start in range(0, len(unheard), BATCH_SIZE):
+                keys = unheard[start : start + BATCH_SIZE]
+                clips = [read_audio(journal.folder / audible[key]) for key in keys]
+                for key, text in zip(keys, self.judge.transcribe(clips), strict=True):
+                    journal.put("transcript", key, text)
+                bar.update(len(keys))
+
+    def _compare_voices(self, journal: Journal, takes: Sequence[Take]) -> None:
+        if not self.similarity:
+            return
+        direction = self.similarity.direction
+        reference = cache(lambda sentence: direction(self.system.reference(sentence)))
+        for take in takes:
+            facts = journal.get("audio", take.path)
+            if "similarity" not in facts and self.system.reference(take.sentence):
+                # Silence has no voice. It counts as 0 rather than leaving the mean.
+                is_silent = "silent" in facts["flags"]
+                cosine = 0 if is_silent else direction(journal.folder / take.path) @ reference(take.sentence)
+                journal.put("audio", take.path, facts | {"similarity": float(cosine)})
+
+    def _run(self, journal: Journal, cell: int, takes: Sequence[Take]) -> dict[str, Any]:
+        settings = takes[0].settings
+        scored = [{"utterances": [self._utterance(journal, take) for take in takes]}]
+        return {
+            "cell": cell,
+            **{name: settings.get(name) for name in ("cfg_scale", "temperature", "seed")},
+            "settings": settings,
+            "cer": Tally.of(scored, "cer", self.protocol.averaging).rate,
+            "wer": Tally.of(scored, "wer", self.protocol.averaging).rate,
+            **scored[0],
+        }
+
+    def _utterance(self, journal: Journal, take: Take) -> dict[str, Any]:
+        facts, sentence = journal.get("audio", take.path), take.sentence
+        transcript = journal.get("transcript", facts["digest"]) or ""
+        metrics = self.protocol.metrics(sentence.text, transcript, self.set.language)
+        return {
+            "id": sentence.id,
+            "text": sentence.text,
+            "transcript": transcript,
+            "stop_reason": facts.get("stop_reason"),
+            "flags": facts["flags"],
+            "error": facts.get("error"),
+            "metrics": metrics | {name: facts[name] for name in ("seconds", "similarity") if name in facts},
+            "audio": take.path,
+        }
+
+
+def _speed(journal: Journal, takes: Sequence[Take]) -> dict[str, float | None]:
+    timed = [facts for take in takes if "timing" in (facts := journal.get("audio", take.path))]
+    if not timed:
+        return {"rtf": None, "compile_seconds": None}
+    timing = sum((audex_jax.Timing(**facts["timing"]) for facts in timed), audex_jax.Timing())
+    seconds = sum(facts["seconds"] for facts in timed)
+    return {"rtf": (timing.total - timing.compile) / seconds, "compile_seconds": timing.compile}
+
+
+def _conclude(results: Results, evaluation: Evaluation, anchor: float | None, strict: bool) -> None:
+    """Add the gates and the cells' figures to the record, and write it with its reports."""
+    cells, is_upstream = results.cells, evaluation.protocol.is_strict
+    checks = [
+        gates.anchor_gate(cells, anchor),
+        gates.guidance_gate(cells, evaluation.grid.unguided, strict or is_upstream),
+        *[gates.audio_gate(cells)] * is_upstream,
+    ]
+    runs = results.record.pop("runs")  # the long part goes last
+    results.record |= {
+        "gates": list(map(asdict, checks)),
+        "best": cells.index(results.best) if results.best else None,
+        "verdict": str(results.verdict) if len(cells) > 1 else None,
+        "cells": list(map(reports.figures, cells)),
+        "runs": runs,
+    }
+    write_json(results.folder / RESULTS_FILE, results.record)
+    reports.write_all(results.folder, results.record, cells, results.verdict, evaluation.set)

@@ -1,0 +1,69 @@
+"""The sentences to evaluate on: a set that ships with the package, a manifest, or a list."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from audex_jax.engine.options import POSITIVE_COUNT
+from audex_jax.errors import InputError
+from audex_jax.files import StrPath
+from audex_jax.text.manifests import Sentence, read_manifest
+from audex_jax.text.splitting import check_text
+
+BUILT_IN = ("en-24", "en-hard", "zh-24")
+
+
+@dataclass(frozen=True)
+class SentenceSet:
+    name: str
+    language: str
+    sentences: tuple[Sentence, ...]
+
+    @property
+    def digest(self) -> str:
+        """A hash of the texts alone, in order."""
+        texts = json.dumps([sentence.text for sentence in self.sentences])
+        return hashlib.sha256(texts.encode()).hexdigest()[:16]
+
+
+def select(
+    source: StrPath | Iterable[str],
+    *,
+    language: str | None = None,
+    limit: int | None = None,
+    distinct: bool = False,
+    references: bool = True,
+) -> SentenceSet:
+    """`distinct` keeps the first row of each text, and `limit` then keeps the first rows."""
+    if isinstance(source, str) and source in BUILT_IN:
+        name, rows = source, read_manifest(Path(__file__).with_name(f"{source}.txt"))
+        rows = [replace(row, origin=f"{source}, sentence {row.id}") for row in rows]
+    elif isinstance(source, str | os.PathLike):
+        if not Path(source).suffix and not Path(source).expanduser().exists():
+            raise InputError(f"{source} is not a file or one of the sets {', '.join(BUILT_IN)}")
+        name, rows = Path(source).name, read_manifest(source, references=references)
+    else:
+        name = "sentences"
+        rows = [Sentence(f"{n:03d}", check_text(t), origin=f"text {n}") for n, t in enumerate(source, 1)]
+    if not rows:
+        raise InputError("there are no sentences")
+    if distinct:
+        first = {row.text: row for row in reversed(rows)}
+        rows = [row for row in rows if first[row.text] is row]
+    if limit is not None:
+        rows = rows[: POSITIVE_COUNT.check("limit", limit)]
+    return SentenceSet(name, language or _language_of(rows), tuple(rows))
+
+
+def _language_of(rows: list[Sentence]) -> str:
+    """Chinese is plain from its script. Any other language but English has to be named."""
+    text = "".join(row.text for row in rows)
+    han, latin = len(re.findall("[\u4e00-\u9fff]", text)), len(re.findall("[A-Za-z]", text))
+    others = sum(character.isalpha() and character > "\u036f" for character in text) - han
+    if 4 * others > han + latin:
+        raise InputError("the sentences are neither English nor Chinese; give their --language")
+    return "zh" if 3 * han > latin else "en"

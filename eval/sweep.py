@@ -1,0 +1,25 @@
+"""`python -m eval.sweep`: every combination of some options, with error bars."""
+
+from typing import Any
+
+import click
+
+from audex_jax.cli import flags
+from audex_jax.presets import PRESET_FILE
+from eval.command import evaluate, evaluation_flags
+
+
+@click.command(context_settings=flags.CONTEXT)
+@evaluation_flags
+def command(**given: Any) -> None:
+    """Compare settings: give any sampling option several values, as in --cfg 1,1.5,2.
+
+    Options that are not swept stay fixed. Run the same command again to resume it.
+    """
+    results = evaluate(given, is_sweep=True)
+    if len(results.cells) > 1:
+        click.echo(f"To speak with the lowest cell: --preset {results.folder / PRESET_FILE}")
+
+
+if __name__ == "__main__":
+    flags.run(command, "python -m eval.sweep")

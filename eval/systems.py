@@ -1,0 +1,159 @@
+"""Where the audio comes from: a model that speaks it, or another system's files."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from audex_jax import TTS, AudexError, Speech
+from audex_jax.audio.clips import FORMATS, Audio, encode_audio, is_silent, read_audio
+from audex_jax.engine.caching import content_digest
+from audex_jax.engine.options import SCALARS, VOICE_OPTIONS, Options
+from audex_jax.errors import InputError
+from audex_jax.files import StrPath, read_bytes
+from audex_jax.text.manifests import Sentence
+from audex_jax.voice import Voice, load_voice
+from eval.journal import digest
+
+# Rounding depends on how a batch is filled. So work goes in fixed groups, and a resumed run
+# repeats an unfinished group whole: it then batches exactly as an uninterrupted run did.
+GROUP_SIZE = 256
+
+
+@dataclass(frozen=True)
+class Take:
+    """One sentence under one setting and seed."""
+
+    sentence: Sentence
+    settings: Options
+    path: str  # of its WAV, within the results folder
+
+
+Recording = tuple[Take, bytes, dict[str, Any]]  # the WAV, and the facts about it
+
+
+class System(Protocol):
+    def description(self) -> dict[str, Any]:
+        """What a result records of the system. A folder is resumed only if this is unchanged."""
+
+    def prepare(self) -> None:
+        """Fail now on whatever would fail later."""
+
+    def reference(self, sentence: Sentence) -> Audio | None: ...
+
+    def record(self, takes: Sequence[Take], missing: set[str]) -> Iterator[Recording]: ...
+
+
+def _facts(samples: np.ndarray, rate: int, flags: Sequence[str] = (), **more: Any) -> dict[str, Any]:
+    return {"seconds": len(samples) / rate, "flags": [*flags, *["silent"] * is_silent(samples)], **more}
+
+
+class Model:
+    def __init__(
+        self, tts: TTS, sentences: Sequence[Sentence], options: Options, batch_size: int | None
+    ) -> None:
+        self._tts, self._sentences, self._batch_size = tts, sentences, batch_size
+        # Numeric options arrive with each take, a preset's included.
+        self._options = {k: v for k, v in options.items() if k not in (*SCALARS, "preset") and v is not None}
+        self._voices: dict[str, Voice] = {}
+        if cloned := next((sentence for sentence in sentences if sentence.ref_audio), None):
+            try:
+                tts.settings(ref_audio=cloned.ref_audio)
+            except InputError as error:
+                raise InputError(f"{cloned.origin}: {error}; --no-refs leaves the clips out") from None
+
+    def description(self) -> dict[str, Any]:
+        tts, options = self._tts, self._options
+        voice = {name: _content(name, options[name]) for name in VOICE_OPTIONS if name in options}
+        return {
+            "name": tts.name,
+            "family": tts.family,
+            "revision": tts.revision,
+            "dtype": tts.dtype,
+            "fingerprint": tts.fingerprint(options.get("hooks")),
+            "voice": voice or None,
+        }
+
+    def prepare(self) -> None:
+        if any(name in self._options for name in VOICE_OPTIONS):
+            self._tts.stream("Any text.", **self._options).close()  # checks the voice, and no more
+        for sentence in self._sentences:
+            if sentence.ref_audio:
+                try:
+                    self._voices[sentence.id] = self._tts.voice(sentence.ref_audio, sentence.ref_text)
+                except InputError as error:
+                    raise InputError(f"{sentence.origin}: {error}") from None
+
+    def reference(self, sentence: Sentence) -> Audio | None:
+        return sentence.ref_audio or self._options.get("ref_audio")
+
+    def record(self, takes: Sequence[Take], missing: set[str]) -> Iterator[Recording]:
+        for start in range(0, len(takes), GROUP_SIZE):
+            group = takes[start : start + GROUP_SIZE]
+            if missing.isdisjoint(take.path for take in group):
+                continue
+            requests = map(self._request, group)
+            for index, outcome in self._tts.speak_as_completed(requests, batch_size=self._batch_size):
+                if group[index].path in missing:
+                    yield group[index], *self._stored(outcome)
+
+    def _request(self, take: Take) -> Options:
+        request = self._options | take.settings | {"text": take.sentence.text}
+        if voice := self._voices.get(take.sentence.id):
+            request |= dict.fromkeys(VOICE_OPTIONS) | {"speaker": voice}
+        return request
+
+    def _stored(self, outcome: Speech | AudexError) -> tuple[bytes, dict[str, Any]]:
+        rate = self._tts.sample_rate
+        if isinstance(outcome, AudexError):
+            nothing = np.zeros(0, np.float32)
+            return encode_audio(nothing, rate), _facts(nothing, rate, ["failed"], error=str(outcome))
+        flags = ["cut_off"] * outcome.stop_reason.is_cut_off
+        facts = _facts(outcome.audio, rate, flags, stop_reason=outcome.stop_reason)
+        return encode_audio(outcome.audio, rate), facts | {"timing": asdict(outcome.timing)}
+
+
+def _content(name: str, value: Any) -> str:
+    """A digest of what a voice option holds, wherever it is stored."""
+    if name == "ref_audio":
+        return content_digest(read_audio(value))[:16]
+    if name == "speaker":
+        voice = value if isinstance(value, Voice) else load_voice(value)
+        value = (voice.frames.tolist(), voice.text, voice.words)
+    return digest(repr(value.tolist() if hasattr(value, "tolist") else value).encode())
+
+
+class AudioFolder:
+    """A file named `ID.wav` for each sentence, as seed-tts-eval expects."""
+
+    def __init__(self, folder: StrPath, sentences: Sequence[Sentence]) -> None:
+        self._folder = Path(folder).expanduser()
+        if not self._folder.is_dir():
+            raise InputError(f"there is no folder {folder}")
+        found = sorted(file for file in self._folder.iterdir() if file.suffix.lower() in FORMATS)
+        self._files = {file.stem: file for file in found}  # `.wav` sorts last, so it wins
+        for sentence in sentences:
+            if sentence.id not in self._files:
+                raise InputError(f"{sentence.origin}: there is no {sentence.id}.wav in {folder}")
+        self._files = {sentence.id: self._files[sentence.id] for sentence in sentences}
+
+    def description(self) -> dict[str, Any]:
+        contents = "".join(digest(read_bytes(file)) for file in self._files.values())
+        name = f"audio in {self._folder.resolve().name}"
+        return {"name": name, "revision": None, "fingerprint": digest(contents.encode())}
+
+    def prepare(self) -> None:
+        for file in self._files.values():
+            read_audio(file)
+
+    def reference(self, sentence: Sentence) -> Audio | None:
+        return sentence.ref_audio
+
+    def record(self, takes: Sequence[Take], missing: set[str]) -> Iterator[Recording]:
+        for take in takes:
+            if take.path in missing:
+                samples, rate = read_audio(file := self._files[take.sentence.id])
+                is_wav = file.suffix.lower() == ".wav"
+                yield take, read_bytes(file) if is_wav else encode_audio(samples, rate), _facts(samples, rate)

@@ -1,0 +1,74 @@
+"""One table from logical axes to a (`data`, `model`) mesh, for weights and for state."""
+
+from collections.abc import Mapping
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
+
+from modeling.backbone import BackboneState
+from modeling.config import AttentionConfig, BackboneConfig, MambaConfig
+from modeling.layers.attention import KVCache
+from modeling.layers.mamba import MambaState
+from modeling.weights import Axes
+
+MESH_AXES = ("data", "model")
+# An axis that is not listed is replicated.
+RULES = {
+    "slots": "data",
+    "heads": "model",
+    "kv_heads": "model",
+    "groups": "model",
+    "mlp": "model",
+    "experts": "model",
+    "vocab": "model",
+}
+
+
+def whole_units(config: BackboneConfig) -> dict[str, int]:
+    """How many indivisible parts an axis has, where that is fewer than its length."""
+    units = {}
+    for layer in config.layers:
+        if isinstance(layer.mixer, AttentionConfig):
+            units |= {"heads": layer.mixer.heads, "kv_heads": layer.mixer.kv_heads}
+        elif isinstance(layer.mixer, MambaConfig):
+            units["groups"] = layer.mixer.groups
+    return units
+
+
+def sharding_for(
+    mesh: Mesh, axes: Axes, shape: tuple[int, ...], units: Mapping[str, int]
+) -> NamedSharding:
+    """What the mesh does not divide is replicated."""
+
+    def mesh_axis(axis: str | None, length: int) -> str | None:
+        if axis not in RULES or units.get(axis, length) % mesh.shape[RULES[axis]]:
+            return None
+        return RULES[axis]
+
+    return NamedSharding(mesh, PartitionSpec(*map(mesh_axis, axes, shape)))
+
+
+def place_state(state: PyTree, config: BackboneConfig, slots: int, mesh: Mesh | None) -> PyTree:
+    """Inside `jit`: shard each backbone state like its weights, and replicate the rest."""
+    if mesh is None:
+        return state
+    units = whole_units(config) | {"slots": slots}
+
+    def place(leaf: jax.Array, *axes: str | None) -> jax.Array:
+        return jax.lax.with_sharding_constraint(leaf, sharding_for(mesh, axes, leaf.shape, units))
+
+    def place_node(node: PyTree) -> PyTree:
+        if isinstance(node, KVCache):
+            return jax.tree.map(lambda leaf: place(leaf, "slots", "kv_heads"), node)
+        if isinstance(node, MambaState):
+            conv = place(node.conv, "slots", None, "groups")
+            return MambaState(conv, place(node.ssm, "slots", "groups"))
+        return place(node)
+
+    def place_part(part: PyTree) -> PyTree:
+        if not isinstance(part, BackboneState):
+            return place(part)
+        return jax.tree.map(place_node, part, is_leaf=lambda n: isinstance(n, KVCache | MambaState))
+
+    return jax.tree.map(place_part, state, is_leaf=lambda part: isinstance(part, BackboneState))

@@ -1,0 +1,197 @@
+"""The decode loop, for every family: `embed(pending) -> backbone -> draw -> pending`.
+
+A slot is one request. It has one lane, or two when guided, and its lanes share each drawn row.
+Prefill reads all of a prompt but its last row, which is the first to be pending.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
+
+from modeling.backbone import Backbone, BackboneState
+from modeling.config import BackboneConfig
+from modeling.sequences import grow
+from modeling.sharding import place_state
+from modeling.weights import Params
+from sampling.settings import Plan, Settings, Stop, hooked
+
+BLOCK_STEPS = 64
+
+Rows = Any  # a pytree of arrays: token ids, a code for each codebook, latents
+Carry = Any  # what a head remembers, as a pytree of arrays with a leading slot axis
+
+
+class Task(Protocol):
+    """What a family adds to the backbone on the device. It must be hashable and hold no arrays."""
+
+    @property
+    def backbone(self) -> BackboneConfig: ...
+
+    @property
+    def logits_shape(self) -> tuple[int, ...]:
+        """What a logits hook is given."""
+
+    def init_carry(self, slots: int, capacity: int, plan: Plan) -> Carry: ...
+
+    def embed(self, params: Params, rows: Rows) -> Float[Array, "B lanes T D"]: ...
+
+    def absorb(
+        self,
+        params: Params,
+        carry: Carry,
+        hidden: Float[Array, "B lanes T D"],
+        rows: Rows,
+        n_valid: Int[Array, " B"],
+    ) -> Carry:
+        """Take note of rows that the backbone has read, in a prompt or in a step."""
+
+    def draw(
+        self,
+        params: Params,
+        carry: Carry,
+        hidden: Float[Array, "B lanes D"],
+        settings: Settings,
+        keys: PRNGKeyArray,
+        step: Int[Array, " B"],
+        plan: Plan,
+    ) -> tuple[Carry, Rows, Int[Array, " B"]]:
+        """The next row of each slot, and its `Stop`."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """All that is compiled in, apart from shapes."""
+
+    task: Task
+    plan: Plan
+    kv_dtype: str = "float32"
+    mesh: Mesh | None = None
+
+    def placed(self, state: PyTree, slots: int) -> Any:
+        return place_state(state, self.task.backbone, slots, self.mesh)
+
+
+class Memory(struct.PyTreeNode):
+    """What has been read so far. The backbone has a row for each lane, slot by slot."""
+
+    backbone: BackboneState
+    carry: Carry
+
+
+class Cursor(struct.PyTreeNode):
+    """Where each slot stands. All zeros is an idle slot."""
+
+    pending: Rows
+    settings: Settings
+    seed: UInt32[Array, "B 2"]
+    step: Int[Array, " B"]
+    limit: Int[Array, " B"]
+    running: Bool[Array, " B"]
+
+
+class Block(struct.PyTreeNode):
+    """The rows of `steps` steps. Only the last of them can have stopped a slot."""
+
+    rows: Rows
+    steps: Int[Array, ""]
+    stop: Int[Array, " B"]
+
+
+@jax.jit(static_argnums=(0, 1, 2))
+def empty_memory(program: Program, slots: int, capacity: int) -> Memory:
+    task, plan = program.task, program.plan
+    backbone = BackboneState.empty(task.backbone, slots * plan.lanes, capacity, program.kv_dtype)
+    return program.placed(Memory(backbone, task.init_carry(slots, capacity, plan)), slots)
+
+
+@jax.jit(static_argnums=(0, 2, 3))
+def with_capacity(program: Program, memory: Memory, slots: int, capacity: int) -> Memory:
+    """A copy of `memory` with more room."""
+    return program.placed(grow(memory, empty_memory.eval_shape(program, slots, capacity)), slots)
+
+
+def read(
+    task: Task, params: Params, memory: Memory, rows: Rows, n_valid: Int[Array, " B"]
+) -> tuple[Memory, Float[Array, "B lanes T D"]]:
+    x = task.embed(params, rows)
+    hidden, backbone = Backbone(task.backbone).apply(
+        {"params": params["backbone"]},
+        x.reshape(-1, *x.shape[2:]),
+        memory.backbone,
+        jnp.repeat(n_valid, x.shape[1]),
+    )
+    hidden = hidden.reshape(x.shape)
+    return Memory(backbone, task.absorb(params, memory.carry, hidden, rows, n_valid)), hidden
+
+
+@jax.jit(static_argnums=0, donate_argnums=2)
+def prefill(
+    program: Program, params: Params, memory: Memory, rows: Rows, n_valid: Int[Array, " B"]
+) -> Memory:
+    return program.placed(read(program.task, params, memory, rows, n_valid)[0], len(n_valid))
+
+
+@jax.jit(static_argnums=0, donate_argnums=1)
+def seat(
+    program: Program, batch: tuple[Memory, Cursor], one: tuple[Memory, Cursor], slot: Int[Array, ""]
+) -> tuple[Memory, Cursor]:
+    """Put a request in a slot, leaving nothing of the one before it."""
+
+    def put(whole: Array, part: Array) -> Array:
+        part = grow(part, jax.ShapeDtypeStruct((len(part), *whole.shape[1:]), whole.dtype))
+        return jax.lax.dynamic_update_slice_in_dim(whole, part, slot * len(part), axis=0)
+
+    return program.placed(jax.tree.map(put, batch, one), len(batch[1].step))
+
+
+def decode_step(
+    program: Program, params: Params, memory: Memory, cursor: Cursor
+) -> tuple[Memory, Cursor, Rows, Int[Array, " B"]]:
+    task, plan, step, running = program.task, program.plan, cursor.step, cursor.running
+    if plan.hooks.state:
+        by_slot = jax.tree.map(lambda a: a.reshape(-1, plan.lanes, *a.shape[1:]), memory.backbone)
+        by_slot = hooked(plan.hooks.state, by_slot, step)
+        memory = memory.replace(backbone=jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), by_slot))
+
+    rows = jax.tree.map(lambda a: a[:, :, None], cursor.pending)
+    memory, hidden = read(task, params, memory, rows, running.astype(jnp.int32))
+    keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(cursor.seed, impl="threefry2x32"), step)
+    settings = hooked(plan.hooks.settings, cursor.settings, step)
+    carry, row, stop = task.draw(params, memory.carry, hidden[:, :, 0], settings, keys, step, plan)
+
+    stop = jnp.where((stop == Stop.RUNNING) & (step + 1 >= cursor.limit), Stop.LIMIT, stop) * running
+    cursor = cursor.replace(
+        pending=jax.tree.map(lambda a: jnp.repeat(a[:, None], plan.lanes, axis=1), row),
+        step=step + running,
+        running=running & (stop == Stop.RUNNING),
+    )
+    return memory.replace(carry=carry), cursor, row, stop.astype(jnp.int32)
+
+
+@jax.jit(static_argnums=0, donate_argnums=2)
+def decode_block(
+    program: Program, params: Params, batch: tuple[Memory, Cursor], steps: Int[Array, ""]
+) -> tuple[tuple[Memory, Cursor], Block]:
+    """Take up to `steps` steps, at most `BLOCK_STEPS`. A slot that stops ends the block."""
+    Loop = tuple[tuple[Memory, Cursor], Block]
+    slots = len(batch[1].step)
+
+    def goes_on(loop: Loop) -> Bool[Array, ""]:
+        return (loop[1].steps < steps) & ~loop[1].stop.any()
+
+    def advance(loop: Loop) -> Loop:
+        batch, block = loop
+        memory, cursor, row, stop = decode_step(program, params, *batch)
+        rows = jax.tree.map(lambda kept, new: kept.at[block.steps].set(new), block.rows, row)
+        return program.placed((memory, cursor), slots), Block(rows, block.steps + 1, stop)
+
+    rows = jax.tree.map(
+        lambda a: jnp.zeros((BLOCK_STEPS, slots, *a.shape[2:]), a.dtype), batch[1].pending
+    )
+    start = Block(rows, jnp.int32(0), jnp.zeros(slots, jnp.int32))
+    return program.placed(jax.lax.while_loop(goes_on, advance, (batch, start)), slots)

@@ -1,0 +1,72 @@
+"""The task of drawing one token of the language model's own vocabulary at each step."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from modeling.backbone import LanguageModel
+from modeling.config import BackboneConfig, LMConfig
+from modeling.weights import Params
+from sampling.sampler import History, draw_tokens, empty_history, remember
+from sampling.settings import Plan, Settings, Stop
+from sampling.step import Rows
+
+
+def is_among(ids: Int[Array, "*shape"], members: tuple[int, ...]) -> Bool[Array, "*shape"]:
+    return sum((ids == member for member in members), jnp.zeros(ids.shape, bool))
+
+
+@dataclass(frozen=True)
+class TokenTask:
+    """A row is one token id."""
+
+    lm: LMConfig
+    eos: tuple[int, ...]
+    audio_end: tuple[int, ...] = ()
+    min_steps_bars_eos: bool = True
+
+    @property
+    def backbone(self) -> BackboneConfig:
+        return self.lm.backbone
+
+    @property
+    def logits_shape(self) -> tuple[int, ...]:
+        return (self.lm.vocab_size,)
+
+    def init_carry(self, slots: int, capacity: int, plan: Plan) -> History:
+        return empty_history(slots, 1, plan)
+
+    def embed(self, params: Params, rows: Rows) -> Float[Array, "B lanes T D"]:
+        return LanguageModel(self.lm).apply({"params": params}, rows, method="embed")
+
+    def absorb(
+        self,
+        params: Params,
+        carry: History,
+        hidden: Float[Array, "B lanes T D"],
+        rows: Rows,
+        n_valid: Int[Array, " B"],
+    ) -> History:
+        return remember(carry, rows[:, 0, :, None], n_valid)
+
+    def barred(self, settings: Settings, step: Int[Array, " B"]) -> Bool[Array, "B V"]:
+        stops = self.audio_end + self.eos * self.min_steps_bars_eos
+        return (step < settings.min_steps)[:, None] & is_among(jnp.arange(self.lm.vocab_size), stops)
+
+    def draw(
+        self,
+        params: Params,
+        carry: History,
+        hidden: Float[Array, "B lanes D"],
+        settings: Settings,
+        keys: PRNGKeyArray,
+        step: Int[Array, " B"],
+        plan: Plan,
+    ) -> tuple[History, Rows, Int[Array, " B"]]:
+        logits = LanguageModel(self.lm).apply({"params": params}, hidden, method="logits")
+        barred = self.barred(settings, step)[:, None]
+        tokens, finite = draw_tokens(logits[:, :, None], carry, barred, settings, keys, step, plan)
+        token = tokens[:, 0]
+        reasons = [~finite, is_among(token, self.eos), is_among(token, self.audio_end)]
+        return carry, token, jnp.select(reasons, [Stop.NOT_FINITE, Stop.EOS, Stop.AUDIO_END])
