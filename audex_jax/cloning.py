@@ -9,6 +9,7 @@ from audex_jax.engine.decoding import checked_frames
 from audex_jax.engine.options import VOICE_OPTIONS, Options
 from audex_jax.errors import InputError
 from audex_jax.families.base import Family, Loaded
+from audex_jax.files import read_json
 from audex_jax.text.splitting import check_text
 from audex_jax.voice import Voice, load_voice
 
@@ -30,6 +31,8 @@ class Voices:
         text = given.pop("ref_text", "")
         text = check_text(text, "ref_text") if not isinstance(text, str) or text.strip() else ""
         words = given.pop("ref_words", None)
+        if isinstance(words, str | os.PathLike):
+            words = read_json(words)
         if len(given) > 1:
             raise InputError(f"give only one of {' and '.join(given)}")
         if "ref_audio" in given:

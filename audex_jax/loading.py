@@ -13,6 +13,7 @@ from audex_jax.families import DEFAULT_MODEL, find_model, open_family
 from audex_jax.files import StrPath
 from audex_jax.lm import LM
 from audex_jax.presets import Deployment, read_deploy_config
+from audex_jax.recognition.whisper import DEFAULT_WHISPER
 from audex_jax.tts import TTS
 from sampling.token_task import TokenTask
 
@@ -29,11 +30,13 @@ def load(
     revision: str | None = None,
     max_context: int | None = None,
     deploy_config: StrPath | None = None,
+    aligner: StrPath = DEFAULT_WHISPER,
 ) -> TTS:
     """Load a speech model by alias, hub id or folder. Its family is read from its files.
 
     `codec` overrides a codec that is published separately. `deploy_config` is a vllm-omni YAML
-    file, whose settings become the defaults.
+    file, whose settings become the defaults. `aligner` is the Whisper that times the words of an
+    OuteTTS reference clip.
     """
     check_precision(dtype, quantize)
     deployment = Deployment() if deploy_config is None else read_deploy_config(deploy_config)
@@ -45,7 +48,7 @@ def load(
 
     family = open_family(find_model(source, revision), codec)
     context = max_context or deployment.max_context or family.config.max_context
-    family = replace(family, config=replace(family.config, max_context=context))
+    family = replace(family, config=replace(family.config, max_context=context), aligner=aligner)
     networks = {name: family.network(name) for name in ("codec", "lm")}
     tensors = {name: network.checked_tensors() for name, network in networks.items()}
     use_compile_cache()

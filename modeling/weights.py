@@ -19,6 +19,9 @@ Initializer = Callable[..., Array]
 MATRIX = "weight"
 # GPUs would otherwise round float32 operands to 10 bits.
 EXACT = jax.lax.Precision.HIGHEST
+# On a CPU, XLA gathers from a bfloat16 weight by way of float32. Left in a loop, the conversion
+# fuses with the gather; moved out of it, it would copy every expert and the whole embedding.
+COMPILER_OPTIONS = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
 
 fan_in_normal = nn.initializers.variance_scaling(0.5, "fan_in", "normal", in_axis=-1, out_axis=-2)
 

@@ -17,7 +17,7 @@ from modeling.backbone import Backbone, BackboneState
 from modeling.config import BackboneConfig
 from modeling.sequences import grow
 from modeling.sharding import place_state
-from modeling.weights import Params
+from modeling.weights import COMPILER_OPTIONS, Params
 from sampling.settings import Plan, Settings, Stop, hooked
 
 BLOCK_STEPS = 64
@@ -129,7 +129,7 @@ def read(
     return Memory(backbone, task.absorb(params, memory.carry, hidden, rows, n_valid)), hidden
 
 
-@jax.jit(static_argnums=0, donate_argnums=2)
+@jax.jit(static_argnums=0, donate_argnums=2, compiler_options=COMPILER_OPTIONS)
 def prefill(
     program: Program, params: Params, memory: Memory, rows: Rows, n_valid: Int[Array, " B"]
 ) -> Memory:
@@ -173,7 +173,7 @@ def decode_step(
     return memory.replace(carry=carry), cursor, row, stop.astype(jnp.int32)
 
 
-@jax.jit(static_argnums=0, donate_argnums=2)
+@jax.jit(static_argnums=0, donate_argnums=2, compiler_options=COMPILER_OPTIONS)
 def decode_block(
     program: Program, params: Params, batch: tuple[Memory, Cursor], steps: Int[Array, ""]
 ) -> tuple[tuple[Memory, Cursor], Block]:

@@ -50,7 +50,7 @@ def read_audio(audio: Audio, max_seconds: float = np.inf) -> tuple[Samples, int]
     return samples.mean(axis=1, dtype=np.float32), rate
 
 
-def read_clip(audio: Audio, rate: int, max_seconds: float, resample: Resampler = soxr.resample) -> Samples:
+def read_clip(audio: Audio, rate: int, max_seconds: float, resample: Resampler) -> Samples:
     """A clip that must hold some sound, at `rate`."""
     samples = at_rate(audio, rate, max_seconds, resample)
     if not len(samples):

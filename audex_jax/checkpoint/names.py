@@ -18,13 +18,18 @@ class Source:
     shape: Shape | None = None
     # The stored rows that the parameter takes, in the parameter's order.
     rows: slice | Int[np.ndarray, " rows"] | None = None
-    # Under weight normalisation the tensor is a direction, and this one gives its lengths.
-    lengths: tuple[str, Shape] | None = None
+    # Under weight normalisation the tensor is a direction, and this one gives a length for each
+    # index of the axis named.
+    lengths: tuple[str, int] | None = None
 
     def stored_shapes(self, parameter: Shape) -> dict[str, Shape]:
-        if isinstance(self.tensors, str):
-            return {self.tensors: self.shape or parameter} | dict([self.lengths] if self.lengths else [])
-        return dict.fromkeys(self.tensors, self.shape or parameter[1:])
+        if not isinstance(self.tensors, str):
+            return dict.fromkeys(self.tensors, self.shape or parameter[1:])
+        shapes = {self.tensors: (shape := self.shape or parameter)}
+        if self.lengths:
+            name, kept = self.lengths
+            shapes[name] = tuple(size if axis == kept else 1 for axis, size in enumerate(shape))
+        return shapes
 
 
 # From a parameter's path, such as `backbone/layer_0/mlp/up/weight`. A table may list biases and

@@ -20,6 +20,8 @@ from audex_jax.errors import CheckpointError, InputError
 from modeling.sharding import sharding_for
 from modeling.weights import MATRIX, Params
 
+OpenTensors = Callable[[], Tensors]
+
 log = logging.getLogger(__name__)
 
 
@@ -32,7 +34,7 @@ class Network:
     module: Any
     inputs: tuple[jax.ShapeDtypeStruct, ...]  # enough to trace the module; nothing is allocated
     names: NameTable
-    open_tensors: Callable[[], Tensors]
+    open_tensors: OpenTensors
     # Patterns of the tensors that belong to another network or are not needed.
     unused: tuple[str, ...] = ()
     # Codecs and encoders are small and sensitive, so they stay float32 and unsharded.
@@ -121,13 +123,12 @@ def _assemble(tensors: Tensors, source: Source) -> np.ndarray:
         return np.stack([tensors.read(name) for name in source.tensors])
     value = tensors.read(source.tensors)
     if source.lengths:
-        name, shape = source.lengths
+        name, axis = source.lengths
         value = value.astype(np.float32)
-        value = value * (tensors.read(name).astype(np.float32) / _lengths(value, shape))
+        value = value * (tensors.read(name).astype(np.float32) / _lengths(value, axis))
     return value if source.rows is None else value[source.rows]
 
 
-def _lengths(directions: np.ndarray, shape: Shape) -> np.ndarray:
-    """The norms over the axes along which `shape` is 1."""
-    axes = tuple(axis for axis, size in enumerate(shape) if size == 1)
+def _lengths(directions: np.ndarray, kept: int) -> np.ndarray:
+    axes = tuple(axis for axis in range(directions.ndim) if axis != kept)
     return np.sqrt(np.sum(directions**2, axis=axes, keepdims=True))

@@ -35,13 +35,13 @@ class SafeTensors:
     opened only when one of its tensors is wanted.
     """
 
-    def __init__(self, repository: Repository, folder: str = "", siblings: Iterable[str] = ()) -> None:
+    def __init__(self, repository: Repository, folder: str = "", siblings: Iterable[str] = (), indexed: bool = True) -> None:
         self._repository, self._folders = repository, (folder, *siblings)
         self._handles: dict[str, Any] = {}
         self.origin = f"{repository.name}/{folder}".rstrip("/")
         index = str(PurePosixPath(folder, INDEX))
         self._shards: Mapping[str, str]
-        if repository.has(index):
+        if indexed and repository.has(index):
             weight_map = repository.config(index).section("weight_map")
             self._shards = {name: weight_map.get(name, str) for name in weight_map.fields}
         else:

@@ -11,6 +11,7 @@ import audex_jax
 from audex_jax.engine.devices import DTYPES
 from audex_jax.engine.options import SCALARS
 from audex_jax.families import DEFAULT_MODEL
+from audex_jax.recognition.whisper import DEFAULT_WHISPER
 
 Decorator = Callable[[Any], Any]
 
@@ -37,7 +38,7 @@ HELP = {
     "split": "Speak long text in pieces.",
     "normalize_loudness": "Fade and level the audio as OuteTTS's authors do.",
 }
-MODEL_ARGUMENTS = ("codec", "dtype", "mesh", "revision", "max_context", "deploy_config")
+MODEL_ARGUMENTS = ("codec", "dtype", "mesh", "revision", "max_context", "deploy_config", "aligner")
 
 
 class ListOf(click.ParamType):
@@ -75,6 +76,7 @@ model_flags = stacked(
     click.option("--mesh", callback=_mesh, metavar="data=N,model=N", help="Shard over devices."),
     click.option("--max-context", type=int, help="Most tokens of prompt and output together."),
     click.option("--deploy-config", metavar="YAML", help="Take defaults from a vllm-omni file."),
+    click.option("--aligner", default=DEFAULT_WHISPER, help="The Whisper that times a clip's words for OuteTTS."),
 )
 voice_flags = stacked(
     click.option("--speaker", metavar="FILE", help="A voice file, as from `audex-jax voice`."),

@@ -9,7 +9,7 @@ from audex_jax import Speech
 from audex_jax.audio.clips import format_of, read_audio
 from audex_jax.cli.flags import load_model, model_flags, sampling_flags, voice_flags
 from audex_jax.engine.options import SCALARS, checked
-from audex_jax.files import check_writable, decode_text, read_json, read_text
+from audex_jax.files import check_writable, decode_text, read_text
 from audex_jax.text.splitting import check_text
 
 
@@ -86,7 +86,6 @@ def voice(audio: str, text: str | None, words: str | None, output: str, **flags:
     """Turn the clip AUDIO into a voice file, to give as --speaker."""
     check_writable(output)
     read_audio(audio)
-    times = None if words is None else read_json(words)
-    made = load_model(flags).voice(audio, text, times)
+    made = load_model(flags).voice(audio, text, words)
     made.save(output)
     click.echo(f"{output}: {len(made.frames)} frames for {made.family}")

@@ -9,9 +9,11 @@ from audex_jax.engine.options import suggestion
 from audex_jax.errors import CheckpointError
 from audex_jax.families.audex import Audex
 from audex_jax.families.base import Family
+from audex_jax.families.higgs import Higgs
+from audex_jax.families.outetts import OuteTTS
 from audex_jax.files import StrPath
 
-FAMILIES: list[type[Family[Any]]] = [Audex]
+FAMILIES: list[type[Family[Any]]] = [Audex, Higgs, OuteTTS]
 
 DEFAULT_MODEL = "audex-nano"
 BUNDLED = Path(__file__).parent.parent / "bundled"
@@ -30,6 +32,9 @@ RELEASES = {
     "audex-30b": Release(
         "nvidia/Nemotron-Labs-Audex-30B-A3B", "Mamba-2, attention and MoE", "NVIDIA, non-commercial"
     ),
+    "outetts-0.6b": Release("OuteAI/OuteTTS-1.0-0.6B", "Qwen3, clones voices", "Apache-2.0"),
+    "outetts-1b": Release("OuteAI/Llama-OuteTTS-1.0-1B", "Llama, clones voices", "CC-BY-NC-SA-4.0"),
+    "higgs-4b": Release("bosonai/higgs-tts-3-4b", "Qwen3, clones voices, control tags", "Boson, non-commercial"),
 }
 
 

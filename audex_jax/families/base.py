@@ -1,11 +1,12 @@
 """What a family provides on the host. Its work on the device is a `sampling.step.Task`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar
 
 from audex_jax.audio.clips import Audio, Samples, read_clip
+from audex_jax.audio.resampling import sinc_resample
 from audex_jax.checkpoint.network import Network
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.engine.decoding import Frames
@@ -13,6 +14,7 @@ from audex_jax.engine.jobs import Prompt
 from audex_jax.engine.options import Options
 from audex_jax.errors import InputError
 from audex_jax.files import StrPath
+from audex_jax.recognition.whisper import DEFAULT_WHISPER
 from audex_jax.text.splitting import split_text
 from audex_jax.text.tokenizer import PromptTokenizer
 from audex_jax.voice import Voice
@@ -68,6 +70,8 @@ class Family(ABC, Generic[Config]):
     repository: Repository
     config: Config
     tokenizer: PromptTokenizer
+    # The Whisper that times a reference clip's words, for a family that needs them.
+    aligner: StrPath = field(default=DEFAULT_WHISPER, kw_only=True)
 
     @classmethod
     @abstractmethod
@@ -75,7 +79,7 @@ class Family(ABC, Generic[Config]):
 
     @classmethod
     @abstractmethod
-    def open(cls, repository: Repository, codec: StrPath | None) -> Self: ...
+    def open(cls, repository: Repository, codec_source: StrPath | None) -> Self: ...
 
     @abstractmethod
     def network(self, name: str) -> Network:
@@ -107,13 +111,13 @@ class Family(ABC, Generic[Config]):
         return audio
 
     def read_clip(self, audio: Audio, max_seconds: float) -> Samples:
-        return read_clip(audio, self.config.codec.sample_rate, max_seconds)
+        return read_clip(audio, self.config.codec.sample_rate, max_seconds, sinc_resample)
 
     def encode(self, samples: Samples, loaded: Loaded) -> Frames:
         self.lacks("a speech encoder, so it cannot turn audio into frames")
 
     def voice_from_clip(
-        self, samples: Samples, text: str, words: Sequence[Any] | None, loaded: Loaded
+        self, samples: Samples, text: str, words: Any, loaded: Loaded
     ) -> Voice:
         return Voice(self.name, self.encode(samples, loaded), text)
 

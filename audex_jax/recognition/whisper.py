@@ -96,6 +96,16 @@ class Whisper:
                 texts[owner].append(text)
         return [" ".join(filter(None, parts)) for parts in texts]
 
+    def detect_language(self, audio: Audio) -> str:
+        """The likeliest language of the clip's first 30 seconds, as a code such as `en`."""
+        languages = self._rules.section("lang_to_id").fields
+        if not languages:
+            return "en"
+        encoded = self._encode(at_rate(audio, SAMPLE_RATE)[: self._encoder.config.clip_samples])
+        start = np.array([[self._tokenizer.id("<|startoftranscript|>")]], np.int32)
+        logits = np.asarray(apply_module(self._decoder, self._params[1], start, encoded))[0]
+        return max(languages, key=lambda token: logits[languages[token]]).strip("<|>")
+
     def word_times(
         self, audio: Audio, words: Sequence[str], language: str = "en"
     ) -> list[tuple[float, float]]:

@@ -178,6 +178,11 @@ class DacEncoderConfig:
     strides: tuple[int, ...]
     latent_width: int
 
+    def frames_in(self, samples: int) -> int:
+        for stride in self.strides:
+            samples = (samples + stride % 2) // stride
+        return samples
+
 
 class DacEncoder(nn.Module):
     config: DacEncoderConfig
@@ -192,6 +197,18 @@ class DacEncoder(nn.Module):
             x = zero_padding(Snake(name=f"snake_{index}")(x), n_valid)
             padding = math.ceil(stride / 2)
             x = Conv(2 * x.shape[-1], 2 * stride, stride, padding=padding, name=f"resample_{index}")(x)
-            n_valid = (n_valid + 2 * padding) // stride - 1
+            n_valid = (n_valid + stride % 2) // stride
         x = zero_padding(Snake(name="snake_out")(x), n_valid)
         return Conv(self.config.latent_width, 3, name="conv_out")(x), n_valid
+
+
+class DacQuantizingEncoder(nn.Module):
+    """From samples to codes."""
+
+    encoder_config: DacEncoderConfig
+    quantizer_config: QuantizerConfig
+
+    @nn.compact
+    def __call__(self, audio: Float[Array, "B samples"], n_valid: Int[Array, " B"]) -> Int[Array, "B T K"]:
+        latent, _ = DacEncoder(self.encoder_config, name="encoder")(audio, n_valid)
+        return ResidualQuantizer(self.quantizer_config, name="quantizer").encode(latent)

@@ -14,6 +14,10 @@ from modeling.layers.norms import RMSNorm
 from modeling.layers.rotary import rotate
 from modeling.weights import EXACT, Dense
 
+# XLA's CPU product repacks the whole cache unless one side is a vector. For so few rows,
+# reading the cache once for each is quicker.
+MAX_VECTOR_ROWS = 4
+
 
 class KVCache(struct.PyTreeNode):
     keys: Float[Array, "B KV capacity D"]
@@ -46,6 +50,9 @@ def attend(
     kv_heads, dtype = memory.keys.shape[1], memory.keys.dtype
 
     def contract(spec: str, left: Array, right: Array) -> Array:
+        if 1 < left.shape[2] <= MAX_VECTOR_ROWS and jax.default_backend() == "cpu":
+            rows = jnp.split(left, left.shape[2], axis=2)
+            return jnp.concatenate([contract(spec, row, right) for row in rows], axis=2)
         return jnp.einsum(
             spec, left.astype(dtype), right, precision=EXACT, preferred_element_type=jnp.float32
         )

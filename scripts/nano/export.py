@@ -36,7 +36,7 @@ def export(out: Path, tokenizer: Tokenizer, thinker_params: Params, decoder_para
         thinker_folder / "tokenizer_config.json", named | {"tokenizer_class": "PreTrainedTokenizerFast"}
     )
 
-    family = Audex.open(Repository(out, out.name), codec=None)
+    family = Audex.open(Repository(out, out.name), None)
     tensors = _rounded(family.network("lm").stored_tensors(thinker_params))
     write_whole(thinker_folder / SINGLE_FILE, save(tensors, {"format": "pt"}))
     size = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}

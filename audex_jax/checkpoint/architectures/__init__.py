@@ -7,9 +7,8 @@ from pathlib import PurePosixPath
 from audex_jax.checkpoint.architectures import llama, nemotron_h
 from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.checkpoint.names import NameTable
-from audex_jax.checkpoint.network import Network, example
+from audex_jax.checkpoint.network import Network, OpenTensors, example
 from audex_jax.checkpoint.repository import Repository
-from audex_jax.checkpoint.tensors import Tensors
 from modeling.backbone import LanguageModel
 from modeling.config import BackboneConfig, LMConfig
 from modeling.sharding import whole_units
@@ -35,7 +34,7 @@ class Architecture:
     names: NameTable
     max_context: int
 
-    def network(self, open_tensors: Callable[[], Tensors], unused: tuple[str, ...] = ()) -> Network:
+    def network(self, open_tensors: OpenTensors, unused: tuple[str, ...] = ()) -> Network:
         # Some files repeat a tied head, and some have layers for speculative decoding.
         unused = (*unused, "lm_head.weight", "mtp.*")
         module, units = LanguageModel(self.config), whole_units(self.config.backbone)

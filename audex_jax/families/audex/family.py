@@ -46,7 +46,7 @@ class Audex(Family[ModelConfig]):
         return repository.config().fields.get("model_type") == "nemotron_labs_audex"
 
     @classmethod
-    def open(cls, repository: Repository, codec: StrPath | None) -> Self:
+    def open(cls, repository: Repository, codec_source: StrPath | None) -> Self:
         # The thinker's own index spares a download of the shards that only listening needs.
         is_listed = repository.has(f"{THINKER_ONLY}/{INDEX}")
         folder = FULL if repository.has(f"{FULL}/config.json") and not is_listed else THINKER_ONLY
@@ -63,7 +63,7 @@ class Audex(Family[ModelConfig]):
             architecture,
             eos=read_eos(repository, folder),
             codes=tokenizer.id_range(template.SPEECH_CODE, decoder.codebook_size),
-            xcodec=sounds.XCODEC if codec is None else codec,
+            xcodec=sounds.XCODEC if codec_source is None else codec_source,
         )
 
     def network(self, name: str) -> Network:

@@ -1,0 +1,25 @@
+"""Levelling and fading a whole clip."""
+
+import numpy as np
+
+from audex_jax.audio.clips import Samples
+
+TARGET_LUFS, PEAK_DB, METER_SECONDS, FADE_SECONDS = -18.0, -1.0, 0.4, 0.015
+
+
+def levelled(samples: Samples, rate: int) -> Samples:
+    """At -18 LUFS, or lower if the peak would pass -1 dB. Silence stays as it is."""
+    import pyloudnorm  # slow to import
+
+    measured = np.pad(samples, (0, max(int(METER_SECONDS * rate) - len(samples), 0)))
+    loudness = pyloudnorm.Meter(rate).integrated_loudness(measured)
+    if not np.isfinite(loudness):
+        return samples
+    gain = min(10 ** ((TARGET_LUFS - loudness) / 20), 10 ** (PEAK_DB / 20) / np.abs(samples).max())
+    return (samples * gain).astype(np.float32)
+
+
+def faded(samples: Samples, rate: int) -> Samples:
+    length = min(int(FADE_SECONDS * rate), len(samples) // 2)
+    ramp = np.linspace(0, 1, length, dtype=np.float32)
+    return samples * np.concatenate([ramp, np.ones(len(samples) - 2 * length, np.float32), ramp[::-1]])

@@ -1,0 +1,27 @@
+"""The resampler that the codecs' authors use. A better one would give other codes."""
+
+import math
+
+import numpy as np
+
+from audex_jax.audio.clips import Samples
+
+ZERO_CROSSINGS, ROLL_OFF, BLOCK = 6, 0.99, 2**16
+
+
+def sinc_resample(samples: Samples, rate: int, new_rate: int) -> Samples:
+    """A Hann-windowed sinc filter, equal to torchaudio's `resample` with its defaults."""
+    old, new = (each // math.gcd(rate, new_rate) for each in (rate, new_rate))
+    cutoff = ROLL_OFF * min(old, new) / old
+    reach = math.ceil(ZERO_CROSSINGS / cutoff)
+    offsets = np.arange(-reach, reach + 2)
+    # An output sample falls at one of `new` fractions of the way between two inputs.
+    u = np.clip(cutoff * (offsets - np.arange(new)[:, None] / new), -ZERO_CROSSINGS, ZERO_CROSSINGS)
+    taps = cutoff * np.sinc(u) * np.cos(np.pi * u / (2 * ZERO_CROSSINGS)) ** 2
+
+    around = np.lib.stride_tricks.sliding_window_view(np.pad(samples, (reach, reach + 1)), len(offsets))
+    out = np.empty(-(-len(samples) * new // old), np.float32)
+    for start in range(0, len(out), BLOCK):
+        before, fraction = np.divmod(np.arange(start, min(start + BLOCK, len(out))) * old, new)
+        out[start : start + BLOCK] = np.sum(around[before] * taps[fraction], axis=1)
+    return out

@@ -1,0 +1,137 @@
+"""Reading `torch.save` files without torch.
+
+A pickle can name any function to call. Here it may name only tensors, their storages and ordered
+dicts, and each name is answered by a stand-in of ours that builds a plain record.
+"""
+
+import io
+import math
+import pickle
+import pickletools
+import zipfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from audex_jax.checkpoint.names import Shape
+from audex_jax.errors import CheckpointError
+
+STORAGE_TYPES = {
+    "FloatStorage": np.float32,
+    "DoubleStorage": np.float64,
+    "HalfStorage": np.float16,
+    "BFloat16Storage": ml_dtypes.bfloat16,
+    "LongStorage": np.int64,
+    "IntStorage": np.int32,
+    "ShortStorage": np.int16,
+    "CharStorage": np.int8,
+    "ByteStorage": np.uint8,
+    "BoolStorage": np.bool_,
+}
+MAX_PICKLE_BYTES = 2**24
+MAX_TUPLE_RUN = 32  # hashing a deeply nested tuple would overflow the interpreter's stack
+
+
+@dataclass(frozen=True)
+class _Storage:
+    member: str
+    dtype: np.dtype
+    count: int
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    storage: _Storage
+    offset: int
+    shape: Shape
+    strides: Shape
+
+    def check(self) -> None:
+        if not all(type(n) is int and n >= 0 for n in (self.offset, *self.shape, *self.strides)):
+            raise ValueError("a tensor has a size that is not a whole number")
+        reach = sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+        size = math.prod(self.shape)
+        if size and max(self.offset + reach + 1, size) > self.storage.count:
+            raise ValueError("a tensor reaches past its storage")
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, archive: zipfile.ZipFile, member: str) -> None:
+        if archive.getinfo(member).file_size > MAX_PICKLE_BYTES:
+            raise ValueError("its pickle is too large")
+        data, tuple_run = archive.read(member), 0
+        # The unpickler allocates whatever a length or an index claims, so these are walked first.
+        for opcode, argument, _ in pickletools.genops(data):
+            is_memo = "PUT" in opcode.name or opcode.name == "MEMOIZE"
+            tuple_run = tuple_run + 1 if opcode.name.startswith("TUPLE") else tuple_run * is_memo
+            if (is_memo or opcode.name == "FRAME") and (argument or 0) > len(data):
+                raise ValueError("its pickle is damaged")
+            if tuple_run > MAX_TUPLE_RUN or opcode.name.startswith("EXT"):
+                raise ValueError("its pickle holds more than tensors and plain containers")
+        super().__init__(io.BytesIO(data))
+        self._archive, self._folder = archive, member.removesuffix("data.pkl")
+
+    def find_class(self, module: str, name: str) -> Any:
+        # Each stand-in is made afresh, since a pickle can also set attributes on what it names.
+        match module, name:
+            case "collections", "OrderedDict":
+                return type("OrderedDict", (dict,), {})
+            case "torch._utils", "_rebuild_tensor_v2":
+                return lambda storage, offset, shape, strides, *_: _Tensor(storage, offset, shape, strides)
+            case "torch._utils", "_rebuild_parameter":
+                return lambda tensor, *_: tensor
+            case "torch", _ if name in STORAGE_TYPES:
+                return name
+        raise ValueError(f"it asks for {module}.{name}, and only tensors and plain containers are read")
+
+    def persistent_load(self, key: Any) -> _Storage:
+        _, kind, name, _, _ = key
+        member, dtype = f"{self._folder}data/{name}", np.dtype(STORAGE_TYPES[kind])
+        return _Storage(member, dtype, self._archive.getinfo(member).file_size // dtype.itemsize)
+
+
+class TorchFile:
+    """The tensors of a state dict, which may be wrapped as `{"state_dict": ..., ...}`."""
+
+    def __init__(self, path: Path) -> None:
+        self.origin, self._path = str(path), path
+        try:
+            with zipfile.ZipFile(path) as archive:
+                if sum(member.file_size for member in archive.infolist()) > 4 * path.stat().st_size + 2**20:
+                    raise ValueError("it unpacks to far more than its size")
+                member = next(name for name in archive.namelist() if name.endswith("data.pkl"))
+                self.content = dict(_Unpickler(archive, member).load())
+            state = dict(self.content.get("state_dict", self.content))
+            self._tensors = {str(k): v for k, v in state.items() if isinstance(v, _Tensor)}
+            for tensor in self._tensors.values():
+                tensor.check()
+        except zipfile.BadZipFile:
+            raise CheckpointError(f"{path} is truncated, or is not a file of torch 1.6 or later") from None
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            raise CheckpointError(f"cannot read {path}: {error or type(error).__name__}") from None
+
+    @property
+    def names(self) -> Iterable[str]:
+        return self._tensors.keys()
+
+    def shape(self, name: str) -> Shape:
+        if name not in self._tensors:
+            raise CheckpointError(f"{self.origin}: tensor {name} is missing")
+        return tuple(self._tensors[name].shape)
+
+    def read(self, name: str) -> np.ndarray:
+        tensor = self._tensors[name]
+        try:
+            with zipfile.ZipFile(self._path) as archive:
+                values = np.frombuffer(archive.read(tensor.storage.member), tensor.storage.dtype)
+            strides = [step * values.itemsize for step in tensor.strides]
+            # This constructor checks the view against the bytes that were really read.
+            raw = values.view(np.uint8)
+            view = np.ndarray(tensor.shape, values.dtype, raw, tensor.offset * values.itemsize, strides)
+        except Exception as error:
+            raise CheckpointError(f"{self.origin}: tensor {name} is damaged ({error})") from None
+        return view.copy()

@@ -1,0 +1,112 @@
+"""The codec inside Higgs's weight file. The release has no config for it, so its sizes are here."""
+
+import math
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+
+from audex_jax.audio.clips import Samples
+from audex_jax.audio.resampling import sinc_resample
+from audex_jax.checkpoint.architectures import dac
+from audex_jax.checkpoint.architectures.whisper import attention_names
+from audex_jax.checkpoint.names import NameTable, Source, convolutions, linears, norms, under
+from audex_jax.checkpoint.network import Network, OpenTensors, example
+from audex_jax.engine.decoding import Frames
+from audex_jax.engine.programs import apply_module
+from audex_jax.engine.runtime import padded
+from modeling.codecs import CodecConfig, semantic_encoder
+from modeling.codecs.dac import DacConfig, DacDecoder, DacEncoderConfig, QuantizerConfig
+from modeling.codecs.semantic_encoder import SemanticEncoder, SemanticEncoderConfig
+from modeling.hubert import HubertConfig
+from modeling.weights import Params
+
+PREFIX = "tied.embedding.modality_embeddings.0.model."
+STRIDES = (8, 5, 4, 2, 3)
+RELEASED = DacConfig(
+    QuantizerConfig(codebooks=8, codebook_size=1024, width=1024, entry_width=64),
+    sample_rate=24_000,
+    channels=1024,
+    strides=STRIDES,
+    latent_width=256,
+)
+ACOUSTIC = DacEncoderConfig(channels=64, strides=STRIDES, latent_width=256)
+HUBERT_RATE, HUBERT_MARGIN, HUBERT_HOP, HUBERT_WINDOW = 16_000, 160, 320, 400
+FRAME_BUCKET = 32
+
+# Each network checks its own tensors, and leaves alone the many that belong to others.
+OTHERS = ("*",)
+
+
+def config_for(codebooks: int, codebook_size: int) -> DacConfig:
+    quantizer = replace(RELEASED.quantizer, codebooks=codebooks, codebook_size=codebook_size)
+    return replace(RELEASED, quantizer=quantizer)
+
+
+def decoder_network(config: CodecConfig, tensors: OpenTensors) -> Network:
+    assert isinstance(config, DacConfig)
+    names = dac.decoder_names(PREFIX, config.codebooks, len(STRIDES))
+    return Network(DacDecoder(config), (example(1, 1, config.codebooks), example(1)), names, tensors, OTHERS)
+
+
+def encoder_network(config: CodecConfig, tensors: OpenTensors) -> Network:
+    assert isinstance(config, DacConfig)
+    hubert = HubertConfig()
+    names = {
+        **under("acoustic", dac.network_names(f"{PREFIX}acoustic_encoder.", len(STRIDES), "conv1")),
+        **under("hubert", _hubert_names(hubert, f"{PREFIX}semantic_model.")),
+        **under("semantic", _semantic_names(f"{PREFIX}encoder_semantic.")),
+        **linears(PREFIX, latent="fc"),
+        **dac.quantizer_names(PREFIX, config.codebooks),
+    }
+    module = SemanticEncoder(SemanticEncoderConfig(ACOUSTIC, hubert, config.quantizer))
+    clip = (example(1, config.sample_rate, dtype=jnp.float32), example(1))
+    return Network(module, clip * 2, names, tensors, OTHERS)
+
+
+def encode(samples: Samples, module: SemanticEncoder, params: Params) -> Frames:
+    rate, hop = RELEASED.sample_rate, RELEASED.hop
+    samples = padded(samples, max(len(samples), rate))  # upstream takes a second at least
+    semantic = np.pad(sinc_resample(samples, rate, HUBERT_RATE), HUBERT_MARGIN)
+    count = math.ceil(((len(semantic) - HUBERT_WINDOW) // HUBERT_HOP + 1) / 2)
+    if ACOUSTIC.frames_in(len(samples)) != count:
+        samples = np.pad(samples, hop // 2)
+
+    room = FRAME_BUCKET * math.ceil((count + 2) / FRAME_BUCKET)
+    inputs = []
+    for audio, size in ((samples, room * hop), (semantic, room * 2 * HUBERT_HOP)):
+        inputs += [padded(audio, size)[None], np.array([len(audio)], np.int32)]
+    return np.asarray(apply_module(module, params, *inputs))[0, :count]
+
+
+def _hubert_names(config: HubertConfig, prefix: str) -> NameTable:
+    convs = {f"conv_{n}": f"{n}.conv" for n in range(len(config.taps))}
+    position = f"{prefix}encoder.pos_conv_embed.conv."
+    lengths = (f"{position}parametrizations.weight.original0", 2)
+    table = {
+        **convolutions(f"{prefix}feature_extractor.conv_layers.", **convs),
+        **norms(prefix, clip_norm="feature_extractor.conv_layers.0.layer_norm"),
+        **norms(prefix, conv_norm="feature_projection.layer_norm", norm="encoder.layer_norm"),
+        **linears(prefix, projection="feature_projection.projection"),
+        "positions/kernel": Source(f"{position}parametrizations.weight.original1", lengths=lengths),
+        "positions/bias": Source(f"{position}bias"),
+    }
+    for index in range(config.depth):
+        at = f"{prefix}encoder.layers.{index}."
+        layer = {
+            **norms(at, mixer_norm="layer_norm", feed_forward_norm="final_layer_norm"),
+            **under("attention", attention_names(f"{at}attention.")),
+            **under("mlp", linears(f"{at}feed_forward.", up="intermediate_dense", down="output_dense")),
+        }
+        table |= under(f"layer_{index}", layer)
+    return table
+
+
+def _semantic_names(prefix: str) -> NameTable:
+    convs = {"conv_in": "conv"}
+    for block in range(semantic_encoder.BLOCKS):
+        convs[f"conv_{block}"] = f"conv_blocks.{block}.conv"
+        for unit in range(semantic_encoder.UNITS):
+            at = f"conv_blocks.{block}.res_units.{unit}"
+            convs |= {f"conv_{block}_{unit}": f"{at}.conv1", f"mix_{block}_{unit}": f"{at}.conv2"}
+    return convolutions(prefix, **convs)

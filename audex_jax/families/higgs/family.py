@@ -1,0 +1,114 @@
+"""Higgs's config, tensor names, prompt and defaults."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from audex_jax.audio.clips import Samples
+from audex_jax.checkpoint.architectures import llama
+from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.names import Source
+from audex_jax.checkpoint.network import Network, example
+from audex_jax.checkpoint.repository import Repository
+from audex_jax.checkpoint.tensors import SINGLE_FILE, SafeTensors
+from audex_jax.engine.decoding import Frames
+from audex_jax.engine.jobs import Prompt
+from audex_jax.engine.options import SPEECH_DEFAULTS, Options
+from audex_jax.errors import InputError
+from audex_jax.families.base import Family, Loaded, ModelConfig, read_piece_chars
+from audex_jax.families.higgs import codec, tags
+from audex_jax.files import StrPath
+from audex_jax.text.tokenizer import PromptTokenizer
+from audex_jax.voice import Voice
+from modeling.codebook_lm import NO_CODE, CodebookLM
+from modeling.config import LMConfig
+from modeling.sharding import whole_units
+from sampling.delay_task import DelayTask
+from sampling.step import Rows
+
+CONTEXT, PIECE_CHARS = 8_192, 300
+REFERENCE_ID = -100  # what upstream's prompt ids hold at each row of codes
+MARKS = 2  # a codebook's beginning and end
+
+
+@dataclass(frozen=True)
+class Higgs(Family[ModelConfig]):
+    name = "higgs"
+
+    @classmethod
+    def recognises(cls, repository: Repository) -> bool:
+        return repository.config().fields.get("model_type") == "higgs_multimodal_qwen3"
+
+    @classmethod
+    def open(cls, repository: Repository, codec_source: StrPath | None) -> Self:
+        if codec_source is not None:
+            raise InputError(f"{repository.name} does not support codec: its own is in its weights")
+        file = repository.config()
+        audio, text = file.section("audio_encoder_config"), file.section("text_config")
+        audio.choice("encoder_type", ("discrete",), "discrete")
+        if not audio.flag("use_delay_pattern", True):
+            audio.refuse("only checkpoints with use_delay_pattern are supported")
+        # Early checkpoints leave theta out, and theirs is not the usual default.
+        text = ConfigFile({"model_type": "qwen3", "rope_theta": 1e6} | text.fields, text.origin)
+        lm = LMConfig(llama.read_backbone(text), text.size("vocab_size"), audio.flag("tie_word_embeddings", True))
+        decoder = codec.config_for(audio.size("num_codebooks", low=2, high=64), audio.size("vocab_size", low=3) - MARKS)
+        tokenizer = PromptTokenizer(repository.file("tokenizer.json"))
+        tokenizer.check_fits(lm.vocab_size)
+        return cls(repository, ModelConfig(lm, decoder, CONTEXT, read_piece_chars(repository, PIECE_CHARS)), tokenizer)
+
+    def network(self, name: str) -> Network:
+        lm = self.config.lm
+
+        def tensors() -> SafeTensors:
+            # The release's index leaves out the head, which is needed only if it is not tied.
+            return SafeTensors(self.repository, indexed=lm.tied_head or not self.repository.has(SINGLE_FILE))
+
+        if name == "codec":
+            return codec.decoder_network(self.config.codec, tensors)
+        if name == "encoder":
+            return codec.encoder_network(self.config.codec, tensors)
+        names = llama.backbone_names(lm.backbone, "body.") | {
+            "embedding/weight": Source("tied.embedding.text_embedding.weight"),
+            "codes/weight": Source("tied.embedding.modality_embeddings.0.embedding.weight"),
+            "head/weight": Source("tied.head.modality_heads.0.weight"),
+        }
+        inputs, unused = (example(1, 1, self.config.codec.codebooks),), (f"{codec.PREFIX}*", "tied.head.*")
+        return Network(self.task.model, inputs, names, tensors, unused, False, whole_units(lm.backbone))
+
+    @cached_property
+    def task(self) -> DelayTask:
+        decoder = self.config.codec
+        return DelayTask(CodebookLM(self.config.lm, decoder.codebooks, decoder.codebook_size + MARKS))
+
+    def defaults(self, given: Options) -> Options:
+        own = {"temperature": 0.8, "top_k": 30, "top_p": 0.8, "max_steps": 2048}
+        return SPEECH_DEFAULTS | own | dict.fromkeys(("speaker", "ref_audio", "ref_text", "ref_frames"))
+
+    def prompt(self, text: str, voice: Voice | None, lanes: int) -> Prompt:
+        def text_rows(ids: list[int]) -> np.ndarray:
+            width = ((0, 0), (0, self.config.codec.codebooks - 1))
+            return np.pad(np.array(ids)[:, None], width, constant_values=NO_CODE)
+
+        encode = self.tokenizer.encode
+        opening = [text_rows(encode("<|tts|>"))]
+        if voice:
+            transcript = ("<|ref_text|>", *tags.with_tags(voice.text)) if voice.text else ()
+            opening += [text_rows(encode(*transcript, "<|ref_audio|>")), self.task.delayed(voice.frames)]
+        request = text_rows(encode("<|text|>", *tags.with_tags(text), "<|audio|>"))
+        rows = np.concatenate([*opening, request]).astype(np.int32)
+        ids = np.where(rows[:, -1] == NO_CODE, rows[:, 0], REFERENCE_ID)
+        return Prompt(rows[None], ids, shared=len(rows) - len(request) if voice else 0)
+
+    def frames(self, rows: Rows) -> Frames:
+        return self.task.undelayed(rows)
+
+    def split(self, text: str) -> list[str]:
+        return tags.carried_over(super().split(text))
+
+    def voice_of_first_piece(self, text: str, frames: Frames) -> Voice:
+        return Voice(self.name, frames, text)
+
+    def encode(self, samples: Samples, loaded: Loaded) -> Frames:
+        return codec.encode(samples, *loaded("encoder"))

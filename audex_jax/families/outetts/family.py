@@ -1,0 +1,157 @@
+"""OuteTTS's layout, prompt and defaults."""
+
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from audex_jax.audio.clips import Samples
+from audex_jax.audio.loudness import faded, levelled
+from audex_jax.checkpoint.architectures import Architecture, read_architecture
+from audex_jax.checkpoint.network import Network
+from audex_jax.checkpoint.repository import Repository
+from audex_jax.checkpoint.tensors import SafeTensors
+from audex_jax.checkpoint.torch_file import TorchFile
+from audex_jax.engine.decoding import Frames
+from audex_jax.engine.jobs import Prompt
+from audex_jax.engine.options import SPEECH_DEFAULTS, Options
+from audex_jax.errors import CheckpointError, InputError
+from audex_jax.families.base import Family, Loaded, ModelConfig, read_piece_chars
+from audex_jax.families.outetts import codec, profiles
+from audex_jax.families.outetts.text import join_after, normalise
+from audex_jax.files import StrPath
+from audex_jax.recognition.whisper import Whisper, load_whisper
+from audex_jax.text.tokenizer import Plain, PromptTokenizer
+from audex_jax.voice import Voice
+from sampling.step import Rows, Task
+from sampling.token_task import TokenTask
+
+CONTEXT = 8_192  # the config's own figure is far beyond what the model can use
+PIECE_CHARS = 180  # about the authors' 30 words
+ADVISED_SECONDS = 15
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class OuteTTS(Family[ModelConfig]):
+    name = "outetts"
+    max_reference_seconds = 20
+
+    architecture: Architecture
+    dac: TorchFile
+    codes: tuple[range, ...]  # each codebook's token ids
+
+    @classmethod
+    def recognises(cls, repository: Repository) -> bool:
+        # Nothing in the config says OuteTTS, so the tokenizer has to.
+        vocabulary = repository.file("tokenizer.json").read_bytes() if repository.has("tokenizer.json") else b""
+        if b"<|c1_0|>" in vocabulary and b"<|word_start|>" in vocabulary:
+            return True
+        if b"<|text_start|>" in vocabulary and b"<|audio_start|>" in vocabulary:
+            raise CheckpointError(f"{repository.name} looks like OuteTTS 0.1 to 0.3; only 1.0 is supported")
+        return False
+
+    @classmethod
+    def open(cls, repository: Repository, codec_source: StrPath | None) -> Self:
+        architecture = read_architecture(repository.config())
+        tokenizer = PromptTokenizer(repository.file("tokenizer.json"))
+        tokenizer.check_fits(architecture.config.vocab_size)
+        dac = codec.open_file(codec_source)
+        decoder = codec.read_config(dac)
+        # The vocabulary has one more code than the codebook has rows.
+        codes = tuple(
+            tokenizer.id_range(f"<|c{n}_{{}}|>", decoder.codebook_size + tokenizer.has(f"<|c{n}_{decoder.codebook_size}|>"))
+            for n in (1, 2)
+        )
+        config = ModelConfig(architecture.config, decoder, CONTEXT, read_piece_chars(repository, PIECE_CHARS))
+        return cls(repository, config, tokenizer, architecture, dac, codes)
+
+    def network(self, name: str) -> Network:
+        if name == "codec":
+            return codec.decoder_network(self.config.codec, self.dac)
+        if name == "encoder":
+            return codec.encoder_network(self.config.codec, self.dac)
+        return replace(self.architecture, config=self.config.lm).network(lambda: SafeTensors(self.repository))
+
+    @cached_property
+    def task(self) -> Task:
+        eos, audio_end = self.tokenizer.id("<|im_end|>"), self.tokenizer.id("<|audio_end|>")
+        return TokenTask(self.config.lm, (eos,), (audio_end,), min_steps_bars_eos=False)
+
+    def defaults(self, given: Options) -> Options:
+        return {
+            **SPEECH_DEFAULTS,
+            **{"temperature": 0.4, "top_k": 40, "top_p": 0.9, "min_p": 0.05, "max_steps": 4096},
+            **{"repetition_penalty": 1.1, "repetition_window": 64, "normalize_loudness": False},
+            **dict.fromkeys(("speaker", "ref_audio", "ref_text", "ref_words")),
+        }
+
+    def prompt(self, text: str, voice: Voice | None, lanes: int) -> Prompt:
+        said = voice.text.strip() if voice else ""
+        opening = ("<|im_start|>\n<|text_start|>", Plain(said))
+        ids = self.tokenizer.encode(
+            *opening,
+            Plain(join_after(said) + normalise(text)),
+            "<|text_end|>\n<|audio_start|>\n",
+            *(self._words(voice, join_after(said).strip()) if voice else ()),
+        )
+        # The speaker's codes come after the new text, so only its transcript can be shared.
+        shared = len(os.path.commonprefix([ids, self.tokenizer.encode(*opening)])) if said else 0
+        rows = np.array([ids], np.int32)
+        return Prompt(rows, rows[0], shared)
+
+    def frames(self, rows: Rows) -> Frames:
+        columns = [rows[(rows >= ids.start) & (rows < ids.stop)] - ids.start for ids in self.codes]
+        count = min(map(len, columns))
+        frames = np.stack([column[:count] for column in columns], axis=1)
+        # Dropping a frame whole, rather than its one spare code, keeps the codebooks in step.
+        return frames[(frames < self.config.codec.codebook_size).all(axis=1)]
+
+    def split(self, text: str) -> list[str]:
+        # Normalising deletes line breaks, which would fuse the words around them.
+        return [" ".join(piece.split()) for piece in super().split(text)]
+
+    def finish(self, audio: Samples, options: Options) -> Samples:
+        rate = self.config.codec.sample_rate
+        return levelled(faded(audio, rate), rate) if options["normalize_loudness"] else audio
+
+    def encode(self, samples: Samples, loaded: Loaded) -> Frames:
+        return codec.encode(samples, *loaded("encoder"))
+
+    def voice_from_clip(self, samples: Samples, text: str, words: Any, loaded: Loaded) -> Voice:
+        seconds = len(samples) / codec.SAMPLE_RATE
+        if seconds > ADVISED_SECONDS:
+            log.warning("The clip lasts %.1f s; OuteTTS clones best from about 10 s", seconds)
+        if words is None:
+            text, timed = profiles.aligned_times(self._whisper, samples, text)
+        else:
+            text, timed = profiles.given_times(words, text, seconds)
+        voice = profiles.make_profile(samples, text, timed, lambda window: self.encode(window, loaded))
+        self.prompt("Any text.", voice, lanes=1)  # a profile that cannot be used is refused now
+        return voice
+
+    @cached_property
+    def _whisper(self) -> Whisper:
+        whisper = load_whisper(self.aligner)
+        log.warning("Timing the clip's words with %s", whisper.download_notice())
+        return whisper
+
+    def _words(self, voice: Voice, closing_mark: str) -> Iterator[str | Plain]:
+        if not voice.words:
+            raise InputError("the speaker has no words; make it again from the clip")
+        codes = iter(voice.frames.tolist())
+        for index, word in enumerate(voice.words, 1):
+            features = [f"<|t_{word.seconds:.2f}|>", f"<|energy_{word.energy}|>"]
+            features += [f"<|spectral_centroid_{word.spectral_centroid}|>", f"<|pitch_{word.pitch}|>"]
+            if missing := [token for token in features if not self.tokenizer.has(token)]:
+                raise InputError(f"the speaker's word {word.text!r:.40} needs {missing[0]}, which is out of range")
+            pairs = ("<|c1_{}|><|c2_{}|>".format(*next(codes)) for _ in range(word.frames))
+            yield "<|word_start|>"
+            yield Plain(word.text + closing_mark * (index == len(voice.words)))
+            yield "".join(["<|features|>", *features, "<|code|>", *pairs, "<|word_end|>\n"])
+        yield "<|word_start|>"

@@ -1,0 +1,94 @@
+"""Drawing all codebooks at once, with codebook `c` running `c` steps behind the first."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from modeling.codebook_lm import NO_CODE, CodebookLM
+from modeling.config import BackboneConfig
+from modeling.weights import Params
+from sampling.sampler import History, draw_tokens, empty_history, remember
+from sampling.settings import Plan, Settings, Stop
+
+
+class DelayCarry(NamedTuple):
+    history: History
+    ended_at: Int[Array, " B"]  # the step at which the first codebook ended, or 0
+
+
+@dataclass(frozen=True)
+class DelayTask:
+    """A row is a value for each codebook. The last two values mark its beginning and its end."""
+
+    model: CodebookLM
+
+    @property
+    def backbone(self) -> BackboneConfig:
+        return self.model.config.backbone
+
+    @property
+    def logits_shape(self) -> tuple[int, ...]:
+        return (self.model.codebooks, self.model.values)
+
+    @property
+    def begin(self) -> int:
+        return self.model.values - 2
+
+    @property
+    def end(self) -> int:
+        return self.model.values - 1
+
+    def delayed(self, frames: Int[np.ndarray, "T K"]) -> Int[np.ndarray, "T+K-1 K"]:
+        lag = self.model.codebooks - 1
+        marks = (self.begin, self.end)
+        return np.stack([np.pad(c, (k, lag - k), constant_values=marks) for k, c in enumerate(frames.T)], 1)
+
+    def undelayed(self, rows: Int[np.ndarray, "L K"]) -> Int[np.ndarray, "L-K+1 K"]:
+        """The frames that are complete. A mark that strays into one becomes code 0."""
+        count = max(len(rows) - self.model.codebooks + 1, 0)
+        frames = np.stack([column[k : k + count] for k, column in enumerate(rows.T)], axis=1)
+        return np.where(frames < self.begin, frames, 0)
+
+    def init_carry(self, slots: int, capacity: int, plan: Plan) -> DelayCarry:
+        return DelayCarry(empty_history(slots, self.model.codebooks, plan), jnp.zeros(slots, jnp.int32))
+
+    def embed(self, params: Params, rows: Int[Array, "B lanes T K"]) -> Float[Array, "B lanes T D"]:
+        return self.model.apply({"params": params}, rows, method="embed")
+
+    def absorb(
+        self,
+        params: Params,
+        carry: DelayCarry,
+        hidden: Float[Array, "B lanes T D"],
+        rows: Int[Array, "B lanes T K"],
+        n_valid: Int[Array, " B"],
+    ) -> DelayCarry:
+        codes = jnp.where(rows[:, 0, :, -1:] == NO_CODE, NO_CODE, rows[:, 0])
+        return carry._replace(history=remember(carry.history, codes, n_valid))
+
+    def draw(
+        self,
+        params: Params,
+        carry: DelayCarry,
+        hidden: Float[Array, "B lanes D"],
+        settings: Settings,
+        keys: PRNGKeyArray,
+        step: Int[Array, " B"],
+        plan: Plan,
+    ) -> tuple[DelayCarry, Int[Array, "B K"], Int[Array, " B"]]:
+        codebooks = self.model.codebooks
+        logits = self.model.apply({"params": params}, hidden, method="logits")
+        is_ending = jnp.zeros(self.logits_shape, bool).at[0, self.end].set(True)
+        barred = (step < settings.min_steps)[:, None, None] & is_ending
+        row, finite = draw_tokens(logits, carry.history, barred, settings, keys, step, plan)
+        row = jnp.where(jnp.arange(codebooks) > step[:, None], self.begin, row)
+
+        ends_now = (carry.ended_at == 0) & (step >= codebooks) & (row[:, 0] == self.end)
+        ended_at = jnp.where(ends_now, step, carry.ended_at)
+        # The last codebook of the frame before the end is drawn this many steps after it.
+        is_complete = (ended_at > 0) & (step >= ended_at + codebooks - 2)
+        stop = jnp.select([~finite, is_complete], [Stop.NOT_FINITE, Stop.AUDIO_END])
+        return carry._replace(ended_at=ended_at), row, stop
