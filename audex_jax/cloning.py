@@ -38,7 +38,9 @@ class Voices:
         if "ref_audio" in given:
             return self._from_clip(given["ref_audio"], text, words)
         if words is not None or (text and "ref_frames" not in given):
-            raise InputError(f"{'ref_text' if text else 'ref_words'} describes ref_audio, which is missing")
+            raise InputError(
+                f"{'ref_text' if text else 'ref_words'} describes ref_audio, which is missing"
+            )
         if "ref_frames" in given:
             frames = checked_frames(given["ref_frames"], self._family.config.codec, "ref_frames")
             return Voice(self._family.name, frames, text)
@@ -46,10 +48,14 @@ class Voices:
 
     def _stored(self, speaker: Any) -> Voice:
         if not isinstance(speaker, Voice | Mapping | str | os.PathLike):
-            raise InputError(f"speaker should be a Voice or a voice file, not {type(speaker).__name__}")
+            raise InputError(
+                f"speaker should be a Voice or a voice file, not {type(speaker).__name__}"
+            )
         voice = speaker if isinstance(speaker, Voice) else load_voice(speaker)
         if voice.family != self._family.name:
-            raise InputError(f"the speaker was made for {voice.family}, not for {self._family.name}")
+            raise InputError(
+                f"the speaker was made for {voice.family}, not for {self._family.name}"
+            )
         checked_frames(voice.frames, self._family.config.codec, "the speaker's codes")
         return voice
 
@@ -57,4 +63,6 @@ class Voices:
         family = self._family
         samples = family.read_clip(audio, family.max_reference_seconds)
         key = (content_digest(samples), text, repr(words))
-        return self._kept.get(key, lambda: family.voice_from_clip(samples, text, words, self._loaded))
+        return self._kept.get(
+            key, lambda: family.voice_from_clip(samples, text, words, self._loaded)
+        )

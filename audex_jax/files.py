@@ -103,7 +103,9 @@ def write_whole(path: StrPath, content: bytes | str) -> Path:
 
 
 def write_json(path: StrPath, value: Any) -> Path:
-    return write_whole(path, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+    return write_whole(
+        path, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+    )
 
 
 def _reason(error: Exception) -> str:

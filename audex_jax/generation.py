@@ -80,7 +80,17 @@ class Utterance:
         timing = job.timing if self.spoken else job.timing + self.setup
         rate = self.codec[0].config.sample_rate
         self.spoken.append(
-            Speech(text, audio, rate, frames, job.prompt.ids, job.rows, job.stop_reason, self.options, timing)
+            Speech(
+                text,
+                audio,
+                rate,
+                frames,
+                job.prompt.ids,
+                job.rows,
+                job.stop_reason,
+                self.options,
+                timing,
+            )
         )
         if self.voice is None and len(self.spoken) == 1 and not self.is_done:
             self.voice = self.family.voice_of_first_piece(text, frames)

@@ -47,7 +47,12 @@ class LM:
         return np.concatenate(parts)
 
     def generate(
-        self, ids: Any, max_steps: int = 64, min_steps: int = 0, temperature: float = 0, **options: Any
+        self,
+        ids: Any,
+        max_steps: int = 64,
+        min_steps: int = 0,
+        temperature: float = 0,
+        **options: Any,
     ) -> Int[np.ndarray, " steps"]:
         """The ids that follow `ids`, an end token included. `min_steps` masks the end tokens."""
         given = checked(options | {"max_steps": max_steps, "temperature": temperature})

@@ -53,7 +53,9 @@ def load(
     tensors = {name: network.checked_tensors() for name, network in networks.items()}
     use_compile_cache()
     dtype = deployment.dtype if dtype == "auto" else dtype
-    params = {name: network.load(tensors[name], dtype, devices) for name, network in networks.items()}
+    params = {
+        name: network.load(tensors[name], dtype, devices) for name, network in networks.items()
+    }
     return TTS(family, params, devices, deployment)
 
 

@@ -33,7 +33,9 @@ def read_preset(path: StrPath) -> Options:
     options = fields.get("options")
     # A preset is passed around, so it holds numbers only and can never name a file to open.
     if not isinstance(options, dict) or not set(options) <= set(SCALARS):
-        raise InputError(f"{file} is not a preset: its options should be among {', '.join(SCALARS)}")
+        raise InputError(
+            f"{file} is not a preset: its options should be among {', '.join(SCALARS)}"
+        )
     return _checked_in(file, options)
 
 

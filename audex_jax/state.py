@@ -45,7 +45,9 @@ class State:
         return replace(self, memory=jax.tree.map(jnp.copy, self.memory))
 
     def save(self, path: StrPath) -> Path:
-        leaves = {str(n): leaf for n, leaf in enumerate(jax.device_get(jax.tree.leaves(self.memory)))}
+        leaves = {
+            str(n): leaf for n, leaf in enumerate(jax.device_get(jax.tree.leaves(self.memory)))
+        }
         header = {"format": FORMAT} | {k: v for k, v in vars(self).items() if k != "memory"}
         return write_whole(path, safetensors.numpy.save(leaves, {"audex_jax": json.dumps(header)}))
 

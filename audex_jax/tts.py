@@ -122,7 +122,9 @@ class TTS:
         utterances = {}
         for index, request in enumerate(one_request_each(texts, options)):
             try:
-                utterances[index] = self._utterance(self._family, request.pop("text", None), request)
+                utterances[index] = self._utterance(
+                    self._family, request.pop("text", None), request
+                )
             except InputError as error:
                 yield index, error
         scheduler = Scheduler(self._runtime, batch_size or self._deployment.batch_size)
@@ -165,7 +167,9 @@ class TTS:
 
     def voice(self, audio: Audio, text: str | None = None, words: Any = None) -> Voice:
         """A voice to give as `speaker`, from a clip, its transcript and perhaps its word times."""
-        options = self._options(self._family, {"ref_audio": audio, "ref_text": text, "ref_words": words})
+        options = self._options(
+            self._family, {"ref_audio": audio, "ref_text": text, "ref_words": words}
+        )
         if (voice := self._voices.named_by(options)) is None:
             raise InputError("a voice needs audio")
         return voice
@@ -181,7 +185,9 @@ class TTS:
         options = completed(given, defaults, "transcribe", self.config.lm.vocab_size)
         task, prompt = self._family.listening(audio, question, self._loaded)
         runtime = self._runtime
-        job = run_alone(runtime, runtime.job(runtime.program(task, plan_for(task, options)), prompt, options))
+        job = run_alone(
+            runtime, runtime.job(runtime.program(task, plan_for(task, options)), prompt, options)
+        )
         reply = self._family.tokenizer.decode(job.rows.token.tolist()).strip()
         text = reply if question else self._family.words_of(reply)
         return Transcript(text, job.rows.token, reply, job.stop_reason)
@@ -203,13 +209,15 @@ class TTS:
             raise InputError("without a voice these prompts share nothing; give a text")
         lanes, window, rows = program.plan.lanes, program.plan.window, prompt.span(0, length)
         capacity = reading_capacity(length)
-        return State(memory, length, capacity, lanes, window, content_digest(rows), self.fingerprint())
+        return State(
+            memory, length, capacity, lanes, window, content_digest(rows), self.fingerprint()
+        )
 
     def load_state(self, path: StrPath) -> State:
         return load_state(path, self._family.task, self._runtime, self.fingerprint())
 
     def replace(self, params: Any = None, config: ModelConfig | None = None) -> "TTS":
-        """A changed model that shares all other weights. `params` may hold `lm`, `codec` or both."""
+        """A changed model that shares all other weights. `params` holds `lm`, `codec` or both."""
         if not isinstance(config, type(self.config) | None):
             raise InputError("config should be like tts.config; change it with dataclasses.replace")
         if not isinstance(params, Mapping | None) or set(params or ()) - set(self._params):

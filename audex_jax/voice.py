@@ -47,7 +47,9 @@ class Voice:
 
 def load_voice(source: StrPath | Mapping[str, Any]) -> Voice:
     """Read a voice file, or a speaker profile in the format of OuteTTS's authors."""
-    fields, name = (source, "speaker") if isinstance(source, Mapping) else (read_json(source), source)
+    fields, name = (
+        (source, "speaker") if isinstance(source, Mapping) else (read_json(source), source)
+    )
     is_profile = isinstance(fields, Mapping) and "words" in fields and "format" not in fields
     if not is_profile:
         check_format(fields, FORMAT, name, "a voice file")
@@ -86,7 +88,9 @@ def _from_profile(fields: Mapping[str, Any]) -> Voice:
 def _word(text: Any, frames: Any, seconds: Any, **features: Any) -> Word:
     if not 0 <= seconds < math.inf or frames < 0:
         raise ValueError(f"the word {text!r:.40} has a length of {seconds} s and {frames} frames")
-    return Word(_string(text), int(frames), float(seconds), **{k: int(v) for k, v in features.items()})
+    return Word(
+        _string(text), int(frames), float(seconds), **{k: int(v) for k, v in features.items()}
+    )
 
 
 def _string(value: Any) -> str:

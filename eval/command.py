@@ -26,16 +26,24 @@ from eval.sets import BUILT_IN, select
 
 evaluation_flags = stacked(
     click.option("--lang", type=click.Choice(BUILT_IN), help="A set that ships with the package."),
-    click.option("--manifest", metavar="FILE", help="Your own set: .lst, TSV, CSV, JSONL or lines."),
+    click.option(
+        "--manifest", metavar="FILE", help="Your own set: .lst, TSV, CSV, JSONL or lines."
+    ),
     click.option("--language", help="The manifest's language, if it is not English or Chinese."),
     click.option("--distinct", is_flag=True, help="Keep only the first row of each text."),
     click.option("--limit", type=int, help="Keep only the first rows."),
     click.option("--no-refs", is_flag=True, help="Leave out the manifest's reference clips."),
-    click.option("--judge", default=DEFAULT_WHISPER, show_default=True, help="Any Whisper, or `self`."),
-    click.option("--protocol", type=click.Choice(list(PROTOCOLS)), default="default", help="Scoring rules."),
+    click.option(
+        "--judge", default=DEFAULT_WHISPER, show_default=True, help="Any Whisper, or `self`."
+    ),
+    click.option(
+        "--protocol", type=click.Choice(list(PROTOCOLS)), default="default", help="Scoring rules."
+    ),
     click.option("--similarity", metavar="ONNX", help="A speaker embedder, to compare voices."),
     click.option("--audio-dir", metavar="DIR", help="Score the files ID.wav here, with no model."),
-    click.option("--out", metavar="DIR", help="Where to write or resume. [default: under results/]"),
+    click.option(
+        "--out", metavar="DIR", help="Where to write or resume. [default: under results/]"
+    ),
     click.option("--seeds", type=int, metavar="N", help="Speak with the seeds 0 to N - 1."),
     click.option("--batch-size", type=int, help="Requests at once. [default: what fits memory]"),
     click.option("--strict", is_flag=True, help="Fail if guided CER is above unguided at all."),
@@ -69,7 +77,9 @@ def evaluate(flags: dict[str, Any], *, is_sweep: bool) -> Results:
         # Given nothing to sweep, compare unguided with guided at one temperature.
         scales = astuple(tts.guidance) if tts.guidance and "cfg_scale" not in flags else ()
         grid = {"cfg_scale": list(scales)} if scales else {}
-    flags = {name: value for name, value in flags.items() if name not in ("model", *MODEL_ARGUMENTS)}
+    flags = {
+        name: value for name, value in flags.items() if name not in ("model", *MODEL_ARGUMENTS)
+    }
 
     results = run(tts, lang or manifest, grid=grid, under="results", **selection, **flags)
     click.echo(f"\n{results}\nResults: {results.folder / PAGE_FILE}")
@@ -91,7 +101,9 @@ def _take_grid(flags: dict[str, Any], is_sweep: bool) -> dict[str, list[Any]] | 
         elif values:
             grid[name] = values
     if not is_sweep and (swept := [name for name in grid if name not in ("cfg_scale", "seed")]):
-        raise click.UsageError(f"{swept[0]} has several values; `python -m eval.sweep` compares them")
+        raise click.UsageError(
+            f"{swept[0]} has several values; `python -m eval.sweep` compares them"
+        )
     if not is_sweep and list(grid) == ["seed"] and flags["seeds"] is None:
         flags["seeds"] = grid.pop("seed")
     return grid or None

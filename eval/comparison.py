@@ -48,7 +48,10 @@ def difference_between(first: Results | StrPath, second: Results | StrPath) -> C
     a, b = (side if isinstance(side, Results) else load_results(side) for side in (first, second))
     if _texts(a) != _texts(b):
         raise InputError("the two evaluations are of different sentences, so they cannot be paired")
-    for what, read in (("judges", lambda r: r["judge"]["name"]), ("protocols", lambda r: r["protocol"])):
+    for what, read in (
+        ("judges", lambda r: r["judge"]["name"]),
+        ("protocols", lambda r: r["protocol"]),
+    ):
         if read(a.record) != read(b.record):
             raise InputError(f"the {what} differ: {read(a.record)} and {read(b.record)}")
 

@@ -36,7 +36,8 @@ def read_anchors(file: Path) -> list[dict[str, Any]]:
     check_format(fields := read_json(file), ANCHORS_FORMAT, file, "a file of anchors")
     anchors = fields.get("anchors")
     if not isinstance(anchors, list) or not all(
-        isinstance(anchor, dict) and isinstance(anchor.get("cer"), int | float) for anchor in anchors
+        isinstance(anchor, dict) and isinstance(anchor.get("cer"), int | float)
+        for anchor in anchors
     ):
         raise InputError(f"{file} is damaged: each anchor needs a cer")
     return anchors

@@ -61,7 +61,9 @@ def run(
     Other options of `speak`, `hooks` among them, stay fixed. Work in `out` is resumed. `under`
     names a subfolder after the settings instead; with neither, the folder is a temporary one.
     """
-    chosen = select(sentences, language=language, limit=limit, distinct=distinct, references=references)
+    chosen = select(
+        sentences, language=language, limit=limit, distinct=distinct, references=references
+    )
     system: System
     if isinstance(tts, audex_jax.TTS) and audio_dir is None:
         hookless = {name: value for name, value in options.items() if name != "hooks"}
@@ -86,7 +88,8 @@ def run(
     identity, anchors_file = evaluation.identity(), gates.anchors_file(anchors)
     anchor = gates.find_anchor(identity, anchors_file)
     if out is None and under is not None:
-        out = Path(under) / f"{file_stems([Path(chosen.name).stem])[0]}-{digest(json.dumps(identity).encode())[:8]}"
+        (stem,) = file_stems([Path(chosen.name).stem])
+        out = Path(under) / f"{stem}-{digest(json.dumps(identity).encode())[:8]}"
     folder = Path(tempfile.mkdtemp(prefix="audex-eval-") if out is None else out).expanduser()
 
     evaluation.prepare()
@@ -132,7 +135,9 @@ class Evaluation:
         if self.similarity:
             clips = [clip for s in self.set.sentences if (clip := self.system.reference(s))]
             if not clips:
-                raise InputError("similarity needs reference clips, in the manifest or as ref_audio")
+                raise InputError(
+                    "similarity needs reference clips, in the manifest or as ref_audio"
+                )
             self.similarity.direction(clips[0])
         self.system.prepare()
         self.judge.prepare()
@@ -145,7 +150,9 @@ class Evaluation:
         self._speak(journal, takes)
         self._listen(journal, takes)
         self._compare_voices(journal, takes)
-        runs = [self._run(journal, cell, own) for (cell, _), own in zip(plan, takes_by_run, strict=True)]
+        runs = [
+            self._run(journal, cell, own) for (cell, _), own in zip(plan, takes_by_run, strict=True)
+        ]
         libraries = ("jax", "jaxlib", "flax", "jiwer", "tokenizers")
         return {
             "format": FORMAT,
@@ -163,14 +170,24 @@ class Evaluation:
     def _takes(self, cell: int, seed: int | None) -> list[Take]:
         settings, folder = self.grid.cells[cell], "audio"
         if seed is not None:
-            label = label_of(settings, varying(self.grid.cells)).replace(", ", "_").replace(" ", "-")
-            settings, folder = settings | {"seed": seed}, f"audio/{file_stems([label])[0]}/seed-{seed}"
+            label = (
+                label_of(settings, varying(self.grid.cells)).replace(", ", "_").replace(" ", "-")
+            )
+            settings, folder = (
+                settings | {"seed": seed},
+                f"audio/{file_stems([label])[0]}/seed-{seed}",
+            )
         sentences = self.set.sentences
         stems = file_stems([sentence.id for sentence in sentences])
-        return [Take(s, settings, f"{folder}/{stem}.wav") for s, stem in zip(sentences, stems, strict=True)]
+        return [
+            Take(s, settings, f"{folder}/{stem}.wav")
+            for s, stem in zip(sentences, stems, strict=True)
+        ]
 
     def _bar(self, doing: str, total: int, left: int) -> tqdm:
-        return tqdm(desc=doing, total=total, initial=total - left, unit="clip", disable=not self.progress)
+        return tqdm(
+            desc=doing, total=total, initial=total - left, unit="clip", disable=not self.progress
+        )
 
     def _speak(self, journal: Journal, takes: Sequence[Take]) -> None:
         missing = {take.path for take in takes if not journal.has_audio(take.path)}
@@ -202,7 +219,11 @@ class Evaluation:
             if "similarity" not in facts and self.system.reference(take.sentence):
                 # Silence has no voice. It counts as 0 rather than leaving the mean.
                 is_silent = "silent" in facts["flags"]
-                cosine = 0 if is_silent else direction(journal.folder / take.path) @ reference(take.sentence)
+                cosine = (
+                    0
+                    if is_silent
+                    else direction(journal.folder / take.path) @ reference(take.sentence)
+                )
                 journal.put("audio", take.path, facts | {"similarity": float(cosine)})
 
     def _run(self, journal: Journal, cell: int, takes: Sequence[Take]) -> dict[str, Any]:
@@ -228,7 +249,8 @@ class Evaluation:
             "stop_reason": facts.get("stop_reason"),
             "flags": facts["flags"],
             "error": facts.get("error"),
-            "metrics": metrics | {name: facts[name] for name in ("seconds", "similarity") if name in facts},
+            "metrics": metrics
+            | {name: facts[name] for name in ("seconds", "similarity") if name in facts},
             "audio": take.path,
         }
 

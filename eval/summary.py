@@ -48,7 +48,9 @@ def varying(cells: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def label_of(settings: dict[str, Any], names: Sequence[str]) -> str:
-    pairs = ((name.removesuffix("_scale"), repr(settings[name]).removesuffix(".0")) for name in names)
+    pairs = (
+        (name.removesuffix("_scale"), repr(settings[name]).removesuffix(".0")) for name in names
+    )
     return ", ".join(f"{name} {value}" for name, value in pairs) or "as given"
 
 
@@ -56,16 +58,21 @@ def gather(record: dict[str, Any]) -> list[Cell]:
     groups: dict[int, list[dict[str, Any]]] = {}
     for run in record["runs"]:
         groups.setdefault(run["cell"], []).append(run)
-    settings = [{k: v for k, v in runs[0]["settings"].items() if k != "seed"} for runs in groups.values()]
+    settings = [
+        {k: v for k, v in runs[0]["settings"].items() if k != "seed"} for runs in groups.values()
+    ]
     names, baseline = varying(settings), groups[record["baseline"]]
 
     def cell(own: dict[str, Any], runs: list[dict[str, Any]]) -> Cell:
         metrics: tuple[Metric, ...] = ("cer", "wer")
         tallies, bases = (
-            [Tally.of(group, metric, record["averaging"]) for metric in metrics] for group in (runs, baseline)
+            [Tally.of(group, metric, record["averaging"]) for metric in metrics]
+            for group in (runs, baseline)
         )
         cer, wer = map(estimate, tallies)
-        cer_change, wer_change = (None, None) if runs is baseline else map(difference, tallies, bases)
+        cer_change, wer_change = (
+            (None, None) if runs is baseline else map(difference, tallies, bases)
+        )
         return Cell(label_of(own, names), own, runs, tallies[0], cer, wer, cer_change, wer_change)
 
     return list(map(cell, settings, groups.values()))
@@ -86,7 +93,8 @@ class Verdict:
             return f"Best: {lowest}, lower than every other cell by a paired 95% interval."
         rivals = "; ".join(cell.label for cell in self.rivals[:4])
         more = f"; and {len(self.rivals) - 4} more" if len(self.rivals) > 4 else ""
-        return f"The data cannot tell which is best. Lowest: {lowest}, but not clearly below: {rivals}{more}."
+        doubt = f"Lowest: {lowest}, but not clearly below {rivals}{more}."
+        return f"The data cannot tell which is best. {doubt}"
 
 
 def verdict_on(cells: Sequence[Cell]) -> Verdict:

@@ -46,8 +46,14 @@ class System(Protocol):
     def record(self, takes: Sequence[Take], missing: set[str]) -> Iterator[Recording]: ...
 
 
-def _facts(samples: np.ndarray, rate: int, flags: Sequence[str] = (), **more: Any) -> dict[str, Any]:
-    return {"seconds": len(samples) / rate, "flags": [*flags, *["silent"] * is_silent(samples)], **more}
+def _facts(
+    samples: np.ndarray, rate: int, flags: Sequence[str] = (), **more: Any
+) -> dict[str, Any]:
+    return {
+        "seconds": len(samples) / rate,
+        "flags": [*flags, *["silent"] * is_silent(samples)],
+        **more,
+    }
 
 
 class Model:
@@ -56,13 +62,17 @@ class Model:
     ) -> None:
         self._tts, self._sentences, self._batch_size = tts, sentences, batch_size
         # Numeric options arrive with each take, a preset's included.
-        self._options = {k: v for k, v in options.items() if k not in (*SCALARS, "preset") and v is not None}
+        self._options = {
+            k: v for k, v in options.items() if k not in (*SCALARS, "preset") and v is not None
+        }
         self._voices: dict[str, Voice] = {}
         if cloned := next((sentence for sentence in sentences if sentence.ref_audio), None):
             try:
                 tts.settings(ref_audio=cloned.ref_audio)
             except InputError as error:
-                raise InputError(f"{cloned.origin}: {error}; --no-refs leaves the clips out") from None
+                raise InputError(
+                    f"{cloned.origin}: {error}; --no-refs leaves the clips out"
+                ) from None
 
     def description(self) -> dict[str, Any]:
         tts, options = self._tts, self._options
@@ -82,7 +92,9 @@ class Model:
         for sentence in self._sentences:
             if sentence.ref_audio:
                 try:
-                    self._voices[sentence.id] = self._tts.voice(sentence.ref_audio, sentence.ref_text)
+                    self._voices[sentence.id] = self._tts.voice(
+                        sentence.ref_audio, sentence.ref_text
+                    )
                 except InputError as error:
                     raise InputError(f"{sentence.origin}: {error}") from None
 
@@ -95,7 +107,9 @@ class Model:
             if missing.isdisjoint(take.path for take in group):
                 continue
             requests = map(self._request, group)
-            for index, outcome in self._tts.speak_as_completed(requests, batch_size=self._batch_size):
+            for index, outcome in self._tts.speak_as_completed(
+                requests, batch_size=self._batch_size
+            ):
                 if group[index].path in missing:
                     yield group[index], *self._stored(outcome)
 
@@ -109,7 +123,9 @@ class Model:
         rate = self._tts.sample_rate
         if isinstance(outcome, AudexError):
             nothing = np.zeros(0, np.float32)
-            return encode_audio(nothing, rate), _facts(nothing, rate, ["failed"], error=str(outcome))
+            return encode_audio(nothing, rate), _facts(
+                nothing, rate, ["failed"], error=str(outcome)
+            )
         flags = ["cut_off"] * outcome.stop_reason.is_cut_off
         facts = _facts(outcome.audio, rate, flags, stop_reason=outcome.stop_reason)
         return encode_audio(outcome.audio, rate), facts | {"timing": asdict(outcome.timing)}
@@ -156,4 +172,8 @@ class AudioFolder:
             if take.path in missing:
                 samples, rate = read_audio(file := self._files[take.sentence.id])
                 is_wav = file.suffix.lower() == ".wav"
-                yield take, read_bytes(file) if is_wav else encode_audio(samples, rate), _facts(samples, rate)
+                yield (
+                    take,
+                    read_bytes(file) if is_wav else encode_audio(samples, rate),
+                    _facts(samples, rate),
+                )

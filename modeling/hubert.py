@@ -36,7 +36,9 @@ class ClipNorm(nn.Module):
     """Normalises each channel over the whole clip."""
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B T C"], n_valid: Int[Array, " B"]) -> Float[Array, "B T C"]:
+    def __call__(
+        self, x: Float[Array, "B T C"], n_valid: Int[Array, " B"]
+    ) -> Float[Array, "B T C"]:
         def mean(values: Float[Array, "B T C"]) -> Float[Array, "B 1 C"]:
             return zero_padding(values, n_valid).sum(axis=1, keepdims=True) / n_valid[:, None, None]
 
@@ -50,11 +52,15 @@ class HubertLayer(nn.Module):
     config: HubertConfig
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B T D"], visible: Bool[Array, "B 1 T"]) -> Float[Array, "B T D"]:
+    def __call__(
+        self, x: Float[Array, "B T D"], visible: Bool[Array, "B 1 T"]
+    ) -> Float[Array, "B T D"]:
         heads = self.config.heads
         attention = AttentionConfig(heads, heads, x.shape[-1] // heads, biased=get_args(Projection))
         mlp = MLPConfig(self.config.mlp_width, "gelu", gated=False, bias=True)
-        x = LayerNorm(name="mixer_norm")(x + OpenAttention(attention, name="attention")(x, None, visible))
+        x = LayerNorm(name="mixer_norm")(
+            x + OpenAttention(attention, name="attention")(x, None, visible)
+        )
         return LayerNorm(name="feed_forward_norm")(x + MLP(mlp, name="mlp")(x))
 
 
@@ -71,8 +77,12 @@ class Hubert(nn.Module):
             x = Conv(config.channels, taps, stride, padding=0, bias=False, name=f"conv_{index}")(x)
             n_valid = (n_valid - taps) // stride + 1
             x = gelu(ClipNorm(name="clip_norm")(x, n_valid) if index == 0 else x)
-        x = Dense(config.width, (None, None), bias=True, name="projection")(LayerNorm(name="conv_norm")(x))
-        positions = Conv(config.width, config.position_taps, groups=config.position_groups, name="positions")
+        x = Dense(config.width, (None, None), bias=True, name="projection")(
+            LayerNorm(name="conv_norm")(x)
+        )
+        positions = Conv(
+            config.width, config.position_taps, groups=config.position_groups, name="positions"
+        )
         x += gelu(positions(zero_padding(x, n_valid))[:, : x.shape[1]])
 
         states = [LayerNorm(name="norm")(x)]

@@ -82,7 +82,11 @@ class DecoderLayer(nn.Module):
         self.feed_forward_norm, self.mlp = LayerNorm(), MLP(self.config.mlp)
 
     def __call__(
-        self, x: Float[Array, "B T D"], heard: KVCache, cache: KVCache | None, places: Int[Array, "B T"]
+        self,
+        x: Float[Array, "B T D"],
+        heard: KVCache,
+        cache: KVCache | None,
+        places: Int[Array, "B T"],
     ) -> tuple[Float[Array, "B T D"], KVCache]:
         y, cache = self.attention(self.mixer_norm(x), cache, places, places)
         x += y
@@ -118,7 +122,9 @@ class Decoder(nn.Module):
             after.append(cache)
         return self.embedding.logits(self.norm(x[:, -1])), after
 
-    def __call__(self, ids: Int[Array, "B T"], encoded: Float[Array, "B S D"]) -> Float[Array, "B V"]:
+    def __call__(
+        self, ids: Int[Array, "B T"], encoded: Float[Array, "B S D"]
+    ) -> Float[Array, "B V"]:
         return self.step(ids, self.remember(encoded))[0]
 
 

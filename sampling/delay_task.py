@@ -44,7 +44,9 @@ class DelayTask:
     def delayed(self, frames: Int[np.ndarray, "T K"]) -> Int[np.ndarray, "T+K-1 K"]:
         lag = self.model.codebooks - 1
         marks = (self.begin, self.end)
-        return np.stack([np.pad(c, (k, lag - k), constant_values=marks) for k, c in enumerate(frames.T)], 1)
+        return np.stack(
+            [np.pad(c, (k, lag - k), constant_values=marks) for k, c in enumerate(frames.T)], 1
+        )
 
     def undelayed(self, rows: Int[np.ndarray, "L K"]) -> Int[np.ndarray, "L-K+1 K"]:
         """The frames that are complete. A mark that strays into one becomes code 0."""
@@ -53,7 +55,9 @@ class DelayTask:
         return np.where(frames < self.begin, frames, 0)
 
     def init_carry(self, slots: int, capacity: int, plan: Plan) -> DelayCarry:
-        return DelayCarry(empty_history(slots, self.model.codebooks, plan), jnp.zeros(slots, jnp.int32))
+        return DelayCarry(
+            empty_history(slots, self.model.codebooks, plan), jnp.zeros(slots, jnp.int32)
+        )
 
     def embed(self, params: Params, rows: Int[Array, "B lanes T K"]) -> Float[Array, "B lanes T D"]:
         return self.model.apply({"params": params}, rows, method="embed")

@@ -12,7 +12,9 @@ History = Int[Array, " W"]  # oldest first, and negative where there is no token
 RANKING_BLOCK = 16
 
 
-def guide(logits: Float[Array, "lanes ..."], scale: Float[Array, ""] | float) -> Float[Array, "..."]:
+def guide(
+    logits: Float[Array, "lanes ..."], scale: Float[Array, ""] | float
+) -> Float[Array, "..."]:
     """Classifier-free guidance, written so that a scale of 1 leaves the first lane exactly."""
     return logits[0] if len(logits) == 1 else logits[0] + (scale - 1) * (logits[0] - logits[1])
 
@@ -25,7 +27,9 @@ def penalise(logits: Logits, history: History, settings: Settings) -> Logits:
     """Each distinct token of the window is penalised once, however often it occurs."""
     seen = jnp.where(latest(history, settings.repetition_window), history, len(logits))
     values, penalty = logits.at[seen].get(mode="clip"), settings.repetition_penalty
-    return logits.at[seen].set(jnp.where(values > 0, values / penalty, values * penalty), mode="drop")
+    return logits.at[seen].set(
+        jnp.where(values > 0, values / penalty, values * penalty), mode="drop"
+    )
 
 
 def restrict(logits: Logits, settings: Settings) -> Logits:
@@ -56,7 +60,7 @@ def relative_odds(logits: Float[Array, " N"], settings: Settings) -> Float[Array
 def candidates(
     logits: Logits, settings: Settings, plan: Plan
 ) -> tuple[Float[Array, " N"], Int[Array, " N"]]:
-    """The odds of the tokens that pass top-k, top-p and min-p (zero for the rest), and their ids."""
+    """The candidates' odds, zero for those that fail top-k, top-p or min-p, and their ids."""
     if not plan.ranked:
         odds = relative_odds(logits, settings)
         return jnp.where(odds >= settings.min_p, odds, 0), jnp.arange(len(logits))

@@ -160,11 +160,15 @@ def decode_step(
 
     rows = jax.tree.map(lambda a: a[:, :, None], cursor.pending)
     memory, hidden = read(task, params, memory, rows, running.astype(jnp.int32))
-    keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(cursor.seed, impl="threefry2x32"), step)
+    keys = jax.vmap(jax.random.fold_in)(
+        jax.random.wrap_key_data(cursor.seed, impl="threefry2x32"), step
+    )
     settings = hooked(plan.hooks.settings, cursor.settings, step)
     carry, row, stop = task.draw(params, memory.carry, hidden[:, :, 0], settings, keys, step, plan)
 
-    stop = jnp.where((stop == Stop.RUNNING) & (step + 1 >= cursor.limit), Stop.LIMIT, stop) * running
+    stop = (
+        jnp.where((stop == Stop.RUNNING) & (step + 1 >= cursor.limit), Stop.LIMIT, stop) * running
+    )
     cursor = cursor.replace(
         pending=jax.tree.map(lambda a: jnp.repeat(a[:, None], plan.lanes, axis=1), row),
         step=step + running,

@@ -52,7 +52,9 @@ class TokenTask:
 
     def barred(self, settings: Settings, step: Int[Array, " B"]) -> Bool[Array, "B V"]:
         stops = self.audio_end + self.eos * self.min_steps_bars_eos
-        return (step < settings.min_steps)[:, None] & is_among(jnp.arange(self.lm.vocab_size), stops)
+        return (step < settings.min_steps)[:, None] & is_among(
+            jnp.arange(self.lm.vocab_size), stops
+        )
 
     def draw(
         self,

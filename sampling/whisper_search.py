@@ -42,7 +42,9 @@ def greedy_search(
 
     def advance(loop: Loop) -> Loop:
         at, ids, caches, running = loop
-        logits, caches = decoder.apply(variables, ids[:, at, None], heard, caches, at, method="step")
+        logits, caches = decoder.apply(
+            variables, ids[:, at, None], heard, caches, at, method="step"
+        )
         barred = never | (never_first & (at + 1 == prompt_length))
         best = jnp.where(barred, -jnp.inf, logits).argmax(axis=-1)
         token = jnp.where(running & (at + 1 >= prompt_length), best, ids[:, at + 1])
@@ -50,4 +52,6 @@ def greedy_search(
 
     ids = jnp.full((batch, config.positions), rules.eos).at[:, :prompt_length].set(prompt)
     empty = KVCache.empty(config.attention, batch, config.positions, jnp.float32)
-    return jax.lax.while_loop(goes_on, advance, (jnp.int32(0), ids, [empty] * config.depth, wanted))[1]
+    return jax.lax.while_loop(
+        goes_on, advance, (jnp.int32(0), ids, [empty] * config.depth, wanted)
+    )[1]

@@ -41,7 +41,9 @@ def read_audio(audio: Audio, max_seconds: float = np.inf) -> tuple[Samples, int]
     elif isinstance(audio, tuple | list) and len(audio) == 2:
         samples, rate = _read_array(*audio)
     else:
-        raise InputError(f"audio should be a path or (array, sample_rate), not {type(audio).__name__}")
+        raise InputError(
+            f"audio should be a path or (array, sample_rate), not {type(audio).__name__}"
+        )
     if rate not in RATES:
         raise InputError(f"{name} has a sample rate of {rate}, outside {RATES[0]} to {RATES[-1]}")
     check_length(len(samples), rate)
@@ -52,19 +54,15 @@ def read_audio(audio: Audio, max_seconds: float = np.inf) -> tuple[Samples, int]
 
 def read_clip(audio: Audio, rate: int, max_seconds: float, resample: Resampler) -> Samples:
     """A clip that must hold some sound, at `rate`."""
-    samples = at_rate(audio, rate, max_seconds, resample)
-    if not len(samples):
-        raise InputError(f"{describe(audio)} is empty")
-    if is_silent(samples):
-        raise InputError(f"{describe(audio)} is silent")
-    return samples
-
-
-def at_rate(
-    audio: Audio, rate: int, max_seconds: float = np.inf, resample: Resampler = soxr.resample
-) -> Samples:
     samples, own_rate = read_audio(audio, max_seconds)
-    return samples if own_rate == rate or not len(samples) else resample(samples, own_rate, rate)
+    if is_silent(samples):
+        raise InputError(f"{describe(audio)} is {'silent' if len(samples) else 'empty'}")
+    return samples if own_rate == rate else resample(samples, own_rate, rate)
+
+
+def at_rate(audio: Audio, rate: int, max_seconds: float = np.inf) -> Samples:
+    samples, own_rate = read_audio(audio, max_seconds)
+    return samples if own_rate == rate else soxr.resample(samples, own_rate, rate)
 
 
 def is_silent(samples: Samples) -> bool:
@@ -102,7 +100,9 @@ def _read_array(values: Any, rate: Any) -> tuple[np.ndarray, int]:
     if samples.ndim < 2 or not samples.size:
         return samples.reshape(-1, 1), int(rate)
     if samples.ndim > 2 or min(samples.shape) > MAX_CHANNELS:
-        raise InputError(f"audio should be samples by channels, either way round, not {samples.shape}")
+        raise InputError(
+            f"audio should be samples by channels, either way round, not {samples.shape}"
+        )
     return (samples if len(samples) > samples.shape[1] else samples.T), int(rate)
 
 

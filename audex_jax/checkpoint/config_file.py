@@ -53,7 +53,9 @@ class ConfigFile:
     def flag(self, key: str, default: bool = False) -> bool:
         return self.get(key, bool, default)
 
-    def size(self, key: str, default: int | None = None, *, low: int = 1, high: int = MAX_SIZE) -> int:
+    def size(
+        self, key: str, default: int | None = None, *, low: int = 1, high: int = MAX_SIZE
+    ) -> int:
         value = self.get(key, int, default)
         if not low <= value <= high:
             self.refuse(f"{key} should be from {low} to {high}, not {value}")

@@ -82,7 +82,9 @@ class Network:
             value = _assemble(tensors, self.names[path]).reshape(parameter.value.shape)
             is_matrix = not self.is_precise and path.endswith(MATRIX)
             is_bfloat16 = dtype == "bfloat16" or (dtype == "auto" and value.dtype == jnp.bfloat16)
-            value = value.astype(jnp.bfloat16 if is_matrix and is_bfloat16 else np.float32, copy=False)
+            value = value.astype(
+                jnp.bfloat16 if is_matrix and is_bfloat16 else np.float32, copy=False
+            )
             axes = () if self.is_precise else parameter.names
             sharding = mesh and sharding_for(mesh, axes, value.shape, self.units)
             params[path] = jax.device_put(value, sharding).block_until_ready()
@@ -112,7 +114,9 @@ class Network:
                 continue
             shape = shapes[source.tensors]
             stored = tensors.setdefault(source.tensors, np.zeros(shape, value.dtype))
-            stored[slice(None) if source.rows is None else source.rows] = value.reshape(-1, *shape[1:])
+            stored[slice(None) if source.rows is None else source.rows] = value.reshape(
+                -1, *shape[1:]
+            )
             if source.lengths:
                 tensors[source.lengths[0]] = _lengths(stored, source.lengths[1])
         return tensors

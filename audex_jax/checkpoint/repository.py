@@ -129,4 +129,6 @@ def _hub_error(what: str, error: BaseException) -> CheckpointError:
             "or accept the model's licence and run `hf auth login`"
         )
     reason = str(error).partition("\n")[0] or type(error).__name__
-    return CheckpointError(f"cannot download {what}: no network, or the hub is unreachable ({reason})")
+    return CheckpointError(
+        f"cannot download {what}: no network, or the hub is unreachable ({reason})"
+    )

@@ -35,7 +35,13 @@ class SafeTensors:
     opened only when one of its tensors is wanted.
     """
 
-    def __init__(self, repository: Repository, folder: str = "", siblings: Iterable[str] = (), indexed: bool = True) -> None:
+    def __init__(
+        self,
+        repository: Repository,
+        folder: str = "",
+        siblings: Iterable[str] = (),
+        indexed: bool = True,
+    ) -> None:
         self._repository, self._folders = repository, (folder, *siblings)
         self._handles: dict[str, Any] = {}
         self.origin = f"{repository.name}/{folder}".rstrip("/")
@@ -59,7 +65,9 @@ class SafeTensors:
                 f"{self.origin}: tensor {name} is missing from {self._shards[name]}"
             ) from None
         if stored.get_dtype() not in FLOATS:
-            raise CheckpointError(f"{self.origin}: tensor {name} is {stored.get_dtype()}, not a float")
+            raise CheckpointError(
+                f"{self.origin}: tensor {name} is {stored.get_dtype()}, not a float"
+            )
         return tuple(stored.get_shape())
 
     def read(self, name: str) -> np.ndarray:
@@ -74,6 +82,10 @@ class SafeTensors:
             except (SafetensorError, OSError) as error:
                 with path.open("rb") as file:
                     is_pointer = file.read(23) == b"version https://git-lfs"
-                fault = "a Git LFS pointer; run `git lfs pull`" if is_pointer else "truncated or damaged"
+                fault = (
+                    "a Git LFS pointer; run `git lfs pull`"
+                    if is_pointer
+                    else "truncated or damaged"
+                )
                 raise CheckpointError(f"{path} is {fault} ({error})") from None
         return self._handles[shard]

@@ -81,12 +81,16 @@ class _Unpickler(pickle.Unpickler):
             case "collections", "OrderedDict":
                 return type("OrderedDict", (dict,), {})
             case "torch._utils", "_rebuild_tensor_v2":
-                return lambda storage, offset, shape, strides, *_: _Tensor(storage, offset, shape, strides)
+                return lambda storage, offset, shape, strides, *_: _Tensor(
+                    storage, offset, shape, strides
+                )
             case "torch._utils", "_rebuild_parameter":
                 return lambda tensor, *_: tensor
             case "torch", _ if name in STORAGE_TYPES:
                 return name
-        raise ValueError(f"it asks for {module}.{name}, and only tensors and plain containers are read")
+        raise ValueError(
+            f"it asks for {module}.{name}, and only tensors and plain containers are read"
+        )
 
     def persistent_load(self, key: Any) -> _Storage:
         _, kind, name, _, _ = key
@@ -101,7 +105,10 @@ class TorchFile:
         self.origin, self._path = str(path), path
         try:
             with zipfile.ZipFile(path) as archive:
-                if sum(member.file_size for member in archive.infolist()) > 4 * path.stat().st_size + 2**20:
+                if (
+                    sum(member.file_size for member in archive.infolist())
+                    > 4 * path.stat().st_size + 2**20
+                ):
                     raise ValueError("it unpacks to far more than its size")
                 member = next(name for name in archive.namelist() if name.endswith("data.pkl"))
                 self.content = dict(_Unpickler(archive, member).load())
@@ -110,7 +117,9 @@ class TorchFile:
             for tensor in self._tensors.values():
                 tensor.check()
         except zipfile.BadZipFile:
-            raise CheckpointError(f"{path} is truncated, or is not a file of torch 1.6 or later") from None
+            raise CheckpointError(
+                f"{path} is truncated, or is not a file of torch 1.6 or later"
+            ) from None
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise CheckpointError(f"cannot read {path}: {error or type(error).__name__}") from None
 
@@ -131,7 +140,9 @@ class TorchFile:
             strides = [step * values.itemsize for step in tensor.strides]
             # This constructor checks the view against the bytes that were really read.
             raw = values.view(np.uint8)
-            view = np.ndarray(tensor.shape, values.dtype, raw, tensor.offset * values.itemsize, strides)
+            view = np.ndarray(
+                tensor.shape, values.dtype, raw, tensor.offset * values.itemsize, strides
+            )
         except Exception as error:
             raise CheckpointError(f"{self.origin}: tensor {name} is damaged ({error})") from None
         return view.copy()

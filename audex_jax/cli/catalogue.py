@@ -14,7 +14,9 @@ from modeling.config import BackboneConfig
 def models() -> None:
     """List the models that have an alias."""
     for alias, release in RELEASES.items():
-        click.echo(f"{alias:<14}{release.hub_id or 'bundled':<36}{release.description} ({release.licence})")
+        click.echo(
+            f"{alias:<14}{release.hub_id or 'bundled':<36}{release.description} ({release.licence})"
+        )
 
 
 @click.command()
@@ -25,14 +27,22 @@ def inspect(model: str, revision: str | None, codec: str | None) -> None:
     """Show MODEL's sizes and defaults. The language model's weights are not downloaded."""
     repository = find_model(model, revision)
     family = open_family(repository, codec)
-    config, defaults = family.config, family.defaults({})
+    config, audio, defaults = family.config, family.config.codec, family.defaults({})
     lm, decoder = family.network("lm"), family.network("codec")
     if repository.revision is None:  # in a folder the headers are free to read
         lm.checked_tensors()
         decoder.checked_tensors()
     lm_size, codec_size = (sum(map(math.prod, n.stored_shapes().values())) for n in (lm, decoder))
     in_bfloat16, in_float32 = ((width * lm_size + 4 * codec_size) / 1e6 for width in (2, 4))
-    shown = ("cfg_scale", "temperature", "top_k", "top_p", "repetition_penalty", "max_steps", "seed")
+    shown = (
+        "cfg_scale",
+        "temperature",
+        "top_k",
+        "top_p",
+        "repetition_penalty",
+        "max_steps",
+        "seed",
+    )
     facts = {
         "model": f"{repository.name} {repository.revision or ''}".strip(),
         "family": family.name,
@@ -40,8 +50,9 @@ def inspect(model: str, revision: str | None, codec: str | None) -> None:
         "vocabulary": f"{config.lm.vocab_size:,}",
         "parameters": f"{lm_size:,} in the language model, {codec_size:,} in the codec's decoder",
         "weights": f"about {in_bfloat16:,.0f} MB in bfloat16, {in_float32:,.0f} MB in float32",
-        "audio": f"{config.codec.sample_rate} Hz, {config.codec.codebooks} x {config.codec.codebook_size} codes a frame",
-        "context": f"{config.max_context:,} tokens; long text in pieces of {config.piece_chars} characters",
+        "audio": f"{audio.sample_rate} Hz, from {audio.codebooks} x {audio.codebook_size} codes",
+        "context": f"{config.max_context:,} tokens",
+        "long text": f"in pieces of about {config.piece_chars} characters",
         "defaults": ", ".join(f"{name} {defaults[name]}" for name in shown if name in defaults),
         "voices": ", ".join(name for name in defaults if name not in SCALARS) or "its own only",
     }
@@ -50,7 +61,9 @@ def inspect(model: str, revision: str | None, codec: str | None) -> None:
 
 
 def _describe(backbone: BackboneConfig) -> str:
-    parts = (part for layer in backbone.layers for part in (layer.mixer, layer.feed_forward) if part)
+    parts = (
+        part for layer in backbone.layers for part in (layer.mixer, layer.feed_forward) if part
+    )
     kinds = Counter(type(part).__name__.removesuffix("Config") for part in parts)
     listed = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
     return f"{len(backbone.layers)} layers of width {backbone.width}: {listed}"

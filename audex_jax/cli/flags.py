@@ -46,7 +46,9 @@ class ListOf(click.ParamType):
         self._item = click.types.convert_type(kind)
         self.name = f"{self._item.name},..."
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[Any]:
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> list[Any]:
         return [self._item.convert(item.strip(), param, ctx) for item in value.split(",")]
 
 
@@ -54,7 +56,9 @@ def _mesh(context: click.Context, flag: click.Parameter, text: str | None) -> di
     if text is None:
         return None
     try:
-        return {axis.strip(): int(size) for axis, size in (part.split("=") for part in text.split(","))}
+        return {
+            axis.strip(): int(size) for axis, size in (part.split("=") for part in text.split(","))
+        }
     except ValueError:
         raise click.BadParameter("write it like data=2,model=4") from None
 
@@ -69,14 +73,24 @@ def stacked(*decorators: Decorator) -> Decorator:
 
 
 model_flags = stacked(
-    click.option("--model", "-m", default=DEFAULT_MODEL, show_default=True, help="An alias, a hub id or a folder."),
+    click.option(
+        "--model",
+        "-m",
+        default=DEFAULT_MODEL,
+        show_default=True,
+        help="An alias, a hub id or a folder.",
+    ),
     click.option("--revision", help="A hub branch, tag or commit."),
     click.option("--codec", help="A codec that is published separately: a hub id or a folder."),
     click.option("--dtype", type=click.Choice(DTYPES), default="auto", help="auto is as stored."),
     click.option("--mesh", callback=_mesh, metavar="data=N,model=N", help="Shard over devices."),
     click.option("--max-context", type=int, help="Most tokens of prompt and output together."),
     click.option("--deploy-config", metavar="YAML", help="Take defaults from a vllm-omni file."),
-    click.option("--aligner", default=DEFAULT_WHISPER, help="The Whisper that times a clip's words for OuteTTS."),
+    click.option(
+        "--aligner",
+        default=DEFAULT_WHISPER,
+        help="The Whisper that times a clip's words for OuteTTS.",
+    ),
 )
 voice_flags = stacked(
     click.option("--speaker", metavar="FILE", help="A voice file, as from `audex-jax voice`."),

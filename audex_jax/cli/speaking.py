@@ -30,7 +30,9 @@ def _save(speech: Speech, output: str) -> None:
 @click.command()
 @click.argument("text", required=False)
 @click.option("--text-file", metavar="FILE", help="Read the text from a file; - is standard input.")
-@click.option("--output", "-o", default="speech.wav", show_default=True, help="WAV, FLAC, OGG or MP3.")
+@click.option(
+    "--output", "-o", default="speech.wav", show_default=True, help="WAV, FLAC, OGG or MP3."
+)
 @model_flags
 @voice_flags
 @sampling_flags()
@@ -49,7 +51,9 @@ def speak(text: str | None, text_file: str | None, output: str, **flags: Any) ->
 
 @click.command()
 @click.argument("caption")
-@click.option("--output", "-o", default="sound.wav", show_default=True, help="WAV, FLAC, OGG or MP3.")
+@click.option(
+    "--output", "-o", default="sound.wav", show_default=True, help="WAV, FLAC, OGG or MP3."
+)
 @model_flags
 @sampling_flags()
 def sound(caption: str, output: str, **flags: Any) -> None:

@@ -39,7 +39,9 @@ def checked_frames(frames: Any, config: CodecConfig, what: str = "frames") -> Fr
     if array.ndim == 1 and config.codebooks == 1:
         array = array[:, None]
     if array.ndim != 2 or array.shape[1] != config.codebooks or not len(array):
-        raise InputError(f"{what} should have shape [T, {config.codebooks}], not {list(array.shape)}")
+        raise InputError(
+            f"{what} should have shape [T, {config.codebooks}], not {list(array.shape)}"
+        )
     if array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= config.codebook_size:
         raise InputError(f"{what} should be whole numbers from 0 to {config.codebook_size - 1}")
     return array.astype(np.int32)

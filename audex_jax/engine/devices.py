@@ -45,7 +45,9 @@ def make_mesh(mesh: MeshLike) -> Mesh | None:
         order = [mesh.axis_names.index(axis) for axis in MESH_AXES if axis in sizes]
         return Mesh(mesh.devices.transpose(order).reshape(shape), MESH_AXES)
     if (count := math.prod(shape)) > jax.device_count():
-        raise InputError(f"the mesh {sizes} needs {count} devices, and JAX has {jax.device_count()}")
+        raise InputError(
+            f"the mesh {sizes} needs {count} devices, and JAX has {jax.device_count()}"
+        )
     return Mesh(np.reshape(jax.devices()[:count], shape), MESH_AXES)
 
 

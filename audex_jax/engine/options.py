@@ -109,7 +109,9 @@ def completed(given: Options, defaults: Options, model: str, vocab_size: int) ->
     if refused := [name for name in given if name not in defaults]:
         raise InputError(f"{model} does not support {', '.join(refused)}")
     options = defaults | given
-    low, high, special = (options[f"allowed_{n}"] for n in ("token_min", "token_max", "special_token"))
+    low, high, special = (
+        options[f"allowed_{n}"] for n in ("token_min", "token_max", "special_token")
+    )
     if low >= 0 and high >= 0:
         if max(high, special) >= vocab_size:
             name = "allowed_token_max" if high >= vocab_size else "allowed_special_token"

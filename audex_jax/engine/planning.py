@@ -53,7 +53,9 @@ def plan_for(task: Task, options: Options, hooks: Hooks | None = None) -> Plan:
         ranked = vocab_size * may_be_on("top_p", settings.top_p < 1 or "top_k" in varied)
     penalises = may_be_on("repetition_penalty", settings.repetition_penalty != 1)
     redraws = may_be_on("repetition_aware_sampling", settings.repetition_aware_sampling)
-    window = int(max(penalises * settings.repetition_window, redraws * settings.repetition_aware_window))
+    window = int(
+        max(penalises * settings.repetition_window, redraws * settings.repetition_aware_window)
+    )
     lanes = 2 if may_be_on("cfg_scale", settings.cfg_scale > 1) else 1
     plan = Plan(
         lanes=lanes,
@@ -79,9 +81,11 @@ def hooks_digest(task: Task, hooks: Hooks, lanes: int) -> str:
     for name, make in values.items():
         if hook := getattr(hooks, name):
             value = jax.eval_shape(make)
-            lowered = jax.jit(lambda value, step: hook(value, step)).lower(value, np.int32(0))  # noqa: B023
+            lowered = jax.jit(lambda value, step: hook(value, step)).lower(value, np.int32(0))
             if _layout(lowered.out_info) != _layout(value):
-                raise InputError(f"the {name} hook must return the structure and shapes it is given")
+                raise InputError(
+                    f"the {name} hook must return the structure and shapes it is given"
+                )
             digest.update(f"{name} {lowered.as_text()}".encode())
     return digest.hexdigest()[:16]
 
@@ -97,7 +101,9 @@ def _settings_varied_by(hooks: Hooks, settings: Settings) -> set[str]:
     def probe(before: Settings, step: jax.Array) -> None:
         after = hooks.settings(before, step) if hooks.settings else before
         if not isinstance(after, Settings):
-            raise InputError("the settings hook must return settings, as from settings.replace(...)")
+            raise InputError(
+                "the settings hook must return settings, as from settings.replace(...)"
+            )
         names = (field.name for field in fields(Settings))
         varied.update(name for name in names if getattr(after, name) is not getattr(before, name))
 

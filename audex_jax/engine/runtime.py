@@ -110,5 +110,7 @@ class Runtime:
             memory = step.with_capacity(program, earlier, 1, capacity)
         for first, last, size in chunks(start, end):
             rows = jax.tree.map(lambda a: padded(a, size, axis=1)[None], prompt.span(first, last))  # noqa: B023
-            memory = step.prefill(program, self.params, memory, rows, np.array([last - first], np.int32))
+            memory = step.prefill(
+                program, self.params, memory, rows, np.array([last - first], np.int32)
+            )
         return memory

@@ -48,7 +48,9 @@ class Batch:
         with timed("prefill", job.timing):
             memory = self._runtime.read_prompt(self.program, job.prompt, job.head_start)
             self._make_room(first_capacity(job))
-            self._state = step.seat(self._storage, self._state, (memory, job.cursor), np.int32(slot))
+            self._state = step.seat(
+                self._storage, self._state, (memory, job.cursor), np.int32(slot)
+            )
             jax.block_until_ready(self._state[1].step)
         self.jobs[slot] = job
 
@@ -60,7 +62,9 @@ class Batch:
             self._make_room(longest)
             steps = min(steps, BLOCK_STEPS, self.capacity - longest + 1)
             params = self._runtime.params
-            self._state, block = step.decode_block(self.program, params, self._state, np.int32(steps))
+            self._state, block = step.decode_block(
+                self.program, params, self._state, np.int32(steps)
+            )
             block = jax.device_get(block)
         for slot, job in enumerate(self.jobs):
             if job:

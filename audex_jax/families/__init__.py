@@ -34,7 +34,9 @@ RELEASES = {
     ),
     "outetts-0.6b": Release("OuteAI/OuteTTS-1.0-0.6B", "Qwen3, clones voices", "Apache-2.0"),
     "outetts-1b": Release("OuteAI/Llama-OuteTTS-1.0-1B", "Llama, clones voices", "CC-BY-NC-SA-4.0"),
-    "higgs-4b": Release("bosonai/higgs-tts-3-4b", "Qwen3, clones voices, control tags", "Boson, non-commercial"),
+    "higgs-4b": Release(
+        "bosonai/higgs-tts-3-4b", "Qwen3, clones voices, control tags", "Boson, non-commercial"
+    ),
 }
 
 

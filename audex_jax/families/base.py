@@ -116,9 +116,7 @@ class Family(ABC, Generic[Config]):
     def encode(self, samples: Samples, loaded: Loaded) -> Frames:
         self.lacks("a speech encoder, so it cannot turn audio into frames")
 
-    def voice_from_clip(
-        self, samples: Samples, text: str, words: Any, loaded: Loaded
-    ) -> Voice:
+    def voice_from_clip(self, samples: Samples, text: str, words: Any, loaded: Loaded) -> Voice:
         return Voice(self.name, self.encode(samples, loaded), text)
 
     def for_sounds(self) -> "Family[Any]":

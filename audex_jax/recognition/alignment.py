@@ -21,16 +21,22 @@ def cross_attention(
 ) -> Float[Array, "heads T S"]:
     """The weights of the (layer, head) pairs given, or else of the decoder's upper half."""
     config = decoder.config
-    upper_half = [(n, h) for n in range(config.depth // 2, config.depth) for h in range(config.heads)]
+    upper_half = [
+        (n, h) for n in range(config.depth // 2, config.depth) for h in range(config.heads)
+    ]
     _, recorded = decoder.apply({"params": params}, ids[None], encoded, mutable="intermediates")
     layers = recorded["intermediates"]
-    return jnp.stack([layers[f"layer_{n}"]["cross"]["attention"][0][0, h] for n, h in heads or upper_half])
+    return jnp.stack(
+        [layers[f"layer_{n}"]["cross"]["attention"][0][0, h] for n, h in heads or upper_half]
+    )
 
 
 def token_starts(attention: Float[np.ndarray, "heads T S"]) -> Int[np.ndarray, " T"]:
     """Each token's first position on the monotonic path that gathers the most attention."""
     attention = attention / attention.sum(axis=-1, keepdims=True).clip(1e-20)
-    standard = (attention - attention.mean(axis=1, keepdims=True)) / (attention.std(axis=1, keepdims=True) + 1e-12)
+    standard = (attention - attention.mean(axis=1, keepdims=True)) / (
+        attention.std(axis=1, keepdims=True) + 1e-12
+    )
     edged = np.pad(standard, ((0, 0), (0, 0), (SMOOTHING // 2,) * 2), mode="edge")
     smooth = np.median(np.lib.stride_tricks.sliding_window_view(edged, SMOOTHING, axis=-1), axis=-1)
     gathered = np.pad(np.cumsum(smooth.mean(axis=0), axis=1), ((0, 0), (1, 0)))

@@ -55,7 +55,11 @@ class Whisper:
     """Made by `audex_jax.load_whisper`. The weights are fetched when they are first needed."""
 
     def __init__(self, repository: Repository) -> None:
-        self.name, self.revision, self._repository = repository.name, repository.revision, repository
+        self.name, self.revision, self._repository = (
+            repository.name,
+            repository.revision,
+            repository,
+        )
         file = repository.config()
         file.choice("model_type", ("whisper",))
         self._encoder = Encoder(read_encoder(file))
@@ -180,4 +184,7 @@ class Whisper:
             self._decoder, rules, self._params[1], padded(np.stack(encoded), size), prompts, wanted
         )
         # Every id from the end token on is a control token or a timestamp.
-        return [self._tokenizer.decode(row[row < eos].tolist()).strip() for row in np.asarray(ids)[wanted]]
+        return [
+            self._tokenizer.decode(row[row < eos].tolist()).strip()
+            for row in np.asarray(ids)[wanted]
+        ]

@@ -161,7 +161,11 @@ def _headless_records(rows: list[Row], file: Path, delimiter: str) -> Iterator[R
     for (line, cells), width in zip(rows, widths, strict=True):
         # A seed-tts-eval list may mix layouts. In a table that means a stray or missing delimiter.
         if width not in LAYOUTS or (width == 1 if delimiter == "|" else width != widths[0]):
-            raise InputError(f"{file}, line {line}: cannot tell what {width} field(s) mean; {advice}")
+            raise InputError(
+                f"{file}, line {line}: cannot tell what {width} field(s) mean; {advice}"
+            )
         if delimiter in ",;" and width > 1 and not re.fullmatch(r"\S*[\d_-]\S*|\w", cells[0]):
-            raise InputError(f"{file}, line {line}: is {cells[0]!r:.40} an id or text? Please {advice}")
+            raise InputError(
+                f"{file}, line {line}: is {cells[0]!r:.40} an id or text? Please {advice}"
+            )
         yield line, dict(zip(LAYOUTS[width], cells, strict=False))

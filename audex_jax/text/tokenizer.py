@@ -44,7 +44,9 @@ class PromptTokenizer:
         """The ids of the tokens `pattern.format(0)` and onwards, which must be consecutive."""
         ids = range(first := self.id(pattern.format(0)), first + count)
         if any(self.id(pattern.format(n)) != expected for n, expected in enumerate(ids)):
-            raise CheckpointError(f"{self._path}: the ids of {pattern.format('N')} are not in order")
+            raise CheckpointError(
+                f"{self._path}: the ids of {pattern.format('N')} are not in order"
+            )
         return ids
 
     def check_fits(self, vocab_size: int) -> None:
@@ -58,7 +60,8 @@ class PromptTokenizer:
         items = [item for part in parts for item in self._around_controls(part)]
         ids: list[int] = []
         for is_text, run in groupby(items, key=lambda item: isinstance(item, str)):
-            ids += self._encode_text("".join(map(str, run))) if is_text else map(int, run)
+            members = list(run)
+            ids += self._encode_text("".join(map(str, members))) if is_text else map(int, members)
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:

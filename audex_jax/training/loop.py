@@ -60,14 +60,17 @@ def fit(
     with _checkpoints(folder) as checkpoints:
         done = checkpoints.latest_step() or 0
         if done:
-            params, state = checkpoints.restore(done, args=ocp.args.StandardRestore((params, state)))
+            params, state = checkpoints.restore(
+                done, args=ocp.args.StandardRestore((params, state))
+            )
         while done < steps:
             params, state, metrics = step(params, state, batch_at(done))
             done += 1
             figures = {name: float(value) for name, value in metrics.items()}
             if not math.isfinite(figures["loss"]):
                 raise TrainingError(
-                    f"the loss is {figures['loss']} at step {done}; {folder} keeps the last good step"
+                    f"the loss is {figures['loss']} at step {done}; "
+                    f"{folder} keeps the last good checkpoint"
                 )
             report(done, figures)
             if done % save_every == 0 or done == steps:

@@ -28,7 +28,11 @@ def figures(cell: Cell) -> dict[str, Any]:
 
 
 def write_all(
-    folder: Path, record: dict[str, Any], cells: Sequence[Cell], verdict: Verdict, chosen: SentenceSet
+    folder: Path,
+    record: dict[str, Any],
+    cells: Sequence[Cell],
+    verdict: Verdict,
+    chosen: SentenceSet,
 ) -> None:
     write_whole(folder / "cells.csv", spreadsheets.cells_csv(cells))
     write_whole(folder / "utterances.csv", spreadsheets.utterances_csv(cells))
@@ -44,7 +48,9 @@ def write_all(
 def _seed_tts_list(chosen: SentenceSet) -> str:
     """The list that seed-tts-eval's scorer takes, with the ids that the WAVs are named by."""
     lines = []
-    for stem, row in zip(file_stems([s.id for s in chosen.sentences]), chosen.sentences, strict=True):
+    for stem, row in zip(
+        file_stems([s.id for s in chosen.sentences]), chosen.sentences, strict=True
+    ):
         reference = [row.ref_text or "", str(row.ref_audio.resolve())] if row.ref_audio else []
         fields = (re.sub(r"[|\r\n]+", " ", field) for field in (stem, *reference, row.text))
         lines.append("|".join(fields) + "\n")

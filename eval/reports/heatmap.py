@@ -28,7 +28,10 @@ class Layout:
 def lay_out(cells: Sequence[Cell]) -> Layout:
     names = varying([cell.settings for cell in cells])
     placed = {
-        (label_of(cell.settings, names[1:]) if names[1:] else "", label_of(cell.settings, names[:1])): cell
+        (
+            label_of(cell.settings, names[1:]) if names[1:] else "",
+            label_of(cell.settings, names[:1]),
+        ): cell
         for cell in cells
     }
     # A broken setting would flatten all the rest on a linear scale.
@@ -45,7 +48,10 @@ def draw(cells: Sequence[Cell]) -> "Figure":
     size = (2 + 1.4 * len(layout.columns), 0.9 + 0.75 * len(layout.rows))
     figure = Figure(figsize=size, layout="constrained")
     axes = figure.subplots()
-    shades = [[layout.shades.get((row, column), np.nan) for column in layout.columns] for row in layout.rows]
+    shades = [
+        [layout.shades.get((row, column), np.nan) for column in layout.columns]
+        for row in layout.rows
+    ]
     axes.imshow(shades, cmap="OrRd", vmin=0, vmax=1.15, aspect="auto")
     for (row, column), cell in layout.cells.items():
         text = cell.cer.percent().replace(" ", "\n", 1)

@@ -24,7 +24,9 @@ def summary_html(record: dict[str, Any], cells: Sequence[Cell], verdict: Verdict
     return _TEMPLATES.get_template("summary.html").render(_summary(record, cells, verdict))
 
 
-def report_html(record: dict[str, Any], cells: Sequence[Cell], verdict: Verdict, folder: Path) -> str:
+def report_html(
+    record: dict[str, Any], cells: Sequence[Cell], verdict: Verdict, folder: Path
+) -> str:
     return _TEMPLATES.get_template("report.html").render(
         _summary(record, cells, verdict),
         layout=heatmap.lay_out(cells),
@@ -57,12 +59,16 @@ def _worst(record: dict[str, Any], cells: Sequence[Cell], folder: Path) -> list[
     firsts = {take["id"]: take for take in reversed(takes)}
     distinct = {(take["id"], take["transcript"]): take for take in reversed(takes)}
     takes = [take for take in takes if distinct[take["id"], take["transcript"]] is take]
-    kept = sorted(takes, key=lambda take: (not take["metrics"]["cer"], firsts[take["id"]] is not take))
+    kept = sorted(
+        takes, key=lambda take: (not take["metrics"]["cer"], firsts[take["id"]] is not take)
+    )
     protocol, language = protocol_named(record["protocol"]), record["set"]["language"]
     return [
         {
             **take,
-            "changes": list(_changes(*(protocol.words(take[k], language) for k in ("text", "transcript")))),
+            "changes": list(
+                _changes(*(protocol.words(take[k], language) for k in ("text", "transcript")))
+            ),
             "wav": base64.b64encode(encode_audio(*read_audio(folder / take["audio"]))).decode(),
         }
         for take in sorted(kept[:WORST_SHOWN], key=lambda take: -take["metrics"]["cer"])

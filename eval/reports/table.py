@@ -31,22 +31,33 @@ def columns(cells: Sequence[Cell]) -> dict[str, list[str]]:
     if cells[0].similarity is not None:
         table["similarity"] = [f"{cell.similarity:.3f}" for cell in cells]
     if any(cell.flags for cell in cells):
-        table["flags"] = [", ".join(f"{n} {flag}" for flag, n in cell.flags.items()) for cell in cells]
+        table["flags"] = [
+            ", ".join(f"{n} {flag}" for flag, n in cell.flags.items()) for cell in cells
+        ]
     return table
 
 
 def footnote(record: dict[str, Any]) -> str:
-    note = f"Brackets are 95% bootstrap intervals. Protocol {record['protocol']}, {record['averaging']}."
+    note = "Brackets are 95% bootstrap intervals."
+    note += f" Protocol {record['protocol']}, {record['averaging']}."
     if record["rtf"] is not None:
-        note += f" RTF {record['rtf']:.3f}, apart from {record['compile_seconds']:.1f} s of compiling."
+        note += (
+            f" RTF {record['rtf']:.3f}, apart from {record['compile_seconds']:.1f} s of compiling."
+        )
     return note
 
 
 def as_text(record: dict[str, Any], cells: Sequence[Cell], verdict: Verdict) -> str:
     lines = [heading(record), "", tabulate(columns(cells), "keys", disable_numparse=True), ""]
     lines += [footnote(record), *[str(verdict)] * (len(cells) > 1)]
-    errors = [utterance["error"] for cell in cells for utterance in cell.utterances if utterance["error"]]
+    errors = [
+        utterance["error"] for cell in cells for utterance in cell.utterances if utterance["error"]
+    ]
     if errors:
-        lines.append(f"{len(errors)} utterances failed, and stay in the score. The first: {errors[0]}")
-    lines += [f"gate {gate['name']}: {gate['status']} - {gate['reason']}" for gate in record["gates"]]
+        lines.append(
+            f"{len(errors)} utterances failed, and stay in the score. The first: {errors[0]}"
+        )
+    lines += [
+        f"gate {gate['name']}: {gate['status']} - {gate['reason']}" for gate in record["gates"]
+    ]
     return "\n".join(lines)

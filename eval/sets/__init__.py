@@ -48,7 +48,9 @@ def select(
         name, rows = Path(source).name, read_manifest(source, references=references)
     else:
         name = "sentences"
-        rows = [Sentence(f"{n:03d}", check_text(t), origin=f"text {n}") for n, t in enumerate(source, 1)]
+        rows = [
+            Sentence(f"{n:03d}", check_text(t), origin=f"text {n}") for n, t in enumerate(source, 1)
+        ]
     if not rows:
         raise InputError("there are no sentences")
     if distinct:

@@ -78,7 +78,7 @@ class CausalDecoder(nn.Module):
         frames: Int[Array, "B T 1"],
         n_valid: Int[Array, " B"],
         final: Bool[Array, " B"],
-    ) -> tuple[CausalDecoderState, Float[Array, "B (T+lookahead)*hop"], Int[Array, " B"]]:
+    ) -> tuple[CausalDecoderState, Float[Array, "B samples"], Int[Array, " B"]]:
         lookahead = self.config.lookahead
         queue = append(state.waiting, state.n_waiting, self._embed(frames))
         n_queued = state.n_waiting + n_valid

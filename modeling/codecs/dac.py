@@ -72,7 +72,9 @@ class Snake(nn.Module):
 
 class ResidualUnits(nn.Module):
     @nn.compact
-    def __call__(self, x: Float[Array, "B T C"], n_valid: Int[Array, " B"]) -> Float[Array, "B T C"]:
+    def __call__(
+        self, x: Float[Array, "B T C"], n_valid: Int[Array, " B"]
+    ) -> Float[Array, "B T C"]:
         for index, dilation in enumerate(DILATIONS):
             y = zero_padding(Snake(name=f"snake_{index}")(x), n_valid)
             y = Conv(x.shape[-1], TAPS, dilation=dilation, name=f"conv_{index}")(y)
@@ -141,7 +143,9 @@ class DacDecoder(nn.Module):
         x = Conv(config.channels, TAPS, name="conv_in")(zero_padding(x, n_valid))
         for index, stride in enumerate(config.strides):
             x = zero_padding(Snake(name=f"snake_{index}")(x), n_valid)
-            x = Upsample(x.shape[-1] // 2, stride, math.ceil(stride / 2), name=f"resample_{index}")(x)
+            x = Upsample(x.shape[-1] // 2, stride, math.ceil(stride / 2), name=f"resample_{index}")(
+                x
+            )
             n_valid = jnp.maximum(n_valid * stride - config.original * (stride % 2), 0)
             x = ResidualUnits(name=f"units_{index}")(x, n_valid)
         x = zero_padding(Snake(name="snake_out")(x), n_valid)
@@ -159,7 +163,7 @@ class DacDecoder(nn.Module):
         frames: Int[Array, "B T K"],
         n_valid: Int[Array, " B"],
         final: Bool[Array, " B"],
-    ) -> tuple[WindowState, Float[Array, "B (T+lookahead)*hop"], Int[Array, " B"]]:
+    ) -> tuple[WindowState, Float[Array, "B samples"], Int[Array, " B"]]:
         reach, hop = self.config.lookahead, self.config.hop
         window, n_frames = append(state.frames, state.n_kept, frames), state.n_kept + n_valid
         samples, n_samples = self(window, n_frames)
@@ -191,12 +195,16 @@ class DacEncoder(nn.Module):
     def __call__(
         self, audio: Float[Array, "B samples"], n_valid: Int[Array, " B"]
     ) -> tuple[Float[Array, "B T D"], Int[Array, " B"]]:
-        x = Conv(self.config.channels, TAPS, name="conv_in")(zero_padding(audio[..., None], n_valid))
+        x = Conv(self.config.channels, TAPS, name="conv_in")(
+            zero_padding(audio[..., None], n_valid)
+        )
         for index, stride in enumerate(self.config.strides):
             x = ResidualUnits(name=f"units_{index}")(x, n_valid)
             x = zero_padding(Snake(name=f"snake_{index}")(x), n_valid)
             padding = math.ceil(stride / 2)
-            x = Conv(2 * x.shape[-1], 2 * stride, stride, padding=padding, name=f"resample_{index}")(x)
+            x = Conv(
+                2 * x.shape[-1], 2 * stride, stride, padding=padding, name=f"resample_{index}"
+            )(x)
             n_valid = (n_valid + stride % 2) // stride
         x = zero_padding(Snake(name="snake_out")(x), n_valid)
         return Conv(self.config.latent_width, 3, name="conv_out")(x), n_valid
@@ -209,6 +217,8 @@ class DacQuantizingEncoder(nn.Module):
     quantizer_config: QuantizerConfig
 
     @nn.compact
-    def __call__(self, audio: Float[Array, "B samples"], n_valid: Int[Array, " B"]) -> Int[Array, "B T K"]:
+    def __call__(
+        self, audio: Float[Array, "B samples"], n_valid: Int[Array, " B"]
+    ) -> Int[Array, "B T K"]:
         latent, _ = DacEncoder(self.encoder_config, name="encoder")(audio, n_valid)
         return ResidualQuantizer(self.quantizer_config, name="quantizer").encode(latent)

@@ -26,7 +26,9 @@ class SemanticEncoderConfig:
 
 class SemanticConvs(nn.Module):
     @nn.compact
-    def __call__(self, x: Float[Array, "B T D"], n_valid: Int[Array, " B"]) -> Float[Array, "B T D"]:
+    def __call__(
+        self, x: Float[Array, "B T D"], n_valid: Int[Array, " B"]
+    ) -> Float[Array, "B T D"]:
         def conv(name: str, y: Array, taps: int = 3, bias: bool = False) -> Array:
             return Conv(y.shape[-1], taps, bias=bias, name=name)(zero_padding(y, n_valid))
 

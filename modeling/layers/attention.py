@@ -43,9 +43,14 @@ class KVCache(struct.PyTreeNode):
 
 
 def attend(
-    queries: Float[Array, "B T H D"], memory: KVCache, visible: Bool[Array, "B #T S"] | None = None
+    queries: Float[Array, "B T H D"],
+    memory: KVCache,
+    visible: Bool[Array, "B queries S"] | None = None,
 ) -> tuple[Float[Array, "B T H*D"], Float[Array, "B H T S"]]:
-    """Scaled dot-product attention: the mixed values, and the weights that mixed them."""
+    """Scaled dot-product attention: the mixed values, and the weights that mixed them.
+
+    `visible` has a row for each query, or one for all.
+    """
     batch, length, heads, head_dim = queries.shape
     kv_heads, dtype = memory.keys.shape[1], memory.keys.dtype
 
@@ -90,7 +95,9 @@ class Attention(nn.Module):
         config = self.config
 
         def project(name: str, heads: int, axis: str) -> Float[Array, "B T heads head_dim"]:
-            dense = Dense(heads * config.head_dim, (axis, "embed"), name in config.biased, name=name)
+            dense = Dense(
+                heads * config.head_dim, (axis, "embed"), name in config.biased, name=name
+            )
             return dense(x).reshape(*x.shape[:2], heads, config.head_dim)
 
         queries = project("query", config.heads, "heads")

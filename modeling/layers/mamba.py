@@ -68,7 +68,9 @@ def chunked_scan(
     after = np.tril(until, -1)
     since_start = jnp.exp(contract("bcugr,tu->bctgr", log_decay, until))
     # Each span is summed by itself: a difference of running sums loses digits when decay is strong.
-    spans = contract("bcgrtu,us->bcgrts", jnp.moveaxis(log_decay, 2, -1)[..., None, :] * until, after)
+    spans = contract(
+        "bcgrtu,us->bcgrts", jnp.moveaxis(log_decay, 2, -1)[..., None, :] * until, after
+    )
     until_end = jnp.exp(contract("bcugr,us->bcsgr", log_decay, after))
 
     affinity = contract("bctgn,bcsgn->bcgts", read, write) * until
@@ -85,7 +87,9 @@ def chunked_scan(
 
 
 def _log_uniform(low: float, high: float) -> Initializer:
-    return lambda key, shape: jax.random.uniform(key, shape, minval=np.log(low), maxval=np.log(high))
+    return lambda key, shape: jax.random.uniform(
+        key, shape, minval=np.log(low), maxval=np.log(high)
+    )
 
 
 class Mamba(nn.Module):

@@ -74,7 +74,9 @@ class Decoder:
             {"params": self.tables(params)}, batch.codes, batch.positions, mutable="intermediates"
         )
         scored = np.s_[:, UNSCORED_FRAMES * HOP : -UNSCORED_FRAMES * HOP]
-        made, wanted = (x[scored][:, 1:] - 0.9 * x[scored][:, :-1] for x in (samples, batch.samples))
+        made, wanted = (
+            x[scored][:, 1:] - 0.9 * x[scored][:, :-1] for x in (samples, batch.samples)
+        )
         waveform = jnp.abs(made - wanted).mean() / jnp.abs(wanted).mean()
         spectral = sum(_spectral_error(made, wanted, *sizes) for sizes in SPECTRA) / len(SPECTRA)
 
@@ -97,7 +99,9 @@ def _spectral_error(
         frames = jnp.concatenate([halves[:, :-1], halves[:, 1:]], axis=-1)
         real, imaginary = jnp.split(frames @ basis.astype(np.float32), 2, axis=-1)
         power = real**2 + imaginary**2
-        return jnp.sqrt((power @ mel_filters(window, mels, SAMPLE_RATE).T * 100 if mels else power) + 1e-7)
+        return jnp.sqrt(
+            (power @ mel_filters(window, mels, SAMPLE_RATE).T * 100 if mels else power) + 1e-7
+        )
 
     got, want = magnitude(made), magnitude(wanted)
     root_error = jnp.abs(jnp.sqrt(got) - jnp.sqrt(want)).mean() / jnp.sqrt(want).mean()

@@ -33,14 +33,18 @@ def export(out: Path, tokenizer: Tokenizer, thinker_params: Params, decoder_para
     write_whole(thinker_folder / "tokenizer.json", tokenizer.to_str())
     named = {"bos_token": "<s>", "eos_token": "<|im_end|>", "unk_token": template.UNKNOWN}
     write_json(
-        thinker_folder / "tokenizer_config.json", named | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        thinker_folder / "tokenizer_config.json",
+        named | {"tokenizer_class": "PreTrainedTokenizerFast"},
     )
 
     family = Audex.open(Repository(out, out.name), None)
     tensors = _rounded(family.network("lm").stored_tensors(thinker_params))
     write_whole(thinker_folder / SINGLE_FILE, save(tensors, {"format": "pt"}))
     size = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
-    write_json(thinker_folder / INDEX, {"metadata": size, "weight_map": dict.fromkeys(tensors, SINGLE_FILE)})
+    write_json(
+        thinker_folder / INDEX,
+        {"metadata": size, "weight_map": dict.fromkeys(tensors, SINGLE_FILE)},
+    )
 
     tensors = family.network("codec").stored_tensors(decoder_params)
     # Upstream's class expects this tensor, though only its own training uses it.
@@ -51,6 +55,8 @@ def export(out: Path, tokenizer: Tokenizer, thinker_params: Params, decoder_para
 
 def _rounded(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {
-        name: np.ascontiguousarray(tensor if name.endswith(PRECISE) else tensor.astype(jnp.bfloat16))
+        name: np.ascontiguousarray(
+            tensor if name.endswith(PRECISE) else tensor.astype(jnp.bfloat16)
+        )
         for name, tensor in tensors.items()
     }

@@ -69,7 +69,9 @@ def split(word: str, tokens: dict[str, Phones]) -> list[str]:
     return pieces
 
 
-def said_rightly(pieces: list[str], tokens: dict[str, Phones], truth: Phones) -> list[Phones] | None:
+def said_rightly(
+    pieces: list[str], tokens: dict[str, Phones], truth: Phones
+) -> list[Phones] | None:
     """Each piece's phones, if together they say `truth`. A regular ending may take any form."""
     said = [tokens[piece] for piece in pieces]
     stem = sum(said[:-1], ())
@@ -183,7 +185,9 @@ def build_lexicon() -> Lexicon:
 
 def build_tokenizer(lexicon: Lexicon) -> Tokenizer:
     vocab = {token: index for index, token in enumerate(lexicon.tokens)}
-    tokenizer = Tokenizer(models.WordPiece(vocab, unk_token=template.UNKNOWN, max_input_chars_per_word=1000))
+    tokenizer = Tokenizer(
+        models.WordPiece(vocab, unk_token=template.UNKNOWN, max_input_chars_per_word=1000)
+    )
     tokenizer.normalizer = build_normalizer()
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     added = [*MARKERS, *map(template.SPEECH_CODE.format, range(CODES))]

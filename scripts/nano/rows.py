@@ -77,7 +77,9 @@ class Rows:
 
         def placed(values: np.ndarray, at: int = start) -> np.ndarray:
             padding = [(at, length - at - len(values))] + [(0, 0)] * (values.ndim - 1)
-            return np.pad(values, padding).astype(np.int32 if values.dtype.kind == "i" else np.float32)
+            return np.pad(values, padding).astype(
+                np.int32 if values.dtype.kind == "i" else np.float32
+            )
 
         return Batch(
             ids=placed(ids, at=0),

@@ -64,7 +64,9 @@ class Teacher:
         segment = flite.relation_head(flite.utt_relation(utterance, b"Segment"))
         while segment:
             name, stress, next_phone, next_syllable = (
-                flite.ffeature_string(segment, b"R:SylStructure." + path if path else b"name").decode()
+                flite.ffeature_string(
+                    segment, b"R:SylStructure." + path if path else b"name"
+                ).decode()
                 for path in (b"", b"parent.stress", b"n.name", b"parent.n.daughter.name")
             )
             symbols.append(symbol(name, stress != "0"))

@@ -117,7 +117,9 @@ class Thinker:
         for weights, second_aim in zip(maps, (1, 2), strict=True):
             aims = batch.aims[..., (0, second_aim, 0)].swapaxes(1, 2)
             on_target = jnp.take_along_axis(weights[:, :3], aims[..., None], axis=-1)[..., 0]
-            astray += jnp.sum(-jnp.log(on_target + 1e-6).mean(1) * has_text) / has_text.sum().clip(1)
+            astray += jnp.sum(-jnp.log(on_target + 1e-6).mean(1) * has_text) / has_text.sum().clip(
+                1
+            )
 
         symbols = jnp.stack([logits.argmax(-1), batch.target]) % codes.SYMBOL_SLOTS
         wrong = jnp.sum((symbols[0] != symbols[1]) & has_text & (batch.target != END))

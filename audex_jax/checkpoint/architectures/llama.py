@@ -48,7 +48,9 @@ def read_attention(file: ConfigFile, default_head_dim: int | None = None) -> Att
     heads = file.size("num_attention_heads")
     kv_heads = file.size("num_key_value_heads", heads)
     file.require_divides(kv_heads, heads, "num_attention_heads and num_key_value_heads")
-    head_dim = file.size("head_dim", default_head_dim or file.size("hidden_size") // heads, high=4096)
+    head_dim = file.size(
+        "head_dim", default_head_dim or file.size("hidden_size") // heads, high=4096
+    )
     biased = get_args(Projection) if file.flag("attention_bias") else ()
     return AttentionConfig(heads, kv_heads, head_dim, biased=biased)
 
@@ -59,7 +61,9 @@ def read_activation(file: ConfigFile, key: str, default: Activation) -> Activati
 
 def read_rotary(file: ConfigFile, head_dim: int) -> RotaryConfig:
     # transformers 5 gathers in `rope_parameters` what older files spread over three places.
-    fields = file.fields | file.section("rope_parameters").fields | file.section("rope_scaling").fields
+    fields = (
+        file.fields | file.section("rope_parameters").fields | file.section("rope_scaling").fields
+    )
     rope = ConfigFile(fields, file.origin)
     theta = rope.positive("rope_theta", 10_000.0)
     width = int(head_dim * min(rope.positive("partial_rotary_factor", 1.0), 1))
@@ -69,7 +73,9 @@ def read_rotary(file: ConfigFile, head_dim: int) -> RotaryConfig:
     kind = rope.choice("rope_type", kinds, rope.get("type", str, "default"))
     if kind != "default":
         factor = rope.positive("factor")
-        context = rope.size("original_max_position_embeddings", file.size("max_position_embeddings"))
+        context = rope.size(
+            "original_max_position_embeddings", file.size("max_position_embeddings")
+        )
         if kind == "linear":
             frequencies = frequencies / factor
         elif kind == "llama3":
@@ -108,7 +114,9 @@ def backbone_names(config: BackboneConfig, prefix: str) -> NameTable:
     table = norms(prefix, norm="norm")
     for index in range(len(config.layers)):
         at = f"{prefix}layers.{index}."
-        layer = norms(at, mixer_norm="input_layernorm", feed_forward_norm="post_attention_layernorm")
+        layer = norms(
+            at, mixer_norm="input_layernorm", feed_forward_norm="post_attention_layernorm"
+        )
         layer |= attention_names(f"{at}self_attn.") | under("mlp", mlp_names(f"{at}mlp."))
         table |= under(f"layer_{index}", layer)
     return under("backbone", table)

@@ -41,7 +41,9 @@ def read_backbone(file: ConfigFile) -> BackboneConfig:
     if not 0 < len(pattern) <= llama.MAX_LAYERS:
         file.refuse(f"{len(pattern)} layers are listed")
     layers = tuple(readers[letter]() for letter in pattern)
-    return BackboneConfig(file.size("hidden_size"), layers, file.positive("layer_norm_epsilon", 1e-5))
+    return BackboneConfig(
+        file.size("hidden_size"), layers, file.positive("layer_norm_epsilon", 1e-5)
+    )
 
 
 def _read_attention(file: ConfigFile) -> AttentionConfig:
@@ -125,7 +127,9 @@ def _mamba_names(config: MambaConfig, prefix: str) -> NameTable:
     return linears(prefix, out="out_proj") | {
         "in/weight": Source(f"{prefix}in_proj.weight", rows=in_rows),
         "in/bias": Source(f"{prefix}in_proj.bias", rows=in_rows),
-        "conv": Source(f"{prefix}conv1d.weight", (len(conv_rows), 1, config.conv_kernel), conv_rows),
+        "conv": Source(
+            f"{prefix}conv1d.weight", (len(conv_rows), 1, config.conv_kernel), conv_rows
+        ),
         "conv_bias": Source(f"{prefix}conv1d.bias", rows=conv_rows),
         "step_bias": Source(f"{prefix}dt_bias"),
         "log_rate": Source(f"{prefix}A_log"),

@@ -51,7 +51,9 @@ class Audex(Family[ModelConfig]):
         is_listed = repository.has(f"{THINKER_ONLY}/{INDEX}")
         folder = FULL if repository.has(f"{FULL}/config.json") and not is_listed else THINKER_ONLY
         architecture = read_architecture(repository.config(f"{folder}/config.json"))
-        decoder = speech_decoder.read_config(repository.config(f"{speech_decoder.FOLDER}/config.json"))
+        decoder = speech_decoder.read_config(
+            repository.config(f"{speech_decoder.FOLDER}/config.json")
+        )
         tokenizer = PromptTokenizer(repository.file(f"{folder}/tokenizer.json"))
         tokenizer.check_fits(architecture.config.vocab_size)
         piece_chars = read_piece_chars(repository, PIECE_CHARS)
@@ -117,7 +119,9 @@ class Audex(Family[ModelConfig]):
         before, after = self.tokenizer.encode(opening), self.tokenizer.encode(closing)
         words = len(ids) - len(before) - len(after)
         if words < 1:
-            raise InputError(f"the tokenizer of {self.repository.name} keeps nothing of {text!r:.60}")
+            raise InputError(
+                f"the tokenizer of {self.repository.name} keeps nothing of {text!r:.60}"
+            )
         null = before + [self.tokenizer.id(template.UNKNOWN)] * words + after
         rows = np.array([ids, null][:lanes], np.int32)
         return Prompt(rows, rows[0], shared=len(before))

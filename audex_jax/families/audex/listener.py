@@ -35,7 +35,8 @@ TENSORS = ("audio_encoder.*", "audio_projector.*")
 MAX_SECONDS = 900
 # A reply may wrap the words, as in `Language: English. The spoken content of the audio is '...'`.
 WRAPPED = re.compile(
-    r"""(?:transcription|content of the (?:input )?audio)(?: is)?:?\s*['"“‘](.*?)(?:['"”’]\.?)?\s*\Z""",
+    r"(?:transcription|content of the (?:input )?audio)(?: is)?:?\s*"
+    r"""['"“‘](.*?)(?:['"”’]\.?)?\s*\Z""",
     re.IGNORECASE | re.DOTALL,
 )
 
@@ -79,7 +80,9 @@ def network(repository: Repository, folder: str, width: int) -> Network:
     encoder = whisper.read_encoder(file.section("audio_config"))
     activation = read_activation(file, "audio_projector_activation", "relu2")
     projector = MLPConfig(file.size("audio_projector_intermediate_size"), activation, gated=False)
-    config = ListenerConfig(encoder, projector, width, file.positive("audio_projector_norm_eps", 1e-5))
+    config = ListenerConfig(
+        encoder, projector, width, file.positive("audio_projector_norm_eps", 1e-5)
+    )
     names = {
         **under("encoder", whisper.stack_names(encoder.stack, "audio_encoder.")),
         **norms("audio_projector.", norm="norm"),
@@ -94,7 +97,9 @@ def network(repository: Repository, folder: str, width: int) -> Network:
     )
 
 
-def prompt(tokenizer: PromptTokenizer, audio: Audio, question: str | None, loaded: Loaded) -> Prompt:
+def prompt(
+    tokenizer: PromptTokenizer, audio: Audio, question: str | None, loaded: Loaded
+) -> Prompt:
     samples = at_rate(audio, SAMPLE_RATE, MAX_SECONDS)
     if not len(samples):
         raise InputError(f"{describe(audio)} is empty")
@@ -102,7 +107,9 @@ def prompt(tokenizer: PromptTokenizer, audio: Audio, question: str | None, loade
     module, params = loaded("listener")
     size = module.config.encoder.clip_samples
     clips = (padded(samples[at : at + size], size)[None] for at in range(0, len(samples), size))
-    heard = np.concatenate([jax.device_get(apply_module(module, params, clip))[0] for clip in clips])
+    heard = np.concatenate(
+        [jax.device_get(apply_module(module, params, clip))[0] for clip in clips]
+    )
 
     before = tokenizer.encode(f"<|im_start|>user\n{template.HEARD_START}")
     asked = Plain((question or template.TRANSCRIBE).strip())

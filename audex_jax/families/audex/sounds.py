@@ -39,7 +39,9 @@ def read_config(file: ConfigFile) -> DacConfig:
     latent_width = acoustic.size("hidden_size")
     both_halves = latent_width + file.section("semantic_model_config").size("hidden_size", 768)
     return DacConfig(
-        QuantizerConfig(CODEBOOKS, file.size("codebook_size"), file.size("codebook_dim", both_halves)),
+        QuantizerConfig(
+            CODEBOOKS, file.size("codebook_size"), file.size("codebook_dim", both_halves)
+        ),
         sample_rate=file.size("sample_rate", 16_000),
         channels=acoustic.size("decoder_hidden_size"),
         strides=acoustic.sizes("upsampling_ratios"),

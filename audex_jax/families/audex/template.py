@@ -1,6 +1,8 @@
 """The literal strings of Audex's prompts."""
 
-SYSTEM = "system\nYou are a helpful and harmless assistant.\n\nYou are not allowed to use any tools."
+SYSTEM = (
+    "system\nYou are a helpful and harmless assistant.\n\nYou are not allowed to use any tools."
+)
 SPEAK = "user\n<|text to speech|> Generate speech for this transcription."
 SOUND = "user\n<|text to audio|> Generate audio for this caption."
 ASSISTANT = "assistant\n"

@@ -46,7 +46,9 @@ def config_for(codebooks: int, codebook_size: int) -> DacConfig:
 def decoder_network(config: CodecConfig, tensors: OpenTensors) -> Network:
     assert isinstance(config, DacConfig)
     names = dac.decoder_names(PREFIX, config.codebooks, len(STRIDES))
-    return Network(DacDecoder(config), (example(1, 1, config.codebooks), example(1)), names, tensors, OTHERS)
+    return Network(
+        DacDecoder(config), (example(1, 1, config.codebooks), example(1)), names, tensors, OTHERS
+    )
 
 
 def encoder_network(config: CodecConfig, tensors: OpenTensors) -> Network:
@@ -96,7 +98,9 @@ def _hubert_names(config: HubertConfig, prefix: str) -> NameTable:
         layer = {
             **norms(at, mixer_norm="layer_norm", feed_forward_norm="final_layer_norm"),
             **under("attention", attention_names(f"{at}attention.")),
-            **under("mlp", linears(f"{at}feed_forward.", up="intermediate_dense", down="output_dense")),
+            **under(
+                "mlp", linears(f"{at}feed_forward.", up="intermediate_dense", down="output_dense")
+            ),
         }
         table |= under(f"layer_{index}", layer)
     return table

@@ -52,18 +52,30 @@ class Higgs(Family[ModelConfig]):
             audio.refuse("only checkpoints with use_delay_pattern are supported")
         # Early checkpoints leave theta out, and theirs is not the usual default.
         text = ConfigFile({"model_type": "qwen3", "rope_theta": 1e6} | text.fields, text.origin)
-        lm = LMConfig(llama.read_backbone(text), text.size("vocab_size"), audio.flag("tie_word_embeddings", True))
-        decoder = codec.config_for(audio.size("num_codebooks", low=2, high=64), audio.size("vocab_size", low=3) - MARKS)
+        lm = LMConfig(
+            llama.read_backbone(text),
+            text.size("vocab_size"),
+            audio.flag("tie_word_embeddings", True),
+        )
+        decoder = codec.config_for(
+            audio.size("num_codebooks", low=2, high=64), audio.size("vocab_size", low=3) - MARKS
+        )
         tokenizer = PromptTokenizer(repository.file("tokenizer.json"))
         tokenizer.check_fits(lm.vocab_size)
-        return cls(repository, ModelConfig(lm, decoder, CONTEXT, read_piece_chars(repository, PIECE_CHARS)), tokenizer)
+        return cls(
+            repository,
+            ModelConfig(lm, decoder, CONTEXT, read_piece_chars(repository, PIECE_CHARS)),
+            tokenizer,
+        )
 
     def network(self, name: str) -> Network:
         lm = self.config.lm
 
         def tensors() -> SafeTensors:
             # The release's index leaves out the head, which is needed only if it is not tied.
-            return SafeTensors(self.repository, indexed=lm.tied_head or not self.repository.has(SINGLE_FILE))
+            return SafeTensors(
+                self.repository, indexed=lm.tied_head or not self.repository.has(SINGLE_FILE)
+            )
 
         if name == "codec":
             return codec.decoder_network(self.config.codec, tensors)
@@ -74,17 +86,28 @@ class Higgs(Family[ModelConfig]):
             "codes/weight": Source("tied.embedding.modality_embeddings.0.embedding.weight"),
             "head/weight": Source("tied.head.modality_heads.0.weight"),
         }
-        inputs, unused = (example(1, 1, self.config.codec.codebooks),), (f"{codec.PREFIX}*", "tied.head.*")
-        return Network(self.task.model, inputs, names, tensors, unused, False, whole_units(lm.backbone))
+        inputs, unused = (
+            (example(1, 1, self.config.codec.codebooks),),
+            (f"{codec.PREFIX}*", "tied.head.*"),
+        )
+        return Network(
+            self.task.model, inputs, names, tensors, unused, False, whole_units(lm.backbone)
+        )
 
     @cached_property
     def task(self) -> DelayTask:
         decoder = self.config.codec
-        return DelayTask(CodebookLM(self.config.lm, decoder.codebooks, decoder.codebook_size + MARKS))
+        return DelayTask(
+            CodebookLM(self.config.lm, decoder.codebooks, decoder.codebook_size + MARKS)
+        )
 
     def defaults(self, given: Options) -> Options:
         own = {"temperature": 0.8, "top_k": 30, "top_p": 0.8, "max_steps": 2048}
-        return SPEECH_DEFAULTS | own | dict.fromkeys(("speaker", "ref_audio", "ref_text", "ref_frames"))
+        return (
+            SPEECH_DEFAULTS
+            | own
+            | dict.fromkeys(("speaker", "ref_audio", "ref_text", "ref_frames"))
+        )
 
     def prompt(self, text: str, voice: Voice | None, lanes: int) -> Prompt:
         def text_rows(ids: list[int]) -> np.ndarray:
@@ -95,7 +118,10 @@ class Higgs(Family[ModelConfig]):
         opening = [text_rows(encode("<|tts|>"))]
         if voice:
             transcript = ("<|ref_text|>", *tags.with_tags(voice.text)) if voice.text else ()
-            opening += [text_rows(encode(*transcript, "<|ref_audio|>")), self.task.delayed(voice.frames)]
+            opening += [
+                text_rows(encode(*transcript, "<|ref_audio|>")),
+                self.task.delayed(voice.frames),
+            ]
         request = text_rows(encode("<|text|>", *tags.with_tags(text), "<|audio|>"))
         rows = np.concatenate([*opening, request]).astype(np.int32)
         ids = np.where(rows[:, -1] == NO_CODE, rows[:, 0], REFERENCE_ID)

@@ -52,7 +52,9 @@ def read_config(file: TorchFile) -> DacConfig:
 
 def decoder_network(config: CodecConfig, file: TorchFile) -> Network:
     assert isinstance(config, DacConfig)
-    names = _quantizer_names(config.quantizer) | _network_names("decoder.model.", len(config.strides), is_decoder=True)
+    names = _quantizer_names(config.quantizer) | _network_names(
+        "decoder.model.", len(config.strides), is_decoder=True
+    )
     inputs = (example(1, 1, CODEBOOKS), example(1))
     return Network(DacDecoder(config), inputs, names, lambda: file, ("encoder.*", "*.in_proj.*"))
 
@@ -61,8 +63,12 @@ def encoder_network(config: CodecConfig, file: TorchFile) -> Network:
     assert isinstance(config, DacConfig)
     strides = _strides(file, "encoder.block.{}.block.4.weight_v")
     channels = _shape(file, "encoder.block.0.weight_v")[0]
-    module = DacQuantizingEncoder(DacEncoderConfig(channels, strides, config.quantizer.width), config.quantizer)
-    names = _quantizer_names(config.quantizer) | under("encoder", _network_names("encoder.block.", len(strides), is_decoder=False))
+    module = DacQuantizingEncoder(
+        DacEncoderConfig(channels, strides, config.quantizer.width), config.quantizer
+    )
+    names = _quantizer_names(config.quantizer) | under(
+        "encoder", _network_names("encoder.block.", len(strides), is_decoder=False)
+    )
     inputs = (example(1, 4 * config.hop, dtype=jnp.float32), example(1))
     return Network(module, inputs, names, lambda: file, ("decoder.*",))
 
@@ -71,7 +77,9 @@ def encode(samples: Samples, module: DacQuantizingEncoder, params: Params) -> Fr
     hop = math.prod(module.encoder_config.strides)
     frames = math.ceil(len(samples) / hop)
     audio = padded(samples, hop * FRAME_BUCKET * math.ceil(frames / FRAME_BUCKET))[None]
-    return np.asarray(apply_module(module, params, audio, np.array([frames * hop], np.int32)))[0, :frames]
+    return np.asarray(apply_module(module, params, audio, np.array([frames * hop], np.int32)))[
+        0, :frames
+    ]
 
 
 def _shape(file: TorchFile, name: str, rank: int = 3) -> Shape:
@@ -116,15 +124,24 @@ def _network_names(prefix: str, blocks: int, *, is_decoder: bool) -> NameTable:
     """Parts are numbered in the order that they run: a decoder's block resamples first."""
 
     def in_order(at: str, first: int, **parts: Callable[[str, str], NameTable]) -> NameTable:
-        tables = (names(module, f"{at}{n}.") for n, (module, names) in enumerate(parts.items(), first))
+        tables = (
+            names(module, f"{at}{n}.") for n, (module, names) in enumerate(parts.items(), first)
+        )
         return {path: source for table in tables for path, source in table.items()}
 
-    table = in_order(prefix, 0, conv_in=_conv) | in_order(prefix, blocks + 1, snake_out=_snake, conv_out=_conv)
+    table = in_order(prefix, 0, conv_in=_conv) | in_order(
+        prefix, blocks + 1, snake_out=_snake, conv_out=_conv
+    )
     first_unit, resampling = (2, 0) if is_decoder else (0, len(DILATIONS))
     for block in range(blocks):
         at = f"{prefix}{block + 1}.block."
         table |= in_order(at, resampling, **{f"snake_{block}": _snake, f"resample_{block}": _conv})
         for n in range(len(DILATIONS)):
-            parts = {f"snake_{n}": _snake, f"conv_{n}": _conv, f"mix_snake_{n}": _snake, f"mix_{n}": _conv}
+            parts = {
+                f"snake_{n}": _snake,
+                f"conv_{n}": _conv,
+                f"mix_snake_{n}": _snake,
+                f"mix_{n}": _conv,
+            }
             table |= under(f"units_{block}", in_order(f"{at}{first_unit + n}.block.", 0, **parts))
     return table

@@ -1,10 +1,11 @@
 """OuteTTS's layout, prompt and defaults."""
 
 import logging
-import os
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, Self
 
 import numpy as np
@@ -49,11 +50,17 @@ class OuteTTS(Family[ModelConfig]):
     @classmethod
     def recognises(cls, repository: Repository) -> bool:
         # Nothing in the config says OuteTTS, so the tokenizer has to.
-        vocabulary = repository.file("tokenizer.json").read_bytes() if repository.has("tokenizer.json") else b""
+        vocabulary = (
+            repository.file("tokenizer.json").read_bytes()
+            if repository.has("tokenizer.json")
+            else b""
+        )
         if b"<|c1_0|>" in vocabulary and b"<|word_start|>" in vocabulary:
             return True
         if b"<|text_start|>" in vocabulary and b"<|audio_start|>" in vocabulary:
-            raise CheckpointError(f"{repository.name} looks like OuteTTS 0.1 to 0.3; only 1.0 is supported")
+            raise CheckpointError(
+                f"{repository.name} looks like OuteTTS 0.1 to 0.3; only 1.0 is supported"
+            )
         return False
 
     @classmethod
@@ -65,10 +72,15 @@ class OuteTTS(Family[ModelConfig]):
         decoder = codec.read_config(dac)
         # The vocabulary has one more code than the codebook has rows.
         codes = tuple(
-            tokenizer.id_range(f"<|c{n}_{{}}|>", decoder.codebook_size + tokenizer.has(f"<|c{n}_{decoder.codebook_size}|>"))
+            tokenizer.id_range(
+                f"<|c{n}_{{}}|>",
+                decoder.codebook_size + tokenizer.has(f"<|c{n}_{decoder.codebook_size}|>"),
+            )
             for n in (1, 2)
         )
-        config = ModelConfig(architecture.config, decoder, CONTEXT, read_piece_chars(repository, PIECE_CHARS))
+        config = ModelConfig(
+            architecture.config, decoder, CONTEXT, read_piece_chars(repository, PIECE_CHARS)
+        )
         return cls(repository, config, tokenizer, architecture, dac, codes)
 
     def network(self, name: str) -> Network:
@@ -76,7 +88,9 @@ class OuteTTS(Family[ModelConfig]):
             return codec.decoder_network(self.config.codec, self.dac)
         if name == "encoder":
             return codec.encoder_network(self.config.codec, self.dac)
-        return replace(self.architecture, config=self.config.lm).network(lambda: SafeTensors(self.repository))
+        return replace(self.architecture, config=self.config.lm).network(
+            lambda: SafeTensors(self.repository)
+        )
 
     @cached_property
     def task(self) -> Task:
@@ -101,7 +115,9 @@ class OuteTTS(Family[ModelConfig]):
             *(self._words(voice, join_after(said).strip()) if voice else ()),
         )
         # The speaker's codes come after the new text, so only its transcript can be shared.
-        shared = len(os.path.commonprefix([ids, self.tokenizer.encode(*opening)])) if said else 0
+        # Its last token is left out, as that one may merge with what follows.
+        alike = map(operator.eq, ids, self.tokenizer.encode(*opening)[:-1] if said else ())
+        shared = sum(takewhile(bool, alike))
         rows = np.array([ids], np.int32)
         return Prompt(rows, rows[0], shared)
 
@@ -131,7 +147,9 @@ class OuteTTS(Family[ModelConfig]):
             text, timed = profiles.aligned_times(self._whisper, samples, text)
         else:
             text, timed = profiles.given_times(words, text, seconds)
-        voice = profiles.make_profile(samples, text, timed, lambda window: self.encode(window, loaded))
+        voice = profiles.make_profile(
+            samples, text, timed, lambda window: self.encode(window, loaded)
+        )
         self.prompt("Any text.", voice, lanes=1)  # a profile that cannot be used is refused now
         return voice
 
@@ -147,9 +165,14 @@ class OuteTTS(Family[ModelConfig]):
         codes = iter(voice.frames.tolist())
         for index, word in enumerate(voice.words, 1):
             features = [f"<|t_{word.seconds:.2f}|>", f"<|energy_{word.energy}|>"]
-            features += [f"<|spectral_centroid_{word.spectral_centroid}|>", f"<|pitch_{word.pitch}|>"]
+            features += [
+                f"<|spectral_centroid_{word.spectral_centroid}|>",
+                f"<|pitch_{word.pitch}|>",
+            ]
             if missing := [token for token in features if not self.tokenizer.has(token)]:
-                raise InputError(f"the speaker's word {word.text!r:.40} needs {missing[0]}, which is out of range")
+                raise InputError(
+                    f"the speaker's word {word.text!r:.40} is out of range at {missing[0]}"
+                )
             pairs = ("<|c1_{}|><|c2_{}|>".format(*next(codes)) for _ in range(word.frames))
             yield "<|word_start|>"
             yield Plain(word.text + closing_mark * (index == len(voice.words)))

@@ -32,7 +32,9 @@ def given_times(words: Any, text: str, seconds: float) -> tuple[str, list[Timed]
     if isinstance(words, Mapping):
         text, words = text or str(words.get("text", "")), words.get("words")
     try:
-        triples = [[w[key] for key in Timed._fields] if isinstance(w, Mapping) else w for w in words]
+        triples = [
+            [w[key] for key in Timed._fields] if isinstance(w, Mapping) else w for w in words
+        ]
         timed = [Timed(word.strip(), float(start), float(end)) for word, start, end in triples]
     except (TypeError, ValueError, KeyError, AttributeError):
         raise InputError("each word needs a word, a start and an end in seconds") from None
@@ -41,7 +43,8 @@ def given_times(words: Any, text: str, seconds: float) -> tuple[str, list[Timed]
     for (word, start, end), earlier_end in zip(timed, [0.0, *(w.end for w in timed)], strict=False):
         if not (0 <= start <= end < seconds + 1 and end >= earlier_end):
             raise InputError(
-                f"{word!r:.40}, from {start} to {end} s, is out of order or outside the {seconds:.2f} s clip"
+                f"{word!r:.40}, from {start} to {end} s, is out of order "
+                f"or outside the {seconds:.2f} s clip"
             )
     return text or " ".join(w.word for w in timed), timed
 
@@ -62,9 +65,14 @@ def make_profile(
     samples: Samples, text: str, timed: Sequence[Timed], encode: Callable[[Samples], Frames]
 ) -> Voice:
     level = levelled(samples, SAMPLE_RATE)
-    frames = np.concatenate([encode(level[at : at + WINDOW_SAMPLES]) for at in range(0, len(level), WINDOW_SAMPLES)])
+    frames = np.concatenate(
+        [encode(level[at : at + WINDOW_SAMPLES]) for at in range(0, len(level), WINDOW_SAMPLES)]
+    )
     # A pause belongs to the word after it.
-    edges = [int(timed[0].start * FRAME_RATE) - EDGE_FRAMES, *(int(w.end * FRAME_RATE) for w in timed)]
+    edges = [
+        int(timed[0].start * FRAME_RATE) - EDGE_FRAMES,
+        *(int(w.end * FRAME_RATE) for w in timed),
+    ]
     edges[-1] += EDGE_FRAMES
     edges = np.clip(edges, 0, len(frames)).tolist()
     if edges[0] == edges[-1]:
@@ -73,7 +81,12 @@ def make_profile(
     def described(word: Timed, count: int) -> Word:
         sound = samples[int(word.start * SAMPLE_RATE) : int(word.end * SAMPLE_RATE)].astype(float)
         measures = (_energy, _centroid, _pitch) if len(sound) else ()
-        return Word(word.word, count, round(count / FRAME_RATE, 2), *(round(100 * m(sound)) for m in measures))
+        return Word(
+            word.word,
+            count,
+            round(count / FRAME_RATE, 2),
+            *(round(100 * m(sound)) for m in measures),
+        )
 
     words = map(described, timed, np.diff(edges).tolist())
     return Voice("outetts", frames[edges[0] : edges[-1]], text, tuple(words))
@@ -89,7 +102,7 @@ def _centroid(sound: np.ndarray) -> float:
 
 
 def _pitch(sound: np.ndarray) -> float:
-    """The mean pitch by autocorrelation, from 0 at 75 Hz to 1 at 600. Unvoiced frames count as 0."""
+    """Mean pitch by autocorrelation, from 0 at 75 Hz to 1 at 600. Unvoiced frames count as 0."""
     sound = np.pad(sound, (0, (PITCH_WINDOW - len(sound) % PITCH_HOP) % PITCH_HOP))
     if len(sound) < PITCH_WINDOW:
         return 0.0

@@ -1,0 +1,162 @@
+"""Measure the figures of `docs/performance.md`. Run it on an idle machine.
+
+python -m scripts.bench_engine [speak] [command] [grid] [voice] [stream]
+"""
+
+import argparse
+import itertools
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import unflatten_dict
+
+import audex_jax
+from audex_jax.checkpoint.network import Network
+from audex_jax.families import find_model, open_family
+from eval.sets import select
+from modeling.weights import MATRIX, Params
+
+TESTS = Path(__file__).parents[1] / "tests"
+SENTENCES = [sentence.text for sentence in select("en-24").sentences]
+REPEATS, HIGGS_LAYERS = 3, 4
+
+
+def seconds(work: Callable[[], Any], repeats: int = REPEATS) -> float:
+    """The median time of `work`, after one run that compiles."""
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def speak() -> None:
+    """`audex-nano`, guided, one sentence at a time."""
+    tts = audex_jax.load()
+
+    def all_sentences() -> float:
+        return sum(tts.speak(text, cfg_scale=1.5).seconds for text in SENTENCES)
+
+    print(f"speak: {all_sentences() / seconds(all_sentences):.1f} times real time")
+    first = seconds(lambda: next(tts.stream(SENTENCES[0], cfg_scale=1.5)), repeats=9)
+    print(f"speak: first audio after {1000 * first:.0f} ms")
+
+
+def command() -> None:
+    """A whole `audex-jax speak`, with its programs in the cache and a new sentence each time."""
+    texts = iter(SENTENCES)
+    with tempfile.TemporaryDirectory() as folder:
+        line = [sys.executable, "-m", "audex_jax", "speak", "-o", f"{folder}/out.wav"]
+        taken = seconds(
+            lambda: subprocess.run([*line, next(texts)], check=True, capture_output=True)
+        )
+    print(f"command: {taken:.1f} s")
+
+
+def grid() -> None:
+    """A 3 x 3 grid on en-24, in one batch and one call at a time."""
+    cells = itertools.product((1.0, 1.5, 2.0), (0.05, 0.1, 0.5), SENTENCES)
+    requests: list[dict[str, Any]] = [
+        {"cfg_scale": c, "temperature": t, "text": x} for c, t, x in cells
+    ]
+    for dtype in ("auto", "float32"):
+        tts = audex_jax.load(dtype=dtype)
+        tts.speak_many(requests)
+        tts.speak(**requests[0])
+        tts.speak(**requests[-1])
+        start = time.perf_counter()
+        batched = tts.speak_many(requests)
+        middle = time.perf_counter()
+        alone = [tts.speak(**request) for request in requests]
+        together, apart = middle - start, time.perf_counter() - middle
+        equal = sum(np.array_equal(a.frames, b.frames) for a, b in zip(batched, alone, strict=True))
+        print(
+            f"grid, {tts.dtype}: {together:.1f} s against {apart:.1f} s, "
+            f"{apart / together:.2f} times faster; the same frames in {equal} of {len(requests)}"
+        )
+
+
+def random_weights(network: Network) -> Params:
+    rng = np.random.default_rng(0)
+
+    def leaf(path: str, shape: tuple[int, ...]) -> jnp.ndarray:
+        dtype = jnp.bfloat16 if path.endswith(MATRIX) and not network.is_precise else np.float32
+        return jnp.asarray((0.02 * rng.standard_normal(shape, np.float32)).astype(dtype))
+
+    leaves = {path: leaf(path, box.value.shape) for path, box in network.parameters.items()}
+    return unflatten_dict(leaves, sep="/")
+
+
+def voice() -> None:
+    """Higgs at its published widths, with fewer layers and random weights."""
+    published = json.loads((TESTS / "reference/higgs/published.json").read_text())
+    config = published["bosonai/higgs-tts-3-4b"]["config"]["config.json"]
+    config["text_config"]["num_hidden_layers"] = HIGGS_LAYERS
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        shutil.copy(TESTS / "reference/higgs/tiny/files/model/tokenizer.json", folder)
+        family = open_family(find_model(folder))
+    tts = audex_jax.TTS(
+        family, {name: random_weights(family.network(name)) for name in ("lm", "codec")}
+    )
+
+    def prefill(text: str, seed: int) -> float:
+        ten_seconds = np.random.default_rng(seed).integers(1024, size=(250, 8))
+        return tts.speak(
+            text, ref_frames=ten_seconds, ref_text=SENTENCES[-1], max_steps=8
+        ).timing.prefill
+
+    pairs = [(prefill(SENTENCES[n], n), prefill(SENTENCES[n + 1], n)) for n in range(6)]
+    new, repeated = np.median(pairs[1:], axis=0)
+    print(f"voice: {new:.3f} s new, {repeated:.3f} s repeated, {new / repeated:.1f} times faster")
+
+
+def stream() -> None:
+    """Ten times the text, on `audex-nano` and on the other families' small reference cases."""
+
+    def ratio(tts: audex_jax.TTS, **options: Any) -> float:
+        text = " ".join(SENTENCES[: tts.config.piece_chars // 25])
+        short, long = (
+            seconds(lambda n=n: list(tts.stream(" ".join([text] * n), **options)))  # type: ignore[misc]
+            for n in (1, 10)
+        )
+        return long / short
+
+    print(f"stream, audex-nano: {ratio(audex_jax.load()):.1f} times as long")
+    for case, steps in (("outetts/llama", 400), ("higgs/tiny", 60)):
+        with tempfile.TemporaryDirectory() as folder:
+            write = [
+                sys.executable,
+                str(TESTS / "tools/materialize.py"),
+                str(TESTS / "reference" / case),
+            ]
+            subprocess.run([*write, folder], check=True, capture_output=True)
+            codec = Path(folder, "codec")
+            tts = audex_jax.load(Path(folder, "model"), codec=codec if codec.exists() else None)
+        print(f"stream, {case}: {ratio(tts, min_steps=steps, max_steps=steps):.1f} times as long")
+
+
+def main() -> None:
+    benchmarks = {run.__name__: run for run in (speak, command, grid, voice, stream)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(benchmarks)}; all by default")
+    names = parser.parse_args().names
+    if unknown := set(names) - set(benchmarks):
+        parser.error(f"unknown benchmark {min(unknown)}")
+    for name in names or benchmarks:
+        benchmarks[name]()
+
+
+if __name__ == "__main__":
+    main()

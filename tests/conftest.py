@@ -1,0 +1,73 @@
+import os
+import shutil
+from functools import cache
+from pathlib import Path
+
+# Before JAX starts: enough devices for a mesh, and no trace left in the user's home.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("AUDEX_JAX_CACHE", str(Path(__file__).parents[1] / ".pytest_cache" / "jax"))
+
+import jax
+import pytest
+from helpers import REFERENCE
+from hypothesis import settings
+from materialize import materialize
+
+import audex_jax
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=150, database=None
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_anchors(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a reference case, such as `audex/dense`, with `model` and maybe `codec`."""
+    return cache(lambda case: materialize(REFERENCE / case, tmp_path_factory.mktemp("case")))
+
+
+@pytest.fixture(scope="session")
+def model(checkpoint):
+    @cache
+    def load(case, **arguments):
+        root = checkpoint(case)
+        codec = root / "codec" if (root / "codec").exists() else None
+        return audex_jax.load(root / "model", codec=codec, dtype="float32", **arguments)
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def dense(model):
+    return model("audex/dense")
+
+
+@pytest.fixture(scope="session")
+def nano():
+    return audex_jax.load(dtype="float32")
+
+
+@pytest.fixture
+def copy_of(checkpoint, tmp_path):
+    """A case's model folder that a test may damage."""
+    return lambda case: Path(shutil.copytree(checkpoint(case) / "model", tmp_path / "model"))
+
+
+@pytest.fixture
+def compiles():
+    """The names of the programs that are compiled, or read from the cache, during a test."""
+    names = []
+
+    def note(event, seconds, fun_name=None, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(note)

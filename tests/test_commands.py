@@ -1,0 +1,217 @@
+"""The command lines, as users type them."""
+
+import json
+import subprocess
+import sys
+import time
+
+import jiwer
+import numpy as np
+import pytest
+import soundfile
+import transformers
+from helpers import REFERENCE, ROOT, TEXT, run_command
+
+import audex_jax
+from audex_jax.cli import commands
+from audex_jax.presets import read_deploy_config
+from audex_jax.text.error_rates import normalise
+from eval import cer, sweep
+
+slow = pytest.mark.slow
+DEPLOY = """
+pipeline: audex_tts
+connectors:
+  shared:
+    extra: {codec_chunk_frames: 3, initial_codec_chunk_frames: 2, codec_streaming: true}
+stages:
+  - {stage_id: 1, max_model_len: 9, default_sampling_params: {temperature: 0.0}}
+  - stage_id: 0
+    max_num_seqs: 8
+    max_model_len: 999
+    dtype: float32
+    devices: "0"
+    default_sampling_params:
+      {temperature: 0.3, top_k: 70, max_tokens: 12, min_tokens: 12, detokenize: false}
+"""
+
+
+def test_speak(dense, checkpoint, tmp_path, capsys):
+    (tmp_path / "text.txt").write_text(f"{TEXT}\r\n", "utf-16")
+    model = ("--model", checkpoint("audex/dense") / "model", "--dtype", "float32")
+    options = ("--cfg", 1.5, "--temperature", 1, "--seed", 3, "--max-steps", 9, "--min-steps", 9)
+    files = ("--text-file", tmp_path / "text.txt", "-o", tmp_path / "a.flac")
+    status, _, error = run_command(commands, capsys, "speak", *files, *model, *options)
+    assert (status, error) == (0, "warning: the audio was cut off by max_steps\n")
+    want = dense.speak(TEXT, cfg_scale=1.5, temperature=1, seed=3, max_steps=9, min_steps=9).audio
+    np.testing.assert_allclose(soundfile.read(tmp_path / "a.flac")[0], want, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "message"),
+    [
+        (commands, ["speak", "..."], "blank"),
+        (commands, ["speak"], "either a text or --text-file"),
+        (commands, ["speak", "Hi", "--temperature", "nan"], "temperature should be"),
+        (commands, ["speak", "Hi", "--loudly"], "No such option"),
+        (commands, ["speak", "Hi", "-o", "no/such/a.wav"], "no folder"),
+        (commands, ["speak", "Hi", "-o", "a.doc"], "should end in"),
+        (commands, ["speak", "Hi", "--speaker", "v.json"], "does not support speaker"),
+        (commands, ["speak", "Hi", "--mesh", "two"], "data=2"),
+        (commands, ["inspect", "nothing"], "not a folder"),
+        (cer.command, [], "--lang"),
+        (cer.command, ["--lang", "en-24", "--temperature", "0,1"], "eval.sweep"),
+        (sweep.command, ["--lang", "en-24", "--cfg", "1,high"], "not a valid float"),
+        (sweep.command, ["--lang", "en-24", "--cfg", "1,99"], "cfg_scale should be"),
+        (sweep.command, ["--manifest", "gone.lst"], "cannot read gone.lst"),
+    ],
+)
+def test_an_error_is_one_line_and_status_2(
+    command, arguments, message, capsys, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    status, _, error = run_command(command, capsys, *arguments)
+    assert (status, error.count("\n")) == (2, 1)
+    assert message in error
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_models_and_inspect(checkpoint, capsys):
+    assert "nvidia/Nemotron-Labs-Audex-30B-A3B" in run_command(commands, capsys, "models")[1]
+    _, out, _ = run_command(commands, capsys, "inspect", checkpoint("audex/hybrid") / "model")
+    assert "7 layers of width 56: 3 Mamba, 3 MoE, 1 Attention" in out
+
+
+def test_a_deploy_config_sets_defaults_and_says_what_it_ignores(checkpoint, tmp_path, caplog):
+    (file := tmp_path / "deploy.yaml").write_text(DEPLOY)
+    tts = audex_jax.load(checkpoint("audex/dense") / "model", deploy_config=file)
+    assert (tts.dtype, tts.config.max_context, read_deploy_config(file).batch_size) == (
+        "float32",
+        999,
+        8,
+    )
+    assert {"temperature": 0.3, "top_k": 5, "max_steps": 12}.items() <= tts.settings(
+        top_k=5
+    ).items()
+    assert [len(chunk) // 320 for chunk in tts.stream(TEXT)][:2] == [2, 3]
+    assert all(
+        key in caplog.text
+        for key in ("stages.0.devices", "detokenize", "codec_streaming", "stages.1")
+    )
+    assert "max_model_len" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content", ["a: [", "just text", DEPLOY.replace("0.3", "-3"), DEPLOY.replace("999", "x")]
+)
+def test_bad_deploy_configs(tmp_path, content):
+    (tmp_path / "deploy.yaml").write_text(content)
+    with pytest.raises(audex_jax.InputError, match=r"deploy\.yaml"):
+        read_deploy_config(tmp_path / "deploy.yaml")
+
+
+@slow
+def test_sound_transcribe_and_voice(dense, checkpoint, tmp_path, capsys):
+    def flags(case):
+        return (
+            "--model",
+            checkpoint(case) / "model",
+            "--codec",
+            checkpoint(case) / "codec",
+            "--dtype",
+            "float32",
+        )
+
+    arguments = ("Rain.", "--max-steps", 16, "--min-steps", 16, "-o", tmp_path / "a.wav")
+    assert run_command(commands, capsys, "sound", *arguments, *flags("audex/dense"))[0] == 0
+    assert soundfile.info(tmp_path / "a.wav").frames == 4 * 320
+    _, out, _ = run_command(
+        commands, capsys, "transcribe", tmp_path / "a.wav", "--max-steps", 9, *flags("audex/dense")
+    )
+    assert out == dense.transcribe(tmp_path / "a.wav", 9).text + "\n"
+
+    case = REFERENCE / "outetts/llama"
+    arguments = (
+        case / "voice.wav",
+        "--words",
+        case / "voice_words.json",
+        "-o",
+        tmp_path / "v.json",
+    )
+    assert run_command(commands, capsys, "voice", *arguments, *flags("outetts/llama"))[0] == 0
+    assert audex_jax.load_voice(tmp_path / "v.json").text == "Amber kites drift, slowly"
+
+
+@slow
+def test_the_gates_pass_as_shipped_and_the_scores_can_be_reproduced(tmp_path, capsys):
+    status, out, _ = run_command(
+        cer.command, capsys, "--lang", "en-24", "--judge", "whisper-tiny", "--out", tmp_path
+    )
+    record = json.loads((tmp_path / "results.json").read_text())
+    assert out.startswith("Judge: openai/whisper-tiny, 151 MB")
+    assert (status, [gate["status"] for gate in record["gates"]]) == (0, ["pass", "pass"])
+
+    guided, name = record["runs"][1], record["judge"]["name"]
+    processor = transformers.WhisperProcessor.from_pretrained(name)
+    clips = [soundfile.read(tmp_path / utterance["audio"])[0] for utterance in guided["utterances"]]
+    features = processor(clips, sampling_rate=16_000, return_tensors="pt").input_features
+    ids = transformers.WhisperForConditionalGeneration.from_pretrained(name).generate(
+        features, language="en"
+    )
+    heard = list(map(normalise, processor.batch_decode(ids, skip_special_tokens=True)))
+    texts = [normalise(utterance["text"]) for utterance in guided["utterances"]]
+    assert (guided["cer"], guided["wer"]) == pytest.approx(
+        (jiwer.cer(texts, heard), jiwer.wer(texts, heard))
+    )
+
+
+@slow
+def test_a_worse_setting_fails_cer_but_not_a_sweep(tmp_path, capsys):
+    common = (
+        "--lang",
+        "en-24",
+        "--limit",
+        6,
+        "--judge",
+        "whisper-tiny",
+        "--anchors",
+        tmp_path / "anchors.json",
+    )
+    assert (
+        run_command(cer.command, capsys, *common, "--out", tmp_path / "a", "--record-anchor")[0]
+        == 0
+    )
+    status, out, _ = run_command(
+        cer.command, capsys, *common, "--out", tmp_path / "b", "--max-steps", 40
+    )
+    assert status == 1
+    assert "gate anchor: fail" in out
+    status, out, _ = run_command(
+        sweep.command, capsys, *common, "--out", tmp_path / "c", "--max-steps", "40,400"
+    )
+    assert status == 0
+    assert "Best: max_steps 400" in out
+
+
+@slow
+def test_a_killed_sweep_resumes_to_the_results_of_an_uninterrupted_one(tmp_path):
+    def start(out):
+        flags = "--lang en-24 --limit 4 --judge whisper-tiny --temperature 0.5,1 --seeds 2"
+        flags += " --batch-size 2"
+        command = [sys.executable, "-m", "eval.sweep", *flags.split(), "--out", tmp_path / out]
+        return subprocess.Popen(
+            command, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+
+    process = start("killed")
+    while len(list(tmp_path.rglob("*.wav"))) < 6 and process.poll() is None:
+        time.sleep(0.02)
+    process.kill()
+    assert process.wait() != 0
+    assert not (tmp_path / "killed/results.json").exists()
+
+    assert [start(out).wait() for out in ("killed", "whole")] == [0, 0]
+    killed, whole = (
+        json.loads((tmp_path / out / "results.json").read_text()) for out in ("killed", "whole")
+    )
+    assert killed["runs"] == whole["runs"]

@@ -1,0 +1,25 @@
+"""Every reference request, through the public API, against upstream's outputs."""
+
+import conformance
+import pytest
+from helpers import REFERENCE
+
+slow = pytest.mark.slow
+MESH = {"data": 2, "model": 2}
+
+
+@pytest.mark.parametrize(
+    ("case", "mesh"),
+    [
+        ("audex/hybrid", None),
+        pytest.param("audex/dense", None, marks=slow),
+        pytest.param("outetts/llama", None, marks=slow),
+        pytest.param("outetts/qwen3", None, marks=slow),
+        pytest.param("higgs/tiny", None, marks=slow),
+        pytest.param("audex/hybrid", MESH, marks=slow),
+    ],
+)
+def test_case(case, mesh):
+    checks = list(conformance.run_case(REFERENCE / case, None, mesh))
+    assert len(checks) > 30
+    assert [(what, detail) for what, ok, detail in checks if not ok] == []
