@@ -16,6 +16,7 @@ from audex_jax.loading import load, load_lm
 from audex_jax.recognition.whisper import Whisper, load_whisper
 from audex_jax.speech import Speech, Transcript
 from audex_jax.state import State
+from audex_jax.takes import Take
 from audex_jax.tts import TTS
 from audex_jax.voice import Voice, load_voice
 from sampling.settings import Hooks
@@ -33,6 +34,7 @@ __all__ = [
     "SpeechStream",
     "State",
     "StopReason",
+    "Take",
     "Timing",
     "Transcript",
     "Voice",

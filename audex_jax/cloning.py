@@ -2,18 +2,30 @@
 
 import os
 from collections.abc import Mapping
+from itertools import zip_longest
+from numbers import Number
 from typing import Any
 
+from audex_jax.audio.clips import read_clip
 from audex_jax.engine.caching import BoundedCache, content_digest
 from audex_jax.engine.decoding import checked_frames
-from audex_jax.engine.options import VOICE_OPTIONS, Options
+from audex_jax.engine.options import Options
 from audex_jax.errors import InputError
-from audex_jax.families.base import Family, Loaded
+from audex_jax.families.base import Family, Loaded, Reference
 from audex_jax.files import read_json
 from audex_jax.text.splitting import check_text
-from audex_jax.voice import Voice, load_voice
+from audex_jax.voice import Voice, is_name, load_voice
 
 KEPT_VOICE_BYTES = 2**26
+SOURCES = ("speaker", "ref_audio", "ref_frames")
+
+
+def several(value: Any) -> list[Any]:
+    """A list of clips, voices or transcripts. `(array, sample_rate)` is one clip."""
+    is_listed = isinstance(value, list | tuple) and not any(
+        isinstance(item, Number) for item in value
+    )
+    return list(value) if is_listed else [value]
 
 
 class Voices:
@@ -21,30 +33,34 @@ class Voices:
 
     def __init__(self, family: Family[Any], loaded: Loaded) -> None:
         self._family, self._loaded = family, loaded
-        self._kept: BoundedCache[Voice] = BoundedCache(KEPT_VOICE_BYTES, lambda voice: voice.frames)
+        self._kept: BoundedCache[tuple[Voice, ...]] = BoundedCache(
+            KEPT_VOICE_BYTES, lambda voices: [(voice.frames, voice.embeddings) for voice in voices]
+        )
 
     def clear(self) -> None:
         self._kept.clear()
 
-    def named_by(self, options: Options) -> Voice | None:
-        given = {name: options[name] for name in VOICE_OPTIONS if options.get(name) is not None}
-        text = given.pop("ref_text", "")
-        text = check_text(text, "ref_text") if not isinstance(text, str) or text.strip() else ""
-        words = given.pop("ref_words", None)
-        if isinstance(words, str | os.PathLike):
-            words = read_json(words)
+    def named_by(self, options: Options) -> tuple[Voice, ...]:
+        family = self._family
+        given = {name: options[name] for name in SOURCES if options.get(name) is not None}
+        if family.has_named_voices and is_name(given.get("speaker")):
+            del given["speaker"]
         if len(given) > 1:
             raise InputError(f"give only one of {' and '.join(given)}")
-        if "ref_audio" in given:
-            return self._from_clip(given["ref_audio"], text, words)
-        if words is not None or (text and "ref_frames" not in given):
-            raise InputError(
-                f"{'ref_text' if text else 'ref_words'} describes ref_audio, which is missing"
-            )
+        texts = [_transcript(text) for text in several(options.get("ref_text"))]
+        if any(texts) and (not given or "speaker" in given):
+            raise InputError("ref_text describes ref_audio, which is missing")
+        if options.get("ref_words") is not None and "ref_audio" not in given:
+            raise InputError("ref_words describes ref_audio, which is missing")
         if "ref_frames" in given:
-            frames = checked_frames(given["ref_frames"], self._family.config.codec, "ref_frames")
-            return Voice(self._family.name, frames, text)
-        return self._stored(given["speaker"]) if given else None
+            frames = checked_frames(given["ref_frames"], family.config.codec, "ref_frames")
+            return (Voice(family.name, frames, "".join(texts)),)
+        sources = several(*given.values()) if given else []
+        if len(sources) > family.max_voices:
+            raise InputError(f"{family.name} takes {family.max_voices} reference(s) at most")
+        if "ref_audio" in given and sources:
+            return self._from_clips(sources, texts, options)
+        return tuple(map(self._stored, sources))
 
     def _stored(self, speaker: Any) -> Voice:
         if not isinstance(speaker, Voice | Mapping | str | os.PathLike):
@@ -56,13 +72,37 @@ class Voices:
             raise InputError(
                 f"the speaker was made for {voice.family}, not for {self._family.name}"
             )
-        checked_frames(voice.frames, self._family.config.codec, "the speaker's codes")
+        if voice.frames.size or voice.embeddings is None:
+            checked_frames(voice.frames, self._family.config.codec, "the speaker's frames")
         return voice
 
-    def _from_clip(self, audio: Any, text: str, words: Any) -> Voice:
-        family = self._family
-        samples = family.read_clip(audio, family.max_reference_seconds)
-        key = (content_digest(samples), text, repr(words))
-        return self._kept.get(
-            key, lambda: family.voice_from_clip(samples, text, words, self._loaded)
+    def _from_clips(
+        self, clips: list[Any], texts: list[str], options: Options
+    ) -> tuple[Voice, ...]:
+        if len(texts) not in (1, len(clips)):
+            raise InputError(f"there are {len(texts)} transcripts for {len(clips)} clips")
+        words, has_embedding = (
+            options.get("ref_words"),
+            options.get("speaker_embedding") is not None,
         )
+        if isinstance(words, str | os.PathLike):
+            words = read_json(words)
+        references = [
+            Reference(
+                *read_clip(clip, self._family.max_reference_seconds), text, words, has_embedding
+            )
+            for clip, text in zip_longest(clips, texts, fillvalue="")
+        ]
+        key = (
+            content_digest([(r.samples, r.rate) for r in references]),
+            *texts,
+            repr(words),
+            has_embedding,
+        )
+        return self._kept.get(key, lambda: self._family.voices_from(references, self._loaded))
+
+
+def _transcript(text: Any) -> str:
+    """A blank transcript is no transcript."""
+    is_blank = text is None or (isinstance(text, str) and not text.strip())
+    return "" if is_blank else check_text(text, "ref_text")

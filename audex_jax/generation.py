@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
 from audex_jax.audio.clips import Samples
-from audex_jax.engine.decoding import STREAM_BLOCK, WHOLE_BLOCK, Decoding
+from audex_jax.engine.decoding import Decoding
 from audex_jax.engine.jobs import Job
-from audex_jax.engine.options import Options
+from audex_jax.engine.options import SCALARS
 from audex_jax.engine.runtime import Runtime
 from audex_jax.engine.scheduler import Scheduler
 from audex_jax.engine.timing import Timing, timed
 from audex_jax.errors import AudexError, GenerationError
-from audex_jax.families.base import Family
+from audex_jax.families.base import Conditions, Family
 from audex_jax.speech import Speech, joined
 from audex_jax.state import State
+from audex_jax.takes import Listen, Take, flags_of, judged_cer
 from audex_jax.text.splitting import spoken_size
 from audex_jax.voice import Voice
 from modeling.codecs import Codec
@@ -33,75 +34,104 @@ class Utterance:
     """A checked request, and the pieces of it that have been spoken."""
 
     text: str
-    options: Options
     family: Family[Any]
     runtime: Runtime
     codec: tuple[Codec, Params]
     program: Program
-    voice: Voice | None = None
+    given: Conditions
     state: State | None = None
-    setup: Timing = field(default_factory=Timing)
+    judge: Listen | None = None
+    unbilled: Timing = field(default_factory=Timing)  # time that the next piece will report
     spoken: list[Speech] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.options = self.given.options
+        self.settings = {name: value for name, value in self.options.items() if name in SCALARS}
         self.texts = self.family.split(self.text) if self.options["split"] else [self.text]
-        for index in range(len(self.texts)):
-            self._job(index)  # a piece that cannot be spoken fails before any is
+        self._round: dict[Job, Speech | None] = {}
+        self._attempts: list[tuple[Speech, Take]] = []
+        for piece in range(len(self.texts)):
+            self._job(piece, take=0)  # a piece that cannot be spoken fails before any is
 
     @property
     def is_done(self) -> bool:
         return len(self.spoken) == len(self.texts)
 
     @property
+    def is_waiting(self) -> bool:
+        return None in self._round.values()
+
+    @property
     def speech(self) -> Speech:
-        return joined(self.text, self.spoken, self.options)
+        return joined(self.text, self.spoken, self.settings)
 
-    def next_job(self) -> Job:
-        return self._job(len(self.spoken))
-
-    def decoding(self, block: int = WHOLE_BLOCK) -> Decoding:
-        return Decoding(*self.codec, block)
-
-    def frames_of(self, job: Job) -> np.ndarray:
-        frames = self.family.frames(job.rows)
-        if job.is_done and not len(frames):
-            raise GenerationError(
-                f"the model gave no audio for {self.texts[len(self.spoken)]!r:.60}: "
-                f"it stopped after {job.steps} steps ({job.stop_reason})"
-            )
-        return frames
+    def next_jobs(self) -> list[Job]:
+        """The next round of takes of the next piece."""
+        takes = range(first := len(self._attempts), first + self.options.get("best_of", 1))
+        self._round = dict.fromkeys(self._job(len(self.spoken), take) for take in takes)
+        return list(self._round)
 
     def complete(self, job: Job, audio: Samples | None = None) -> None:
-        """Record a finished job as the next piece, decoding it unless it was streamed."""
-        text, frames = self.texts[len(self.spoken)], self.frames_of(job)
-        if audio is None:
+        """Record a finished job, decoding it unless it was streamed."""
+        text, frames = self.texts[len(self.spoken)], self.family.frames(job.rows)
+        if not len(frames):
+            audio = np.zeros(0, np.float32)
+        elif audio is None:
             with timed("codec", job.timing):
-                audio = self.family.finish(self.decoding().push(frames, final=True), self.options)
-        timing = job.timing if self.spoken else job.timing + self.setup
-        rate = self.codec[0].config.sample_rate
-        self.spoken.append(
-            Speech(
-                text,
-                audio,
-                rate,
-                frames,
-                job.prompt.ids,
-                job.rows,
-                job.stop_reason,
-                self.options,
-                timing,
-            )
+                audio = self.family.finish(
+                    Decoding(*self.codec).push(frames, final=True), self.options
+                )
+        rate, is_speech = self.codec[0].config.sample_rate, "best_of" in self.options
+        flags = flags_of(audio, rate, text if is_speech else None, job.stop_reason)
+        self.unbilled += job.timing
+        self._round[job] = Speech(
+            text=text,
+            audio=audio,
+            sample_rate=rate,
+            frames=frames,
+            prompt_ids=job.prompt.ids,
+            stop_reason=job.stop_reason,
+            settings=self.settings,
+            timing=job.timing,
+            flags=flags,
+            **self.family.reported(job.rows),
         )
-        if self.voice is None and len(self.spoken) == 1 and not self.is_done:
-            self.voice = self.family.voice_of_first_piece(text, frames)
+        if not self.is_waiting:
+            self._end_round([speech for speech in self._round.values() if speech])
 
-    def _job(self, index: int) -> Job:
-        text, options = self.texts[index], self.options
+    def _end_round(self, speeches: list[Speech]) -> None:
+        """Keep the best take, unless it is flagged and there are retries left."""
+        piece, judge = len(self.spoken), self.judge if len(speeches) > 1 else None
+        for speech in speeches:
+            cer = (
+                judged_cer(judge, speech.text, speech.audio, speech.sample_rate) if judge else None
+            )
+            take = Take(
+                piece, len(self._attempts), speech.seconds, speech.stop_reason, speech.flags, cer
+            )
+            self._attempts.append((speech, take))
+        best, kept = min(self._attempts, key=lambda attempt: attempt[1].demerit)
+        if kept.flags and len(self._attempts) <= self.options["retries"] * len(speeches):
+            return
+        if not len(best.audio):
+            raise GenerationError(
+                f"the model gave no audio for {best.text!r:.60} in {len(self._attempts)} take(s): "
+                f"it stopped after {len(best.rows)} steps ({best.stop_reason})"
+            )
+        takes = tuple(replace(take, is_kept=take is kept) for _, take in self._attempts)
+        self.spoken.append(replace(best, takes=takes, timing=self.unbilled))
+        self._attempts, self.unbilled = [], Timing()
+
+    def _job(self, piece: int, take: int) -> Job:
+        text, options = self.texts[piece], self.options
         if per_char := options["max_steps_per_char"]:
             by_length = STEP_ALLOWANCE + math.ceil(per_char * spoken_size(text))
             options = options | {"max_steps": min(options["max_steps"], by_length)}
-        prompt = self.family.prompt(text, self.voice, self.program.plan.lanes)
-        job = self.runtime.job(self.program, prompt, options, piece=index)
+        earlier = tuple(
+            Voice(self.family.name, speech.frames, speech.text) for speech in self.spoken
+        )
+        prompt = self.family.prompt(text, replace(self.given, earlier=earlier))
+        job = self.runtime.job(self.program, prompt, options, piece, take)
         if self.state:
             job.head_start = self.state.head_start(self.program, prompt)
         return job
@@ -117,26 +147,27 @@ def speak_all(
     owners: dict[Job, int] = {}
 
     def submit(key: int, urgent: bool) -> None:
-        job = unspoken[key].next_job()
-        owners[job] = key
-        scheduler.submit(job, urgent=urgent)
+        for job in unspoken[key].next_jobs():
+            owners[job] = key
+            scheduler.submit(job, urgent=urgent)
+
+    def outcome_of(key: int, job: Job) -> Speech | AudexError | None:
+        utterance = unspoken[key]
+        try:
+            utterance.complete(job)
+            if not utterance.is_done and not utterance.is_waiting:
+                submit(key, urgent=True)
+        except AudexError as error:
+            return error
+        return utterance.speech if utterance.is_done else None
 
     for key in unspoken:
         submit(key, urgent=False)
     while scheduler.is_busy:
         for job in scheduler.advance():
-            key = owners.pop(job)
-            outcome: Speech | AudexError
-            try:
-                unspoken[key].complete(job)
-                if not unspoken[key].is_done:
-                    submit(key, urgent=True)
-                    continue
-                outcome = unspoken[key].speech
-            except AudexError as error:
-                outcome = error
-            del unspoken[key]
-            yield key, outcome
+            if (key := owners.pop(job)) in unspoken and (outcome := outcome_of(key, job)):
+                del unspoken[key]
+                yield key, outcome
 
 
 class SpeechStream(Iterator[Samples]):
@@ -169,12 +200,12 @@ def _stream(utterance: Utterance, first: int, later: int) -> Generator[Samples, 
     scheduler, lookahead = Scheduler(utterance.runtime), utterance.codec[0].config.lookahead
     size = first
     while not utterance.is_done:
-        job, decoding, chunks = utterance.next_job(), utterance.decoding(STREAM_BLOCK), []
+        (job,), decoding = utterance.next_jobs(), Decoding(*utterance.codec, streams=True)
         scheduler.submit(job)
-        wanted, known = lookahead + size, 0
+        wanted, known, chunks = lookahead + size, 0, []
         while not job.is_done:
-            scheduler.advance(wanted - known)  # a step gives one frame at most
-            frames = utterance.frames_of(job)
+            scheduler.advance(math.ceil((wanted - known) / utterance.family.frames_per_step))
+            frames = utterance.family.frames(job.rows)
             known = len(frames)
             if known < wanted and not job.is_done:
                 continue
@@ -185,4 +216,4 @@ def _stream(utterance: Utterance, first: int, later: int) -> Generator[Samples, 
             if len(chunks[-1]):
                 yield chunks[-1].copy()
             size = later
-            wanted += size
+            wanted = known + size

@@ -58,7 +58,7 @@ class LM:
         given = checked(options | {"max_steps": max_steps, "temperature": temperature})
         given |= checked({"min_steps": min_steps})
         defaults = SAMPLER_DEFAULTS | {"max_steps": 64}
-        options = completed(given, defaults, "a language model", self.config.vocab_size)
+        options = completed(given, defaults, "a language model", self._task.logits_shape)
         ids, runtime = self._checked(ids), self._runtime
         program = runtime.program(self._task, plan_for(self._task, options))
         return run_alone(runtime, runtime.job(program, Prompt(ids[None], ids), options)).rows

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int, Shaped
 
 from audex_jax.audio.clips import Samples, encode_audio, write_audio
 from audex_jax.engine.jobs import StopReason
 from audex_jax.engine.timing import Timing
 from audex_jax.files import StrPath
+from audex_jax.takes import Take
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,12 +23,15 @@ class Speech:
     text: str
     audio: Samples
     sample_rate: int
-    frames: Int[np.ndarray, "T codebooks"]
+    frames: Shaped[np.ndarray, "T K"]
     prompt_ids: Int[np.ndarray, " P"]
-    rows: Int[np.ndarray, "steps ..."]  # all that was drawn, including what gave no frame
+    rows: Shaped[np.ndarray, "steps ..."]  # all that was drawn, including what gave no frame
     stop_reason: StopReason
     settings: dict[str, Any]
     timing: Timing
+    flags: tuple[str, ...] = ()  # what looks wrong with it
+    takes: tuple[Take, ...] = ()  # every attempt at every piece, kept or not
+    stop_probabilities: Float[np.ndarray, " steps"] | None = None
     _pieces: tuple["Speech", ...] = field(default=())
 
     @property
@@ -49,7 +53,8 @@ class Speech:
         return write_audio(path, self.audio, self.sample_rate)
 
     def __repr__(self) -> str:
-        return f"Speech({self.text!r:.60}, {self.seconds:.2f} s, stop_reason={self.stop_reason})"
+        outcome = ", ".join((self.stop_reason, *self.flags))
+        return f"Speech({self.text!r:.60}, {self.seconds:.2f} s, {outcome})"
 
     def _repr_html_(self) -> str:
         data = base64.b64encode(encode_audio(self.audio, self.sample_rate)).decode()
@@ -61,6 +66,7 @@ def joined(text: str, pieces: Sequence[Speech], settings: dict[str, Any]) -> Spe
     if len(pieces) == 1:
         return first
     cut_offs = (piece.stop_reason for piece in pieces if piece.stop_reason.is_cut_off)
+    stops = [piece.stop_probabilities for piece in pieces if piece.stop_probabilities is not None]
     return Speech(
         text=text,
         audio=np.concatenate([piece.audio for piece in pieces]),
@@ -71,6 +77,9 @@ def joined(text: str, pieces: Sequence[Speech], settings: dict[str, Any]) -> Spe
         stop_reason=next(cut_offs, pieces[-1].stop_reason),
         settings=settings,
         timing=sum((piece.timing for piece in pieces), Timing()),
+        flags=tuple(dict.fromkeys(flag for piece in pieces for flag in piece.flags)),
+        takes=tuple(take for piece in pieces for take in piece.takes),
+        stop_probabilities=np.concatenate(stops) if stops else None,
         _pieces=tuple(pieces),
     )
 

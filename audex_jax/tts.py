@@ -4,17 +4,18 @@ import dataclasses
 import hashlib
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from audex_jax.audio.clips import Audio, Samples
+from audex_jax.audio.clips import Audio, Samples, read_clip
 from audex_jax.cloning import Voices
 from audex_jax.engine.caching import content_digest
 from audex_jax.engine.decoding import Decoding, Frames, checked_frames
+from audex_jax.engine.jobs import Job, Prompt
 from audex_jax.engine.options import (
     POSITIVE_COUNT,
     SAMPLER_DEFAULTS,
@@ -28,17 +29,21 @@ from audex_jax.engine.planning import plan_for
 from audex_jax.engine.runtime import Runtime, reading_capacity
 from audex_jax.engine.scheduler import Scheduler, run_alone
 from audex_jax.engine.timing import Timing, timed
-from audex_jax.errors import AudexError, InputError
-from audex_jax.families.base import Family, Guidance, ModelConfig
+from audex_jax.errors import AudexError, GenerationError, InputError
+from audex_jax.families.base import Conditions, Family, Guidance, ModelConfig, Reference
 from audex_jax.files import StrPath
 from audex_jax.generation import SpeechStream, Utterance, speak_all
 from audex_jax.presets import Deployment, read_preset
 from audex_jax.speech import Speech, Transcript
 from audex_jax.state import State, load_state
+from audex_jax.takes import listener_for
 from audex_jax.text.splitting import check_text
 from audex_jax.voice import Voice
 from modeling.weights import Params
 from sampling.settings import Hooks
+from sampling.step import Task
+
+MAX_ENCODED_SECONDS = 100
 
 Request = str | Mapping[str, Any]
 
@@ -52,11 +57,15 @@ class TTS:
         params: dict[str, Params],
         mesh: Mesh | None = None,
         deployment: Deployment | None = None,
-        extras: dict[str, tuple[Any, Params]] | None = None,
+        extras: dict[Any, Params] | None = None,
     ) -> None:
         self._family, self._params, self._mesh = family, params, mesh
         self._deployment = deployment or Deployment()
-        self._extras = {} if extras is None else extras  # networks that load on first use
+        self._extras = (
+            {} if extras is None else extras
+        )  # networks that load on first use, by module
+        self._modules: dict[str, Any] = {}
+        self._judges = cache(listener_for)
         self._codec = family.network("codec").module
         self._voices = Voices(family, self._loaded)
         self._summed: tuple[list[Any], list[int]] = ([], [])  # leaves, and their checksums
@@ -145,13 +154,29 @@ class TTS:
             for name, size in sizes.items()
         )
         utterance = self._utterance(self._family, text, options)
-        if utterance.options.get("normalize_loudness"):
-            raise InputError("normalize_loudness needs the whole audio, so it cannot be streamed")
+        for name, off in (("normalize_loudness", False), ("retries", 0), ("best_of", 1)):
+            if utterance.options.get(name, off) != off:
+                raise InputError(f"{name} needs the whole audio, so it cannot be streamed")
         return SpeechStream(utterance, first, later)
 
     def sound(self, caption: str, **options: Any) -> Speech:
         """Make the sound that `caption` describes."""
         return self._run(self._utterance(self._sounds, check_text(caption, "caption"), options))
+
+    def music(self, description: str, **options: Any) -> Speech:
+        """Make music, described as on the family's page."""
+        text = check_text(description, "description")
+        return self._run(self._utterance(self._family.for_music(), text, options))
+
+    def rewrite(self, text: str, max_steps: int = 200) -> str:
+        """`text` with its formulas and symbols written out as they are said."""
+        task, prompt = self._family.rewriting(check_text(text))
+        job = self._reply(task, prompt, "rewrite", {"max_steps": max_steps})
+        if job.stop_reason.is_cut_off:
+            raise GenerationError(f"the rewritten text was cut off by {job.stop_reason}")
+        return self._family.tokenizer.decode(
+            job.rows[1:].tolist()
+        )  # the first token opens the mode
 
     def decode(self, frames: Any) -> Samples:
         """The codec's audio for `[T, codebooks]` frames."""
@@ -160,19 +185,20 @@ class TTS:
 
     def encode(self, audio: Audio, noise: Any = None) -> Frames:
         """The codec's frames for a clip."""
-        if noise is not None:
+        if noise is not None and not self._family.encoder_samples:
             raise InputError(f"{self.name} does not support noise: its encoder does not sample")
-        samples = self._family.read_clip(audio, self._family.max_clip_seconds)
-        return self._family.encode(samples, self._loaded)
+        samples = Reference(*read_clip(audio, MAX_ENCODED_SECONDS)).at_rate(self.sample_rate)
+        return self._family.encode(samples, self._loaded, noise)
 
     def voice(self, audio: Audio, text: str | None = None, words: Any = None) -> Voice:
         """A voice to give as `speaker`, from a clip, its transcript and perhaps its word times."""
         options = self._options(
             self._family, {"ref_audio": audio, "ref_text": text, "ref_words": words}
         )
-        if (voice := self._voices.named_by(options)) is None:
-            raise InputError("a voice needs audio")
-        return voice
+        voices = self._voices.named_by(options)
+        if len(voices) != 1:
+            raise InputError("a voice is made from one clip")
+        return voices[0]
 
     def transcribe(
         self, audio: Audio, max_steps: int = 256, *, question: str | None = None, **options: Any
@@ -180,14 +206,8 @@ class TTS:
         """What is said in `audio`, or the answer to a `question` about it. Greedy by default."""
         if question is not None:
             check_text(question, "question")
-        defaults = SAMPLER_DEFAULTS | {"temperature": 0.0, "max_steps": 256}
-        given = checked(options | {"max_steps": max_steps})
-        options = completed(given, defaults, "transcribe", self.config.lm.vocab_size)
         task, prompt = self._family.listening(audio, question, self._loaded)
-        runtime = self._runtime
-        job = run_alone(
-            runtime, runtime.job(runtime.program(task, plan_for(task, options)), prompt, options)
-        )
+        job = self._reply(task, prompt, "transcribe", options | {"max_steps": max_steps})
         reply = self._family.tokenizer.decode(job.rows.token.tolist()).strip()
         text = reply if question else self._family.words_of(reply)
         return Transcript(text, job.rows.token, reply, job.stop_reason)
@@ -200,7 +220,7 @@ class TTS:
     def state(self, text: str | None = None, **options: Any) -> State:
         """The state after `text`'s prompt or, with no text, after the part that all texts share."""
         utterance = self._utterance(self._family, text or "Any text.", options | {"split": False})
-        program, prompt = utterance.program, utterance.next_job().prompt
+        program, prompt = utterance.program, utterance.next_jobs()[0].prompt
         if text is None:
             memory, length = self._runtime.read_shared(program, prompt), prompt.shared
         else:
@@ -259,10 +279,23 @@ class TTS:
     def _loaded(self, name: str, family: Family[Any] | None = None) -> tuple[Any, Params]:
         if name == "codec":
             return self._codec, self._params["codec"]
-        if name not in self._extras:
+        if name not in self._modules:
             network = (family or self._family).network(name)
-            self._extras[name] = network.module, network.load(network.checked_tensors())
-        return self._extras[name]
+            if network.module not in self._extras:
+                self._extras[network.module] = network.load(network.checked_tensors())
+            self._modules[name] = network.module
+        return self._modules[name], self._extras[self._modules[name]]
+
+    def _reply(self, task: Task, prompt: Prompt, what: str, given: Mapping[str, Any]) -> Job:
+        """Generate text, greedily unless `given` says otherwise."""
+        defaults = SAMPLER_DEFAULTS | {"temperature": 0.0, "max_steps": 256}
+        options, runtime = (
+            completed(checked(given), defaults, what, task.logits_shape),
+            self._runtime,
+        )
+        return run_alone(
+            runtime, runtime.job(runtime.program(task, plan_for(task, options)), prompt, options)
+        )
 
     def _options(self, family: Family[Any], given: Mapping[str, Any]) -> Options:
         given = dict(given)
@@ -271,11 +304,12 @@ class TTS:
         options = dict(self._deployment.options if is_deployed else {})
         options |= {} if preset is None else read_preset(preset)
         options |= checked(given)
-        return completed(options, family.defaults(options), self.name, family.task.logits_shape[-1])
+        options = family.checked(options)
+        return completed(options, family.defaults(options), self.name, family.task.logits_shape)
 
     def _utterance(self, family: Family[Any], text: Any, given: Mapping[str, Any]) -> Utterance:
         given = dict(given)
-        hooks, state = given.pop("hooks", None), given.pop("state", None)
+        hooks, state, judge = (given.pop(name, None) for name in ("hooks", "state", "judge"))
         text, options = check_text(text), self._options(family, given)
         if not isinstance(state, State | None):
             raise InputError(f"state should come from tts.state, not be a {type(state).__name__}")
@@ -283,10 +317,14 @@ class TTS:
             raise InputError("the state was made by a model with other weights or another config")
         program = self._runtime.program(family.task, plan_for(family.task, options, hooks))
         with timed("reference", setup := Timing()):
-            voice = self._voices.named_by(options)
-        numeric = {name: value for name, value in options.items() if name in SCALARS}
+            conditions = Conditions(self._voices.named_by(options), (), options, program.plan.lanes)
+        listen = None
+        if options.get("best_of", 1) > 1:
+            listen = judge if callable(judge) else self._judges(judge)
         codec = self._loaded(family.codec_network, family)
-        return Utterance(text, numeric, family, self._runtime, codec, program, voice, state, setup)
+        return Utterance(
+            text, family, self._runtime, codec, program, conditions, state, listen, setup
+        )
 
     def _run(self, utterance: Utterance) -> Speech:
         ((_, outcome),) = speak_all(Scheduler(self._runtime), {0: utterance})

@@ -1,13 +1,15 @@
-"""A voice to clone: a clip's codes and transcript, as a small JSON file."""
+"""A voice to clone: a clip's frames and transcript, as a small JSON file."""
 
 import math
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Shaped
 
 from audex_jax.errors import InputError
 from audex_jax.files import StrPath, check_format, read_json, write_json
@@ -31,18 +33,30 @@ class Word:
 @dataclass(frozen=True, eq=False, repr=False)
 class Voice:
     family: str
-    frames: Int[np.ndarray, "T codebooks"]
+    frames: Shaped[np.ndarray, "T K"]  # codes, or float latents
     text: str = ""
     words: tuple[Word, ...] = ()
+    embeddings: Float[np.ndarray, "speakers width"] | None = None
 
     def save(self, path: StrPath) -> Path:
         fields = {"format": FORMAT, "family": self.family, "text": self.text}
-        # Codes are a string for each codebook, to keep the file short and readable.
-        codes = [" ".join(map(str, codebook)) for codebook in self.frames.T.tolist()]
-        return write_json(path, fields | {"words": list(map(asdict, self.words)), "codes": codes})
+        fields["words"] = list(map(asdict, self.words))
+        fields["latents" if self.frames.dtype.kind == "f" else "codes"] = _as_lines(self.frames.T)
+        if self.embeddings is not None:
+            fields["embeddings"] = _as_lines(self.embeddings)
+        return write_json(path, fields)
 
     def __repr__(self) -> str:
         return f"Voice({self.family}, {len(self.frames)} frames, {self.text!r:.60})"
+
+
+def is_name(speaker: Any) -> bool:
+    """Whether `speaker` names a voice that is built into the weights, rather than a file."""
+    return (
+        isinstance(speaker, str)
+        and not re.search(r"[/\\]|\.json$", speaker)
+        and not os.path.isfile(speaker)
+    )
 
 
 def load_voice(source: StrPath | Mapping[str, Any]) -> Voice:
@@ -69,14 +83,30 @@ def load_voice(source: StrPath | Mapping[str, Any]) -> Voice:
     return voice
 
 
+def _as_lines(table: np.ndarray) -> list[str]:
+    """A string for each row keeps the file short and readable."""
+    return [" ".join(map(str, row)) for row in table]
+
+
+def _from_lines(lines: list[str], dtype: type) -> np.ndarray:
+    return np.array([line.split() for line in lines], dtype)
+
+
 def _from_file(fields: Mapping[str, Any]) -> Voice:
-    codes = np.array([list(map(int, codebook.split())) for codebook in fields["codes"]], np.int32)
+    is_float = "latents" in fields
+    frames = (
+        _from_lines(fields["latents"], np.float32)
+        if is_float
+        else _from_lines(fields["codes"], np.int32)
+    )
+    embeddings = _from_lines(fields["embeddings"], np.float32) if "embeddings" in fields else None
     words = tuple(_word(**word) for word in fields["words"])
-    return Voice(_string(fields["family"]), codes.T, _string(fields["text"]), words)
+    return Voice(_string(fields["family"]), frames.T, _string(fields["text"]), words, embeddings)
 
 
 def _from_profile(fields: Mapping[str, Any]) -> Voice:
-    words, frames = [], []
+    words: list[Word] = []
+    frames: list[tuple[int, int]] = []
     for word in fields["words"]:
         frames += zip(word["c1"], word["c2"], strict=True)
         features = word.get("features") or {}

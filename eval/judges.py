@@ -11,9 +11,9 @@ from audex_jax.audio import speaker_embedding
 from audex_jax.audio.clips import Audio, Samples, at_rate
 from audex_jax.errors import InputError
 from audex_jax.files import StrPath
+from audex_jax.takes import Listen
 
 Clip = tuple[Samples, int]
-Listen = Callable[[Samples, int], str]
 Embed = Callable[[Samples, int], Any]
 
 SELF = "self"
@@ -27,6 +27,9 @@ class Judge:
     transcribe: Callable[[Sequence[Clip]], list[str]]
     prepare: Callable[[], object] = lambda: None  # fails early if the judge cannot work
     revision: str | None = None
+
+    def hear_one(self, samples: Samples, rate: int) -> str:
+        return self.transcribe([(samples, rate)])[0]
 
 
 def judge_for(judge: StrPath | Whisper | Listen, language: str, tts: TTS | None) -> Judge:

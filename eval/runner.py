@@ -10,27 +10,28 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 from tqdm import tqdm
 
 import audex_jax
-from audex_jax.audio.clips import read_audio
+from audex_jax.audio.clips import Audio, read_audio
 from audex_jax.engine.options import POSITIVE_COUNT
 from audex_jax.errors import InputError
 from audex_jax.files import StrPath, read_bytes, write_json
 from audex_jax.recognition.whisper import BATCH_SIZE, DEFAULT_WHISPER
+from audex_jax.takes import Listen
 from eval import gates, reports
 from eval.grid import Grid, make_grid
 from eval.journal import RESULTS_FILE, Journal, digest, file_stems, open_journal
-from eval.judges import Embed, Judge, Listen, Similarity, judge_for
+from eval.judges import Embed, Judge, Similarity, judge_for
 from eval.protocols import Protocol, protocol_named
 from eval.results import FORMAT, Results
 from eval.sets import SentenceSet, select
 from eval.statistics import Tally
 from eval.summary import label_of, varying
-from eval.systems import AudioFolder, Model, System, Take
+from eval.systems import AudioFolder, Item, Model, System
 
 
 def run(
@@ -64,12 +65,13 @@ def run(
     chosen = select(
         sentences, language=language, limit=limit, distinct=distinct, references=references
     )
+    listener = judge_for(judge, chosen.language, tts)
     system: System
     if isinstance(tts, audex_jax.TTS) and audio_dir is None:
         hookless = {name: value for name, value in options.items() if name != "hooks"}
         cells = make_grid(tts, grid, seeds, hookless)
         batch_size = None if batch_size is None else POSITIVE_COUNT.check("batch_size", batch_size)
-        system = Model(tts, chosen.sentences, options, batch_size)
+        system = Model(tts, chosen.sentences, options | {"judge": listener.hear_one}, batch_size)
     elif tts is None and audio_dir is not None:
         if grid or seeds or any(value is not None for value in options.values()):
             raise InputError("stored audio has no settings or seeds to choose")
@@ -80,7 +82,7 @@ def run(
         system,
         chosen,
         cells,
-        judge_for(judge, chosen.language, tts),
+        listener,
         protocol_named(protocol),
         None if similarity is None else Similarity(similarity),
         progress,
@@ -145,13 +147,13 @@ class Evaluation:
     def complete(self, journal: Journal, identity: dict[str, Any]) -> dict[str, Any]:
         """Do whatever the journal lacks, and return the record of the results."""
         plan = [(cell, seed) for cell in range(len(self.grid.cells)) for seed in self.grid.seeds]
-        takes_by_run = [self._takes(cell, seed) for cell, seed in plan]
-        takes = [take for run_takes in takes_by_run for take in run_takes]
-        self._speak(journal, takes)
-        self._listen(journal, takes)
-        self._compare_voices(journal, takes)
+        items_by_run = [self._items(cell, seed) for cell, seed in plan]
+        items = [item for run_items in items_by_run for item in run_items]
+        self._speak(journal, items)
+        self._listen(journal, items)
+        self._compare_voices(journal, items)
         runs = [
-            self._run(journal, cell, own) for (cell, _), own in zip(plan, takes_by_run, strict=True)
+            self._run(journal, cell, own) for (cell, _), own in zip(plan, items_by_run, strict=True)
         ]
         libraries = ("jax", "jaxlib", "flax", "jiwer", "tokenizers")
         return {
@@ -162,12 +164,12 @@ class Evaluation:
             "versions": {"audex-jax": audex_jax.__version__, "python": platform.python_version()}
             | {library: version(library) for library in libraries},
             "device": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
-            **_speed(journal, takes),
+            **_speed(journal, items),
             "baseline": self.grid.baseline,
             "runs": runs,
         }
 
-    def _takes(self, cell: int, seed: int | None) -> list[Take]:
+    def _items(self, cell: int, seed: int | None) -> list[Item]:
         settings, folder = self.grid.cells[cell], "audio"
         if seed is not None:
             label = (
@@ -180,7 +182,7 @@ class Evaluation:
         sentences = self.set.sentences
         stems = file_stems([sentence.id for sentence in sentences])
         return [
-            Take(s, settings, f"{folder}/{stem}.wav")
+            Item(s, settings, f"{folder}/{stem}.wav")
             for s, stem in zip(sentences, stems, strict=True)
         ]
 
@@ -189,16 +191,16 @@ class Evaluation:
             desc=doing, total=total, initial=total - left, unit="clip", disable=not self.progress
         )
 
-    def _speak(self, journal: Journal, takes: Sequence[Take]) -> None:
-        missing = {take.path for take in takes if not journal.has_audio(take.path)}
-        with self._bar("speaking", len(takes), len(missing)) as bar:
-            for take, wav, facts in self.system.record(takes, missing):
-                journal.put_audio(take.path, wav, facts)
+    def _speak(self, journal: Journal, items: Sequence[Item]) -> None:
+        missing = {item.path for item in items if not journal.has_audio(item.path)}
+        with self._bar("speaking", len(items), len(missing)) as bar:
+            for item, wav, facts in self.system.record(items, missing):
+                journal.put_audio(item.path, wav, facts)
                 bar.update()
 
-    def _listen(self, journal: Journal, takes: Sequence[Take]) -> None:
+    def _listen(self, journal: Journal, items: Sequence[Item]) -> None:
         """The judge hears the stored files, and each distinct one once."""
-        facts = {take.path: journal.get("audio", take.path) for take in takes}
+        facts = {item.path: journal.get("audio", item.path) for item in items}
         audible = {f["digest"]: path for path, f in facts.items() if "silent" not in f["flags"]}
         unheard = [key for key in audible if journal.get("transcript", key) is None]
         with self._bar("listening", len(audible), len(unheard)) as bar:
@@ -209,26 +211,26 @@ class Evaluation:
                     journal.put("transcript", key, text)
                 bar.update(len(keys))
 
-    def _compare_voices(self, journal: Journal, takes: Sequence[Take]) -> None:
+    def _compare_voices(self, journal: Journal, items: Sequence[Item]) -> None:
         if not self.similarity:
             return
         direction = self.similarity.direction
-        reference = cache(lambda sentence: direction(self.system.reference(sentence)))
-        for take in takes:
-            facts = journal.get("audio", take.path)
-            if "similarity" not in facts and self.system.reference(take.sentence):
+        reference = cache(lambda sentence: direction(cast(Audio, self.system.reference(sentence))))
+        for item in items:
+            facts = journal.get("audio", item.path)
+            if "similarity" not in facts and self.system.reference(item.sentence):
                 # Silence has no voice. It counts as 0 rather than leaving the mean.
                 is_silent = "silent" in facts["flags"]
                 cosine = (
                     0
                     if is_silent
-                    else direction(journal.folder / take.path) @ reference(take.sentence)
+                    else direction(journal.folder / item.path) @ reference(item.sentence)
                 )
-                journal.put("audio", take.path, facts | {"similarity": float(cosine)})
+                journal.put("audio", item.path, facts | {"similarity": float(cosine)})
 
-    def _run(self, journal: Journal, cell: int, takes: Sequence[Take]) -> dict[str, Any]:
-        settings = takes[0].settings
-        scored = [{"utterances": [self._utterance(journal, take) for take in takes]}]
+    def _run(self, journal: Journal, cell: int, items: Sequence[Item]) -> dict[str, Any]:
+        settings = items[0].settings
+        scored = [{"utterances": [self._utterance(journal, item) for item in items]}]
         return {
             "cell": cell,
             **{name: settings.get(name) for name in ("cfg_scale", "temperature", "seed")},
@@ -238,8 +240,8 @@ class Evaluation:
             **scored[0],
         }
 
-    def _utterance(self, journal: Journal, take: Take) -> dict[str, Any]:
-        facts, sentence = journal.get("audio", take.path), take.sentence
+    def _utterance(self, journal: Journal, item: Item) -> dict[str, Any]:
+        facts, sentence = journal.get("audio", item.path), item.sentence
         transcript = journal.get("transcript", facts["digest"]) or ""
         metrics = self.protocol.metrics(sentence.text, transcript, self.set.language)
         return {
@@ -248,15 +250,16 @@ class Evaluation:
             "transcript": transcript,
             "stop_reason": facts.get("stop_reason"),
             "flags": facts["flags"],
+            "takes": facts.get("takes", []),
             "error": facts.get("error"),
             "metrics": metrics
             | {name: facts[name] for name in ("seconds", "similarity") if name in facts},
-            "audio": take.path,
+            "audio": item.path,
         }
 
 
-def _speed(journal: Journal, takes: Sequence[Take]) -> dict[str, float | None]:
-    timed = [facts for take in takes if "timing" in (facts := journal.get("audio", take.path))]
+def _speed(journal: Journal, items: Sequence[Item]) -> dict[str, float | None]:
+    timed = [facts for item in items if "timing" in (facts := journal.get("audio", item.path))]
     if not timed:
         return {"rtf": None, "compile_seconds": None}
     timing = sum((audex_jax.Timing(**facts["timing"]) for facts in timed), audex_jax.Timing())

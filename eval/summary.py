@@ -32,6 +32,13 @@ class Cell:
         return Counter(flag for utterance in self.utterances for flag in utterance["flags"])
 
     @property
+    def discarded(self) -> int:
+        """How many takes `retries` and `best_of` passed over."""
+        return sum(
+            not take["is_kept"] for utterance in self.utterances for take in utterance["takes"]
+        )
+
+    @property
     def similarity(self) -> float | None:
         metrics = (utterance["metrics"] for utterance in self.utterances)
         cosines = [m["similarity"] for m in metrics if m.get("similarity") is not None]

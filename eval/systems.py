@@ -7,14 +7,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from audex_jax import TTS, AudexError, Speech
-from audex_jax.audio.clips import FORMATS, Audio, encode_audio, is_silent, read_audio
+from audex_jax import TTS, AudexError, Speech, StopReason
+from audex_jax.audio.clips import FORMATS, Audio, encode_audio, read_audio
+from audex_jax.cloning import several
 from audex_jax.engine.caching import content_digest
 from audex_jax.engine.options import SCALARS, VOICE_OPTIONS, Options
 from audex_jax.errors import InputError
 from audex_jax.files import StrPath, read_bytes
+from audex_jax.takes import flags_of
 from audex_jax.text.manifests import Sentence
-from audex_jax.voice import Voice, load_voice
+from audex_jax.voice import Voice, is_name, load_voice
 from eval.journal import digest
 
 # Rounding depends on how a batch is filled. So work goes in fixed groups, and a resumed run
@@ -23,7 +25,7 @@ GROUP_SIZE = 256
 
 
 @dataclass(frozen=True)
-class Take:
+class Item:
     """One sentence under one setting and seed."""
 
     sentence: Sentence
@@ -31,7 +33,7 @@ class Take:
     path: str  # of its WAV, within the results folder
 
 
-Recording = tuple[Take, bytes, dict[str, Any]]  # the WAV, and the facts about it
+Recording = tuple[Item, bytes, dict[str, Any]]  # the WAV, and the facts about it
 
 
 class System(Protocol):
@@ -43,17 +45,11 @@ class System(Protocol):
 
     def reference(self, sentence: Sentence) -> Audio | None: ...
 
-    def record(self, takes: Sequence[Take], missing: set[str]) -> Iterator[Recording]: ...
+    def record(self, items: Sequence[Item], missing: set[str]) -> Iterator[Recording]: ...
 
 
-def _facts(
-    samples: np.ndarray, rate: int, flags: Sequence[str] = (), **more: Any
-) -> dict[str, Any]:
-    return {
-        "seconds": len(samples) / rate,
-        "flags": [*flags, *["silent"] * is_silent(samples)],
-        **more,
-    }
+def _facts(samples: np.ndarray, rate: int, flags: Sequence[str], **more: Any) -> dict[str, Any]:
+    return {"seconds": len(samples) / rate, "flags": list(flags), **more}
 
 
 class Model:
@@ -61,7 +57,7 @@ class Model:
         self, tts: TTS, sentences: Sequence[Sentence], options: Options, batch_size: int | None
     ) -> None:
         self._tts, self._sentences, self._batch_size = tts, sentences, batch_size
-        # Numeric options arrive with each take, a preset's included.
+        # Numeric options arrive with each item, a preset's included.
         self._options = {
             k: v for k, v in options.items() if k not in (*SCALARS, "preset") and v is not None
         }
@@ -76,7 +72,11 @@ class Model:
 
     def description(self) -> dict[str, Any]:
         tts, options = self._tts, self._options
-        voice = {name: _content(name, options[name]) for name in VOICE_OPTIONS if name in options}
+        voice = {
+            name: _content(name, options[name])
+            for name in (*VOICE_OPTIONS, "noise")
+            if name in options
+        }
         return {
             "name": tts.name,
             "family": tts.family,
@@ -99,12 +99,12 @@ class Model:
                     raise InputError(f"{sentence.origin}: {error}") from None
 
     def reference(self, sentence: Sentence) -> Audio | None:
-        return sentence.ref_audio or self._options.get("ref_audio")
+        return sentence.ref_audio or several(self._options.get("ref_audio"))[0]
 
-    def record(self, takes: Sequence[Take], missing: set[str]) -> Iterator[Recording]:
-        for start in range(0, len(takes), GROUP_SIZE):
-            group = takes[start : start + GROUP_SIZE]
-            if missing.isdisjoint(take.path for take in group):
+    def record(self, items: Sequence[Item], missing: set[str]) -> Iterator[Recording]:
+        for start in range(0, len(items), GROUP_SIZE):
+            group = items[start : start + GROUP_SIZE]
+            if missing.isdisjoint(item.path for item in group):
                 continue
             requests = map(self._request, group)
             for index, outcome in self._tts.speak_as_completed(
@@ -113,10 +113,14 @@ class Model:
                 if group[index].path in missing:
                     yield group[index], *self._stored(outcome)
 
-    def _request(self, take: Take) -> Options:
-        request = self._options | take.settings | {"text": take.sentence.text}
-        if voice := self._voices.get(take.sentence.id):
-            request |= dict.fromkeys(VOICE_OPTIONS) | {"speaker": voice}
+    def _request(self, item: Item) -> Options:
+        request = self._options | item.settings | {"text": item.sentence.text}
+        if voice := self._voices.get(item.sentence.id):
+            request |= (
+                dict.fromkeys(VOICE_OPTIONS)
+                | {"instruction": request.get("instruction")}
+                | {"speaker": voice}
+            )
         return request
 
     def _stored(self, outcome: Speech | AudexError) -> tuple[bytes, dict[str, Any]]:
@@ -124,21 +128,25 @@ class Model:
         if isinstance(outcome, AudexError):
             nothing = np.zeros(0, np.float32)
             return encode_audio(nothing, rate), _facts(
-                nothing, rate, ["failed"], error=str(outcome)
+                nothing, rate, ["failed", "silent"], error=str(outcome)
             )
-        flags = ["cut_off"] * outcome.stop_reason.is_cut_off
-        facts = _facts(outcome.audio, rate, flags, stop_reason=outcome.stop_reason)
+        facts = _facts(outcome.audio, rate, outcome.flags, stop_reason=outcome.stop_reason)
+        facts["takes"] = list(map(asdict, outcome.takes))
         return encode_audio(outcome.audio, rate), facts | {"timing": asdict(outcome.timing)}
 
 
 def _content(name: str, value: Any) -> str:
-    """A digest of what a voice option holds, wherever it is stored."""
-    if name == "ref_audio":
-        return content_digest(read_audio(value))[:16]
-    if name == "speaker":
-        voice = value if isinstance(value, Voice) else load_voice(value)
-        value = (voice.frames.tolist(), voice.text, voice.words)
-    return digest(repr(value.tolist() if hasattr(value, "tolist") else value).encode())
+    """A digest of what an option holds, wherever it is stored."""
+
+    def held(item: Any) -> Any:
+        if name == "ref_audio":
+            return content_digest(read_audio(item))
+        if name == "speaker" and not is_name(item):
+            voice = item if isinstance(item, Voice) else load_voice(item)
+            return content_digest((voice.frames, voice.embeddings)), voice.text, voice.words
+        return item.tolist() if hasattr(item, "tolist") else item
+
+    return digest(repr(list(map(held, several(value)))).encode())
 
 
 class AudioFolder:
@@ -167,13 +175,15 @@ class AudioFolder:
     def reference(self, sentence: Sentence) -> Audio | None:
         return sentence.ref_audio
 
-    def record(self, takes: Sequence[Take], missing: set[str]) -> Iterator[Recording]:
-        for take in takes:
-            if take.path in missing:
-                samples, rate = read_audio(file := self._files[take.sentence.id])
+    def record(self, items: Sequence[Item], missing: set[str]) -> Iterator[Recording]:
+        for item in items:
+            if item.path in missing:
+                samples, rate = read_audio(file := self._files[item.sentence.id])
                 is_wav = file.suffix.lower() == ".wav"
                 yield (
-                    take,
+                    item,
                     read_bytes(file) if is_wav else encode_audio(samples, rate),
-                    _facts(samples, rate),
+                    _facts(
+                        samples, rate, flags_of(samples, rate, item.sentence.text, StopReason.EOS)
+                    ),
                 )

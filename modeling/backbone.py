@@ -15,15 +15,18 @@ from modeling.config import (
     LMConfig,
     MambaConfig,
     MLPConfig,
+    RecurrentConfig,
 )
 from modeling.layers.attention import Attention, KVCache
-from modeling.layers.mamba import Mamba, MambaState
+from modeling.layers.delta import GatedDelta
+from modeling.layers.mamba import Mamba
 from modeling.layers.mlp import MLP
 from modeling.layers.moe import MoE
 from modeling.layers.norms import RMSNorm
-from modeling.weights import Embedding
+from modeling.layers.recurrent import RecurrentState
+from modeling.weights import Embedding, parameter
 
-LayerState = KVCache | MambaState | None
+LayerState = KVCache | RecurrentState | None
 
 
 class BackboneState(struct.PyTreeNode):
@@ -40,8 +43,8 @@ class BackboneState(struct.PyTreeNode):
             match layer.mixer:
                 case AttentionConfig():
                     return KVCache.empty(layer.mixer, batch, capacity, kv_dtype)
-                case MambaConfig():
-                    return MambaState.empty(layer.mixer, batch)
+                case RecurrentConfig():
+                    return RecurrentState.empty(layer.mixer, batch)
             return None
 
         return cls(jnp.zeros(batch, jnp.int32), tuple(map(layer_state, config.layers)))
@@ -61,21 +64,31 @@ class Layer(nn.Module):
         n_valid: Int[Array, " B"],
     ) -> tuple[Float[Array, "B T D"], LayerState]:
         eps = self.norm_eps
+
+        def scaled(name: str, y: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
+            if not self.config.scaled:
+                return y
+            return y * parameter(self, name, y.shape[-1:], (None,), nn.initializers.ones)
+
         if mixer := self.config.mixer:
             y = RMSNorm(eps, name="mixer_norm")(x)
             if isinstance(mixer, AttentionConfig):
-                assert not isinstance(state, MambaState)
+                assert not isinstance(state, RecurrentState)
                 y, state = Attention(mixer, eps, name="attention")(y, state, places, positions)
             else:
                 assert not isinstance(state, KVCache)
-                y, state = Mamba(mixer, eps, name="mamba")(y, state, n_valid)
-            x += y
+                if isinstance(mixer, MambaConfig):
+                    y, state = Mamba(mixer, eps, name="mamba")(y, state, n_valid)
+                else:
+                    y, state = GatedDelta(mixer, eps, name="delta")(y, state, n_valid)
+            x += scaled("mixer_scale", y)
         if feed_forward := self.config.feed_forward:
             y = RMSNorm(eps, name="feed_forward_norm")(x)
             if isinstance(feed_forward, MLPConfig):
-                x += MLP(feed_forward, name="mlp")(y)
+                y = MLP(feed_forward, name="mlp")(y)
             else:
-                x += MoE(feed_forward, name="moe")(y)
+                y = MoE(feed_forward, name="moe")(y)
+            x += scaled("feed_forward_scale", y)
         self.sow("intermediates", "residual", x)
         return x, state
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Activation = Literal["silu", "relu2", "gelu"]
+Activation = Literal["silu", "relu2", "gelu", "gelu_tanh"]
 Projection = Literal["query", "key", "value", "out"]
 
 
@@ -14,6 +14,7 @@ class RotaryConfig:
     frequencies: tuple[float, ...]
     interleaved: bool = False
     amplitude: float = 1.0
+    rounded: bool = False  # to bfloat16, for a network that was trained with such a table
 
     def __repr__(self) -> str:
         return f"RotaryConfig({len(self.frequencies)} frequencies, interleaved={self.interleaved})"
@@ -28,19 +29,18 @@ class AttentionConfig:
     qk_norm: bool = False
     biased: tuple[Projection, ...] = ()
     window: int | None = None
+    gated: bool = False
 
 
 @dataclass(frozen=True)
-class MambaConfig:
+class RecurrentConfig:
+    """Each head keeps a `head_dim` by `state_size` state. A group's heads read and write alike."""
+
     heads: int
     head_dim: int
     groups: int
     state_size: int
     conv_kernel: int = 4
-    conv_bias: bool = True
-    bias: bool = False
-    chunk: int = 64
-    step_limits: tuple[float, float] = (0.0, float("inf"))
 
     @property
     def heads_per_group(self) -> int:
@@ -53,6 +53,19 @@ class MambaConfig:
     @property
     def group_conv_width(self) -> int:
         return self.group_width + 2 * self.state_size
+
+
+@dataclass(frozen=True)
+class MambaConfig(RecurrentConfig):
+    conv_bias: bool = True
+    bias: bool = False
+    chunk: int = 64
+    step_limits: tuple[float, float] = (0.0, float("inf"))
+
+
+@dataclass(frozen=True)
+class DeltaConfig(RecurrentConfig):
+    """Gated DeltaNet. The groups are its key heads, and the state's size is a key's."""
 
 
 @dataclass(frozen=True)
@@ -73,12 +86,16 @@ class MoEConfig:
     normalise: bool = True
     groups: int = 1
     chosen_groups: int = 1
+    # Sigmoid scores come with a bias that sways the choice.
+    scoring: Literal["sigmoid", "softmax"] = "sigmoid"
+    shared_gate: bool = False
 
 
 @dataclass(frozen=True)
 class LayerConfig:
-    mixer: AttentionConfig | MambaConfig | None = None
+    mixer: AttentionConfig | MambaConfig | DeltaConfig | None = None
     feed_forward: MLPConfig | MoEConfig | None = None
+    scaled: bool = False  # each branch has a learnt scale for each channel
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """One table from logical axes to a (`data`, `model`) mesh, for weights and for state."""
 
+import math
 from collections.abc import Mapping
 
 import jax
@@ -7,9 +8,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from modeling.backbone import BackboneState
-from modeling.config import AttentionConfig, BackboneConfig, MambaConfig
+from modeling.config import AttentionConfig, BackboneConfig, RecurrentConfig
 from modeling.layers.attention import KVCache
-from modeling.layers.mamba import MambaState
+from modeling.layers.recurrent import RecurrentState
 from modeling.weights import Axes
 
 MESH_AXES = ("data", "model")
@@ -27,11 +28,11 @@ RULES = {
 
 def whole_units(config: BackboneConfig) -> dict[str, int]:
     """How many indivisible parts an axis has, where that is fewer than its length."""
-    units = {}
+    units: dict[str, int] = {}
     for layer in config.layers:
         if isinstance(layer.mixer, AttentionConfig):
             units |= {"heads": layer.mixer.heads, "kv_heads": layer.mixer.kv_heads}
-        elif isinstance(layer.mixer, MambaConfig):
+        elif isinstance(layer.mixer, RecurrentConfig):
             units["groups"] = layer.mixer.groups
     return units
 
@@ -42,7 +43,7 @@ def sharding_for(
     """What the mesh does not divide is replicated."""
 
     def mesh_axis(axis: str | None, length: int) -> str | None:
-        if axis not in RULES or units.get(axis, length) % mesh.shape[RULES[axis]]:
+        if axis not in RULES or math.gcd(units.get(axis, 0), length) % mesh.shape[RULES[axis]]:
             return None
         return RULES[axis]
 
@@ -61,14 +62,16 @@ def place_state(state: PyTree, config: BackboneConfig, slots: int, mesh: Mesh | 
     def place_node(node: PyTree) -> PyTree:
         if isinstance(node, KVCache):
             return jax.tree.map(lambda leaf: place(leaf, "slots", "kv_heads"), node)
-        if isinstance(node, MambaState):
+        if isinstance(node, RecurrentState):
             conv = place(node.conv, "slots", None, "groups")
-            return MambaState(conv, place(node.ssm, "slots", "groups"))
+            return RecurrentState(conv, place(node.ssm, "slots", "groups"))
         return place(node)
 
     def place_part(part: PyTree) -> PyTree:
         if not isinstance(part, BackboneState):
             return place(part)
-        return jax.tree.map(place_node, part, is_leaf=lambda n: isinstance(n, KVCache | MambaState))
+        return jax.tree.map(
+            place_node, part, is_leaf=lambda n: isinstance(n, KVCache | RecurrentState)
+        )
 
     return jax.tree.map(place_part, state, is_leaf=lambda part: isinstance(part, BackboneState))

@@ -1,7 +1,8 @@
 """How parameters are declared, and the one product that every matrix goes through.
 
-A leaf named `weight` is a matrix, stored `[out, in]` in the model's dtype. Every other leaf (gains,
-biases, routers, convolutions, recurrent parameters) stays float32, and so do all activations.
+A leaf named `weight` is a matrix, stored `[out, in]` in the model's dtype or `Quantized`.
+Every other leaf (gains, biases, routers, convolutions, recurrent parameters) stays float32, and so
+do all activations.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
+
+from modeling.quantized import Quantized
 
 Params = PyTree[Array]
 Axes = tuple[str | None, ...]
@@ -36,8 +39,16 @@ def parameter(
     return module.get_variable("params", name)
 
 
-def product(x: Float[Array, "*rows I"], weight: Float[Array, "O I"]) -> Float[Array, "*rows O"]:
+def call(module: Any, params: Params, *inputs: Any, method: str | None = None) -> Any:
+    return module.apply({"params": params}, *inputs, method=method)
+
+
+def product(
+    x: Float[Array, "*rows I"], weight: Float[Array, "O I"] | Quantized
+) -> Float[Array, "*rows O"]:
     """`x @ weight.T`, with operands in the weight's dtype and sums in float32."""
+    if isinstance(weight, Quantized):
+        weight = weight.expanded()
     rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
     count = len(rows)
     if count == 1 and weight.dtype != jnp.float32 and jax.default_backend() == "cpu":

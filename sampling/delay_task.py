@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from modeling.codebook_lm import NO_CODE, CodebookLM
 from modeling.config import BackboneConfig
-from modeling.weights import Params
+from modeling.weights import Params, call
 from sampling.sampler import History, draw_tokens, empty_history, remember
 from sampling.settings import Plan, Settings, Stop
 
@@ -60,7 +60,7 @@ class DelayTask:
         )
 
     def embed(self, params: Params, rows: Int[Array, "B lanes T K"]) -> Float[Array, "B lanes T D"]:
-        return self.model.apply({"params": params}, rows, method="embed")
+        return call(self.model, params, rows, method="embed")
 
     def absorb(
         self,
@@ -78,13 +78,15 @@ class DelayTask:
         params: Params,
         carry: DelayCarry,
         hidden: Float[Array, "B lanes D"],
+        row: Int[Array, "B lanes K"],
         settings: Settings,
         keys: PRNGKeyArray,
         step: Int[Array, " B"],
         plan: Plan,
     ) -> tuple[DelayCarry, Int[Array, "B K"], Int[Array, " B"]]:
         codebooks = self.model.codebooks
-        logits = self.model.apply({"params": params}, hidden, method="logits")
+        carry = self.absorb(params, carry, hidden, row[:, :, None], jnp.ones_like(step))
+        logits = call(self.model, params, hidden, method="logits")
         is_ending = jnp.zeros(self.logits_shape, bool).at[0, self.end].set(True)
         barred = (step < settings.min_steps)[:, None, None] & is_ending
         row, finite = draw_tokens(logits, carry.history, barred, settings, keys, step, plan)

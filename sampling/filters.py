@@ -23,6 +23,14 @@ def latest(history: History, count: Int[Array, ""] | int) -> Bool[Array, " W"]:
     return (jnp.arange(len(history)) >= len(history) - count) & (history >= 0)
 
 
+def is_repeated(
+    token: Int[Array, ""], history: History, counted: Bool[Array, " W"], settings: Settings
+) -> Bool[Array, ""]:
+    threshold = settings.repetition_aware_threshold
+    is_frequent = (jnp.sum(counted & (history == token)) >= threshold) & (threshold > 0)
+    return is_frequent & settings.repetition_aware_sampling
+
+
 def penalise(logits: Logits, history: History, settings: Settings) -> Logits:
     """Each distinct token of the window is penalised once, however often it occurs."""
     seen = jnp.where(latest(history, settings.repetition_window), history, len(logits))

@@ -1,5 +1,8 @@
 """The token sampler that every family with logits uses."""
 
+from collections.abc import Callable
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -9,6 +12,7 @@ from sampling import filters
 from sampling.settings import Plan, Settings, hooked
 
 History = Int[Array, "B W K"]
+Redraw = Callable[..., Int[Array, ""]]  # like `redraw_unfiltered`
 
 
 def empty_history(slots: int, codebooks: int, plan: Plan) -> History:
@@ -19,6 +23,20 @@ def remember(history: History, tokens: Int[Array, "B T K"], n_valid: Int[Array, 
     return take_window(jnp.concatenate([history, tokens], axis=1), n_valid, history.shape[1])
 
 
+def redraw_unfiltered(
+    logits: filters.Logits,
+    history: filters.History,
+    token: Int[Array, ""],
+    uniform: Float[Array, ""],
+    settings: Settings,
+    step: Int[Array, ""],
+) -> Int[Array, ""]:
+    """audio.cpp's rule: only generated tokens count, and the second draw has no filter."""
+    generated = filters.latest(history, jnp.minimum(settings.repetition_aware_window, step))
+    repeats = filters.is_repeated(token, history, generated, settings) & (settings.temperature > 0)
+    return jnp.where(repeats, filters.pick(filters.relative_odds(logits, settings), uniform), token)
+
+
 def draw_token(
     logits: Float[Array, " V"],
     history: Int[Array, " W"],
@@ -27,6 +45,7 @@ def draw_token(
     settings: Settings,
     step: Int[Array, ""],
     plan: Plan,
+    redraw: Redraw = redraw_unfiltered,
 ) -> Int[Array, ""]:
     """Penalty, masks, then greedy choice or temperature, top-k, top-p, min-p and a redraw."""
     if plan.window:
@@ -35,14 +54,9 @@ def draw_token(
     if plan.restricts:
         logits = filters.restrict(logits, settings)
     odds, ids = filters.candidates(logits, settings, plan)
-    token = ids[filters.pick(odds, uniforms[0])]
-    if plan.redraws:
-        generated = filters.latest(history, jnp.minimum(settings.repetition_aware_window, step))
-        threshold = settings.repetition_aware_threshold
-        repeats = (jnp.sum(generated & (history == token)) >= threshold) & (threshold > 0)
-        second = filters.pick(filters.relative_odds(logits, settings), uniforms[1])
-        token = jnp.where(settings.repetition_aware_sampling & repeats, second, token)
-    return jnp.where(settings.temperature > 0, token, ids[0] if plan.ranked else logits.argmax())
+    best = ids[0] if plan.ranked else logits.argmax()
+    token = jnp.where(settings.temperature > 0, ids[filters.pick(odds, uniforms[0])], best)
+    return redraw(logits, history, token, uniforms[1], settings, step) if plan.redraws else token
 
 
 def draw_tokens(
@@ -53,6 +67,7 @@ def draw_tokens(
     keys: PRNGKeyArray,
     step: Int[Array, " B"],
     plan: Plan,
+    redraw: Redraw = redraw_unfiltered,
 ) -> tuple[Int[Array, "B K"], Bool[Array, " B"]]:
     """One token for each codebook of each slot, and whether the slot's logits were finite."""
     guided = jax.vmap(filters.guide)(logits, settings.cfg_scale)
@@ -63,5 +78,5 @@ def draw_tokens(
         )
         finite &= ~jnp.isnan(guided).any(axis=(1, 2))
     uniforms = jax.vmap(lambda key: jax.random.uniform(key, (guided.shape[1], 2)))(keys)
-    by_codebook = jax.vmap(lambda *args: draw_token(*args, plan=plan), (0, 1, 0, 0, None, None))
+    by_codebook = jax.vmap(partial(draw_token, plan=plan, redraw=redraw), (0, 1, 0, 0, None, None))
     return jax.vmap(by_codebook)(guided, history, barred, uniforms, settings, step), finite

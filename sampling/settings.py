@@ -30,6 +30,10 @@ class Settings(struct.PyTreeNode):
     repetition_aware_window: Int[Array, "*B"] | int = 10
     repetition_aware_threshold: Int[Array, "*B"] | int = 1
     compact_sorted_multinomial: Bool[Array, "*B"] | bool = False
+    codebook_top_k: Int[Array, "*B"] | int = 0
+    sigma: Float[Array, "*B"] | float = 0.0
+    stop_threshold: Float[Array, "*B"] | float = 0.5
+    noise: Float[Array, "*B steps patch L"] | None = None  # each step's start, if it is not drawn
 
 
 Step = Int[Array, ""]
@@ -67,6 +71,8 @@ class Plan:
     restricts: bool = False
     redraws: bool = False
     compacts: bool = False
+    solver_steps: int = 0
+    noise_steps: int = 0  # the padded length of `Settings.noise`
     # Hooks compare by what they compute, so a function whose globals changed is a new one.
     hooks: Hooks = field(default=Hooks(), compare=False)
     hooks_digest: str = ""

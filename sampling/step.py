@@ -17,7 +17,7 @@ from modeling.backbone import Backbone, BackboneState
 from modeling.config import BackboneConfig
 from modeling.sequences import grow
 from modeling.sharding import place_state
-from modeling.weights import COMPILER_OPTIONS, Params
+from modeling.weights import COMPILER_OPTIONS, Params, call
 from sampling.settings import Plan, Settings, Stop, hooked
 
 BLOCK_STEPS = 64
@@ -34,7 +34,7 @@ class Task(Protocol):
 
     @property
     def logits_shape(self) -> tuple[int, ...]:
-        """What a logits hook is given."""
+        """What a logits hook is given. Empty if there are no logits, and so no second lane."""
 
     def init_carry(self, slots: int, capacity: int, plan: Plan) -> Carry: ...
 
@@ -48,19 +48,20 @@ class Task(Protocol):
         rows: Rows,
         n_valid: Int[Array, " B"],
     ) -> Carry:
-        """Take note of rows that the backbone has read, in a prompt or in a step."""
+        """Take note of rows of a prompt, which the backbone has just read."""
 
     def draw(
         self,
         params: Params,
         carry: Carry,
         hidden: Float[Array, "B lanes D"],
+        row: Rows,
         settings: Settings,
         keys: PRNGKeyArray,
         step: Int[Array, " B"],
         plan: Plan,
     ) -> tuple[Carry, Rows, Int[Array, " B"]]:
-        """The next row of each slot, and its `Stop`."""
+        """The row that follows `row` in each slot, and its `Stop`."""
 
 
 @dataclass(frozen=True)
@@ -116,24 +117,21 @@ def with_capacity(program: Program, memory: Memory, slots: int, capacity: int) -
 
 
 def read(
-    task: Task, params: Params, memory: Memory, rows: Rows, n_valid: Int[Array, " B"]
-) -> tuple[Memory, Float[Array, "B lanes T D"]]:
+    task: Task, params: Params, state: BackboneState, rows: Rows, n_valid: Int[Array, " B"]
+) -> tuple[BackboneState, Float[Array, "B lanes T D"]]:
     x = task.embed(params, rows)
-    hidden, backbone = Backbone(task.backbone).apply(
-        {"params": params["backbone"]},
-        x.reshape(-1, *x.shape[2:]),
-        memory.backbone,
-        jnp.repeat(n_valid, x.shape[1]),
-    )
-    hidden = hidden.reshape(x.shape)
-    return Memory(backbone, task.absorb(params, memory.carry, hidden, rows, n_valid)), hidden
+    by_lane = (x.reshape(-1, *x.shape[2:]), state, jnp.repeat(n_valid, x.shape[1]))
+    hidden, state = call(Backbone(task.backbone), params["backbone"], *by_lane)
+    return state, hidden.reshape(x.shape)
 
 
 @jax.jit(static_argnums=0, donate_argnums=2, compiler_options=COMPILER_OPTIONS)
 def prefill(
     program: Program, params: Params, memory: Memory, rows: Rows, n_valid: Int[Array, " B"]
 ) -> Memory:
-    return program.placed(read(program.task, params, memory, rows, n_valid)[0], len(n_valid))
+    backbone, hidden = read(program.task, params, memory.backbone, rows, n_valid)
+    carry = program.task.absorb(params, memory.carry, hidden, rows, n_valid)
+    return program.placed(Memory(backbone, carry), len(n_valid))
 
 
 @jax.jit(static_argnums=0, donate_argnums=1)
@@ -159,12 +157,14 @@ def decode_step(
         memory = memory.replace(backbone=jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), by_slot))
 
     rows = jax.tree.map(lambda a: a[:, :, None], cursor.pending)
-    memory, hidden = read(task, params, memory, rows, running.astype(jnp.int32))
+    backbone, hidden = read(task, params, memory.backbone, rows, running.astype(jnp.int32))
     keys = jax.vmap(jax.random.fold_in)(
         jax.random.wrap_key_data(cursor.seed, impl="threefry2x32"), step
     )
     settings = hooked(plan.hooks.settings, cursor.settings, step)
-    carry, row, stop = task.draw(params, memory.carry, hidden[:, :, 0], settings, keys, step, plan)
+    carry, row, stop = task.draw(
+        params, memory.carry, hidden[:, :, 0], cursor.pending, settings, keys, step, plan
+    )
 
     stop = (
         jnp.where((stop == Stop.RUNNING) & (step + 1 >= cursor.limit), Stop.LIMIT, stop) * running
@@ -174,7 +174,7 @@ def decode_step(
         step=step + running,
         running=running & (stop == Stop.RUNNING),
     )
-    return memory.replace(carry=carry), cursor, row, stop.astype(jnp.int32)
+    return Memory(backbone, carry), cursor, row, stop.astype(jnp.int32)
 
 
 @jax.jit(static_argnums=0, donate_argnums=2, compiler_options=COMPILER_OPTIONS)

@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from modeling.backbone import LanguageModel
 from modeling.config import BackboneConfig, LMConfig
-from modeling.weights import Params
+from modeling.weights import Params, call
 from sampling.sampler import History, draw_tokens, empty_history, remember
 from sampling.settings import Plan, Settings, Stop
 from sampling.step import Rows
@@ -38,7 +38,7 @@ class TokenTask:
         return empty_history(slots, 1, plan)
 
     def embed(self, params: Params, rows: Rows) -> Float[Array, "B lanes T D"]:
-        return LanguageModel(self.lm).apply({"params": params}, rows, method="embed")
+        return call(LanguageModel(self.lm), params, rows, method="embed")
 
     def absorb(
         self,
@@ -61,12 +61,14 @@ class TokenTask:
         params: Params,
         carry: History,
         hidden: Float[Array, "B lanes D"],
+        row: Rows,
         settings: Settings,
         keys: PRNGKeyArray,
         step: Int[Array, " B"],
         plan: Plan,
     ) -> tuple[History, Rows, Int[Array, " B"]]:
-        logits = LanguageModel(self.lm).apply({"params": params}, hidden, method="logits")
+        carry = remember(carry, row[:, :1, None], jnp.ones_like(step))
+        logits = call(LanguageModel(self.lm), params, hidden, method="logits")
         barred = self.barred(settings, step)[:, None]
         tokens, finite = draw_tokens(logits[:, :, None], carry, barred, settings, keys, step, plan)
         token = tokens[:, 0]

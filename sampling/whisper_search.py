@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from modeling.layers.attention import KVCache
-from modeling.weights import Params
+from modeling.weights import Params, call
 from modeling.whisper import Decoder
 
 
@@ -30,9 +30,9 @@ def greedy_search(
 ) -> Int[Array, "B positions"]:
     """The prompt and the transcript of each wanted clip, padded with `rules.eos`."""
     Loop = tuple[Int[Array, ""], Int[Array, "B positions"], list[KVCache], Bool[Array, " B"]]
-    variables, config = {"params": params}, decoder.config
+    config = decoder.config
     batch, prompt_length = prompt.shape
-    heard = decoder.apply(variables, encoded, method="remember")
+    heard = call(decoder, params, encoded, method="remember")
     never, never_first = (
         np.isin(np.arange(decoder.vocab_size), ids) for ids in (rules.never, rules.never_first)
     )
@@ -42,9 +42,7 @@ def greedy_search(
 
     def advance(loop: Loop) -> Loop:
         at, ids, caches, running = loop
-        logits, caches = decoder.apply(
-            variables, ids[:, at, None], heard, caches, at, method="step"
-        )
+        logits, caches = call(decoder, params, ids[:, at, None], heard, caches, at, method="step")
         barred = never | (never_first & (at + 1 == prompt_length))
         best = jnp.where(barred, -jnp.inf, logits).argmax(axis=-1)
         token = jnp.where(running & (at + 1 >= prompt_length), best, ids[:, at + 1])

@@ -11,8 +11,9 @@ import pickle
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,16 +27,35 @@ from scripts.nano.export import export
 from scripts.nano.lexicon import build_lexicon, build_tokenizer
 from scripts.nano.optimizer import muon_and_adam
 
-READINGS, THINKER_STEPS, DECODER_STEPS = 4_000, 17_000, 6_000
+READINGS, DECODER_STEPS = 4_000, 6_000
+
+
+class Stage(NamedTuple):
+    name: str
+    steps: int
+    seed: int
+    curriculum: Callable[[float, np.random.Generator], tuple[int, int]]
+    rate: float
+    attention_weight: float
+    echo_share: float
+
+
+THINKER_STAGES = (
+    Stage("thinker", 17_000, 2, thinker.curriculum, rate=1, attention_weight=0.3, echo_share=0),
+    # With no positions, the thinker can lose its place between words that sound alike.
+    Stage(
+        "echoes", 4_500, 4, thinker.echo_curriculum, rate=0.35, attention_weight=2, echo_share=0.7
+    ),
+)
 
 
 def kept(path: Path, make: Callable[[], Any]) -> Any:
     """What `make` returns, computed once. These are this script's own scratch files."""
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
-        partial.write_bytes(pickle.dumps(make()))
-        partial.replace(path)
+        unfinished = path.with_suffix(".partial")
+        unfinished.write_bytes(pickle.dumps(make()))
+        unfinished.replace(path)
     return pickle.loads(path.read_bytes())
 
 
@@ -75,22 +95,27 @@ def log_means(every: int = 100) -> Callable[[int, dict[str, float]], None]:
 
 def train_thinker(work: Path) -> Params:
     lexicon = lexicon_in(work)
-    model, source = thinker.Thinker(lexicon), rows.Rows(lexicon, durations_in(work))
+    model = thinker.Thinker(lexicon)
 
-    def batch_at(step: int) -> rows.Batch:
-        rng = np.random.default_rng([2, step])
-        return source.batch(*thinker.curriculum(step / THINKER_STEPS, rng), rng)
+    def train(params: Params, stage: Stage) -> Params:
+        source = rows.Rows(lexicon, durations_in(work), stage.echo_share)
 
-    params = fit(
-        model.loss,
-        model.init(jax.random.key(0)),
-        muon_and_adam(0.008, 0.004, 0.03, steps=THINKER_STEPS, steady_share=0.25),
-        batch_at,
-        steps=THINKER_STEPS,
-        folder=work / "thinker",
-        report=log_means(),
-    )
-    return model.tables(params)
+        def batch_at(step: int) -> rows.Batch:
+            rng = np.random.default_rng([stage.seed, step])
+            return source.batch(*stage.curriculum(step / stage.steps, rng), rng)
+
+        rates = (0.008 * stage.rate, 0.004 * stage.rate)
+        return fit(
+            partial(model.loss, attention_weight=stage.attention_weight),
+            params,
+            muon_and_adam(*rates, 0.03, steps=stage.steps, steady_share=0.25),
+            batch_at,
+            steps=stage.steps,
+            folder=work / stage.name,
+            report=log_means(),
+        )
+
+    return model.tables(reduce(train, THINKER_STAGES, model.init(jax.random.key(0))))
 
 
 def train_decoder(work: Path) -> Params:

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from audex_jax.cli import flags
@@ -31,6 +32,22 @@ def edit_json(path, **changes):
 
 def tone(seconds=1.0, rate=24_000, hertz=220):
     return (0.3 * np.sin(2 * np.pi * hertz * np.arange(int(seconds * rate)) / rate)).astype("f4")
+
+
+def write_embedder(path, shape, repeats=1):
+    """An ONNX graph that gives each feature's peak over time, `repeats` times over, up to 192."""
+    make, kind = onnx.helper, onnx.TensorProto.FLOAT
+    nodes = [
+        make.make_node("ReduceMax", ["x"], ["peaks"], axes=[1], keepdims=len(shape) == 2),
+        make.make_node("Concat", ["peaks"] * repeats, ["all"], axis=1),
+        make.make_node("Slice", ["all"], ["y"], axes=[1], starts=[0], ends=[192]),
+    ]
+    ports = (
+        [make.make_tensor_value_info("x", kind, shape)],
+        [make.make_tensor_value_info("y", kind, None)],
+    )
+    graph = make.make_graph(nodes, "peaks", *ports)
+    onnx.save(make.make_model(graph, opset_imports=[make.make_opsetid("", 9)], ir_version=8), path)
 
 
 def run_command(command, capsys, *arguments):

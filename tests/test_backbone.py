@@ -41,6 +41,13 @@ CONFIGS = {
         "head_dim": 16,
         "rope_parameters": STRETCH | {"rope_type": "yarn"},
     },
+    "qwen3_5_moe_text": {
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        **{"num_hidden_layers": 3, "head_dim": 16, "num_experts": 8, "num_experts_per_tok": 3},
+        **{"linear_num_key_heads": 2, "linear_num_value_heads": 6},
+        **{"linear_key_head_dim": 8, "linear_value_head_dim": 10},
+        **{"moe_intermediate_size": 20, "shared_expert_intermediate_size": 28},
+    },
     "nemotron_h": {
         "layers_block_type": [
             "linear_attention",
@@ -67,7 +74,10 @@ CONFIGS = {
         **{"routed_scaling_factor": 2.5, "use_bias": True},
     },
 }
-TYPES = ["nemotron_h", *(pytest.param(name, marks=slow) for name in ("llama", "qwen2", "qwen3"))]
+TYPES = [
+    "nemotron_h",
+    *(pytest.param(name, marks=slow) for name in ("llama", "qwen2", "qwen3", "qwen3_5_moe_text")),
+]
 IDS = np.random.default_rng(0).integers(3, 120, 300)  # longer than one prefill chunk
 
 

@@ -9,10 +9,11 @@ from audex_jax import InputError
 from audex_jax.audio.clips import read_audio, read_clip
 from audex_jax.audio.loudness import faded, levelled
 from audex_jax.audio.resampling import sinc_resample
+from audex_jax.families.base import Reference
 
 
 def clip(audio):
-    return read_clip(audio, 24_000, max_seconds=20, resample=sinc_resample)
+    return Reference(*read_clip(audio, max_seconds=20)).at_rate(24_000)
 
 
 @pytest.mark.parametrize(

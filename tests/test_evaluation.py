@@ -7,13 +7,13 @@ import zlib
 
 import jax
 import numpy as np
-import onnx
 import pytest
 import soundfile
-from helpers import REFERENCE, run_command, tone
+from helpers import REFERENCE, run_command, tone, write_embedder
 
 import eval
 from audex_jax import Hooks, InputError
+from audex_jax.engine.scheduler import Batch
 from eval import compare, gates
 from eval.judges import Similarity
 
@@ -195,18 +195,7 @@ def test_another_systems_audio_is_scored_and_compared(swept, tmp_path, capsys):
 
 @pytest.mark.parametrize("shape", [["batch", "samples"], ["batch", "frames", 80]])
 def test_an_onnx_embedder_takes_samples_or_filter_banks(tmp_path, shape):
-    make, kind = onnx.helper, onnx.TensorProto.FLOAT
-    node = make.make_node("ReduceMax", ["x"], ["y"], axes=[1])
-    ports = (
-        [make.make_tensor_value_info("x", kind, shape)],
-        [make.make_tensor_value_info("y", kind, None)],
-    )
-    graph = make.make_model(
-        make.make_graph([node], "peaks", *ports),
-        opset_imports=[make.make_opsetid("", 13)],
-        ir_version=8,
-    )
-    onnx.save(graph, tmp_path / "peaks.onnx")
+    write_embedder(tmp_path / "peaks.onnx", shape)
     similarity = Similarity(tmp_path / "peaks.onnx")
     direction = similarity.direction((tone() * np.linspace(0, 1, 24_000), 24_000))
     assert similarity.name.startswith("peaks.onnx (")
@@ -217,7 +206,7 @@ def test_an_onnx_embedder_takes_samples_or_filter_banks(tmp_path, shape):
 
 
 @slow
-@pytest.mark.parametrize("case", ["outetts/llama", "higgs/tiny"])
+@pytest.mark.parametrize("case", ["outetts/llama", "higgs/tiny", "drama/small"])
 def test_cloning_families_take_a_clip_for_each_row(model, case, tmp_path):
     clips = [REFERENCE / "higgs/tiny" / name for name in ("voice.wav", "voice2.wav")]
     (manifest := tmp_path / "m.lst").write_text(
@@ -239,6 +228,26 @@ def test_cloning_families_take_a_clip_for_each_row(model, case, tmp_path):
         Similarity(spectrum).direction(c) for c in (results.folder / second["audio"], clips[1])
     )
     assert second["metrics"]["similarity"] == pytest.approx(heard @ reference)
+
+
+@slow
+def test_ming_sweeps_guidance_temperature_and_sigma_in_one_batch(model, tmp_path, monkeypatch):
+    batches, start = [], Batch.__init__
+    monkeypatch.setattr(Batch, "__init__", lambda *args: batches.append(args[-1]) or start(*args))
+    grid = {"cfg_scale": [2, 0], "temperature": [1, 2], "sigma": [0.1, 0.5]}
+    results = run(model("ming/dense"), tmp_path, TEXTS[:1], grid=grid, max_steps=2, min_steps=2)
+    assert batches == [8]
+    assert results.baseline.settings["cfg_scale"] == 0
+    assert len({wav.read_bytes() for wav in tmp_path.rglob("*.wav")}) == 8
+
+
+def test_discarded_takes_are_reported(dense, tmp_path):
+    results = run(dense, tmp_path, TEXTS[:1], grid={}, best_of=2, temperature=1)
+    assert [take["cer"] is not None for take in results.runs[0]["utterances"][0]["takes"]] == [
+        True,
+        True,
+    ]
+    assert "takes discarded" in str(results)
 
 
 def test_clips_that_a_model_cannot_use_are_an_error(dense, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from types import SimpleNamespace
@@ -14,7 +15,13 @@ from audex_jax.checkpoint.architectures import read_architecture
 from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.families.audex import listener, sounds, speech_decoder
+from audex_jax.families.base import Parts
+from audex_jax.families.drama import converted
+from audex_jax.families.drama import release as fish
+from audex_jax.families.drama.config import read_lm
+from audex_jax.families.drama.family import Drama, DramaConfig
 from audex_jax.families.higgs import Higgs
+from audex_jax.families.ming import Ming
 from audex_jax.families.outetts import codec as outetts_codec
 
 
@@ -108,12 +115,68 @@ def test_outetts_codec():
     assert (config.hop, config.lookahead) == (320, 10)
 
 
+@pytest.mark.parametrize("size", ["0.5B", "16.8B-A3B"])
+def test_ming(size, tmp_path):
+    release = published("ming", f"inclusionAI/Ming-omni-tts-{size}")
+    shutil.copy(REFERENCE / "ming/dense/files/model/tokenizer.json", tmp_path)
+    family = Ming.open(repository_of(release, tmp_path), Parts())
+    networks = [family.network(name) for name in ("lm", "codec", "encoder")]
+    never_used = ("audio.*.embed_tokens.*", "audio.encoder.norm.*", "*.inv_freq", "model.lm_head.*")
+    assert_accounts_for(release, networks, (*never_used, "*.audio_gate.*", "*.image_gate.*"))
+
+
+def shapes_file(listed, depths):
+    """Tensors that have shapes and no values. `depths` gives each stack's count of layers."""
+    shapes = {
+        name.format(layer=layer): tuple(shape)
+        for name, shape in listed.items()
+        for layer in range(next((depth for key, depth in depths.items() if key in name), 1))
+    }
+    return SimpleNamespace(origin="release", names=shapes, shape=shapes.__getitem__)
+
+
+def drama_networks(layout):
+    lm, tower = read_lm(layout.file)
+    config = DramaConfig(lm, layout.codec_config(), 8192, 300, tower)
+    family = Drama(None, config, SimpleNamespace(id=lambda token: 0), layout)
+    return [family.network(name) for name in ("lm", "codec", "encoder")]
+
+
+@pytest.mark.slow
+def test_drama(tmp_path):
+    release = published("drama", "fishaudio/drama-3")
+    layout = fish.Release(repository_of(release, tmp_path))
+    layout.codec_tensors = shapes_file(
+        release["tensors"]["codec.pth"], {"_module": 8, "block.5": 4}
+    )
+    lm, *codec = networks = drama_networks(layout)
+    assert_accounts_for(release, networks, ("*.freqs_cis", "*.causal_mask"))
+    assert len(lm.stored_shapes()) == 62_245
+    both = codec[0].stored_shapes() | codec[1].stored_shapes()
+    assert (len(both), sum(map(math.prod, both.values()))) == (535, 391_430_530)
+
+
+@pytest.mark.slow
+def test_drama_converted(tmp_path):
+    release = published("drama", "apiplant/drama-q4")
+    layout = converted.Converted(repository_of(release, tmp_path), None)
+    depths = {"post.": 8, "pre.": 8, "tr.": 4}
+    layout.codec_tensors = shapes_file(release["tensors"]["codec.safetensors"], depths)
+    # Our names begin with their file's, and the list's do not.
+    networks = [
+        SimpleNamespace(
+            stored_shapes={k.rpartition("/")[2]: v for k, v in n.stored_shapes().items()}.copy
+        )
+        for n in drama_networks(layout)
+    ]
+    assert_accounts_for(release, networks, ("lm_head_cand_ids",))
+
+
 def test_higgs(tmp_path):
     release = published("higgs", "bosonai/higgs-tts-3-4b")
     repository = repository_of(release, tmp_path)
-    tokenizer = REFERENCE / "higgs/tiny/files/model/tokenizer.json"
-    (tmp_path / "tokenizer.json").write_bytes(tokenizer.read_bytes())
-    family = Higgs.open(repository, None)
+    shutil.copy(REFERENCE / "higgs/tiny/files/model/tokenizer.json", tmp_path)
+    family = Higgs.open(repository, Parts())
     networks = [family.network(name) for name in ("lm", "codec", "encoder")]
     training_only = ("*.fc1.*", "*.decoder_semantic.*", "*.masked_spec_embed", "*.embed_avg")
     assert_accounts_for(

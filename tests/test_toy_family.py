@@ -13,7 +13,7 @@ from audex_jax import TTS
 from audex_jax.checkpoint.network import Network, example
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.options import SPEECH_DEFAULTS
+from audex_jax.engine.options import SAMPLER_DEFAULTS, SPEECH_DEFAULTS
 from audex_jax.families.base import Family, ModelConfig
 from modeling.backbone import Backbone, BackboneState
 from modeling.codecs.dac import DacConfig, DacDecoder, QuantizerConfig
@@ -74,7 +74,8 @@ class ToyTask:
         )
         return cache, top[:, -1]
 
-    def draw(self, params, carry, hidden, settings, keys, step, plan):
+    def draw(self, params, carry, hidden, row, settings, keys, step, plan):
+        carry = self.absorb(params, carry, hidden[:, :, None], row, jnp.ones_like(step))
         logits = Toy().apply({"params": params}, carry[1], method="logits")[:, None]
         history, barred = empty_history(len(step), BOOKS, plan), jnp.zeros_like(logits[:, 0], bool)
         row, _ = draw_tokens(logits, history, barred, settings, keys, step, plan)
@@ -93,9 +94,9 @@ class ToyFamily(Family):
         return Network(Toy(), (example(1, 1, BOOKS),), {}, None)
 
     def defaults(self, given):
-        return SPEECH_DEFAULTS | {"max_steps": 40}
+        return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | {"max_steps": 40}
 
-    def prompt(self, text, voice, lanes):
+    def prompt(self, text, given):
         rows = (
             np.array(list(text.encode()), np.int32)[:, None] * np.arange(1, 4, dtype=np.int32)
         ) % VALUES
@@ -126,7 +127,7 @@ def toy():
 
 def test_stepping_equals_one_pass_even_as_the_heads_cache_grows(toy):
     speech = toy.speak("A toy.", temperature=0, max_steps=530)
-    prompt = toy._family.prompt("A toy.", None, 1).rows[0]
+    prompt = toy._family.prompt("A toy.", None).rows[0]
     logits = jax.jit(Toy().apply)(
         {"params": toy.params["lm"]}, np.concatenate([prompt, speech.rows])[None]
     )

@@ -10,6 +10,7 @@ from helpers import REFERENCE, TEXT, edit_json, expected, tone
 
 import audex_jax
 from audex_jax import CheckpointError, InputError, load_voice
+from audex_jax.families.base import Conditions
 from audex_jax.families.higgs import tags
 from audex_jax.families.outetts.text import normalise
 
@@ -219,7 +220,7 @@ def test_only_documented_tags_become_tokens(tmp_path):
     shutil.copytree(HIGGS / "files/model", tmp_path / "model")
     edit_json(tmp_path / "model/config.json", audex_jax={"piece_chars": 50})
     family = audex_jax.families.open_family(audex_jax.families.find_model(tmp_path / "model"))
-    ids = family.prompt("".join(tags.TAGS) + "Hi <|audio|>", None, 1).ids.tolist()
+    ids = family.prompt("".join(tags.TAGS) + "Hi <|audio|>", Conditions()).ids.tolist()
     assert ids[2:45] == list(map(family.tokenizer.id, tags.TAGS))
     assert ids.count(family.tokenizer.id("<|audio|>")) == 1
     assert family.config.piece_chars == 50

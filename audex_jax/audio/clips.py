@@ -16,7 +16,6 @@ from audex_jax.files import StrPath, write_whole
 
 Samples = Float[np.ndarray, " samples"]
 Audio = StrPath | tuple[Any, int]
-Resampler = Callable[[Samples, int, int], Samples]
 
 RATES = range(1_000, 768_001)
 MAX_CHANNELS = 64
@@ -52,12 +51,12 @@ def read_audio(audio: Audio, max_seconds: float = np.inf) -> tuple[Samples, int]
     return samples.mean(axis=1, dtype=np.float32), rate
 
 
-def read_clip(audio: Audio, rate: int, max_seconds: float, resample: Resampler) -> Samples:
-    """A clip that must hold some sound, at `rate`."""
-    samples, own_rate = read_audio(audio, max_seconds)
+def read_clip(audio: Audio, max_seconds: float) -> tuple[Samples, int]:
+    """A clip that must hold some sound."""
+    samples, rate = read_audio(audio, max_seconds)
     if is_silent(samples):
         raise InputError(f"{describe(audio)} is {'silent' if len(samples) else 'empty'}")
-    return samples if own_rate == rate else resample(samples, own_rate, rate)
+    return samples, rate
 
 
 def at_rate(audio: Audio, rate: int, max_seconds: float = np.inf) -> Samples:

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, cast
 
 import flax.linen as nn
 import jax
@@ -15,10 +15,11 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from audex_jax.checkpoint.names import NameTable, Shape, Source
-from audex_jax.checkpoint.tensors import Tensors
+from audex_jax.checkpoint.tensors import FLOATS, Tensors
 from audex_jax.errors import CheckpointError, InputError
+from modeling.quantized import Quantized
 from modeling.sharding import sharding_for
-from modeling.weights import MATRIX, Params
+from modeling.weights import MATRIX, Axes, Params
 
 OpenTensors = Callable[[], Tensors]
 
@@ -32,7 +33,7 @@ def example(*shape: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
 @dataclass(frozen=True)
 class Network:
     module: Any
-    inputs: tuple[jax.ShapeDtypeStruct, ...]  # enough to trace the module; nothing is allocated
+    inputs: tuple[Any, ...]  # shapes, enough to trace the module; nothing is allocated
     names: NameTable
     open_tensors: OpenTensors
     # Patterns of the tensors that belong to another network or are not needed.
@@ -60,9 +61,15 @@ class Network:
         tensors, wanted = self.open_tensors(), self.stored_shapes()
         present = set(tensors.names)
         faults = [f"tensor {name} is missing" for name in wanted if name not in present]
-        for name, shape in wanted.items():
-            if name in present and (found := tensors.shape(name)) != shape:
-                faults.append(f"tensor {name} has shape {list(found)}, expected {list(shape)}")
+        packings = ((self.names[path], self.names[path].packing) for path in self.parameters)
+        kinds = {name + p.codes: (p.kind,) for source, p in packings if p for name in source.names}
+        for name in filter(present.__contains__, wanted):
+            if (kind := tensors.kind(name)) not in (allowed := kinds.get(name, FLOATS)):
+                faults.append(f"tensor {name} is {kind}, expected {' or '.join(allowed)}")
+            elif (found := tensors.shape(name)) != wanted[name]:
+                faults.append(
+                    f"tensor {name} has shape {list(found)}, expected {list(wanted[name])}"
+                )
         for name in sorted(present - set(wanted)):
             if any(fnmatchcase(name, pattern) for pattern in self.unused):
                 continue
@@ -79,15 +86,14 @@ class Network:
         """Read the parameters one at a time, straight onto their devices."""
         params = {}
         for path, parameter in self.parameters.items():
-            value = _assemble(tensors, self.names[path]).reshape(parameter.value.shape)
             is_matrix = not self.is_precise and path.endswith(MATRIX)
-            is_bfloat16 = dtype == "bfloat16" or (dtype == "auto" and value.dtype == jnp.bfloat16)
-            value = value.astype(
-                jnp.bfloat16 if is_matrix and is_bfloat16 else np.float32, copy=False
+            value = _assemble(
+                tensors, self.names[path], parameter.value.shape, dtype if is_matrix else "float32"
             )
-            axes = () if self.is_precise else parameter.names
-            sharding = mesh and sharding_for(mesh, axes, value.shape, self.units)
-            params[path] = jax.device_put(value, sharding).block_until_ready()
+            place = partial(
+                self._placed, axes=() if self.is_precise else parameter.names, mesh=mesh
+            )
+            params[path] = jax.tree.map(place, value)
         return unflatten_dict(params, sep="/")
 
     def adopted(self, params: Any, name: str) -> Params:
@@ -102,13 +108,19 @@ class Network:
                 raise InputError(f"params has no {name}/{path}, which the config calls for")
             if (found := np.shape(given[path])) != shape:
                 raise InputError(f"{name}/{path} has shape {list(found)}, expected {list(shape)}")
-        return unflatten_dict({path: jnp.asarray(given[path]) for path in wanted}, sep="/")
+        return unflatten_dict(
+            {path: jax.tree.map(jnp.asarray, given[path]) for path in wanted}, sep="/"
+        )
 
     def stored_tensors(self, params: Params) -> dict[str, np.ndarray]:
-        """`params` in the checkpoint's own layout."""
-        shapes, tensors = self.stored_shapes(), {}
+        """`params` in the checkpoint's own layout, if that only stacks, selects and reshapes."""
+        shapes = self.stored_shapes()
+        tensors: dict[str, np.ndarray] = {}
         for path, leaf in flatten_dict(params, sep="/").items():
             source, value = self.names[path], np.asarray(leaf)
+            assert not (
+                source.packing or source.layout or source.lengths or source.offset or source.axis
+            )
             if not isinstance(source.tensors, str):
                 tensors |= dict(zip(source.tensors, value, strict=True))
                 continue
@@ -117,20 +129,43 @@ class Network:
             stored[slice(None) if source.rows is None else source.rows] = value.reshape(
                 -1, *shape[1:]
             )
-            if source.lengths:
-                tensors[source.lengths[0]] = _lengths(stored, source.lengths[1])
         return tensors
 
+    def _placed(self, leaf: np.ndarray, axes: Axes, mesh: Mesh | None) -> jax.Array:
+        sharding = mesh and sharding_for(mesh, axes, leaf.shape, self.units)
+        return jax.device_put(leaf, sharding).block_until_ready()
 
-def _assemble(tensors: Tensors, source: Source) -> np.ndarray:
-    if not isinstance(source.tensors, str):
-        return np.stack([tensors.read(name) for name in source.tensors])
-    value = tensors.read(source.tensors)
+
+def _assemble(tensors: Tensors, source: Source, shape: Shape, dtype: str) -> Any:
+    """A parameter on the host: an array of `dtype`, or a `Quantized` that expands to it."""
+    parts = [_read(tensors, name, source, dtype) for name in source.names]
+    value = (
+        parts[0]
+        if isinstance(source.tensors, str)
+        else jax.tree.map(lambda *a: np.stack(a), *parts)
+    )
+    if source.rows is not None:
+        value = jax.tree.map(lambda a: a[(slice(None),) * source.axis + (source.rows,)], value)
+    if source.packing:
+        return value
+    if source.layout:
+        value = value.reshape(sum(source.layout.axes(*shape), ())).transpose(source.layout.order)
+    is_bfloat16 = dtype == "bfloat16" or (dtype == "auto" and value.dtype == jnp.bfloat16)
+    value = value.reshape(shape).astype(jnp.bfloat16 if is_bfloat16 else np.float32, copy=False)
+    return value + np.float32(source.offset) if source.offset else value
+
+
+def _read(tensors: Tensors, name: str, source: Source, dtype: str) -> Any:
+    if packing := source.packing:
+        codes, scales = tensors.read(name + packing.codes), tensors.read(name + packing.scales)
+        grids: Any = (scales[..., 0], scales[..., 1]) if packing.kind == "U8" else (scales, None)
+        expands_to = "bfloat16" if dtype == "auto" else dtype
+        return Quantized(cast(Any, codes), grids[0], grids[1], packing.block, expands_to)
+    value = tensors.read(name)
     if source.lengths:
-        name, axis = source.lengths
-        value = value.astype(np.float32)
-        value = value * (tensors.read(name).astype(np.float32) / _lengths(value, axis))
-    return value if source.rows is None else value[source.rows]
+        value, (lengths, axis) = value.astype(np.float32), source.lengths
+        value = value * (tensors.read(lengths).astype(np.float32) / _lengths(value, axis))
+    return value
 
 
 def _lengths(directions: np.ndarray, kept: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from audex_jax.files import StrPath
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 HUB_TIMEOUT_SECONDS = 15
+TOP_FILES = ("config.json", "drama.json")  # every model has one of these
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,11 @@ class Repository:
 
     def config(self, file: str = "config.json") -> ConfigFile:
         return ConfigFile.read(self.file(file))
+
+    @property
+    def model_type(self) -> object:
+        """What the top config says, if there is one."""
+        return self.config().fields.get("model_type") if self.has("config.json") else None
 
     def size(self, file: str) -> int:
         return self.file(file).stat().st_size
@@ -99,15 +105,16 @@ def _open_hub(name: str, revision: str | None) -> Repository:
         # One request and no retries, so that a missing network is reported at once.
         info = hub.model_info(name, revision=revision, timeout=HUB_TIMEOUT_SECONDS)
     except Exception as error:  # each HTTP client that the hub library has used raises its own
-        cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
-        if not isinstance(cached, str):
+        kept = (hub.try_to_load_from_cache(name, file, revision=revision) for file in TOP_FILES)
+        if not (cached := next((path for path in kept if isinstance(path, str)), None)):
             raise _hub_error(name, error) from None
         log.info("The hub cannot be reached; using the cached copy of %s", name)
         folder = Path(cached).parent
         return CachedRepository(folder, name, folder.name)
     files = [file.rfilename for file in info.siblings or ()]
     # Fetching by the revision's name records it in the cache, for use without a network.
-    return HubRepository(_download(name, "config.json", revision).parent, name, files)
+    first = next(filter(files.__contains__, TOP_FILES), TOP_FILES[0])
+    return HubRepository(_download(name, first, revision).parent, name, files)
 
 
 def _download(name: str, file: str, revision: str | None) -> Path:

@@ -1,10 +1,12 @@
 """The tensors of a checkpoint, read one at a time from safetensors files."""
 
-from collections.abc import Iterable, Mapping
-from pathlib import PurePosixPath
+import json
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
+from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import ml_dtypes  # also teaches NumPy bfloat16
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -13,7 +15,7 @@ from audex_jax.checkpoint.repository import Repository
 from audex_jax.errors import CheckpointError
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
-FLOATS = ("F32", "BF16", "F16", "F64")
+FLOATS, FP8 = ("F32", "BF16", "F16", "F64"), "F8_E4M3"
 
 
 class Tensors(Protocol):
@@ -21,17 +23,49 @@ class Tensors(Protocol):
     def origin(self) -> str: ...
 
     @property
-    def names(self) -> Iterable[str]: ...
+    def names(self) -> Collection[str]: ...
 
     def shape(self, name: str) -> Shape: ...
+
+    def kind(self, name: str) -> str:
+        """The element type, as safetensors names it."""
 
     def read(self, name: str) -> np.ndarray: ...
 
 
-class SafeTensors:
-    """The tensors that a folder's index lists, or else those of its `model.safetensors`.
+class _File:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self.handle = safe_open(path, framework="numpy")
+        except (SafetensorError, OSError) as error:
+            with path.open("rb") as file:
+                is_pointer = file.read(23) == b"version https://git-lfs"
+            fault = (
+                "a Git LFS pointer; run `git lfs pull`" if is_pointer else "truncated or damaged"
+            )
+            raise CheckpointError(f"{path} is {fault} ({error})") from None
 
-    A shard that is not in the folder is looked for in each of `siblings`. A file is fetched and
+    def read(self, name: str) -> np.ndarray:
+        if self.handle.get_slice(name).get_dtype() != FP8:
+            return self.handle.get_tensor(name)
+        # The library cannot give NumPy this type, but it has checked the offsets.
+        start, header = self._header
+        first, end = header[name]["data_offsets"]
+        values = np.fromfile(self._path, np.uint8, count=end - first, offset=start + first)
+        return values.view(ml_dtypes.float8_e4m3fn).reshape(header[name]["shape"])
+
+    @cached_property
+    def _header(self) -> tuple[int, Any]:
+        with self._path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            return 8 + size, json.loads(file.read(size))
+
+
+class SafeTensors:
+    """The tensors of `file`, or those that a folder's index lists, or of its `model.safetensors`.
+
+    A shard that is not in the folder is looked for in each of `siblings`. A shard is fetched and
     opened only when one of its tensors is wanted.
     """
 
@@ -40,52 +74,70 @@ class SafeTensors:
         repository: Repository,
         folder: str = "",
         siblings: Iterable[str] = (),
-        indexed: bool = True,
+        file: str | None = None,
     ) -> None:
         self._repository, self._folders = repository, (folder, *siblings)
-        self._handles: dict[str, Any] = {}
-        self.origin = f"{repository.name}/{folder}".rstrip("/")
+        self._files: dict[str, _File] = {}
+        self.origin = str(PurePosixPath(repository.name, folder, file or ""))
         index = str(PurePosixPath(folder, INDEX))
         self._shards: Mapping[str, str]
-        if indexed and repository.has(index):
+        if file is None and repository.has(index):
             weight_map = repository.config(index).section("weight_map")
             self._shards = {name: weight_map.get(name, str) for name in weight_map.fields}
         else:
-            self._shards = dict.fromkeys(self._open(SINGLE_FILE).keys(), SINGLE_FILE)
+            file = file or SINGLE_FILE
+            self._shards = dict.fromkeys(self._open(file).handle.keys(), file)
 
     @property
-    def names(self) -> Iterable[str]:
+    def names(self) -> Collection[str]:
         return self._shards.keys()
 
     def shape(self, name: str) -> Shape:
+        return tuple(self._entry(name).get_shape())
+
+    def kind(self, name: str) -> str:
+        return self._entry(name).get_dtype()
+
+    def read(self, name: str) -> np.ndarray:
+        return self._open(self._shards[name]).read(name)
+
+    def _entry(self, name: str) -> Any:
         try:
-            stored = self._open(self._shards[name]).get_slice(name)
+            return self._open(self._shards[name]).handle.get_slice(name)
         except SafetensorError:
             raise CheckpointError(
                 f"{self.origin}: tensor {name} is missing from {self._shards[name]}"
             ) from None
-        if stored.get_dtype() not in FLOATS:
-            raise CheckpointError(
-                f"{self.origin}: tensor {name} is {stored.get_dtype()}, not a float"
-            )
-        return tuple(stored.get_shape())
+
+    def _open(self, shard: str) -> _File:
+        if shard not in self._files:
+            places = [str(PurePosixPath(folder, shard)) for folder in self._folders]
+            place = next(filter(self._repository.has, places), places[-1])
+            self._files[shard] = _File(self._repository.file(place))
+        return self._files[shard]
+
+
+class Combined:
+    """Several sets of tensors as one, in which `part/name` is the tensor `name` of that part."""
+
+    def __init__(self, origin: str, parts: Mapping[str, Tensors]) -> None:
+        self.origin = origin
+        self._places = {
+            f"{key}/{name}": (part, name) for key, part in parts.items() for name in part.names
+        }
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._places.keys()
+
+    def shape(self, name: str) -> Shape:
+        part, own = self._places[name]
+        return part.shape(own)
+
+    def kind(self, name: str) -> str:
+        part, own = self._places[name]
+        return part.kind(own)
 
     def read(self, name: str) -> np.ndarray:
-        return self._open(self._shards[name]).get_tensor(name)
-
-    def _open(self, shard: str) -> Any:
-        if shard not in self._handles:
-            places = [str(PurePosixPath(folder, shard)) for folder in self._folders]
-            path = self._repository.file(next(filter(self._repository.has, places), places[-1]))
-            try:
-                self._handles[shard] = safe_open(path, framework="numpy")
-            except (SafetensorError, OSError) as error:
-                with path.open("rb") as file:
-                    is_pointer = file.read(23) == b"version https://git-lfs"
-                fault = (
-                    "a Git LFS pointer; run `git lfs pull`"
-                    if is_pointer
-                    else "truncated or damaged"
-                )
-                raise CheckpointError(f"{path} is {fault} ({error})") from None
-        return self._handles[shard]
+        part, own = self._places[name]
+        return part.read(own)

@@ -9,7 +9,7 @@ import math
 import pickle
 import pickletools
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,17 +20,17 @@ import numpy as np
 from audex_jax.checkpoint.names import Shape
 from audex_jax.errors import CheckpointError
 
-STORAGE_TYPES = {
-    "FloatStorage": np.float32,
-    "DoubleStorage": np.float64,
-    "HalfStorage": np.float16,
-    "BFloat16Storage": ml_dtypes.bfloat16,
-    "LongStorage": np.int64,
-    "IntStorage": np.int32,
-    "ShortStorage": np.int16,
-    "CharStorage": np.int8,
-    "ByteStorage": np.uint8,
-    "BoolStorage": np.bool_,
+STORAGE_TYPES = {  # safetensors' name for each, and NumPy's
+    "FloatStorage": ("F32", np.float32),
+    "DoubleStorage": ("F64", np.float64),
+    "HalfStorage": ("F16", np.float16),
+    "BFloat16Storage": ("BF16", ml_dtypes.bfloat16),
+    "LongStorage": ("I64", np.int64),
+    "IntStorage": ("I32", np.int32),
+    "ShortStorage": ("I16", np.int16),
+    "CharStorage": ("I8", np.int8),
+    "ByteStorage": ("U8", np.uint8),
+    "BoolStorage": ("BOOL", np.bool_),
 }
 MAX_PICKLE_BYTES = 2**24
 MAX_TUPLE_RUN = 32  # hashing a deeply nested tuple would overflow the interpreter's stack
@@ -39,6 +39,7 @@ MAX_TUPLE_RUN = 32  # hashing a deeply nested tuple would overflow the interpret
 @dataclass(frozen=True)
 class _Storage:
     member: str
+    kind: str
     dtype: np.dtype
     count: int
 
@@ -93,15 +94,19 @@ class _Unpickler(pickle.Unpickler):
         )
 
     def persistent_load(self, key: Any) -> _Storage:
-        _, kind, name, _, _ = key
-        member, dtype = f"{self._folder}data/{name}", np.dtype(STORAGE_TYPES[kind])
-        return _Storage(member, dtype, self._archive.getinfo(member).file_size // dtype.itemsize)
+        _, storage_type, name, _, _ = key
+        member, (kind, element) = f"{self._folder}data/{name}", STORAGE_TYPES[storage_type]
+        dtype = np.dtype(element)
+        return _Storage(
+            member, kind, dtype, self._archive.getinfo(member).file_size // dtype.itemsize
+        )
 
 
 class TorchFile:
     """The tensors of a state dict, which may be wrapped as `{"state_dict": ..., ...}`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, prefix: str = "") -> None:
+        """`prefix` is taken off the names that have it."""
         self.origin, self._path = str(path), path
         try:
             with zipfile.ZipFile(path) as archive:
@@ -111,9 +116,11 @@ class TorchFile:
                 ):
                     raise ValueError("it unpacks to far more than its size")
                 member = next(name for name in archive.namelist() if name.endswith("data.pkl"))
-                self.content = dict(_Unpickler(archive, member).load())
-            state = dict(self.content.get("state_dict", self.content))
-            self._tensors = {str(k): v for k, v in state.items() if isinstance(v, _Tensor)}
+                content = dict(_Unpickler(archive, member).load())
+            state = dict(content.get("state_dict", content))
+            self._tensors = {
+                str(k).removeprefix(prefix): v for k, v in state.items() if isinstance(v, _Tensor)
+            }
             for tensor in self._tensors.values():
                 tensor.check()
         except zipfile.BadZipFile:
@@ -124,13 +131,14 @@ class TorchFile:
             raise CheckpointError(f"cannot read {path}: {error or type(error).__name__}") from None
 
     @property
-    def names(self) -> Iterable[str]:
+    def names(self) -> Collection[str]:
         return self._tensors.keys()
 
     def shape(self, name: str) -> Shape:
-        if name not in self._tensors:
-            raise CheckpointError(f"{self.origin}: tensor {name} is missing")
         return tuple(self._tensors[name].shape)
+
+    def kind(self, name: str) -> str:
+        return self._tensors[name].storage.kind
 
     def read(self, name: str) -> np.ndarray:
         tensor = self._tensors[name]

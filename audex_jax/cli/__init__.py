@@ -15,7 +15,14 @@ def commands() -> None:
     """LLM speech synthesisers on one JAX engine. To evaluate one, run `python -m eval.cer`."""
 
 
-for command in (speaking.speak, speaking.sound, speaking.transcribe, speaking.voice):
+for command in (
+    speaking.speak,
+    speaking.sound,
+    speaking.music,
+    speaking.rewrite,
+    speaking.transcribe,
+    speaking.voice,
+):
     commands.add_command(command)
 commands.add_command(catalogue.models)
 commands.add_command(catalogue.inspect)

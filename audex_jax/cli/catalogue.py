@@ -5,8 +5,9 @@ from collections import Counter
 
 import click
 
-from audex_jax.engine.options import SCALARS
+from audex_jax.engine.options import VOICE_OPTIONS
 from audex_jax.families import DEFAULT_MODEL, RELEASES, find_model, open_family
+from audex_jax.families.base import Parts
 from modeling.config import BackboneConfig
 
 
@@ -26,13 +27,15 @@ def models() -> None:
 def inspect(model: str, revision: str | None, codec: str | None) -> None:
     """Show MODEL's sizes and defaults. The language model's weights are not downloaded."""
     repository = find_model(model, revision)
-    family = open_family(repository, codec)
+    family = open_family(repository, Parts(codec))
     config, audio, defaults = family.config, family.config.codec, family.defaults({})
     lm, decoder = family.network("lm"), family.network("codec")
     if repository.revision is None:  # in a folder the headers are free to read
         lm.checked_tensors()
         decoder.checked_tensors()
-    lm_size, codec_size = (sum(map(math.prod, n.stored_shapes().values())) for n in (lm, decoder))
+    lm_size, codec_size = (
+        sum(math.prod(box.value.shape) for box in n.parameters.values()) for n in (lm, decoder)
+    )
     in_bfloat16, in_float32 = ((width * lm_size + 4 * codec_size) / 1e6 for width in (2, 4))
     shown = (
         "cfg_scale",
@@ -49,12 +52,13 @@ def inspect(model: str, revision: str | None, codec: str | None) -> None:
         "backbone": _describe(config.lm.backbone),
         "vocabulary": f"{config.lm.vocab_size:,}",
         "parameters": f"{lm_size:,} in the language model, {codec_size:,} in the codec's decoder",
-        "weights": f"about {in_bfloat16:,.0f} MB in bfloat16, {in_float32:,.0f} MB in float32",
-        "audio": f"{audio.sample_rate} Hz, from {audio.codebooks} x {audio.codebook_size} codes",
+        "weights": f"about {in_bfloat16:,.0f} MB in bfloat16, {in_float32:,.0f} MB in float32"
+        + ", less as stored quantized" * any(source.packing for source in lm.names.values()),
+        "audio": f"{audio.sample_rate} Hz, {audio.sample_rate / audio.hop:.4g} frames a second",
         "context": f"{config.max_context:,} tokens",
         "long text": f"in pieces of about {config.piece_chars} characters",
         "defaults": ", ".join(f"{name} {defaults[name]}" for name in shown if name in defaults),
-        "voices": ", ".join(name for name in defaults if name not in SCALARS) or "its own only",
+        "voices": ", ".join(name for name in defaults if name in VOICE_OPTIONS) or "its own only",
     }
     for name, value in facts.items():
         click.echo(f"{name:<12}{value}")

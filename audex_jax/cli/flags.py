@@ -1,7 +1,9 @@
 """The flags and the error handling that every command shares, the evaluation's included."""
 
+import json
 import logging
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -17,7 +19,7 @@ Decorator = Callable[[Any], Any]
 
 CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 HELP = {
-    "cfg_scale": "Guidance; 1 is none.",
+    "cfg_scale": "Guidance; none is 1, or 0 for Ming.",
     "temperature": "0 is greedy.",
     "top_k": "Candidates kept; 0 keeps all.",
     "top_p": "The nucleus's mass.",
@@ -35,10 +37,25 @@ HELP = {
     "repetition_aware_window": "Tokens in which repeats are counted.",
     "repetition_aware_threshold": "Repeats that force the second draw.",
     "compact_sorted_multinomial": "Measure top-p on the mass before top-k.",
+    "codebook_top_k": "Top-k of Drama's later codebooks.",
+    "sigma": "The scale of the noise between Ming's solver steps.",
+    "solver_steps": "Ming's solver steps for each patch.",
+    "stop_threshold": "The probability above which Ming stops.",
+    "retries": "Speak a flagged piece again, up to this many times.",
+    "best_of": "Speak each piece this many times, and keep what the judge hears best.",
     "split": "Speak long text in pieces.",
     "normalize_loudness": "Fade and level the audio as OuteTTS's authors do.",
 }
-MODEL_ARGUMENTS = ("codec", "dtype", "mesh", "revision", "max_context", "deploy_config", "aligner")
+MODEL_ARGUMENTS = (
+    "codec",
+    "dtype",
+    "mesh",
+    "revision",
+    "max_context",
+    "deploy_config",
+    "experts",
+    "aligner",
+)
 
 
 class ListOf(click.ParamType):
@@ -63,6 +80,17 @@ def _mesh(context: click.Context, flag: click.Parameter, text: str | None) -> di
         raise click.BadParameter("write it like data=2,model=4") from None
 
 
+def _one_or_several(context: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> Any:
+    return values[0] if len(values) == 1 else values or None
+
+
+def _instruction(context: click.Context, flag: click.Parameter, text: str | None) -> Any:
+    try:
+        return json.loads(text) if text and text.lstrip().startswith("{") else text
+    except ValueError as error:
+        raise click.BadParameter(f"it is not valid JSON: {error}") from None
+
+
 def stacked(*decorators: Decorator) -> Decorator:
     def decorate(command: Any) -> Any:
         for decorator in reversed(decorators):
@@ -82,6 +110,7 @@ model_flags = stacked(
     ),
     click.option("--revision", help="A hub branch, tag or commit."),
     click.option("--codec", help="A codec that is published separately: a hub id or a folder."),
+    click.option("--experts", help="A Drama release whose FP8 experts replace a conversion's."),
     click.option("--dtype", type=click.Choice(DTYPES), default="auto", help="auto is as stored."),
     click.option("--mesh", callback=_mesh, metavar="data=N,model=N", help="Shard over devices."),
     click.option("--max-context", type=int, help="Most tokens of prompt and output together."),
@@ -92,10 +121,12 @@ model_flags = stacked(
         help="The Whisper that times a clip's words for OuteTTS.",
     ),
 )
+_repeatable: dict[str, Any] = {"multiple": True, "callback": _one_or_several}
 voice_flags = stacked(
-    click.option("--speaker", metavar="FILE", help="A voice file, as from `audex-jax voice`."),
-    click.option("--ref-audio", metavar="FILE", help="A clip of the voice to clone."),
-    click.option("--ref-text", help="What is said in that clip."),
+    click.option("--speaker", help="A voice file, or one of Ming's built-in names.", **_repeatable),
+    click.option("--ref-audio", metavar="FILE", help="A clip of a voice to clone.", **_repeatable),
+    click.option("--ref-text", help="What is said in that clip.", **_repeatable),
+    click.option("--instruction", callback=_instruction, help="For Ming: a style, or JSON fields."),
 )
 
 
@@ -106,7 +137,7 @@ def sampling_flags(*, lists: bool = False) -> Decorator:
         dashed = name.replace("_", "-")
         names = ["--cfg"] * (name == "cfg_scale") + [f"--{dashed}"]
         if lists:
-            bare = {"is_flag": False, "flag_value": "true"} if kind is bool else {}
+            bare: dict[str, Any] = {"is_flag": False, "flag_value": "true"} if kind is bool else {}
             return click.option(*names, name, type=ListOf(kind), help=HELP[name], **bare)
         if kind is bool:
             return click.option(f"--{dashed}/--no-{dashed}", name, default=None, help=HELP[name])
@@ -121,13 +152,19 @@ def load_model(flags: dict[str, Any]) -> audex_jax.TTS:
     return audex_jax.load(flags.pop("model"), **{name: flags.pop(name) for name in MODEL_ARGUMENTS})
 
 
+def _show_warning(message: object, *_: Any, **__: Any) -> None:
+    click.echo(f"warning: {message}", err=True)
+
+
 def run(command: click.Command, name: str, arguments: Sequence[str] | None = None) -> NoReturn:
     """Run `command`. An error that the user can mend is one line and exit status 2."""
     handler, logger = logging.StreamHandler(), logging.getLogger("audex_jax")
     logger.addHandler(handler)
     logger.propagate = False
     try:
-        status = command.main(arguments, name, standalone_mode=False)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status = command.main(arguments, name, standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message())
         status = 2

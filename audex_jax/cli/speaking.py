@@ -25,6 +25,20 @@ def _save(speech: Speech, output: str) -> None:
     click.echo(f"{output}: {speech.seconds:.2f} s, {speech.stop_reason}, RTF {speech.rtf:.3f}")
     if speech.stop_reason.is_cut_off:
         click.echo(f"warning: the audio was cut off by {speech.stop_reason}", err=True)
+    if faults := [flag for flag in speech.flags if flag != "cut_off"]:
+        click.echo(
+            f"warning: this looks like a bad take ({', '.join(faults)}); see --retries", err=True
+        )
+    if len(speech.takes) > len(speech.pieces):
+        for take in speech.takes:
+            notes = [
+                *take.flags,
+                *([] if take.cer is None else [f"CER {take.cer:.1%}"]),
+                *["kept"] * take.is_kept,
+            ]
+            click.echo(
+                f"  piece {take.piece}, take {take.index}: {take.seconds:.2f} s {', '.join(notes)}"
+            )
 
 
 @click.command()
@@ -35,6 +49,7 @@ def _save(speech: Speech, output: str) -> None:
 )
 @model_flags
 @voice_flags
+@click.option("--judge", help="The Whisper that picks for --best-of. [default: whisper-small]")
 @sampling_flags()
 def speak(text: str | None, text_file: str | None, output: str, **flags: Any) -> None:
     """Speak TEXT into an audio file."""
@@ -61,6 +76,30 @@ def sound(caption: str, output: str, **flags: Any) -> None:
     check_text(caption, "caption")
     _check_before_loading(output, flags)
     _save(load_model(flags).sound(caption, **flags), output)
+
+
+@click.command()
+@click.argument("description")
+@click.option(
+    "--output", "-o", default="music.wav", show_default=True, help="WAV, FLAC, OGG or MP3."
+)
+@model_flags
+@sampling_flags()
+def music(description: str, output: str, **flags: Any) -> None:
+    """Make the music that DESCRIPTION describes, with Ming."""
+    check_text(description, "description")
+    _check_before_loading(output, flags)
+    _save(load_model(flags).music(description, **flags), output)
+
+
+@click.command()
+@click.argument("text")
+@click.option("--max-steps", default=200, show_default=True, help="Most tokens in the result.")
+@model_flags
+def rewrite(text: str, max_steps: int, **flags: Any) -> None:
+    """Print TEXT with its formulas written out as they are said, with Ming."""
+    check_text(text)
+    click.echo(load_model(flags).rewrite(text, max_steps))
 
 
 @click.command()

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, PyTree, Shaped
 
 from audex_jax.audio.clips import Samples
 from audex_jax.engine.planning import bucket
@@ -14,9 +14,9 @@ from modeling.codecs import Codec, CodecConfig
 from modeling.sequences import grow
 from modeling.weights import Params
 
-Frames = Int[np.ndarray, "T K"]
+Frames = Shaped[np.ndarray, "T K"]  # codes, or float latents
 
-STREAM_BLOCK, WHOLE_BLOCK, FIRST_CAPACITY = 32, 128, 512
+MIN_BLOCK, MAX_BLOCK, BLOCK_SAMPLES, FIRST_CAPACITY = 32, 128, 2**15, 512
 
 
 @jax.jit(static_argnums=(0, 2))
@@ -42,6 +42,10 @@ def checked_frames(frames: Any, config: CodecConfig, what: str = "frames") -> Fr
         raise InputError(
             f"{what} should have shape [T, {config.codebooks}], not {list(array.shape)}"
         )
+    if config.codebook_size is None:
+        if array.dtype.kind not in "fiu" or not np.isfinite(array).all():
+            raise InputError(f"{what} should be finite numbers")
+        return array.astype(np.float32)
     if array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= config.codebook_size:
         raise InputError(f"{what} should be whole numbers from 0 to {config.codebook_size - 1}")
     return array.astype(np.int32)
@@ -50,7 +54,9 @@ def checked_frames(frames: Any, config: CodecConfig, what: str = "frames") -> Fr
 class Decoding:
     """One clip on its way through a codec."""
 
-    def __init__(self, codec: Codec, params: Params, block: int = WHOLE_BLOCK) -> None:
+    def __init__(self, codec: Codec, params: Params, streams: bool = False) -> None:
+        whole = min(bucket(BLOCK_SAMPLES // codec.config.hop, MIN_BLOCK), MAX_BLOCK)
+        block = MIN_BLOCK if streams else whole
         self._codec, self._params, self._block = codec, params, block
         self._state: PyTree[Array] | None = None
         self._capacity = 0
@@ -60,7 +66,9 @@ class Decoding:
         """The samples that `frames` settle. With `final`, all that remain."""
         parts = []
         for start in range(0, max(len(frames), 1), self._block):
-            part = frames[start : start + self._block].astype(np.int32)
+            part = frames[start : start + self._block].astype(
+                np.int32 if self._codec.config.codebook_size else np.float32
+            )
             self.frames_taken += len(part)
             if self._state is None or self.frames_taken > self._capacity:
                 self._capacity = bucket(self.frames_taken, FIRST_CAPACITY)

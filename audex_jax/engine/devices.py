@@ -64,7 +64,7 @@ def free_bytes() -> int:
 def use_compile_cache() -> None:
     """Keep compiled programs on disk, unless the user has set up JAX's cache already."""
     chosen = os.environ.get(CACHE_VARIABLE)
-    if jax.config.jax_compilation_cache_dir or chosen == "off":
+    if jax.config.values["jax_compilation_cache_dir"] or chosen == "off":
         return
     try:
         user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

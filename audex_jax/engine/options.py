@@ -52,7 +52,7 @@ class Switch:
 
 POSITIVE_COUNT = Number(int, 1, MAX_COUNT)
 SCALARS: dict[str, Number | Switch] = {
-    "cfg_scale": Number(float, 1, 10),
+    "cfg_scale": Number(float, 0, 10),
     "temperature": Number(float, 0, 100),
     "top_k": Number(int, 0, MAX_COUNT),
     "top_p": Number(float, 0, 1, excludes_low=True),
@@ -70,19 +70,33 @@ SCALARS: dict[str, Number | Switch] = {
     "repetition_aware_window": Number(int, 0, MAX_WINDOW),
     "repetition_aware_threshold": Number(int, 0, MAX_WINDOW),
     "compact_sorted_multinomial": Switch(),
+    "codebook_top_k": Number(int, 0, MAX_COUNT),
+    "sigma": Number(float, 0, 10),
+    "solver_steps": Number(int, 1, 256),
+    "stop_threshold": Number(float, 0, 1),
+    "retries": Number(int, 0, 100),
+    "best_of": Number(int, 1, 256),
     "split": Switch(),
     "normalize_loudness": Switch(),
 }
-VOICE_OPTIONS = ("speaker", "ref_audio", "ref_text", "ref_frames", "ref_words")
-# Families that the engine does not have yet take these; they are known, and refused by name.
-OTHER_OPTIONS = ("speaker_embedding", "instruction", "sigma", "noise")
-KNOWN = (*SCALARS, *VOICE_OPTIONS, *OTHER_OPTIONS)
+VOICE_OPTIONS = (
+    "speaker",
+    "ref_audio",
+    "ref_text",
+    "ref_frames",
+    "ref_words",
+    "speaker_embedding",
+    "instruction",
+)
+KNOWN = (*SCALARS, *VOICE_OPTIONS, "noise")
 
+_NOT_THE_SAMPLERS = ("cfg_scale", "codebook_top_k", "sigma", "stop_threshold", "noise")
 SAMPLER_DEFAULTS: Options = {
-    **{field.name: field.default for field in fields(Settings) if field.name != "cfg_scale"},
+    **{f.name: f.default for f in fields(Settings) if f.name not in _NOT_THE_SAMPLERS},
     "seed": 0,
 }
-SPEECH_DEFAULTS: Options = SAMPLER_DEFAULTS | {"split": True, "max_steps_per_char": 0.0}
+AUDIO_DEFAULTS: Options = {"seed": 0, "split": False, "max_steps_per_char": 0.0, "retries": 0}
+SPEECH_DEFAULTS: Options = AUDIO_DEFAULTS | {"split": True, "best_of": 1}
 
 
 def suggestion(word: str, known: Any) -> str:
@@ -104,11 +118,20 @@ def checked(given: Mapping[str, Any]) -> Options:
     return options
 
 
-def completed(given: Options, defaults: Options, model: str, vocab_size: int) -> Options:
+def completed(
+    given: Options, defaults: Options, model: str, logits_shape: tuple[int, ...]
+) -> Options:
     """`given` over `defaults`, whose keys are the options that the model can honour."""
     if refused := [name for name in given if name not in defaults]:
         raise InputError(f"{model} does not support {', '.join(refused)}")
     options = defaults | given
+    if not logits_shape:
+        return options
+    if options.get("cfg_scale", 1) < 1:
+        raise InputError(
+            f"cfg_scale should be from 1 (no guidance) to 10, not {options['cfg_scale']}"
+        )
+    vocab_size = logits_shape[-1]
     low, high, special = (
         options[f"allowed_{n}"] for n in ("token_min", "token_max", "special_token")
     )
@@ -130,7 +153,9 @@ def one_request_each(texts: Any, options: Mapping[str, Any]) -> list[Options]:
         if name in SCALARS:
             is_spread = isinstance(value, list | tuple | range) or np.ndim(value) == 1
         else:
-            is_spread = name in ("speaker", "ref_text", "ref_audio") and isinstance(value, list)
+            is_spread = name in ("speaker", "ref_text", "ref_audio", "instruction") and isinstance(
+                value, list
+            )
         values = list(value) if is_spread else [value] * len(requests)
         if len(values) != len(requests):
             raise InputError(f"{name} has {len(values)} values for {len(requests)} texts")

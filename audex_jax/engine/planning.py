@@ -14,7 +14,7 @@ from sampling.settings import Hooks, Plan, Settings
 from sampling.step import Task
 
 ARRAY_TYPES = {float: np.float32, int: np.int32, bool: np.bool_}
-MIN_RANKED, MIN_WINDOW, PROBE_CAPACITY = 32, 64, 512
+MIN_RANKED, MIN_WINDOW, MIN_NOISE, PROBE_CAPACITY = 32, 64, 64, 512
 
 
 def bucket(size: int, least: int = 1) -> int:
@@ -23,12 +23,16 @@ def bucket(size: int, least: int = 1) -> int:
 
 
 def settings_for(options: Options) -> Settings:
-    return Settings(
-        **{
-            f.name: np.array(options.get(f.name, f.default), ARRAY_TYPES[SCALARS[f.name].kind])
-            for f in fields(Settings)
-        }
-    )
+    values: dict[str, Any] = {
+        f.name: np.array(options.get(f.name, f.default), ARRAY_TYPES[SCALARS[f.name].kind])
+        for f in fields(Settings)
+        if f.name in SCALARS
+    }
+    if (noise := options.get("noise")) is not None:
+        values["noise"] = np.pad(
+            noise, ((0, bucket(len(noise), MIN_NOISE) - len(noise)), (0, 0), (0, 0))
+        )
+    return Settings(**values)
 
 
 def plan_for(task: Task, options: Options, hooks: Hooks | None = None) -> Plan:
@@ -38,15 +42,28 @@ def plan_for(task: Task, options: Options, hooks: Hooks | None = None) -> Plan:
         raise InputError(f"hooks should be an audex_jax.Hooks, not {type(hooks).__name__}")
     settings = settings_for(options)
     varied = _settings_varied_by(hooks, settings)
-    if "cfg_scale" in varied and "cfg_scale" not in options:
-        raise InputError("the settings hook changes cfg_scale, which this model does not support")
+    if foreign := varied - set(options) - {"noise"}:
+        raise InputError(
+            f"the settings hook changes {min(foreign)}, which this model does not support"
+        )
+    if hooks.logits and not task.logits_shape:
+        raise InputError("this model does not support a logits hook: it has no logits")
     if fixed := varied & {"repetition_window", "repetition_aware_window"}:
         raise InputError(f"a hook cannot change {min(fixed)}; give it as an option")
+    if task.logits_shape:
+        plan = _token_plan(settings, varied, task.logits_shape[-1])
+    else:
+        noise_steps = 0 if settings.noise is None else len(settings.noise)
+        plan = Plan(solver_steps=options["solver_steps"], noise_steps=noise_steps)
+    if hooks == Hooks():
+        return plan
+    return replace(plan, hooks=hooks, hooks_digest=hooks_digest(task, hooks, plan.lanes))
 
+
+def _token_plan(settings: Settings, varied: set[str], vocab_size: int) -> Plan:
     def may_be_on(name: str, is_on: Any) -> bool:
         return name in varied or bool(is_on)
 
-    vocab_size = task.logits_shape[-1]
     if settings.top_k > 0 and "top_k" not in varied:
         ranked = min(bucket(int(settings.top_k), MIN_RANKED), vocab_size)
     else:
@@ -56,18 +73,14 @@ def plan_for(task: Task, options: Options, hooks: Hooks | None = None) -> Plan:
     window = int(
         max(penalises * settings.repetition_window, redraws * settings.repetition_aware_window)
     )
-    lanes = 2 if may_be_on("cfg_scale", settings.cfg_scale > 1) else 1
-    plan = Plan(
-        lanes=lanes,
+    return Plan(
+        lanes=2 if may_be_on("cfg_scale", settings.cfg_scale > 1) else 1,
         ranked=ranked,
         window=window and bucket(window, MIN_WINDOW),
         restricts=may_be_on("allowed_token_min", settings.allowed_token_min >= 0),
         redraws=redraws,
         compacts=may_be_on("compact_sorted_multinomial", settings.compact_sorted_multinomial),
     )
-    if hooks == Hooks():
-        return plan
-    return replace(plan, hooks=hooks, hooks_digest=hooks_digest(task, hooks, lanes))
 
 
 def hooks_digest(task: Task, hooks: Hooks, lanes: int) -> str:

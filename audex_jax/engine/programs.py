@@ -1,12 +1,9 @@
 """Running a module under `jit`."""
 
-from typing import Any
-
 import jax
 
-from modeling.weights import COMPILER_OPTIONS, Params
+from modeling.weights import COMPILER_OPTIONS, call
 
-
-@jax.jit(static_argnums=0, static_argnames="method", compiler_options=COMPILER_OPTIONS)
-def apply_module(module: Any, params: Params, *inputs: Any, method: str | None = None) -> Any:
-    return module.apply({"params": params}, *inputs, method=method)
+apply_module = jax.jit(
+    call, static_argnums=0, static_argnames="method", compiler_options=COMPILER_OPTIONS
+)

@@ -1,6 +1,7 @@
 """A backbone's weights on their devices: it makes jobs and reads their prompts."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -64,17 +65,20 @@ class Runtime:
             )
         return self.max_context - len(prompt)
 
-    def job(self, program: Program, prompt: Prompt, options: Options, piece: int = 0) -> Job:
+    def job(
+        self, program: Program, prompt: Prompt, options: Options, piece: int = 0, take: int = 0
+    ) -> Job:
         room, max_steps = self.room_after(prompt), options["max_steps"]
-        # All 64 bits of a seed count, and each piece of a long text has a stream of its own.
-        seed = np.random.SeedSequence(options["seed"], spawn_key=(piece, 0)).generate_state(2)
+        # All 64 bits of a seed count, and each piece and each take has a stream of its own.
+        seed = np.random.SeedSequence(options["seed"], spawn_key=(piece, take)).generate_state(2)
+        host: dict[str, Any] = {
+            "seed": seed,
+            "step": np.int32(0),
+            "limit": np.int32(min(max_steps, room)),
+            "running": np.True_,
+        }
         cursor = Cursor(
-            pending=jax.tree.map(lambda rows: rows[:, -1], prompt.rows),
-            settings=settings_for(options),
-            seed=seed,
-            step=np.int32(0),
-            limit=np.int32(min(max_steps, room)),
-            running=np.True_,
+            jax.tree.map(lambda rows: rows[:, -1], prompt.rows), settings_for(options), **host
         )
         at_limit = StopReason.MAX_STEPS if max_steps <= room else StopReason.CONTEXT_LIMIT
         return Job(program, prompt, jax.tree.map(lambda leaf: leaf[None], cursor), at_limit)

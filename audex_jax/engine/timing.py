@@ -33,12 +33,14 @@ class Timing:
 _watching = threading.local()
 
 
-def _note_span(event: str, start: float, end: float, **_: str | int) -> None:
+def _note_span(event: str, start_time: float, end_time: float, **kwargs: str | int) -> None:
     spans = getattr(_watching, "spans", None)
     if spans is not None and event.startswith("/jax/core/compile/"):
-        while spans and spans[-1][0] >= start:  # an inner trace is reported before the outer one
+        while (
+            spans and spans[-1][0] >= start_time
+        ):  # an inner trace is reported before the outer one
             spans.pop()
-        spans.append((start, end))
+        spans.append((start_time, end_time))
 
 
 jax.monitoring.register_event_time_span_listener(_note_span)

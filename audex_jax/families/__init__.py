@@ -6,14 +6,16 @@ from typing import Any
 
 from audex_jax.checkpoint.repository import Repository, open_repository
 from audex_jax.engine.options import suggestion
-from audex_jax.errors import CheckpointError
+from audex_jax.errors import CheckpointError, InputError
 from audex_jax.families.audex import Audex
-from audex_jax.families.base import Family
+from audex_jax.families.base import Family, Parts
+from audex_jax.families.drama import Drama
 from audex_jax.families.higgs import Higgs
+from audex_jax.families.ming import Ming
 from audex_jax.families.outetts import OuteTTS
 from audex_jax.files import StrPath
 
-FAMILIES: list[type[Family[Any]]] = [Audex, Higgs, OuteTTS]
+FAMILIES: list[type[Family[Any]]] = [Audex, Drama, Higgs, Ming, OuteTTS]
 
 DEFAULT_MODEL = "audex-nano"
 BUNDLED = Path(__file__).parent.parent / "bundled"
@@ -37,6 +39,16 @@ RELEASES = {
     "higgs-4b": Release(
         "bosonai/higgs-tts-3-4b", "Qwen3, clones voices, control tags", "Boson, non-commercial"
     ),
+    "ming-0.5b": Release("inclusionAI/Ming-omni-tts-0.5B", "flow matching, dense", "Apache-2.0"),
+    "ming-16.8b": Release(
+        "inclusionAI/Ming-omni-tts-16.8B-A3B", "flow matching, MoE", "Apache-2.0"
+    ),
+    "drama-3": Release(
+        "fishaudio/drama-3", "DeltaNet and MoE, FP8 experts", "Fish Audio Community"
+    ),
+    "drama-3-q4": Release(
+        "apiplant/drama-q4", "a community conversion to int4", "Fish Audio Community"
+    ),
 }
 
 
@@ -54,10 +66,15 @@ def find_model(source: StrPath, revision: str | None = None) -> Repository:
     return open_repository(source, revision)
 
 
-def open_family(repository: Repository, codec: StrPath | None = None) -> Family[Any]:
+def open_family(repository: Repository, parts: Parts | None = None) -> Family[Any]:
+    parts = parts or Parts()
     for family in FAMILIES:
         if family.recognises(repository):
-            return family.open(repository, codec)
+            if refused := [
+                k for k, v in vars(parts).items() if v is not None and k not in family.parts
+            ]:
+                raise InputError(f"{repository.name} does not support {refused[0]}: it has its own")
+            return family.open(repository, parts)
     model_type = repository.config().fields.get("model_type")
     raise CheckpointError(
         f"{repository.name} (model_type {model_type!r:.60}) is not the top folder of a model of a "

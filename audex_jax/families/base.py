@@ -1,11 +1,11 @@
 """What a family provides on the host. Its work on the device is a `sampling.step.Task`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar
 
-from audex_jax.audio.clips import Audio, Samples, read_clip
+from audex_jax.audio.clips import Audio, Samples
 from audex_jax.audio.resampling import sinc_resample
 from audex_jax.checkpoint.network import Network
 from audex_jax.checkpoint.repository import Repository
@@ -25,6 +25,14 @@ from sampling.step import Rows, Task
 
 # From a network's name to its module and parameters, which are loaded when first asked for.
 Loaded = Callable[[str], tuple[Any, Params]]
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Where to find what is published apart from a model, if not in its usual place."""
+
+    codec: StrPath | None = None
+    experts: StrPath | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,30 @@ def read_piece_chars(repository: Repository, default: int) -> int:
     return repository.config().section("audex_jax").size("piece_chars", default, low=16)
 
 
+@dataclass(frozen=True)
+class Reference:
+    """A clip to clone, at its own rate, and what the user says about it."""
+
+    samples: Samples
+    rate: int
+    text: str = ""
+    words: Any = None
+    has_embedding: bool = False  # the user gave one, so none need be computed
+
+    def at_rate(self, rate: int) -> Samples:
+        return self.samples if rate == self.rate else sinc_resample(self.samples, self.rate, rate)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What a prompt holds besides its text."""
+
+    voices: tuple[Voice, ...] = ()
+    earlier: tuple[Voice, ...] = ()  # the pieces of this text that have been spoken
+    options: Options = field(default_factory=dict)
+    lanes: int = 1
+
+
 Config = TypeVar("Config", bound=ModelConfig)
 
 
@@ -62,9 +94,12 @@ class Family(ABC, Generic[Config]):
     """A checkpoint's configs and tokenizer. It holds no weights, and opening it reads none."""
 
     name: ClassVar[str]
+    parts: ClassVar[tuple[str, ...]] = ()  # the fields of `Parts` that it takes
     guidance: ClassVar[Guidance | None] = None
     codec_network: ClassVar[str] = "codec"
-    max_clip_seconds: ClassVar[float] = 100
+    max_voices: ClassVar[int] = 1
+    has_named_voices: ClassVar[bool] = False
+    encoder_samples: ClassVar[bool] = False  # whether `encode` takes noise
     max_reference_seconds: ClassVar[float] = 100
 
     repository: Repository
@@ -79,7 +114,7 @@ class Family(ABC, Generic[Config]):
 
     @classmethod
     @abstractmethod
-    def open(cls, repository: Repository, codec_source: StrPath | None) -> Self: ...
+    def open(cls, repository: Repository, parts: Parts) -> Self: ...
 
     @abstractmethod
     def network(self, name: str) -> Network:
@@ -94,36 +129,51 @@ class Family(ABC, Generic[Config]):
         """A value for every option that the family honours."""
 
     @abstractmethod
-    def prompt(self, text: str, voice: Voice | None, lanes: int) -> Prompt: ...
+    def prompt(self, text: str, given: Conditions) -> Prompt: ...
 
     @abstractmethod
     def frames(self, rows: Rows) -> Frames:
         """The complete frames in the rows drawn so far. More rows only ever add frames."""
 
+    @property
+    def frames_per_step(self) -> int:
+        """The most that one step can give."""
+        return 1
+
+    def checked(self, given: Options) -> Options:
+        """`given`, with the options that only this family knows the form of put in that form."""
+        return given
+
+    def reported(self, rows: Rows) -> dict[str, Any]:
+        """The fields of a `Speech` that come from the rows."""
+        return {"rows": rows}
+
     def split(self, text: str) -> list[str]:
         return split_text(text, self.config.piece_chars)
-
-    def voice_of_first_piece(self, text: str, frames: Frames) -> Voice | None:
-        """A voice that keeps the rest of a long text like its first piece."""
-        return None
 
     def finish(self, audio: Samples, options: Options) -> Samples:
         return audio
 
-    def read_clip(self, audio: Audio, max_seconds: float) -> Samples:
-        return read_clip(audio, self.config.codec.sample_rate, max_seconds, sinc_resample)
-
-    def encode(self, samples: Samples, loaded: Loaded) -> Frames:
+    def encode(self, samples: Samples, loaded: Loaded, noise: Any = None) -> Frames:
         self.lacks("a speech encoder, so it cannot turn audio into frames")
 
-    def voice_from_clip(self, samples: Samples, text: str, words: Any, loaded: Loaded) -> Voice:
-        return Voice(self.name, self.encode(samples, loaded), text)
+    def voices_from(self, references: Sequence[Reference], loaded: Loaded) -> tuple[Voice, ...]:
+        rate = self.config.codec.sample_rate
+        return tuple(
+            Voice(self.name, self.encode(r.at_rate(rate), loaded), r.text) for r in references
+        )
 
     def for_sounds(self) -> "Family[Any]":
         self.lacks("a way to make sounds")
 
+    def for_music(self) -> "Family[Any]":
+        self.lacks("a way to make music")
+
     def listening(self, audio: Audio, question: str | None, loaded: Loaded) -> tuple[Task, Prompt]:
         self.lacks("a way to listen")
+
+    def rewriting(self, text: str) -> tuple[Task, Prompt]:
+        self.lacks("a text mode")
 
     def words_of(self, reply: str) -> str:
         """The transcript within a reply to a request for one."""

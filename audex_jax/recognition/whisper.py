@@ -84,9 +84,9 @@ class Whisper:
         self._prompt(language)
         _ = self._params
 
-    def transcribe(self, audio: Audio, language: str = "en") -> str:
-        """What is said in `audio`, however long it is. Silence gives an empty string."""
-        return self.transcribe_many([audio], language)[0]
+    def transcribe(self, audio: Audio, language: str | None = "en") -> str:
+        """What is said in `audio`, however long it is. With no language, it is detected."""
+        return self.transcribe_many([audio], language or self.detect_language(audio))[0]
 
     def transcribe_many(self, clips: Iterable[Audio], language: str = "en") -> list[str]:
         prompt, size = self._prompt(language), self._encoder.config.clip_samples
@@ -179,7 +179,10 @@ class Whisper:
 
         eos = self._tokenizer.id("<|endoftext|>")
         rules = SearchRules(eos, suppressed("suppress_tokens"), suppressed("begin_suppress_tokens"))
-        prompts, wanted = np.tile(np.int32(prompt), (size, 1)), np.arange(size) < len(parts)
+        prompts, wanted = (
+            np.tile(np.array(prompt, np.int32), (size, 1)),
+            np.arange(size) < len(parts),
+        )
         ids = greedy_search(
             self._decoder, rules, self._params[1], padded(np.stack(encoded), size), prompts, wanted
         )

@@ -43,12 +43,12 @@ def spoken_size(text: str) -> int:
     return len(text) + 3 * len(re.findall(rf"[\d{DENSE_SCRIPTS}]", text))
 
 
-def split_text(text: str, size: int) -> list[str]:
+def split_text(text: str, size: int, keep_whole: re.Pattern[str] | None = None) -> list[str]:
     """Pieces of about `size` at most, which together hold every character but outer spaces."""
     if spoken_size(text) <= size:
         return [text]
     pieces: list[str] = []
-    for piece in _pack(text, size, level=0):
+    for piece in _pack(text, size, 0, keep_whole):
         if pieces and not (has_words(piece) and has_words(pieces[-1])):
             pieces[-1] += piece  # marks alone cannot be spoken
         else:
@@ -56,24 +56,37 @@ def split_text(text: str, size: int) -> list[str]:
     return [piece.strip() for piece in pieces]
 
 
-def _pack(text: str, size: int, level: int) -> Iterator[str]:
+def with_speakers(pieces: list[str], tag: re.Pattern[str]) -> list[str]:
+    """Each piece opening with the tag of whoever was speaking, and none ending in a tag."""
+    latest, tagged = "", []
+    for piece in pieces:
+        opening = "" if tag.match(piece.lstrip()) else latest
+        latest = [latest, *tag.findall(piece)][-1]
+        tagged.append(re.sub(rf"\s*(?:{tag.pattern})\s*\Z", "", opening + piece))
+    return [piece for piece in tagged if piece]
+
+
+def _pack(text: str, size: int, level: int, keep_whole: re.Pattern[str] | None) -> Iterator[str]:
     piece = ""
-    for part in _cut(text, BOUNDARIES[level]):
+    for part in _cut(text, BOUNDARIES[level], keep_whole):
         if piece and spoken_size(piece + part.rstrip()) > size:
             yield piece
             piece = ""
         if spoken_size(part.rstrip()) > size and level + 1 < len(BOUNDARIES):
-            *whole, part = _pack(part, size, level + 1)
+            *whole, part = _pack(part, size, level + 1, keep_whole)
             yield from whole
         piece += part
     yield piece
 
 
-def _cut(text: str, boundary: re.Pattern[str]) -> Iterator[str]:
+def _cut(text: str, boundary: re.Pattern[str], keep_whole: re.Pattern[str] | None) -> Iterator[str]:
+    spans = (match.span() for match in keep_whole.finditer(text)) if keep_whole else ()
+    inside = {place for first, end in spans for place in range(first + 1, end)}
     start = 0
     for match in boundary.finditer(text):
         end = match.end()
-        if not ABBREVIATION.search(text, max(end - 16, 0), end) or end - start > 200:
+        is_abbreviation = end - start <= 200 and ABBREVIATION.search(text, max(end - 16, 0), end)
+        if end not in inside and not is_abbreviation:
             yield text[start:end]
             start = end
     if start < len(text):

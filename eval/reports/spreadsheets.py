@@ -13,7 +13,7 @@ FORMULA_STARTS = ("=", "+", "-", "@")
 
 def cells_csv(cells: Sequence[Cell]) -> str:
     def row(cell: Cell) -> dict[str, Any]:
-        figures = {}
+        figures: dict[str, float | str] = {}
         for name in ("cer", "wer", "cer_change", "wer_change"):
             estimate: Estimate | None = getattr(cell, name)
             columns = (name, f"{name}_low", f"{name}_high")
@@ -33,6 +33,7 @@ def utterances_csv(cells: Sequence[Cell]) -> str:
                 "seed": run["seed"],
                 **{name: utterance[name] for name in ("id", "text", "transcript", "stop_reason")},
                 "flags": " ".join(utterance["flags"]),
+                "takes": len(utterance["takes"]),
                 **utterance["metrics"],
                 "audio": utterance["audio"],
             }

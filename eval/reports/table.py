@@ -30,6 +30,8 @@ def columns(cells: Sequence[Cell]) -> dict[str, list[str]]:
         table["CER change"] = [change(cell.cer_change) for cell in cells]
     if cells[0].similarity is not None:
         table["similarity"] = [f"{cell.similarity:.3f}" for cell in cells]
+    if any(cell.discarded for cell in cells):
+        table["takes discarded"] = [str(cell.discarded) for cell in cells]
     if any(cell.flags for cell in cells):
         table["flags"] = [
             ", ".join(f"{n} {flag}" for flag, n in cell.flags.items()) for cell in cells

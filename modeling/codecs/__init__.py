@@ -17,7 +17,12 @@ class CodecConfig(Protocol):
     def codebooks(self) -> int: ...
 
     @property
-    def codebook_size(self) -> int: ...
+    def codebook_size(self) -> int | None:
+        """None if a frame is a vector of `codebooks` floats."""
+
+    @property
+    def hop(self) -> int:
+        """Samples for each frame."""
 
 
 class Codec(Protocol):

@@ -1,10 +1,11 @@
 """The Descript audio codec's networks, which several codecs share with small differences.
 
-Nothing here is causal. Padding is zeroed before each convolution that can reach it, so a padded
-row gives the samples of an unpadded one.
+Padding is zeroed before each convolution that can reach it, so a padded row gives the samples of an
+unpadded one. The two chains are functions, which add their layers to the module that calls them.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import flax.linen as nn
@@ -27,6 +28,12 @@ class QuantizerConfig:
     # Entries of this width are projected to and from `width`. None if they are that wide already.
     entry_width: int | None = None
     by_cosine: bool = False
+    first_size: int | None = None  # if the first codebook's differs
+    stores_widened: bool = False  # each entry is also stored as it is after its projection
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return (self.first_size or self.codebook_size, *[self.codebook_size] * (self.codebooks - 1))
 
 
 @dataclass(frozen=True)
@@ -71,28 +78,40 @@ class Snake(nn.Module):
 
 
 class ResidualUnits(nn.Module):
+    causal: bool
+
     @nn.compact
     def __call__(
         self, x: Float[Array, "B T C"], n_valid: Int[Array, " B"]
     ) -> Float[Array, "B T C"]:
         for index, dilation in enumerate(DILATIONS):
             y = zero_padding(Snake(name=f"snake_{index}")(x), n_valid)
-            y = Conv(x.shape[-1], TAPS, dilation=dilation, name=f"conv_{index}")(y)
+            y = Conv(
+                x.shape[-1], TAPS, dilation=dilation, causal=self.causal, name=f"conv_{index}"
+            )(y)
             x += Conv(x.shape[-1], 1, name=f"mix_{index}")(Snake(name=f"mix_snake_{index}")(y))
         return x
 
 
 class Codebook(nn.Module):
     config: QuantizerConfig
+    size: int
 
     def setup(self) -> None:
         config = self.config
-        shape = (config.codebook_size, config.entry_width or config.width)
+        shape = (self.size, config.entry_width or config.width)
         self.table = parameter(self, "entries", shape, (None, None), fan_in_normal)
         self.narrow = Dense(shape[1], (None, None), bias=True)
         self.widen = Dense(config.width, (None, None), bias=True)
+        if config.stores_widened:
+            self.widened = parameter(
+                self, "vectors", (self.size, config.width), (None, None), fan_in_normal
+            )
 
     def __call__(self, codes: Int[Array, "B T"]) -> Float[Array, "B T D"]:
+        codes = jnp.minimum(codes, self.size - 1)
+        if self.config.stores_widened:
+            return self.widened[codes]
         return self.widen(self.table[codes]) if self.config.entry_width else self.table[codes]
 
     def nearest(self, x: Float[Array, "B T D"]) -> Int[Array, "B T"]:
@@ -107,10 +126,10 @@ class ResidualQuantizer(nn.Module):
     config: QuantizerConfig
 
     def setup(self) -> None:
-        self.codebook = [Codebook(self.config) for _ in range(self.config.codebooks)]
+        self.codebook = [Codebook(self.config, size) for size in self.config.sizes]
 
     def __call__(self, frames: Int[Array, "B T K"]) -> Float[Array, "B T D"]:
-        return sum(book(frames[..., k]) for k, book in enumerate(self.codebook))
+        return jnp.stack([book(frames[..., k]) for k, book in enumerate(self.codebook)]).sum(0)
 
     def encode(self, x: Float[Array, "B T D"]) -> Int[Array, "B T K"]:
         codes = []
@@ -118,6 +137,26 @@ class ResidualQuantizer(nn.Module):
             codes.append(book.nearest(x))
             x -= book(codes[-1])
         return jnp.stack(codes, axis=-1)
+
+
+def upsample_to_samples(
+    x: Float[Array, "B T D"],
+    n_valid: Int[Array, " B"],
+    channels: int,
+    strides: tuple[int, ...],
+    *,
+    causal: bool = False,
+    loses_steps: bool = False,
+) -> tuple[Float[Array, "B samples"], Int[Array, " B"]]:
+    x = Conv(channels, TAPS, causal=causal, name="conv_in")(zero_padding(x, n_valid))
+    for index, stride in enumerate(strides):
+        x = zero_padding(Snake(name=f"snake_{index}")(x), n_valid)
+        skip = 0 if causal else math.ceil(stride / 2)
+        x = Upsample(x.shape[-1] // 2, stride, 2 * stride, skip, name=f"resample_{index}")(x)
+        n_valid = jnp.maximum(n_valid * stride - loses_steps * (stride % 2), 0)
+        x = ResidualUnits(causal, name=f"units_{index}")(x, n_valid)
+    x = zero_padding(Snake(name="snake_out")(x), n_valid)
+    return Conv(1, TAPS, causal=causal, name="conv_out")(x)[..., 0], n_valid
 
 
 class WindowState(struct.PyTreeNode):
@@ -140,16 +179,9 @@ class DacDecoder(nn.Module):
         x = ResidualQuantizer(config.quantizer, name="quantizer")(frames)
         if config.latent_width:
             x = Dense(config.latent_width, (None, None), bias=True, name="latent")(x)
-        x = Conv(config.channels, TAPS, name="conv_in")(zero_padding(x, n_valid))
-        for index, stride in enumerate(config.strides):
-            x = zero_padding(Snake(name=f"snake_{index}")(x), n_valid)
-            x = Upsample(x.shape[-1] // 2, stride, math.ceil(stride / 2), name=f"resample_{index}")(
-                x
-            )
-            n_valid = jnp.maximum(n_valid * stride - config.original * (stride % 2), 0)
-            x = ResidualUnits(name=f"units_{index}")(x, n_valid)
-        x = zero_padding(Snake(name="snake_out")(x), n_valid)
-        samples = Conv(1, TAPS, name="conv_out")(x)[..., 0]
+        samples, n_valid = upsample_to_samples(
+            x, n_valid, config.channels, config.strides, loses_steps=config.original
+        )
         return jnp.tanh(samples) if config.original else samples, n_valid
 
     @nn.nowrap
@@ -188,6 +220,27 @@ class DacEncoderConfig:
         return samples
 
 
+def downsample_to_latents(
+    audio: Float[Array, "B samples"],
+    n_valid: Int[Array, " B"],
+    config: DacEncoderConfig,
+    *,
+    causal: bool = False,
+    middle: Callable[[Array], Array] = lambda x: x,
+) -> tuple[Float[Array, "B T D"], Int[Array, " B"]]:
+    """`middle` runs after the last block."""
+    x = zero_padding(audio[..., None], n_valid)
+    x = Conv(config.channels, TAPS, causal=causal, name="conv_in")(x)
+    for index, stride in enumerate(config.strides):
+        x = ResidualUnits(causal, name=f"units_{index}")(x, n_valid)
+        x = zero_padding(Snake(name=f"snake_{index}")(x), n_valid)
+        padding, name = math.ceil(stride / 2), f"resample_{index}"
+        x = Conv(2 * x.shape[-1], 2 * stride, stride, padding=padding, causal=causal, name=name)(x)
+        n_valid = (n_valid + stride % 2) // stride
+    x = zero_padding(Snake(name="snake_out")(middle(x)), n_valid)
+    return Conv(config.latent_width, 3, causal=causal, name="conv_out")(x), n_valid
+
+
 class DacEncoder(nn.Module):
     config: DacEncoderConfig
 
@@ -195,19 +248,7 @@ class DacEncoder(nn.Module):
     def __call__(
         self, audio: Float[Array, "B samples"], n_valid: Int[Array, " B"]
     ) -> tuple[Float[Array, "B T D"], Int[Array, " B"]]:
-        x = Conv(self.config.channels, TAPS, name="conv_in")(
-            zero_padding(audio[..., None], n_valid)
-        )
-        for index, stride in enumerate(self.config.strides):
-            x = ResidualUnits(name=f"units_{index}")(x, n_valid)
-            x = zero_padding(Snake(name=f"snake_{index}")(x), n_valid)
-            padding = math.ceil(stride / 2)
-            x = Conv(
-                2 * x.shape[-1], 2 * stride, stride, padding=padding, name=f"resample_{index}"
-            )(x)
-            n_valid = (n_valid + stride % 2) // stride
-        x = zero_padding(Snake(name="snake_out")(x), n_valid)
-        return Conv(self.config.latent_width, 3, name="conv_out")(x), n_valid
+        return downsample_to_latents(audio, n_valid, self.config)
 
 
 class DacQuantizingEncoder(nn.Module):

@@ -115,6 +115,8 @@ class Attention(nn.Module):
         visible = causal_mask(places, cache.keys.shape[2], config.window)
         mixed, weights = attend(queries, cache, visible)
         self.sow("intermediates", "attention", weights)
+        if config.gated:
+            mixed *= jax.nn.sigmoid(project("gate", config.heads, "heads")).reshape(mixed.shape)
         out = Dense(x.shape[-1], ("embed", "heads"), "out" in config.biased, name="out")
         return out(mixed), cache
 
@@ -132,7 +134,7 @@ class OpenAttention(nn.Module):
         self.out = Dense(width, ("embed", "heads"), "out" in biased)
 
     def remember(self, x: Float[Array, "B S D"]) -> KVCache:
-        return KVCache.of(self._by_head(self.key(x)), self._by_head(self.value(x)))
+        return KVCache.of(self._rotated(self._by_head(self.key(x))), self._by_head(self.value(x)))
 
     def __call__(
         self,
@@ -140,9 +142,14 @@ class OpenAttention(nn.Module):
         memory: KVCache | None = None,
         visible: Bool[Array, "B 1 S"] | None = None,
     ) -> Float[Array, "B T D"]:
-        mixed, weights = attend(self._by_head(self.query(x)), memory or self.remember(x), visible)
+        queries = self._rotated(self._by_head(self.query(x)))
+        mixed, weights = attend(queries, memory or self.remember(x), visible)
         self.sow("intermediates", "attention", weights)
         return self.out(mixed)
 
     def _by_head(self, x: Float[Array, "B T D"]) -> Float[Array, "B T heads head_dim"]:
         return x.reshape(*x.shape[:2], self.config.heads, -1)
+
+    def _rotated(self, x: Float[Array, "B T H D"]) -> Float[Array, "B T H D"]:
+        rotary = self.config.rotary
+        return rotate(x, jnp.arange(x.shape[1])[None], rotary) if rotary else x

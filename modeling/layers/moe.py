@@ -19,7 +19,7 @@ RunExpert = Callable[[Float[Array, "rows D"], Int[Array, ""]], Float[Array, "row
 
 
 def choose_experts(
-    scores: Float[Array, "N E"], bias: Float[Array, " E"], config: MoEConfig
+    scores: Float[Array, "N E"], bias: Float[Array, " E"] | float, config: MoEConfig
 ) -> tuple[Int[Array, "N K"], Float[Array, "N K"]]:
     """The chosen experts and their shares. The bias sways the choice, never the shares."""
     merit = jax.lax.stop_gradient(scores + bias)
@@ -85,8 +85,11 @@ class MoE(nn.Module):
         x = inputs.reshape(-1, width)
 
         router = parameter(self, "router", (experts, width), (None, "embed"), fan_in_normal)
-        bias = parameter(self, "router_bias", (experts,), (None,), nn.initializers.zeros)
-        chosen, shares = choose_experts(jax.nn.sigmoid(product(x, router)), bias, config)
+        if config.scoring == "sigmoid":
+            bias = parameter(self, "router_bias", (experts,), (None,), nn.initializers.zeros)
+            chosen, shares = choose_experts(jax.nn.sigmoid(product(x, router)), bias, config)
+        else:
+            chosen, shares = choose_experts(jax.nn.softmax(product(x, router)), 0.0, config)
         routing = jnp.sum(jax.nn.one_hot(chosen, experts) * shares[..., None], axis=1)
         self.sow("intermediates", "routing", routing.reshape(*inputs.shape[:2], experts))
 
@@ -103,5 +106,9 @@ class MoE(nn.Module):
         together = max(MAX_GATHERED_WEIGHTS // (hidden * width), 1)
         y = jnp.sum(dispatch(run, x, chosen, experts, together) * shares[..., None], axis=1)
         if config.shared:
-            y += MLP(config.shared, name="shared")(x)
+            shared = MLP(config.shared, name="shared")(x)
+            if config.shared_gate:
+                gate = parameter(self, "shared_gate", (1, width), (None, "embed"), fan_in_normal)
+                shared *= jax.nn.sigmoid(product(x, gate))
+            y += shared
         return y.reshape(inputs.shape)

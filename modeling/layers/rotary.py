@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -43,6 +44,10 @@ def rotate(
     pairs = len(config.frequencies)
     angles = positions[:, :, None, None] * np.asarray(config.frequencies, np.float32)
     cos, sin = config.amplitude * jnp.cos(angles), config.amplitude * jnp.sin(angles)
+    if config.rounded:
+        cos, sin = (
+            jax.lax.reduce_precision(a, exponent_bits=8, mantissa_bits=7) for a in (cos, sin)
+        )
     turning, unturned = x[..., : 2 * pairs], x[..., 2 * pairs :]
     pair_shape, pair_axis = ((pairs, 2), -1) if config.interleaved else ((2, pairs), -2)
     a, b = jnp.unstack(turning.reshape(*x.shape[:-1], *pair_shape), axis=pair_axis)

@@ -84,7 +84,11 @@ class Decoder:
         layers = recorded["intermediates"]["backbone"].values()
         far = sum((layer["attention"]["attention"][0] * is_far).sum(-1).mean() for layer in layers)
         loss = waveform + batch.spectral_weight * spectral + 0.3 * far / len(layers)
-        return loss, {"waveform": waveform, "spectral": spectral, "far": far}
+        return loss, {
+            "waveform": waveform,
+            "spectral": jnp.asarray(spectral),
+            "far": jnp.asarray(far),
+        }
 
 
 def _spectral_error(

@@ -11,6 +11,7 @@ from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import INDEX, SINGLE_FILE
 from audex_jax.families.audex import Audex, speech_decoder, template
 from audex_jax.families.audex.family import THINKER_ONLY
+from audex_jax.families.base import Parts
 from audex_jax.files import write_json, write_whole
 from modeling.weights import Params
 from scripts.nano import decoder, thinker
@@ -37,7 +38,7 @@ def export(out: Path, tokenizer: Tokenizer, thinker_params: Params, decoder_para
         named | {"tokenizer_class": "PreTrainedTokenizerFast"},
     )
 
-    family = Audex.open(Repository(out, out.name), None)
+    family = Audex.open(Repository(out, out.name), Parts())
     tensors = _rounded(family.network("lm").stored_tensors(thinker_params))
     write_whole(thinker_folder / SINGLE_FILE, save(tensors, {"format": "pt"}))
     size = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}

@@ -158,7 +158,7 @@ def build_lexicon() -> Lexicon:
     truths, symbols = corpus.pronunciations(), spoken_symbols()
     alignments = align({w: p for w, p in truths.items() if len(w) > 1 and w not in symbols})
     ranked = [word for word in corpus.ranked_words() if word in alignments]
-    free = dict.fromkeys(MARKERS, ()) | {".": (PAUSE,), ",": (PAUSE,)}
+    free: dict[str, Phones] = dict.fromkeys(MARKERS, ()) | {".": (PAUSE,), ",": (PAUSE,)}
     free |= common_pieces(alignments, ranked)
     base = free | symbols | {word: truths[word] for word in ["a", "i", *ranked[:ALWAYS_WHOLE]]}
 

@@ -28,8 +28,11 @@ class Batch(NamedTuple):
 
 
 class Rows:
-    def __init__(self, lexicon: Lexicon, usual: Int[np.ndarray, " symbols"]) -> None:
-        self._lexicon, self._usual = lexicon, usual
+    def __init__(
+        self, lexicon: Lexicon, usual: Int[np.ndarray, " symbols"], echo_share: float = 0
+    ) -> None:
+        """`echo_share` of the phrases repeat earlier words, which invites a skip or a loop."""
+        self._lexicon, self._usual, self._echo_share = lexicon, usual, echo_share
         tokenizer = build_tokenizer(lexicon)
         self._ids = tokenizer.get_vocab()
         self._normalize = tokenizer.normalizer.normalize_str
@@ -47,6 +50,9 @@ class Rows:
             (lexicon.uncovered, 0.16),
             (list(spoken_symbols()), 0.06),
         )
+        self._by_onset: dict[codes.Phones, list[str]] = {}
+        for word in covered[:12_000]:
+            self._by_onset.setdefault(truths[word][:2], []).append(word)
         self._pools = [words for words, _ in pools]
         self._pool_ends = np.cumsum([share for _, share in pools])[:-1]
 
@@ -103,10 +109,18 @@ class Rows:
         """Whole words that nearly fill `room` with their tokens and frames."""
         frames = np.ceil((self._usual + 0.25) / speedup) if speedup > 1 else self._usual + 0.25
         if rng.random() < 0.05:
-            room = rng.integers(min(room, 30), min(room, 120) + 1)  # people also ask for one word
-        stop, text, used = self._spoken("."), [], 4 + frames[codes.PAUSE]
+            room = int(
+                rng.integers(min(room, 30), min(room, 120) + 1)
+            )  # people also ask for one word
+        text: Spoken = []
+        stop, used = self._spoken("."), 4 + frames[codes.PAUSE]
+        earlier: list[str] = []
         while True:
-            for word in self._phrase(rng):
+            phrase = self._phrase(rng)
+            if self._echo_share and rng.random() < self._echo_share:
+                phrase = self._echoing(phrase, earlier, rng)
+            earlier += phrase
+            for word in phrase:
                 spoken = self._spoken(word)
                 used += sum(1 + frames[list(phones)].sum() for _, phones in spoken)
                 if used > room and text:
@@ -127,6 +141,23 @@ class Rows:
         if rng.random() < 0.15:
             words.insert(rng.integers(1, len(words)), ",")
         return [*words, "."]
+
+    def _echoing(
+        self, phrase: list[str], earlier: list[str], rng: np.random.Generator
+    ) -> list[str]:
+        """`phrase` with runs of words that occur nearby, some ending in a word that starts alike."""
+        words, truths = phrase[:-1], corpus.pronunciations()
+        for _ in range(rng.integers(1, 4)):
+            nearby = [word for word in earlier[-20:] + words if word not in ".,"]
+            if not nearby:
+                break
+            start = rng.integers(len(nearby))
+            run = nearby[start : start + rng.choice((1, 1, 2, 2, 3, 4))]
+            if rng.random() < 0.3 and (alike := self._by_onset.get(truths.get(run[-1], ())[:2])):
+                run[-1] = alike[rng.integers(len(alike))]
+            at = rng.integers(len(words) + 1)
+            words[at:at] = run
+        return words + phrase[-1:] * (rng.random() < 0.5)  # long sentences have no stops to count
 
     def _speak_word(self, word: str) -> Spoken:
         return [(self._ids[token], said) for token, said in self._lexicon.phones_by_token(word)]

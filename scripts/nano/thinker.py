@@ -18,7 +18,7 @@ from scripts.nano import codes
 from scripts.nano.lexicon import MARKERS, MAX_PHONES, VOCAB_SIZE, Lexicon
 from scripts.nano.rows import END, TEXT, Batch
 
-WIDTH, PHONE_WIDTH, LAST_PHONES, ATTENTION_WEIGHT = 128, 16, 3, 0.3
+WIDTH, PHONE_WIDTH, LAST_PHONES = 128, 16, 3
 CONFIG: dict[str, Any] = {
     "architectures": ["NemotronHForCausalLM"],
     "model_type": "nemotron_h",
@@ -65,6 +65,12 @@ def curriculum(progress: float, rng: np.random.Generator) -> tuple[int, int]:
     return rng.choice((128, 256, 512, 768, 1536), p=(0.1, 0.46, 0.27, 0.14, 0.03)), 1
 
 
+def echo_curriculum(progress: float, rng: np.random.Generator) -> tuple[int, int]:
+    if progress < 0.8 and rng.random() < 0.6:
+        return rng.choice((128, 256), p=(0.4, 0.6)), 3
+    return rng.choice((128, 256, 512, 768), p=(0.05, 0.3, 0.45, 0.2)), 1
+
+
 class Thinker:
     def __init__(self, lexicon: Lexicon) -> None:
         self._backbone = Backbone(read_architecture(ConfigFile(CONFIG)).config.backbone)
@@ -99,7 +105,9 @@ class Thinker:
         backbone = jax.jit(self._backbone.init)(key, jnp.zeros((1, 1, WIDTH)))["params"]
         return params | {"backbone": nn.unbox(backbone)}
 
-    def loss(self, params: Params, batch: Batch) -> tuple[Float[Array, ""], Metrics]:
+    def loss(
+        self, params: Params, batch: Batch, attention_weight: float
+    ) -> tuple[Float[Array, ""], Metrics]:
         (hidden, _), recorded = self._backbone.apply(
             {"params": params["backbone"]}, self._embed(params, batch.ids), mutable="intermediates"
         )
@@ -124,7 +132,7 @@ class Thinker:
         symbols = jnp.stack([logits.argmax(-1), batch.target]) % codes.SYMBOL_SLOTS
         wrong = jnp.sum((symbols[0] != symbols[1]) & has_text & (batch.target != END))
         phones = batch.phones.sum()
-        loss = jnp.sum(surprise * batch.weight) / phones + ATTENTION_WEIGHT * astray
+        loss = jnp.sum(surprise * batch.weight) / phones + attention_weight * astray
         return loss, {"attention": astray, "wrong_phones": wrong / phones}
 
     def tables(self, params: Params) -> Params:

@@ -1,10 +1,10 @@
 """Language models as transformers saves them: a config reader and a name table for each type."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from audex_jax.checkpoint.architectures import llama, nemotron_h
+from audex_jax.checkpoint.architectures import llama, nemotron_h, qwen3_5
 from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.checkpoint.names import NameTable
 from audex_jax.checkpoint.network import Network, OpenTensors, example
@@ -13,14 +13,18 @@ from modeling.backbone import LanguageModel
 from modeling.config import BackboneConfig, LMConfig
 from modeling.sharding import whole_units
 
-_Reader = tuple[Callable[[ConfigFile], BackboneConfig], Callable[[BackboneConfig], NameTable]]
+# A config reader, and a name table from that config and the names that are stored.
+_Reader = tuple[
+    Callable[[ConfigFile], BackboneConfig], Callable[[BackboneConfig, Collection[str]], NameTable]
+]
 
-_LLAMA: _Reader = (llama.read_backbone, llama.names)
-_NEMOTRON_H: _Reader = (nemotron_h.read_backbone, nemotron_h.names)
-_READERS = {
+_LLAMA: _Reader = (llama.read_backbone, lambda config, _: llama.names(config))
+_NEMOTRON_H: _Reader = (nemotron_h.read_backbone, lambda config, _: nemotron_h.names(config))
+_READERS: dict[str, _Reader] = {
     "llama": _LLAMA,
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
+    "qwen3_5_moe_text": (qwen3_5.read_backbone, qwen3_5.names),
     "nemotron_dense": _LLAMA,
     "nemotron_dense_audex": _LLAMA,
     "nemotron_h": _NEMOTRON_H,
@@ -41,13 +45,13 @@ class Architecture:
         return Network(module, (example(1, 1),), self.names, open_tensors, unused, False, units)
 
 
-def read_architecture(file: ConfigFile) -> Architecture:
+def read_architecture(file: ConfigFile, stored: Collection[str] = ()) -> Architecture:
     read_backbone, names = _READERS[file.choice("model_type", _READERS)]
     if "quantization_config" in file:
         file.refuse("quantized checkpoints of this type are not supported")
     backbone = read_backbone(file)
     config = LMConfig(backbone, file.size("vocab_size"), file.flag("tie_word_embeddings"))
-    return Architecture(config, names(backbone), file.size("max_position_embeddings", 4096))
+    return Architecture(config, names(backbone, stored), file.size("max_position_embeddings", 4096))
 
 
 def read_eos(repository: Repository, folder: str = "") -> tuple[int, ...]:

@@ -25,7 +25,7 @@ def network_names(prefix: str, blocks: int, resampler: str) -> NameTable:
 
 
 def quantizer_names(prefix: str, codebooks: int) -> NameTable:
-    table = {}
+    table: NameTable = {}
     for index in range(codebooks):
         at = f"{prefix}quantizer.quantizers.{index}."
         book = linears(at, narrow="project_in", widen="project_out")

@@ -110,7 +110,7 @@ def mlp_names(prefix: str) -> NameTable:
     return linears(prefix, gate="gate_proj", up="up_proj", down="down_proj")
 
 
-def backbone_names(config: BackboneConfig, prefix: str) -> NameTable:
+def backbone_names(config: BackboneConfig, prefix: str, path: str = "backbone") -> NameTable:
     table = norms(prefix, norm="norm")
     for index in range(len(config.layers)):
         at = f"{prefix}layers.{index}."
@@ -119,7 +119,7 @@ def backbone_names(config: BackboneConfig, prefix: str) -> NameTable:
         )
         layer |= attention_names(f"{at}self_attn.") | under("mlp", mlp_names(f"{at}mlp."))
         table |= under(f"layer_{index}", layer)
-    return under("backbone", table)
+    return under(path, table)
 
 
 def names(config: BackboneConfig) -> NameTable:

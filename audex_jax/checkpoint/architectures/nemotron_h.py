@@ -4,12 +4,17 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-from jaxtyping import Int
-
 from audex_jax.checkpoint.architectures import llama
 from audex_jax.checkpoint.config_file import ConfigFile
-from audex_jax.checkpoint.names import NameTable, Source, linears, norms, under
+from audex_jax.checkpoint.names import (
+    NameTable,
+    Source,
+    by_group,
+    each_expert,
+    linears,
+    norms,
+    under,
+)
 from modeling.config import (
     AttentionConfig,
     BackboneConfig,
@@ -115,15 +120,9 @@ def names(config: BackboneConfig) -> NameTable:
 
 
 def _mamba_names(config: MambaConfig, prefix: str) -> NameTable:
-    def by_group(*widths: int) -> Int[np.ndarray, " rows"]:
-        """Stored blocks that each span all groups, reordered as groups that span all blocks."""
-        ends = np.cumsum(widths) * config.groups
-        blocks = np.split(np.arange(ends[-1]), ends[:-1])
-        return np.hstack([block.reshape(config.groups, -1) for block in blocks]).reshape(-1)
-
     convolved = (config.group_width, config.state_size, config.state_size)
-    conv_rows = by_group(*convolved)
-    in_rows = by_group(config.group_width, *convolved, config.heads_per_group)
+    conv_rows = by_group(config.groups, *convolved)
+    in_rows = by_group(config.groups, config.group_width, *convolved, config.heads_per_group)
     return linears(prefix, out="out_proj") | {
         "in/weight": Source(f"{prefix}in_proj.weight", rows=in_rows),
         "in/bias": Source(f"{prefix}in_proj.bias", rows=in_rows),
@@ -139,12 +138,8 @@ def _mamba_names(config: MambaConfig, prefix: str) -> NameTable:
 
 
 def _moe_names(config: MoEConfig, prefix: str) -> NameTable:
-    def stacked(name: str) -> Source:
-        return Source(tuple(f"{prefix}experts.{e}.{name}.weight" for e in range(config.experts)))
-
     return under("shared", llama.mlp_names(f"{prefix}shared_experts.")) | {
         "router": Source(f"{prefix}gate.weight"),
         "router_bias": Source(f"{prefix}gate.e_score_correction_bias"),
-        "up/weight": stacked("up_proj"),
-        "down/weight": stacked("down_proj"),
+        **each_expert(prefix + "experts.{}.{}_proj.weight", config.experts),
     }

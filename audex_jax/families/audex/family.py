@@ -13,13 +13,20 @@ from audex_jax.checkpoint.repository import Repository, open_repository
 from audex_jax.checkpoint.tensors import INDEX, SafeTensors
 from audex_jax.engine.decoding import Frames
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.options import SPEECH_DEFAULTS, Options
+from audex_jax.engine.options import AUDIO_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
 from audex_jax.errors import InputError
 from audex_jax.families.audex import listener, sounds, speech_decoder, template
-from audex_jax.families.base import Family, Guidance, Loaded, ModelConfig, read_piece_chars
+from audex_jax.families.base import (
+    Conditions,
+    Family,
+    Guidance,
+    Loaded,
+    ModelConfig,
+    Parts,
+    read_piece_chars,
+)
 from audex_jax.files import StrPath
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
-from audex_jax.voice import Voice
 from modeling.config import MambaConfig
 from sampling.step import Rows, Task
 from sampling.token_task import TokenTask
@@ -31,6 +38,7 @@ PIECE_CHARS = 300  # about half of what the default 2,048 steps can say
 @dataclass(frozen=True)
 class Audex(Family[ModelConfig]):
     name = "audex"
+    parts = ("codec",)
     guidance = Guidance(unguided=1.0, guided=1.5)
 
     folder: str
@@ -41,12 +49,11 @@ class Audex(Family[ModelConfig]):
 
     @classmethod
     def recognises(cls, repository: Repository) -> bool:
-        if any(repository.has(f"{folder}/config.json") for folder in (THINKER_ONLY, FULL)):
-            return True
-        return repository.config().fields.get("model_type") == "nemotron_labs_audex"
+        has_thinker = any(repository.has(f"{folder}/config.json") for folder in (THINKER_ONLY, FULL))
+        return has_thinker or repository.model_type == "nemotron_labs_audex"
 
     @classmethod
-    def open(cls, repository: Repository, codec_source: StrPath | None) -> Self:
+    def open(cls, repository: Repository, parts: Parts) -> Self:
         # The thinker's own index spares a download of the shards that only listening needs.
         is_listed = repository.has(f"{THINKER_ONLY}/{INDEX}")
         folder = FULL if repository.has(f"{FULL}/config.json") and not is_listed else THINKER_ONLY
@@ -65,7 +72,7 @@ class Audex(Family[ModelConfig]):
             architecture,
             eos=read_eos(repository, folder),
             codes=tokenizer.id_range(template.SPEECH_CODE, decoder.codebook_size),
-            xcodec=sounds.XCODEC if codec_source is None else codec_source,
+            xcodec=parts.codec or sounds.XCODEC,
         )
 
     def network(self, name: str) -> Network:
@@ -86,10 +93,10 @@ class Audex(Family[ModelConfig]):
         is_hybrid = any(isinstance(x.mixer, MambaConfig) for x in self.config.lm.backbone.layers)
         temperature = 0.05 if given.get("cfg_scale", 1) > 1 and not is_hybrid else 0.1
         own = {"cfg_scale": 1.0, "temperature": temperature, "top_k": 80, "max_steps": 2048}
-        return SPEECH_DEFAULTS | own
+        return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | own
 
-    def prompt(self, text: str, voice: Voice | None, lanes: int) -> Prompt:
-        return self._instructed(template.SPEAK, text, template.SPEECH_START, lanes)
+    def prompt(self, text: str, given: Conditions) -> Prompt:
+        return self._instructed(template.SPEAK, text, template.SPEECH_START, given.lanes)
 
     def frames(self, rows: Rows) -> Frames:
         is_code = (rows >= self.codes.start) & (rows < self.codes.stop)
@@ -101,7 +108,11 @@ class Audex(Family[ModelConfig]):
         xcodec = open_repository(self.xcodec)
         codec = sounds.read_config(xcodec.config())
         codes = self.tokenizer.id_range(template.SOUND_CODE, codec.codebooks * codec.codebook_size)
-        own = {"config": replace(self.config, codec=codec), "codes": codes, "xcodec_files": xcodec}
+        own: dict[str, Any] = {
+            "config": replace(self.config, codec=codec),
+            "codes": codes,
+            "xcodec_files": xcodec,
+        }
         return AudexSounds(**{f.name: getattr(self, f.name) for f in fields(self)} | own)
 
     def listening(self, audio: Audio, question: str | None, loaded: Loaded) -> tuple[Task, Prompt]:
@@ -144,13 +155,13 @@ class AudexSounds(Audex):
         return sounds.SoundTask(self.config.lm, self.eos, end, codes=self.codes)
 
     def defaults(self, given: Options) -> Options:
-        own = {"cfg_scale": 3.0, "temperature": 1.0, "top_k": 80, "max_steps": 4200, "split": False}
-        return SPEECH_DEFAULTS | own
+        own = {"cfg_scale": 3.0, "temperature": 1.0, "top_k": 80, "max_steps": 4200}
+        return SAMPLER_DEFAULTS | AUDIO_DEFAULTS | own
 
-    def prompt(self, text: str, voice: Voice | None, lanes: int) -> Prompt:
-        return self._instructed(template.SOUND, text, template.SOUND_START, lanes)
+    def prompt(self, text: str, given: Conditions) -> Prompt:
+        return self._instructed(template.SOUND, text, template.SOUND_START, given.lanes)
 
     def frames(self, rows: Rows) -> Frames:
-        codes = super().frames(rows)[:, 0] % self.config.codec.codebook_size
+        codes = super().frames(rows)[:, 0] % (len(self.codes) // sounds.CODEBOOKS)
         count = min(len(codes) // sounds.CODEBOOKS, sounds.MAX_FRAMES)
         return codes[: count * sounds.CODEBOOKS].reshape(count, sounds.CODEBOOKS)

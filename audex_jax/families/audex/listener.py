@@ -42,8 +42,8 @@ WRAPPED = re.compile(
 
 
 class HeardRows(NamedTuple):
-    token: Int[Array, "*rows"]  # negative where the row is `vector` instead
-    vector: Float[Array, "*rows D"]
+    token: Int[Array | np.ndarray, "*rows"]  # negative where the row is `vector` instead
+    vector: Float[Array | np.ndarray, "*rows D"]
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,15 @@ class ListenTask(TokenTask):
         params: Params,
         carry: History,
         hidden: Float[Array, "B lanes D"],
+        row: HeardRows,
         settings: Settings,
         keys: PRNGKeyArray,
         step: Int[Array, " B"],
         plan: Plan,
     ) -> tuple[History, HeardRows, Int[Array, " B"]]:
-        carry, token, stop = super().draw(params, carry, hidden, settings, keys, step, plan)
+        carry, token, stop = super().draw(
+            params, carry, hidden, row.token, settings, keys, step, plan
+        )
         return carry, HeardRows(token, jnp.zeros_like(hidden[:, 0])), stop
 
 

@@ -1,7 +1,7 @@
 """The config and tensor names of Audex's causal speech decoder."""
 
 from audex_jax.checkpoint.config_file import ConfigFile
-from audex_jax.checkpoint.names import NameTable, Source, linears, norms, under
+from audex_jax.checkpoint.names import NameTable, Source, fused, linears, norms, under
 from audex_jax.checkpoint.network import Network, example
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SafeTensors
@@ -39,10 +39,9 @@ def names(config: CausalDecoderConfig) -> NameTable:
         layer = norms(at, mixer_norm="att_norm", feed_forward_norm="ffn_norm")
         layer |= under("attention", linears(at, out="att.c_proj"))
         layer |= under("mlp", linears(at, up="mlp.fc1", down="mlp.fc2"))
-        for third, name in enumerate(("query", "key", "value")):
-            rows = slice(third * width, (third + 1) * width)
-            fused = Source(f"{at}att.c_attn.weight", (3 * width, width), rows)
-            layer[f"attention/{name}/weight"] = fused
+        layer |= under(
+            "attention", fused(f"{at}att.c_attn.weight", width, query=width, key=width, value=width)
+        )
         stack |= under(f"layer_{index}", layer)
     return {
         **under("backbone", stack),

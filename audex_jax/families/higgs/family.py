@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,13 +15,10 @@ from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SINGLE_FILE, SafeTensors
 from audex_jax.engine.decoding import Frames
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.options import SPEECH_DEFAULTS, Options
-from audex_jax.errors import InputError
-from audex_jax.families.base import Family, Loaded, ModelConfig, read_piece_chars
+from audex_jax.engine.options import SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
+from audex_jax.families.base import Conditions, Family, Loaded, ModelConfig, Parts, read_piece_chars
 from audex_jax.families.higgs import codec, tags
-from audex_jax.files import StrPath
 from audex_jax.text.tokenizer import PromptTokenizer
-from audex_jax.voice import Voice
 from modeling.codebook_lm import NO_CODE, CodebookLM
 from modeling.config import LMConfig
 from modeling.sharding import whole_units
@@ -39,12 +36,10 @@ class Higgs(Family[ModelConfig]):
 
     @classmethod
     def recognises(cls, repository: Repository) -> bool:
-        return repository.config().fields.get("model_type") == "higgs_multimodal_qwen3"
+        return repository.model_type == "higgs_multimodal_qwen3"
 
     @classmethod
-    def open(cls, repository: Repository, codec_source: StrPath | None) -> Self:
-        if codec_source is not None:
-            raise InputError(f"{repository.name} does not support codec: its own is in its weights")
+    def open(cls, repository: Repository, parts: Parts) -> Self:
         file = repository.config()
         audio, text = file.section("audio_encoder_config"), file.section("text_config")
         audio.choice("encoder_type", ("discrete",), "discrete")
@@ -73,9 +68,8 @@ class Higgs(Family[ModelConfig]):
 
         def tensors() -> SafeTensors:
             # The release's index leaves out the head, which is needed only if it is not tied.
-            return SafeTensors(
-                self.repository, indexed=lm.tied_head or not self.repository.has(SINGLE_FILE)
-            )
+            is_whole = not lm.tied_head and self.repository.has(SINGLE_FILE)
+            return SafeTensors(self.repository, file=SINGLE_FILE if is_whole else None)
 
         if name == "codec":
             return codec.decoder_network(self.config.codec, tensors)
@@ -97,6 +91,7 @@ class Higgs(Family[ModelConfig]):
     @cached_property
     def task(self) -> DelayTask:
         decoder = self.config.codec
+        assert decoder.codebook_size
         return DelayTask(
             CodebookLM(self.config.lm, decoder.codebooks, decoder.codebook_size + MARKS)
         )
@@ -104,16 +99,19 @@ class Higgs(Family[ModelConfig]):
     def defaults(self, given: Options) -> Options:
         own = {"temperature": 0.8, "top_k": 30, "top_p": 0.8, "max_steps": 2048}
         return (
-            SPEECH_DEFAULTS
+            SAMPLER_DEFAULTS
+            | SPEECH_DEFAULTS
             | own
             | dict.fromkeys(("speaker", "ref_audio", "ref_text", "ref_frames"))
         )
 
-    def prompt(self, text: str, voice: Voice | None, lanes: int) -> Prompt:
+    def prompt(self, text: str, given: Conditions) -> Prompt:
         def text_rows(ids: list[int]) -> np.ndarray:
             width = ((0, 0), (0, self.config.codec.codebooks - 1))
             return np.pad(np.array(ids)[:, None], width, constant_values=NO_CODE)
 
+        # With no reference, the first piece of a long text keeps the rest in one voice.
+        voice = next(iter(given.voices + given.earlier), None)
         encode = self.tokenizer.encode
         opening = [text_rows(encode("<|tts|>"))]
         if voice:
@@ -133,8 +131,5 @@ class Higgs(Family[ModelConfig]):
     def split(self, text: str) -> list[str]:
         return tags.carried_over(super().split(text))
 
-    def voice_of_first_piece(self, text: str, frames: Frames) -> Voice:
-        return Voice(self.name, frames, text)
-
-    def encode(self, samples: Samples, loaded: Loaded) -> Frames:
+    def encode(self, samples: Samples, loaded: Loaded, noise: Any = None) -> Frames:
         return codec.encode(samples, *loaded("encoder"))

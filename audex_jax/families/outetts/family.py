@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
@@ -19,12 +19,19 @@ from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.checkpoint.torch_file import TorchFile
 from audex_jax.engine.decoding import Frames
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.options import SPEECH_DEFAULTS, Options
+from audex_jax.engine.options import SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
 from audex_jax.errors import CheckpointError, InputError
-from audex_jax.families.base import Family, Loaded, ModelConfig, read_piece_chars
+from audex_jax.families.base import (
+    Conditions,
+    Family,
+    Loaded,
+    ModelConfig,
+    Parts,
+    Reference,
+    read_piece_chars,
+)
 from audex_jax.families.outetts import codec, profiles
 from audex_jax.families.outetts.text import join_after, normalise
-from audex_jax.files import StrPath
 from audex_jax.recognition.whisper import Whisper, load_whisper
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
 from audex_jax.voice import Voice
@@ -41,6 +48,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class OuteTTS(Family[ModelConfig]):
     name = "outetts"
+    parts = ("codec",)
     max_reference_seconds = 20
 
     architecture: Architecture
@@ -64,11 +72,11 @@ class OuteTTS(Family[ModelConfig]):
         return False
 
     @classmethod
-    def open(cls, repository: Repository, codec_source: StrPath | None) -> Self:
+    def open(cls, repository: Repository, parts: Parts) -> Self:
         architecture = read_architecture(repository.config())
         tokenizer = PromptTokenizer(repository.file("tokenizer.json"))
         tokenizer.check_fits(architecture.config.vocab_size)
-        dac = codec.open_file(codec_source)
+        dac = codec.open_file(parts.codec)
         decoder = codec.read_config(dac)
         # The vocabulary has one more code than the codebook has rows.
         codes = tuple(
@@ -99,13 +107,15 @@ class OuteTTS(Family[ModelConfig]):
 
     def defaults(self, given: Options) -> Options:
         return {
+            **SAMPLER_DEFAULTS,
             **SPEECH_DEFAULTS,
             **{"temperature": 0.4, "top_k": 40, "top_p": 0.9, "min_p": 0.05, "max_steps": 4096},
             **{"repetition_penalty": 1.1, "repetition_window": 64, "normalize_loudness": False},
             **dict.fromkeys(("speaker", "ref_audio", "ref_text", "ref_words")),
         }
 
-    def prompt(self, text: str, voice: Voice | None, lanes: int) -> Prompt:
+    def prompt(self, text: str, given: Conditions) -> Prompt:
+        voice = next(iter(given.voices), None)
         said = voice.text.strip() if voice else ""
         opening = ("<|im_start|>\n<|text_start|>", Plain(said))
         ids = self.tokenizer.encode(
@@ -126,7 +136,7 @@ class OuteTTS(Family[ModelConfig]):
         count = min(map(len, columns))
         frames = np.stack([column[:count] for column in columns], axis=1)
         # Dropping a frame whole, rather than its one spare code, keeps the codebooks in step.
-        return frames[(frames < self.config.codec.codebook_size).all(axis=1)]
+        return frames[(frames < (self.config.codec.codebook_size or 0)).all(axis=1)]
 
     def split(self, text: str) -> list[str]:
         # Normalising deletes line breaks, which would fuse the words around them.
@@ -136,10 +146,12 @@ class OuteTTS(Family[ModelConfig]):
         rate = self.config.codec.sample_rate
         return levelled(faded(audio, rate), rate) if options["normalize_loudness"] else audio
 
-    def encode(self, samples: Samples, loaded: Loaded) -> Frames:
+    def encode(self, samples: Samples, loaded: Loaded, noise: Any = None) -> Frames:
         return codec.encode(samples, *loaded("encoder"))
 
-    def voice_from_clip(self, samples: Samples, text: str, words: Any, loaded: Loaded) -> Voice:
+    def voices_from(self, references: Sequence[Reference], loaded: Loaded) -> tuple[Voice, ...]:
+        (reference,) = references
+        samples, text, words = reference.at_rate(codec.SAMPLE_RATE), reference.text, reference.words
         seconds = len(samples) / codec.SAMPLE_RATE
         if seconds > ADVISED_SECONDS:
             log.warning("The clip lasts %.1f s; OuteTTS clones best from about 10 s", seconds)
@@ -150,8 +162,10 @@ class OuteTTS(Family[ModelConfig]):
         voice = profiles.make_profile(
             samples, text, timed, lambda window: self.encode(window, loaded)
         )
-        self.prompt("Any text.", voice, lanes=1)  # a profile that cannot be used is refused now
-        return voice
+        self.prompt(
+            "Any text.", Conditions((voice,))
+        )  # a profile that cannot be used is refused now
+        return (voice,)
 
     @cached_property
     def _whisper(self) -> Whisper:

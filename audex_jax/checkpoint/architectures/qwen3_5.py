@@ -1,0 +1,148 @@
+"""Qwen3.5-MoE: gated DeltaNet and gated attention, each followed by a mixture of experts."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from audex_jax.checkpoint.architectures import llama
+from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.names import (
+    NameTable,
+    Packing,
+    Source,
+    by_group,
+    centred_norms,
+    each_expert,
+    linears,
+    norms,
+    under,
+)
+from modeling.config import (
+    AttentionConfig,
+    BackboneConfig,
+    DeltaConfig,
+    LayerConfig,
+    MLPConfig,
+    MoEConfig,
+)
+
+
+def read_backbone(file: ConfigFile) -> BackboneConfig:
+    if file.flag("attention_bias"):
+        file.refuse("attention_bias is not supported in this type of model")
+    attention = llama.read_attention(file)
+    rotary = llama.read_rotary(
+        ConfigFile({"partial_rotary_factor": 0.25} | file.fields, file.origin), attention.head_dim
+    )
+    delta = DeltaConfig(
+        heads=file.size("linear_num_value_heads", high=4096),
+        head_dim=file.size("linear_value_head_dim", high=1024),
+        groups=file.size("linear_num_key_heads"),
+        state_size=file.size("linear_key_head_dim", high=1024),
+        conv_kernel=file.size("linear_conv_kernel_dim", 4, high=64),
+    )
+    file.require_divides(
+        delta.groups, delta.heads, "linear_num_value_heads and linear_num_key_heads"
+    )
+    mixers: dict[str, AttentionConfig | DeltaConfig] = {
+        "full_attention": replace(attention, rotary=rotary, qk_norm=True, gated=True),
+        "linear_attention": delta,
+    }
+    experts, activation = (
+        file.size("num_experts", high=4096),
+        llama.read_activation(file, "hidden_act", "silu"),
+    )
+    moe = MoEConfig(
+        experts=experts,
+        chosen=file.size("num_experts_per_tok", high=experts),
+        expert=MLPConfig(file.size("moe_intermediate_size"), activation),
+        shared=MLPConfig(file.size("shared_expert_intermediate_size"), activation),
+        scoring="softmax",
+        shared_gate=True,
+    )
+    kinds = [str(kind) for kind in file.get("layer_types", list)]
+    if not 0 < len(kinds) <= llama.MAX_LAYERS or set(kinds) - set(mixers):
+        file.refuse(f"layer_types should list {' or '.join(mixers)} for each layer")
+    layers = tuple(LayerConfig(mixers[kind], moe) for kind in kinds)
+    return BackboneConfig(file.size("hidden_size"), layers, file.positive("rms_norm_eps", 1e-6))
+
+
+def names(config: BackboneConfig, stored: Collection[str]) -> NameTable:
+    """transformers saves whichever prefix and layout of experts the model was loaded from."""
+    is_nested = any(name.startswith("model.language_model.") for name in stored)
+    prefix = "model.language_model." if is_nested else "model."
+    is_stacked = any(name.endswith("experts.gate_up_proj") for name in stored)
+    return backbone_names(config, prefix, is_stacked=is_stacked) | {
+        "embedding/weight": Source(f"{prefix}embed_tokens.weight"),
+        "head/weight": Source("lm_head.weight"),
+    }
+
+
+def backbone_names(
+    config: BackboneConfig, prefix: str, *, is_stacked: bool = False, packing: Packing | None = None
+) -> NameTable:
+    table = centred_norms(prefix, norm="norm")
+    for index, layer in enumerate(config.layers):
+        at, moe = f"{prefix}layers.{index}.", layer.feed_forward
+        assert isinstance(moe, MoEConfig)
+        entries = centred_norms(
+            at, mixer_norm="input_layernorm", feed_forward_norm="post_attention_layernorm"
+        )
+        if isinstance(layer.mixer, DeltaConfig):
+            entries |= under("delta", _delta_names(layer.mixer, f"{at}linear_attn."))
+        elif isinstance(layer.mixer, AttentionConfig):
+            entries |= under(
+                "attention", _attention_names(layer.mixer, config.width, f"{at}self_attn.")
+            )
+        if is_stacked:
+            experts = stacked_experts(
+                moe, config.width, f"{at}mlp.experts.gate_up_proj", f"{at}mlp.experts.down_proj"
+            )
+        else:
+            experts = each_expert(at + "mlp.experts.{}.{}_proj.weight", moe.experts, packing)
+        experts |= under("shared", llama.mlp_names(f"{at}mlp.shared_expert."))
+        experts["router"] = Source(f"{at}mlp.gate.weight")
+        experts["shared_gate"] = Source(f"{at}mlp.shared_expert_gate.weight")
+        table |= under(f"layer_{index}", entries | under("moe", experts))
+    return under("backbone", table)
+
+
+def stacked_experts(
+    config: MoEConfig, width: int, gate_and_up: str, down: str, packing: Packing | None = None
+) -> NameTable:
+    hidden = config.expert.width
+    both = Source(gate_and_up, (config.experts, 2 * hidden, width), axis=1, packing=packing)
+    return {
+        "gate/weight": replace(both, rows=slice(hidden)),
+        "up/weight": replace(both, rows=slice(hidden, None)),
+        "down/weight": Source(down, packing=packing),
+    }
+
+
+def convolved_rows(config: DeltaConfig) -> np.ndarray:
+    """All queries, all keys and all values, reordered by key head."""
+    return by_group(config.groups, config.state_size, config.state_size, config.group_width)
+
+
+def _delta_names(config: DeltaConfig, prefix: str) -> NameTable:
+    rows = convolved_rows(config)
+    return {
+        **linears(prefix, gate="in_proj_z", strength="in_proj_b", step="in_proj_a", out="out_proj"),
+        **norms(prefix, norm="norm"),  # the one gain that is stored as it is
+        "in/weight": Source(f"{prefix}in_proj_qkv.weight", rows=rows),
+        "conv": Source(f"{prefix}conv1d.weight", (len(rows), 1, config.conv_kernel), rows),
+        "step_bias": Source(f"{prefix}dt_bias"),
+        "log_rate": Source(f"{prefix}A_log"),
+    }
+
+
+def _attention_names(config: AttentionConfig, width: int, prefix: str) -> NameTable:
+    rows = np.arange(2 * config.heads * config.head_dim).reshape(config.heads, 2, -1)
+    both = Source(f"{prefix}q_proj.weight", (rows.size, width))  # each head's query, then its gate
+    return {
+        **linears(prefix, key="k_proj", value="v_proj", out="o_proj"),
+        **centred_norms(prefix, query_norm="q_norm", key_norm="k_norm"),
+        "query/weight": replace(both, rows=rows[:, 0].ravel()),
+        "gate/weight": replace(both, rows=rows[:, 1].ravel()),
+    }

@@ -1,0 +1,5 @@
+"""Fish Drama 3: a token for each frame, and a tower that draws the frame's other nine codes."""
+
+from audex_jax.families.drama.family import Drama
+
+__all__ = ["Drama"]

@@ -1,0 +1,80 @@
+"""Drama's config, which both of its layouts share."""
+
+from dataclasses import dataclass
+
+from audex_jax.checkpoint.architectures import qwen3_5
+from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.families.base import ModelConfig
+from modeling.codecs.causal_dac import CausalDacConfig
+from modeling.config import (
+    AttentionConfig,
+    BackboneConfig,
+    LayerConfig,
+    LMConfig,
+    MLPConfig,
+    RotaryConfig,
+)
+from modeling.layers.rotary import base_frequencies
+from modeling.tower import TowerConfig
+
+SAMPLE_RATE, ENCODER_STRIDES = 44_100, (2, 4, 8, 8)
+ENCODER_WINDOW, QUANTIZER_WINDOW, CODEC_HEAD_DIM = 512, 128, 64
+
+
+@dataclass(frozen=True)
+class DramaConfig(ModelConfig):
+    codec: CausalDacConfig
+    tower: TowerConfig
+
+
+def read_lm(file: ConfigFile) -> tuple[LMConfig, TowerConfig]:
+    file.choice("speech_template_version", ("reference-bracket-v1",))
+    text, tower = file.section("text_config"), file.section("audio_decoder_config")
+    lm = LMConfig(qwen3_5.read_backbone(text), text.size("vocab_size"))
+    head_dim, heads, kv_heads = (
+        tower.size("head_dim", high=4096),
+        tower.size("n_head"),
+        tower.size("n_local_heads"),
+    )
+    tower.require_divides(kv_heads, heads, "n_head and n_local_heads")
+    turned = int(head_dim * min(tower.positive("rotary_percent"), 1))
+    rotary = RotaryConfig(
+        tuple(base_frequencies(tower.positive("rope_base"), turned).tolist()), interleaved=True
+    )
+    # The file says that there is no q/k norm, but the norms are there and are trained.
+    attention = AttentionConfig(heads, kv_heads, head_dim, rotary, qk_norm=True, gated=True)
+    layer = LayerConfig(attention, MLPConfig(tower.size("intermediate_size")))
+    codebooks = tower.size("num_codebooks", low=2, high=64)
+    return lm, TowerConfig(
+        floor=BackboneConfig(lm.backbone.width, (layer,), tower.positive("norm_eps", 1e-6)),
+        codebooks=codebooks,
+        values=(values := tower.size("vocab_size", high=lm.vocab_size)),
+        shared_floors=tower.size("shared_enrichment_layers", high=64),
+        backbone_codebooks=tower.size("vq_backbone_codebooks", low=0, high=codebooks - 1),
+        first_audio_token=file.size("semantic_start_token_id", high=lm.vocab_size - values),
+    )
+
+
+def codec_stack(depth: int, width: int, mlp_width: int, window: int) -> BackboneConfig:
+    frequencies = tuple(base_frequencies(10_000.0, CODEC_HEAD_DIM).tolist())
+    rotary, heads = (
+        RotaryConfig(frequencies, interleaved=True, rounded=True),
+        max(width // CODEC_HEAD_DIM, 1),
+    )
+    attention = AttentionConfig(heads, heads, CODEC_HEAD_DIM, rotary, window=window)
+    return BackboneConfig(
+        width, (LayerConfig(attention, MLPConfig(mlp_width), scaled=True),) * depth
+    )
+
+
+def attention_rows(config: BackboneConfig, index: int = 0) -> dict[str, int]:
+    """The rows of each part of a layer's fused attention matrix, in their stored order."""
+    attention = config.layers[index].mixer
+    assert isinstance(attention, AttentionConfig)
+    queries, keys = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
+    return {
+        "query": queries,
+        **({"gate": queries} if attention.gated else {}),
+        "key": keys,
+        "value": keys,
+    }

@@ -1,0 +1,173 @@
+"""The layout of Fish's release: safetensors shards with block-FP8 experts, and `codec.pth`."""
+
+from functools import cached_property
+
+import numpy as np
+
+from audex_jax.checkpoint.architectures import descript, qwen3_5
+from audex_jax.checkpoint.architectures.descript import numbered, shape_of
+from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.names import (
+    NameTable,
+    Packing,
+    Source,
+    centred_norms,
+    convolutions,
+    fused,
+    linears,
+    norms,
+    under,
+)
+from audex_jax.checkpoint.repository import Repository
+from audex_jax.checkpoint.tensors import FP8, SafeTensors, Tensors
+from audex_jax.checkpoint.torch_file import TorchFile
+from audex_jax.families.drama import config as sizes
+from modeling.codecs.causal_dac import HALVINGS, CausalDacConfig
+from modeling.codecs.dac import DacEncoderConfig, QuantizerConfig
+from modeling.config import BackboneConfig, LMConfig
+from modeling.tower import TowerConfig
+
+PREFIX = "model.language_model."
+ENCODER_STACK = "encoder.block.4.block.5."
+FIRST_BOOK, LATER_BOOKS = (
+    "quantizer.semantic_quantizer.quantizers.0.",
+    "quantizer.quantizer.quantizers.{}.",
+)
+NORMED = "conv.parametrizations.weight.original"
+
+
+def expert_packing(file: ConfigFile) -> Packing | None:
+    if "quantization_config" not in file:
+        return None
+    quantization = file.section("quantization_config")
+    quantization.choice("quant_method", ("bsgemm-moe",))
+    block = quantization.sizes("weight_block_size")
+    if len(block) != 2:
+        quantization.refuse("weight_block_size should be two numbers")
+    return Packing("", "_scale_inv", FP8, (block[0], block[1]))  # a multiplier, despite its name
+
+
+class Release:
+    def __init__(self, repository: Repository) -> None:
+        self._repository, self.file = repository, repository.config()
+        self._packing = expert_packing(self.file)
+
+    def lm_tensors(self, lm: LMConfig) -> Tensors:
+        return SafeTensors(self._repository)
+
+    def lm_names(self, lm: LMConfig, tower: TowerConfig) -> NameTable:
+        audio_tokens = range(tower.first_audio_token, tower.first_audio_token + tower.values)
+        candidates = np.array(
+            [self.file.size("eos_token_id", low=0, high=lm.vocab_size - 1), *audio_tokens]
+        )
+        table = qwen3_5.backbone_names(lm.backbone, PREFIX, packing=self._packing) | {
+            "embedding/weight": Source(f"{PREFIX}embed_tokens.weight"),
+            "head/weight": Source("lm_head.weight", (lm.vocab_size, lm.backbone.width), candidates),
+            "codes/weight": Source("audio_decoder.codebook_embeddings.weight"),
+        }
+        for index in range(tower.floors):
+            if (book := index - tower.shared_floors) < 0:
+                at, codes = f"audio_decoder_mtp_shared.layers.{index}.", "semantic_embedding"
+            else:
+                at, codes = f"audio_decoder_mtp.layers.{book}.", "codebook_embedding"
+                table[f"code_head_{book}/weight"] = Source(f"audio_decoder_mtp.heads.{book}.weight")
+            within = f"{at}transformer_layer."
+            layer = _layer_names(tower.floor, within)
+            layer |= centred_norms(
+                within, mixer_norm="attention_norm", feed_forward_norm="ffn_norm"
+            )
+            layer |= under(
+                "attention",
+                centred_norms(f"{within}attention.", query_norm="q_norm", key_norm="k_norm"),
+            )
+            floor = linears(at, codes=codes, merge="eh_proj") | centred_norms(
+                at, code_norm="enorm", below_norm="hnorm"
+            )
+            floor |= under(
+                "backbone", under("layer_0", layer) | centred_norms(at, norm="final_layernorm")
+            )
+            table |= under(f"floor_{index}", floor)
+        return table
+
+    @cached_property
+    def codec_tensors(self) -> Tensors:
+        return TorchFile(self._repository.file("codec.pth"), prefix="generator.")
+
+    def codec_config(self) -> CausalDacConfig:
+        file = self.codec_tensors
+
+        def stack(prefix: str, window: int) -> BackboneConfig:
+            layers = numbered(file, prefix + "layers.{}.feed_forward.w2.weight", rank=2)
+            return sizes.codec_stack(len(layers), layers[0][0], layers[0][1], window)
+
+        first, narrow = shape_of(file, f"{FIRST_BOOK}codebook.weight", rank=2)
+        later = numbered(file, f"{LATER_BOOKS}codebook.weight", rank=2)
+        channels, width, _ = shape_of(file, f"decoder.model.0.{NORMED}1")
+        return CausalDacConfig(
+            QuantizerConfig(
+                1 + len(later), later[0][0], width, narrow, by_cosine=True, first_size=first
+            ),
+            DacEncoderConfig(
+                shape_of(file, f"encoder.block.0.{NORMED}1")[0], sizes.ENCODER_STRIDES, width
+            ),
+            encoder_stack=stack(ENCODER_STACK, sizes.ENCODER_WINDOW),
+            before_quantizer=stack("quantizer.pre_module.", sizes.QUANTIZER_WINDOW),
+            after_quantizer=stack("quantizer.post_module.", sizes.QUANTIZER_WINDOW),
+            channels=channels,
+            sample_rate=sizes.SAMPLE_RATE,
+        )
+
+    def codec_names(self, config: CausalDacConfig, *, is_decoder: bool) -> NameTable:
+        chain = "decoder.model." if is_decoder else "encoder.block."
+        table = descript.network_names(
+            chain, len(config.strides), _conv_names, is_decoder=is_decoder
+        )
+        for index in range(config.codebooks):
+            at = LATER_BOOKS.format(index - 1) if index else FIRST_BOOK
+            table |= descript.codebook_names(
+                index, at, config.quantizer.entry_width or 0, config.quantizer.width
+            )
+        for index in range(HALVINGS):
+            at = f"quantizer.{'up' if is_decoder else 'down'}sample.{index}."
+            table |= convolutions(
+                at, **{f"{'double' if is_decoder else 'halve'}_{index}": "0.conv"}
+            )
+            block = convolutions(at, conv="1.dwconv.conv") | norms(at, norm="1.norm")
+            block |= under("mlp", linears(at, up="1.pwconv1", down="1.pwconv2"))
+            table |= under(f"refine_{index}", block | {"scale": Source(f"{at}1.gamma")})
+        if is_decoder:
+            return table | under(
+                "stack", _stack_names(config.after_quantizer, "quantizer.post_module.")
+            )
+        table |= under("encoder_stack", _stack_names(config.encoder_stack, ENCODER_STACK))
+        return table | under(
+            "stack", _stack_names(config.before_quantizer, "quantizer.pre_module.")
+        )
+
+
+def _conv_names(module: str, prefix: str) -> NameTable:
+    kernel = Source(f"{prefix}{NORMED}1", lengths=(f"{prefix}{NORMED}0", 0))
+    return {f"{module}/kernel": kernel, f"{module}/bias": Source(f"{prefix}conv.bias")}
+
+
+def _layer_names(config: BackboneConfig, prefix: str) -> NameTable:
+    attention = fused(
+        f"{prefix}attention.wqkv.weight", config.width, None, **sizes.attention_rows(config)
+    )
+    return {
+        **under("attention", attention | linears(prefix, out="attention.wo")),
+        **under("mlp", linears(f"{prefix}feed_forward.", gate="w1", up="w3", down="w2")),
+    }
+
+
+def _stack_names(config: BackboneConfig, prefix: str) -> NameTable:
+    table = norms(prefix, norm="norm")
+    for index in range(len(config.layers)):
+        at = f"{prefix}layers.{index}."
+        layer = _layer_names(config, at) | norms(
+            at, mixer_norm="attention_norm", feed_forward_norm="ffn_norm"
+        )
+        layer["mixer_scale"] = Source(f"{at}attention_layer_scale.gamma")
+        layer["feed_forward_scale"] = Source(f"{at}ffn_layer_scale.gamma")
+        table |= under(f"layer_{index}", layer)
+    return table

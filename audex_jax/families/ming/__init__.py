@@ -1,0 +1,5 @@
+"""Ming-omni-tts: patches of continuous latents, drawn by flow matching."""
+
+from audex_jax.families.ming.family import Ming
+
+__all__ = ["Ming"]

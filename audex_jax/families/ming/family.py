@@ -1,0 +1,293 @@
+"""Ming's modes, voices and defaults."""
+
+import math
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from audex_jax.audio import speaker_embedding
+from audex_jax.audio.clips import Samples
+from audex_jax.checkpoint.network import Network, example
+from audex_jax.checkpoint.repository import Repository
+from audex_jax.checkpoint.tensors import SafeTensors
+from audex_jax.engine.decoding import Frames
+from audex_jax.engine.jobs import Prompt
+from audex_jax.engine.options import AUDIO_DEFAULTS, SPEECH_DEFAULTS, Options
+from audex_jax.engine.programs import apply_module
+from audex_jax.engine.runtime import padded
+from audex_jax.errors import InputError
+from audex_jax.families.base import (
+    Conditions,
+    Family,
+    Guidance,
+    Loaded,
+    ModelConfig,
+    Parts,
+    Reference,
+    read_piece_chars,
+)
+from audex_jax.families.ming import checkpoint, prompts
+from audex_jax.families.ming.caption import caption
+from audex_jax.text.splitting import with_speakers
+from audex_jax.text.tokenizer import PromptTokenizer
+from audex_jax.voice import Voice, is_name
+from modeling.codecs.spectral_vae import SpectralDecoder, SpectralEncoder, SpectralVaeConfig
+from modeling.flow_lm import FlowConfig, FlowLM, FlowRows
+from modeling.sharding import whole_units
+from sampling.flow import FlowTask
+from sampling.step import Task
+from sampling.token_task import TokenTask
+
+SPEAKER_ENCODER = "campplus.onnx"
+PIECE_CHARS, LATENT_BUCKET = 300, 32
+DIALOGUE_TAG = re.compile(r"speaker_\d+:")
+FLOW_DEFAULTS: Options = {
+    **{"cfg_scale": 2.0, "sigma": 0.25, "temperature": 0.0, "solver_steps": 10, "noise": None},
+    **{"max_steps": 200, "min_steps": 4, "stop_threshold": 0.5},
+}
+
+
+@dataclass(frozen=True)
+class MingConfig(ModelConfig):
+    codec: SpectralVaeConfig
+    flow: FlowConfig
+
+
+@dataclass(frozen=True)
+class Ming(Family[MingConfig]):
+    name = "ming"
+    guidance = Guidance(unguided=0.0, guided=2.0)
+    max_voices = 8
+    has_named_voices = encoder_samples = True
+    max_reference_seconds = 60
+
+    @classmethod
+    def recognises(cls, repository: Repository) -> bool:
+        return repository.model_type in ("dense", "bailingmm")
+
+    @classmethod
+    def open(cls, repository: Repository, parts: Parts) -> Self:
+        file = repository.config()
+        lm, vae = checkpoint.read_lm(file), checkpoint.read_vae(file)
+        flow = checkpoint.read_flow(file, vae.latent_width)
+        tokenizer = PromptTokenizer(repository.file("tokenizer.json"))
+        tokenizer.check_fits(lm.vocab_size)
+        context = file.section("llm_config").size("max_position_embeddings", 32_768)
+        return cls(
+            repository,
+            MingConfig(lm, vae, context, read_piece_chars(repository, PIECE_CHARS), flow),
+            tokenizer,
+        )
+
+    def network(self, name: str) -> Network:
+        lm, vae, flow = self.config.lm, self.config.codec, self.config.flow
+
+        def floats(*shape: int) -> Any:
+            return example(*shape, dtype=jnp.float32)
+
+        def tensors() -> SafeTensors:
+            return SafeTensors(self.repository)
+
+        if name == "codec":
+            names, latents = checkpoint.decoder_names(vae), floats(1, 1, vae.latent_width)
+            return Network(
+                SpectralDecoder(vae), (latents,), names, tensors, checkpoint.DECODER_UNUSED
+            )
+        if name == "encoder":
+            names, inputs = checkpoint.encoder_names(vae), (floats(1, vae.hop), example(1))
+            return Network(SpectralEncoder(vae), inputs, names, tensors, checkpoint.ENCODER_UNUSED)
+        patch = floats(1, 1, flow.patch, flow.latent_width)
+        rows = FlowRows(example(1, 1), patch, floats(1, 1, flow.speaker_width), floats(1, 1))  # type: ignore[arg-type]
+        is_stacked = self.repository.config().section("llm_config").flag("use_grouped_gemm")
+        names = checkpoint.lm_names(lm, flow, is_stacked)
+        return Network(
+            FlowLM(lm, flow),
+            (rows,),
+            names,
+            tensors,
+            checkpoint.LM_UNUSED,
+            False,
+            whole_units(lm.backbone),
+        )
+
+    @cached_property
+    def task(self) -> Task:
+        return FlowTask(FlowLM(self.config.lm, self.config.flow))
+
+    @property
+    def frames_per_step(self) -> int:
+        return self.config.flow.patch
+
+    def defaults(self, given: Options) -> Options:
+        voices = (
+            "speaker",
+            "ref_audio",
+            "ref_text",
+            "ref_frames",
+            "speaker_embedding",
+            "instruction",
+        )
+        return SPEECH_DEFAULTS | FLOW_DEFAULTS | dict.fromkeys(voices)
+
+    def checked(self, given: Options) -> Options:
+        flow, given = self.config.flow, dict(given)
+        if "speaker_embedding" in given:
+            given["speaker_embedding"] = _floats(
+                given["speaker_embedding"], "speaker_embedding", flow.speaker_width
+            )
+        if "noise" in given:
+            given["noise"] = noise = _floats(given["noise"], "noise", flow.patch, flow.latent_width)
+            if given.setdefault("max_steps", len(noise)) > len(noise):
+                raise InputError(f"noise has {len(noise)} steps, fewer than max_steps")
+        return given
+
+    def prompt(self, text: str, given: Conditions) -> Prompt:
+        speaker, instruction = given.options.get("speaker"), given.options.get("instruction")
+        name = speaker if isinstance(speaker, str) and is_name(speaker) else None
+        stored = [
+            _floats(v.embeddings, "the speaker's embedding", self.config.flow.speaker_width)
+            for v in given.voices
+            if v.embeddings is not None
+        ]
+        embeddings = given.options.get("speaker_embedding")
+        slots: list[Any] = [
+            row for rows in (stored if embeddings is None else [embeddings]) for row in rows
+        ]
+        # With nothing to fix the voice, the first piece of a long text does so for the rest.
+        voices = given.voices or (() if slots or name else given.earlier[:1])
+        is_captioned = bool(name or instruction)
+        if is_captioned and not slots and not given.voices:
+            slots = [None]
+        return self._build(
+            prompts.SPEAK,
+            text,
+            slots=slots,
+            reference=self._joined([voice for voice in voices if voice.frames.size]),
+            caption=caption(instruction, name) if is_captioned else None,
+        )
+
+    def frames(self, rows: FlowRows) -> Frames:
+        return np.reshape(rows.patch, (-1, self.config.flow.latent_width))
+
+    def reported(self, rows: FlowRows) -> dict[str, Any]:
+        return {"rows": rows.patch, "stop_probabilities": rows.stop_probability}
+
+    def split(self, text: str) -> list[str]:
+        pieces = super().split(text)
+        if len(pieces) == 1:
+            return pieces
+        # A piece touches the transcript before it, with no space added.
+        return [" " * piece[0].isascii() + piece for piece in with_speakers(pieces, DIALOGUE_TAG)]
+
+    def encode(self, samples: Samples, loaded: Loaded, noise: Any = None) -> Frames:
+        vae = self.config.codec
+        count = math.ceil(len(samples) / vae.hop)
+        if noise is not None and len(noise := _floats(noise, "noise", vae.latent_width)) != count:
+            raise InputError(f"noise has {len(noise)} frames, and the clip has {count}")
+        audio = padded(samples, vae.hop * LATENT_BUCKET * math.ceil(count / LATENT_BUCKET))[None]
+        positions = np.array([math.ceil(len(samples) / vae.stride)], np.int32)
+        mean, deviation = (
+            np.asarray(x)[0, :count] for x in apply_module(*loaded("encoder"), audio, positions)
+        )
+        return mean if noise is None else mean + deviation * noise
+
+    def voices_from(self, references: Sequence[Reference], loaded: Loaded) -> tuple[Voice, ...]:
+        """One voice for all the clips: an embedding of each, and the latents of them joined."""
+        vae, text, embeddings = self.config.codec, "".join(r.text for r in references), None
+        if not references[0].has_embedding:
+            if self.repository.has(SPEAKER_ENCODER):
+                rate = speaker_embedding.SAMPLE_RATE
+                embeddings = np.stack([self._embedder(r.at_rate(rate), rate) for r in references])
+            elif text:
+                warnings.warn(
+                    f"{self.repository.name} has no {SPEAKER_ENCODER}: cloning from latents alone",
+                    stacklevel=2,
+                )
+            else:
+                self.lacks(
+                    f"{SPEAKER_ENCODER}, so a clip needs its ref_text or a speaker_embedding"
+                )
+        latents = np.zeros((0, vae.latent_width), np.float32)
+        if text:
+            samples, step = (
+                np.concatenate([r.at_rate(vae.sample_rate) for r in references]),
+                vae.hop * self.frames_per_step,
+            )
+            latents = self.encode(padded(samples, step * math.ceil(len(samples) / step)), loaded)
+        return (Voice(self.name, latents, text, embeddings=embeddings),)
+
+    def for_sounds(self) -> Family[Any]:
+        return MingSounds(**{field.name: getattr(self, field.name) for field in fields(self)})
+
+    def for_music(self) -> Family[Any]:
+        return MingMusic(**{field.name: getattr(self, field.name) for field in fields(self)})
+
+    def rewriting(self, text: str) -> tuple[Task, Prompt]:
+        if not self.config.lm.tied_head:
+            self.lacks("a text mode")
+        ids = self._build(prompts.SPEAK, text).ids[:-1].astype(np.int32)
+        return TokenTask(self.config.lm, (self.tokenizer.id("<text_eos>"),)), Prompt(ids[None], ids)
+
+    @cached_property
+    def _embedder(self) -> speaker_embedding.OnnxEmbedder:
+        return speaker_embedding.OnnxEmbedder(self.repository.file(SPEAKER_ENCODER))
+
+    def _build(self, task: str, text: str, **conditions: Any) -> Prompt:
+        frame = prompts.QWEN if self.config.lm.tied_head else prompts.BAILING
+        return prompts.build(self.tokenizer, frame, self.config.flow, task, text, **conditions)
+
+    def _joined(self, voices: Sequence[Voice]) -> tuple[str, np.ndarray] | None:
+        if not voices:
+            return None
+        if not all(voice.text for voice in voices) or any(
+            len(v.frames) % self.frames_per_step for v in voices
+        ):
+            raise InputError(
+                f"reference latents need a ref_text, and come in patches of {self.frames_per_step}"
+            )
+        return "".join(voice.text for voice in voices), np.concatenate(
+            [voice.frames for voice in voices]
+        )
+
+
+@dataclass(frozen=True)
+class MingSounds(Ming):
+    own_defaults: ClassVar[Options] = {"cfg_scale": 4.5, "sigma": 0.3, "temperature": 2.5}
+
+    def defaults(self, given: Options) -> Options:
+        return AUDIO_DEFAULTS | FLOW_DEFAULTS | self.own_defaults
+
+    def prompt(self, text: str, given: Conditions) -> Prompt:
+        return self._build(prompts.SOUND, text)
+
+
+@dataclass(frozen=True)
+class MingMusic(MingSounds):
+    own_defaults: ClassVar[Options] = {"max_steps": 400}
+
+    def prompt(self, text: str, given: Conditions) -> Prompt:
+        if missing := [field for field in prompts.MUSIC_FIELDS if field not in text]:
+            raise InputError(
+                f"the description has no {missing[0]!r}; write it like "
+                "'Genre: 迪斯科. Mood: 快乐. Instrument: 架子鼓. Theme: 生日. Duration: 10s.'"
+            )
+        return self._build(prompts.MUSIC, f" {text.strip()}")
+
+
+def _floats(value: Any, what: str, *shape: int) -> np.ndarray:
+    """`value` as finite floats of shape `[N, *shape]`. A lone item counts as a list of one."""
+    try:
+        array = np.array(value, np.float32, ndmin=1 + len(shape))
+    except (TypeError, ValueError):
+        raise InputError(f"{what} should be an array of numbers") from None
+    if array.shape[1:] != shape or not array.size or not np.isfinite(array).all():
+        raise InputError(
+            f"{what} should be finite, of shape {['N', *shape]}, not {list(array.shape)}"
+        )
+    return array

@@ -1,0 +1,142 @@
+"""DAC made causal, with windowed transformers and a fourfold resampling around its quantizer."""
+
+import math
+from dataclasses import dataclass
+
+import flax.linen as nn
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from modeling.backbone import Backbone, BackboneState
+from modeling.codecs.dac import (
+    DacEncoderConfig,
+    QuantizerConfig,
+    ResidualQuantizer,
+    downsample_to_latents,
+    upsample_to_samples,
+)
+from modeling.config import BackboneConfig, MLPConfig
+from modeling.layers.convolution import Conv, Upsample
+from modeling.layers.mlp import MLP
+from modeling.layers.norms import LayerNorm
+from modeling.sequences import append, take_window
+from modeling.weights import parameter
+
+HALVINGS = 2
+CONTEXT_FRAMES = 10  # the convolutions after the transformer reach back 9.2 frames
+
+
+@dataclass(frozen=True)
+class CausalDacConfig:
+    quantizer: QuantizerConfig
+    encoder: DacEncoderConfig
+    encoder_stack: BackboneConfig
+    before_quantizer: BackboneConfig
+    after_quantizer: BackboneConfig
+    channels: int
+    sample_rate: int
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.encoder.strides[::-1]
+
+    @property
+    def hop(self) -> int:
+        return math.prod(self.strides) * 2**HALVINGS
+
+    @property
+    def lookahead(self) -> int:
+        return 0
+
+    @property
+    def codebooks(self) -> int:
+        return self.quantizer.codebooks
+
+    @property
+    def codebook_size(self) -> int:
+        return max(self.quantizer.sizes)
+
+
+class ConvNeXt(nn.Module):
+    @nn.compact
+    def __call__(self, x: Float[Array, "B T C"]) -> Float[Array, "B T C"]:
+        width = x.shape[-1]
+        y = LayerNorm(1e-6, name="norm")(Conv(width, 7, groups=width, causal=True, name="conv")(x))
+        y = MLP(MLPConfig(4 * width, "gelu", gated=False, bias=True), name="mlp")(y)
+        return x + parameter(self, "scale", (width,), (None,), nn.initializers.ones) * y
+
+
+class CausalDacState(struct.PyTreeNode):
+    backbone: BackboneState
+    context: Float[Array, "B CONTEXT_FRAMES D"]  # the transformer's last outputs
+    n_context: Int[Array, " B"]
+
+
+class CausalDacDecoder(nn.Module):
+    config: CausalDacConfig
+
+    def __call__(self, frames: Int[Array, "B T K"]) -> Float[Array, "B T*hop"]:
+        """Decode whole clips of equal length in one pass."""
+        batch, length, _ = frames.shape
+        return self.push(
+            self.init_state(batch, length), frames, jnp.full(batch, length), jnp.ones(batch, bool)
+        )[1]
+
+    @nn.nowrap
+    def init_state(self, slots: int, capacity: int) -> CausalDacState:
+        stack = self.config.after_quantizer
+        context = jnp.zeros((slots, CONTEXT_FRAMES, stack.width), jnp.float32)
+        return CausalDacState(
+            BackboneState.empty(stack, slots, capacity), context, jnp.zeros(slots, jnp.int32)
+        )
+
+    @nn.compact
+    def push(
+        self,
+        state: CausalDacState,
+        frames: Int[Array, "B T K"],
+        n_valid: Int[Array, " B"],
+        final: Bool[Array, " B"],
+    ) -> tuple[CausalDacState, Float[Array, "B samples"], Int[Array, " B"]]:
+        config = self.config
+        x = ResidualQuantizer(config.quantizer, name="quantizer")(frames)
+        hidden, backbone = Backbone(config.after_quantizer, name="stack")(
+            x, state.backbone, n_valid
+        )
+        window, n_window = append(state.context, state.n_context, hidden), state.n_context + n_valid
+
+        x = window
+        for index in range(HALVINGS):
+            x = Upsample(x.shape[-1], stride=2, taps=2, name=f"double_{index}")(x)
+            x = ConvNeXt(name=f"refine_{index}")(x)
+        samples, _ = upsample_to_samples(
+            x, n_window * 2**HALVINGS, config.channels, config.strides, causal=True
+        )
+        new = take_window(
+            jnp.tanh(samples)[..., None], state.n_context * config.hop, frames.shape[1] * config.hop
+        )
+
+        dropped = jnp.maximum(n_window - CONTEXT_FRAMES, 0)
+        state = CausalDacState(
+            backbone, take_window(window, dropped, CONTEXT_FRAMES), n_window - dropped
+        )
+        return state, new[..., 0], n_valid * config.hop
+
+
+class CausalDacEncoder(nn.Module):
+    config: CausalDacConfig
+
+    @nn.compact
+    def __call__(self, audio: Float[Array, "B T*hop"]) -> Int[Array, "B T K"]:
+        config = self.config
+        stack = Backbone(config.encoder_stack, name="encoder_stack")
+        n_valid = jnp.full(len(audio), audio.shape[1])
+        x, _ = downsample_to_latents(
+            audio, n_valid, config.encoder, causal=True, middle=lambda x: stack(x)[0]
+        )
+        for index in range(HALVINGS):
+            x = Conv(x.shape[-1], 2, stride=2, causal=True, name=f"halve_{index}")(x)
+            x = ConvNeXt(name=f"refine_{index}")(x)
+        x, _ = Backbone(config.before_quantizer, name="stack")(x)
+        return ResidualQuantizer(config.quantizer, name="quantizer").encode(x)

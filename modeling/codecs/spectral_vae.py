@@ -1,0 +1,181 @@
+"""A VAE of windowed causal transformers, whose decoder ends in an inverse STFT."""
+
+from dataclasses import dataclass
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from modeling.backbone import Backbone, BackboneState
+from modeling.config import BackboneConfig
+from modeling.sequences import take_window, zero_padding
+from modeling.weights import Dense, parameter
+
+OVERLAP = 4  # a spectrum spans this many strides
+MAX_MAGNITUDE = 100
+
+
+@dataclass(frozen=True)
+class SpectralVaeConfig:
+    encoder: BackboneConfig
+    pooler: BackboneConfig
+    decoder: BackboneConfig
+    latent_width: int
+    stride: int  # samples for each position of the transformers
+    pooling: int  # positions for each latent
+    sample_rate: int
+
+    @property
+    def hop(self) -> int:
+        return self.stride * self.pooling
+
+    @property
+    def lookahead(self) -> int:
+        return 1  # the upsampler interpolates towards the next latent
+
+    @property
+    def codebooks(self) -> int:
+        return self.latent_width
+
+    @property
+    def codebook_size(self) -> None:
+        return None
+
+
+class SpectralDecoderState(struct.PyTreeNode):
+    backbone: BackboneState
+    latest: Float[Array, "B 2 L"]  # the last of these has not been decoded yet
+    n_seen: Int[Array, " B"]
+    # The unfinished sums of the samples and of the squared window, side by side.
+    tails: Float[Array, "B OVERLAP-1 2*stride"]
+
+
+class SpectralDecoder(nn.Module):
+    config: SpectralVaeConfig
+
+    def setup(self) -> None:
+        config, size = self.config, OVERLAP * self.config.stride
+        self.latent_in = Dense(config.decoder.width, (None, None), bias=True)
+        self.backbone = Backbone(config.decoder)
+        self.head = Dense(size + 2, (None, None), bias=True)
+        self.taper = parameter(self, "window", (size,), (None,), nn.initializers.ones)
+
+    def __call__(self, frames: Float[Array, "B T L"]) -> Float[Array, "B T*hop"]:
+        """Decode whole clips of equal length in one pass."""
+        batch, length, _ = frames.shape
+        state = self.init_state(batch, length)
+        _, samples, _ = self.push(state, frames, jnp.full(batch, length), jnp.ones(batch, bool))
+        return samples[:, : length * self.config.hop]
+
+    @nn.nowrap
+    def init_state(self, slots: int, capacity: int) -> SpectralDecoderState:
+        config = self.config
+        return SpectralDecoderState(
+            BackboneState.empty(config.decoder, slots, capacity * config.pooling),
+            latest=jnp.zeros((slots, 2, config.latent_width), jnp.float32),
+            n_seen=jnp.zeros(slots, jnp.int32),
+            tails=jnp.zeros((slots, OVERLAP - 1, 2 * config.stride), jnp.float32),
+        )
+
+    def push(
+        self,
+        state: SpectralDecoderState,
+        frames: Float[Array, "B T L"],
+        n_valid: Int[Array, " B"],
+        final: Bool[Array, " B"],
+    ) -> tuple[SpectralDecoderState, Float[Array, "B samples"], Int[Array, " B"]]:
+        config = self.config
+        queue = jnp.concatenate([state.latest, frames], axis=1)
+        oldest, newest = jnp.maximum(2 - state.n_seen, 0), 1 + n_valid
+        first = jnp.maximum(oldest, 1)
+        n_positions = jnp.maximum(newest - first + final, 0) * config.pooling
+
+        x = self.latent_in(self._upsampled(queue, first, oldest, newest))
+        self.sow("intermediates", "upsampled", x)
+        hidden, backbone = self.backbone(x, state.backbone, n_positions)
+        sums = (
+            self._overlapped(self.head(hidden), n_positions).at[:, : OVERLAP - 1].add(state.tails)
+        )
+        audio, weight = jnp.split(sums, 2, axis=-1)
+        audio = (audio / jnp.maximum(weight, 1e-11)).reshape(len(frames), -1, 1)
+
+        margin = (OVERLAP - 1) * config.stride // 2  # cut from both ends of the whole clip
+        skipped = margin * (state.backbone.length == 0)
+        samples = take_window(audio, skipped, audio.shape[1] - margin)[..., 0]
+        n_samples = jnp.maximum(n_positions * config.stride + margin * final - skipped, 0)
+        latest, tails = take_window(queue, n_valid, 2), take_window(sums, n_positions, OVERLAP - 1)
+        return (
+            SpectralDecoderState(backbone, latest, state.n_seen + n_valid, tails),
+            samples,
+            n_samples,
+        )
+
+    def _upsampled(
+        self,
+        queue: Float[Array, "B 2+T L"],
+        first: Int[Array, " B"],
+        oldest: Int[Array, " B"],
+        newest: Int[Array, " B"],
+    ) -> Float[Array, "B positions L"]:
+        """Linear interpolation from latent `first` on. Beyond the ends, the end latents repeat."""
+        pooling = self.config.pooling
+        places = (np.arange((queue.shape[1] - 1) * pooling) + 0.5) / pooling - 0.5
+        before = first[:, None] + np.floor(places).astype(int)
+        left, right = (
+            jnp.take_along_axis(
+                queue, jnp.clip(at, oldest[:, None], newest[:, None])[..., None], axis=1
+            )
+            for at in (before, before + 1)
+        )
+        return left + (places % 1)[:, None].astype(np.float32) * (right - left)
+
+    def _overlapped(
+        self, spectra: Float[Array, "B T size+2"], n_valid: Int[Array, " B"]
+    ) -> Float[Array, "B T+OVERLAP-1 2*stride"]:
+        self.sow("intermediates", "spectra", spectra)
+        log_magnitude, phase = jnp.split(spectra, 2, axis=-1)
+        magnitude = jnp.minimum(jnp.exp(log_magnitude), MAX_MAGNITUDE)
+        # FFT libraries differ on an imaginary part in the first and last bins.
+        imaginary = (magnitude * jnp.sin(phase)).at[..., (0, -1)].set(0)
+        waves = jnp.fft.irfft(jax.lax.complex(magnitude * jnp.cos(phase), imaginary)) * self.taper
+        parts = (waves, jnp.broadcast_to(self.taper**2, waves.shape))
+        strides = jnp.concatenate(
+            [x.reshape(*waves.shape[:2], OVERLAP, -1) for x in parts], axis=-1
+        )
+        shifted = [
+            jnp.pad(zero_padding(strides[:, :, n], n_valid), ((0, 0), (n, OVERLAP - 1 - n), (0, 0)))
+            for n in range(OVERLAP)
+        ]
+        return jnp.sum(jnp.stack(shifted), axis=0)
+
+
+class SpectralEncoder(nn.Module):
+    config: SpectralVaeConfig
+
+    @nn.compact
+    def __call__(
+        self, audio: Float[Array, "B T*hop"], n_positions: Int[Array, " B"]
+    ) -> tuple[Float[Array, "B T L"], Float[Array, "B T L"]]:
+        """The mean and the standard deviation of each latent."""
+        config, width, axes = self.config, self.config.encoder.width, (None, None)
+        x = Dense(width, axes, name="samples_in")(audio.reshape(len(audio), -1, config.stride))
+        x = Dense(width, axes, bias=True, name="mix")(x)
+        self.sow("intermediates", "input", x)
+        hidden = zero_padding(Backbone(config.encoder, name="backbone")(x)[0], n_positions)
+        self.sow("intermediates", "hidden", hidden)
+
+        groups = hidden.reshape(len(audio), -1, config.pooling, width)
+        summary = parameter(self, "summary", (1, 1, width), (None,) * 3, nn.initializers.zeros)
+        groups = jnp.concatenate(
+            [groups, jnp.broadcast_to(summary, groups[:, :, :1].shape)], axis=2
+        )
+        pooled, _ = Backbone(config.pooler, name="pooler")(groups.reshape(len(audio), -1, width))
+        self.sow("intermediates", "pooled", pooled)
+        moments = Dense(2 * config.latent_width, axes, bias=True, name="out")(
+            pooled.reshape(groups.shape)[:, :, -1]
+        )
+        mean, scale = jnp.split(moments, 2, axis=-1)
+        return mean, jax.nn.softplus(scale) + 1e-4

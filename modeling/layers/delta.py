@@ -1,0 +1,145 @@
+"""Gated DeltaNet: a chunked scan for many tokens and a constant-size recurrence for one.
+
+Each head's state maps keys to values. A step decays it, then corrects what it holds for the key.
+Channels are ordered by key head. Below, G is key heads, R value heads for each, P the size of a
+value and N the size of a key.
+"""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from modeling.config import DeltaConfig
+from modeling.layers.norms import RMSNorm
+from modeling.layers.recurrent import (
+    RecurrentState,
+    contract,
+    decays_within,
+    in_chunks,
+    log_uniform,
+    short_convolution,
+)
+from modeling.sequences import length_mask
+from modeling.weights import Dense, parameter
+
+CHUNK = 64
+
+State = Float[Array, "B G R P N"]
+
+
+def recurrent_step(
+    state: State,
+    query: Float[Array, "B 1 G N"],
+    key: Float[Array, "B 1 G N"],
+    value: Float[Array, "B 1 G R P"],
+    strength: Float[Array, "B 1 G R"],
+    log_decay: Float[Array, "B 1 G R"],
+) -> tuple[State, Float[Array, "B 1 G R P"]]:
+    query, key = query[:, 0, :, None, None], key[:, 0, :, None, None]
+    state *= jnp.exp(log_decay[:, 0, ..., None, None])
+    correction = strength[:, 0, ..., None] * (value[:, 0] - jnp.sum(state * key, axis=-1))
+    state += correction[..., None] * key
+    return state, jnp.sum(state * query, axis=-1)[:, None]
+
+
+def chunked_scan(
+    state: State,
+    query: Float[Array, "B T G N"],
+    key: Float[Array, "B T G N"],
+    value: Float[Array, "B T G R P"],
+    strength: Float[Array, "B T G R"],
+    log_decay: Float[Array, "B T G R"],
+) -> tuple[State, Float[Array, "B T G R P"]]:
+    """Within a chunk each correction depends on the earlier ones: a triangular system."""
+    batch, length = value.shape[:2]
+    inputs = (query, key, value, strength, log_decay)
+    query, key, value, strength, log_decay = (in_chunks(x, min(CHUNK, length)) for x in inputs)
+    decays = decays_within(log_decay)
+
+    def against_keys(rows: Float[Array, "B chunks T G N"]) -> Float[Array, "B chunks G R T S"]:
+        return contract("bctgn,bcsgn->bcgts", rows, key)[:, :, :, None] * decays.between
+
+    def by_head(x: Float[Array, "B chunks T G R X"]) -> Float[Array, "B chunks G R T X"]:
+        return jnp.moveaxis(x, 2, -2)
+
+    def decayed(
+        rows: Float[Array, "B chunks T G N"], by: Array
+    ) -> Float[Array, "B chunks G R T N"]:
+        return by_head(rows[..., None, :] * by[..., None])
+
+    # Solved for both of its parts, so that the state that enters a chunk can be applied later.
+    strength = by_head(strength[..., None])
+    parts = jnp.concatenate([by_head(value), decayed(key, decays.since_start)], axis=-1)
+    solved = jax.lax.linalg.triangular_solve(
+        strength * against_keys(key),
+        strength * parts,
+        left_side=True,
+        lower=True,
+        unit_diagonal=True,
+    )
+    fresh, recalled = jnp.split(solved, [value.shape[-1]], axis=-1)
+
+    def through_chunk(state: State, chunk: tuple[Array, ...]) -> tuple[State, Array]:
+        fresh, recalled, reads, affinity, writes, kept = chunk
+        corrections = fresh - contract("bgrtn,bgrpn->bgrtp", recalled, state)
+        y = contract("bgrtn,bgrpn->bgrtp", reads, state) + contract(
+            "bgrts,bgrsp->bgrtp", affinity, corrections
+        )
+        return kept[..., None, None] * state + contract(
+            "bgrtp,bgrtn->bgrpn", corrections, writes
+        ), y
+
+    reads, writes = decayed(query, decays.since_start), decayed(key, decays.until_end)
+    chunks = (fresh, recalled, reads, against_keys(query), writes, decays.since_start[:, :, -1])
+    state, y = jax.lax.scan(through_chunk, state, tuple(x.swapaxes(0, 1) for x in chunks))
+    y = y.transpose(1, 0, 4, 2, 3, 5)
+    return state, y.reshape(batch, -1, *y.shape[3:])[:, :length]
+
+
+def _unit_length(x: Float[Array, "*rows N"]) -> Float[Array, "*rows N"]:
+    return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)
+
+
+class GatedDelta(nn.Module):
+    config: DeltaConfig
+    norm_eps: float
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "B T D"], state: RecurrentState | None, n_valid: Int[Array, " B"]
+    ) -> tuple[Float[Array, "B T D"], RecurrentState]:
+        config = self.config
+        batch, length, width = x.shape
+        if state is None:
+            state = RecurrentState.empty(config, batch)
+
+        def project(name: str, features: int) -> Float[Array, "B T features"]:
+            return Dense(features, ("groups", "embed"), name=name)(x)
+
+        unmixed = project("in", config.groups * config.group_conv_width)
+        mixed, conv = short_convolution(self, unmixed, state.conv, n_valid, bias=False)
+        by_group, key_size = (batch, length, config.groups, -1), config.state_size
+        query, key, value = jnp.split(mixed.reshape(by_group), [key_size, 2 * key_size], axis=-1)
+
+        step_bias = parameter(
+            self, "step_bias", (config.heads,), ("groups",), log_uniform(1e-3, 1e-1)
+        )
+        log_rate = parameter(self, "log_rate", (config.heads,), ("groups",), log_uniform(1, 16))
+        log_decay = -jnp.exp(log_rate) * jax.nn.softplus(project("step", config.heads) + step_bias)
+        strength = jax.nn.sigmoid(project("strength", config.heads))
+        # With no decay and no strength a step changes nothing, so padding leaves no trace.
+        is_valid = length_mask(n_valid, length)[..., None]
+        ssm, y = (recurrent_step if length == 1 else chunked_scan)(
+            state.ssm.reshape(batch, config.groups, -1, *state.ssm.shape[2:]),
+            _unit_length(query) * key_size**-0.5,
+            _unit_length(key),
+            value.reshape(*by_group, config.head_dim),
+            jnp.where(is_valid, strength, 0).reshape(by_group),
+            jnp.where(is_valid, log_decay, 0).reshape(by_group),
+        )
+
+        y = RMSNorm(self.norm_eps, name="norm")(y).reshape(batch, length, -1)
+        y *= jax.nn.silu(project("gate", y.shape[-1]))
+        out = Dense(width, ("embed", "groups"), name="out")(y)
+        return out, RecurrentState(conv, ssm.reshape(state.ssm.shape))

@@ -1,0 +1,80 @@
+"""What the recurrent mixers share: their state, their short convolution and their decay."""
+
+from typing import NamedTuple, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+from modeling.config import RecurrentConfig
+from modeling.sequences import take_window
+from modeling.weights import EXACT, Initializer, parameter
+
+
+class RecurrentState(struct.PyTreeNode):
+    conv: Float[Array, "B kernel-1 channels"]
+    ssm: Float[Array, "B heads P N"]
+
+    @classmethod
+    def empty(cls, config: RecurrentConfig, batch: int) -> Self:
+        channels = config.groups * config.group_conv_width
+        return cls(
+            conv=jnp.zeros((batch, config.conv_kernel - 1, channels), jnp.float32),
+            ssm=jnp.zeros((batch, config.heads, config.head_dim, config.state_size), jnp.float32),
+        )
+
+
+def short_convolution(
+    module: nn.Module,
+    x: Float[Array, "B T C"],
+    earlier: Float[Array, "B K-1 C"],
+    n_valid: Int[Array, " B"],
+    bias: bool,
+) -> tuple[Float[Array, "B T C"], Float[Array, "B K-1 C"]]:
+    """A causal depthwise convolution and SiLU. Also returns the inputs that the next call needs."""
+    length, channels = x.shape[1:]
+    taps, init = earlier.shape[1] + 1, nn.initializers.normal(0.3)
+    kernel = parameter(module, "conv", (channels, taps), ("groups", None), init)
+    rows = jnp.concatenate([earlier, x], axis=1)
+    mixed = sum(rows[:, tap : tap + length] * kernel[:, tap] for tap in range(taps))
+    if bias:
+        mixed += parameter(module, "conv_bias", (channels,), ("groups",), nn.initializers.zeros)
+    return jax.nn.silu(mixed), take_window(rows, n_valid, taps - 1)
+
+
+def log_uniform(low: float, high: float) -> Initializer:
+    return lambda key, shape: jax.random.uniform(
+        key, shape, minval=np.log(low), maxval=np.log(high)
+    )
+
+
+def contract(spec: str, left: Array, right: Array | np.ndarray) -> Array:
+    return jnp.einsum(spec, left, right, precision=EXACT)
+
+
+def in_chunks(x: Float[Array, "B T ..."], chunk: int) -> Float[Array, "B chunks chunk ..."]:
+    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % chunk)] + [(0, 0)] * (x.ndim - 2))
+    return x.reshape(len(x), -1, chunk, *x.shape[2:])
+
+
+class Decays(NamedTuple):
+    """What is left of a state within each chunk, for G groups of R heads."""
+
+    since_start: Float[Array, "B chunks T G R"]
+    until_end: Float[Array, "B chunks T G R"]
+    between: Float[Array, "B chunks G R T S"]  # from step S to step T, and 0 if S is later
+
+
+def decays_within(log_decay: Float[Array, "B chunks T G R"]) -> Decays:
+    until = np.tri(log_decay.shape[2], dtype=np.float32)
+    after = np.tril(until, -1)
+    # Each span is summed by itself: a difference of running sums loses digits when decay is strong.
+    so_far = jnp.moveaxis(log_decay, 2, -1)[..., None, :] * until
+    return Decays(
+        since_start=jnp.exp(contract("bcugr,tu->bctgr", log_decay, until)),
+        until_end=jnp.exp(contract("bcugr,us->bcsgr", log_decay, after)),
+        between=jnp.exp(contract("bcgrtu,us->bcgrts", so_far, after)) * until,
+    )

@@ -1,0 +1,146 @@
+"""A language model whose head is a tower of small stacks, one after another through the codebooks.
+
+A row is a token followed by a frame's codes, which are zero in a row of text. At each position the
+tower is told the codes of the row that follows, as far as they are known. Every floor attends over
+the whole sequence, and so has a cache of its own.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from modeling.backbone import Backbone, BackboneState
+from modeling.config import BackboneConfig, LMConfig
+from modeling.layers.norms import RMSNorm
+from modeling.weights import Dense, Embedding
+
+TowerState = tuple[BackboneState, ...]
+# From a codebook's index and its logits to its code in the following row.
+Choose = Callable[[int, Float[Array, "B T V"]], Int[Array, "B T"]]
+
+
+@dataclass(frozen=True)
+class TowerConfig:
+    floor: BackboneConfig
+    codebooks: int
+    values: int
+    shared_floors: int  # these all read the first code, before any other is predicted
+    backbone_codebooks: int  # how many codes after the first the backbone is given
+    first_audio_token: int
+
+    @property
+    def floors(self) -> int:
+        return self.shared_floors + self.codebooks - 1
+
+
+class Floor(nn.Module):
+    config: TowerConfig
+
+    @nn.compact
+    def __call__(
+        self,
+        below: Float[Array, "B T D"],
+        code: Int[Array, "B T"],
+        is_audio: Bool[Array, "B T"],
+        extra: Float[Array, "B T D"] | float,
+        state: BackboneState | None,
+        n_valid: Int[Array, " B"] | None,
+    ) -> tuple[Float[Array, "B T D"], BackboneState]:
+        stack = self.config.floor
+        told = (
+            Embedding(self.config.values, stack.width, name="codes")(code) * is_audio[..., None]
+            + extra
+        )
+        both = [
+            RMSNorm(stack.norm_eps, name="code_norm")(told),
+            RMSNorm(stack.norm_eps, name="below_norm")(below),
+        ]
+        x = Dense(stack.width, (None, "embed"), name="merge")(jnp.concatenate(both, axis=-1))
+        return Backbone(stack, name="backbone")(x, state, n_valid)
+
+
+class TowerLM(nn.Module):
+    config: LMConfig
+    tower: TowerConfig
+
+    def setup(self) -> None:
+        tower, width = self.tower, self.config.backbone.width
+        self.embedding = Embedding(self.config.vocab_size, width)
+        self.codes = Embedding(tower.codebooks * tower.values, width)
+        self.backbone = Backbone(self.config.backbone)
+        # Only the end token and the first codebook can be drawn, in that order.
+        self.head = Embedding(1 + tower.values, width)
+        self.floor = [Floor(tower) for _ in range(tower.floors)]
+        self.code_head = [
+            Dense(tower.values, ("vocab", "embed")) for _ in range(tower.codebooks - 1)
+        ]
+
+    @nn.nowrap
+    def is_audio(self, rows: Int[Array, "*rows 1+K"]) -> Bool[Array, "*rows"]:
+        code = rows[..., 0] - self.tower.first_audio_token
+        return (code >= 0) & (code < self.tower.values)
+
+    def embed(self, rows: Int[Array, "*rows 1+K"]) -> Float[Array, "*rows D"]:
+        given = self.tower.backbone_codebooks
+        token = self.embedding(rows[..., 0])
+        audio = (token + self._summed_codes(rows, 1, 1 + given)) / (1 + given) ** 0.5
+        return jnp.where(self.is_audio(rows)[..., None], audio, token)
+
+    def logits(self, hidden: Float[Array, "*rows D"]) -> Float[Array, "*rows 1+V"]:
+        return self.head.logits(hidden)
+
+    def climb(
+        self,
+        hidden: Float[Array, "B T D"],
+        rows: Int[Array, "B T 1+K"],
+        following: Int[Array, "B T 1+K"],
+        state: TowerState | None = None,
+        n_valid: Int[Array, " B"] | None = None,
+        choose: Choose | None = None,
+    ) -> tuple[Int[Array, "B T 1+K"], TowerState]:
+        """Run every floor. With `choose`, the codes of `following` after its first are drawn."""
+        tower, after = self.tower, []
+        unseen = self._summed_codes(rows, 1 + tower.backbone_codebooks, tower.codebooks)
+        extra: Array | float = unseen * self.is_audio(rows)[..., None]
+        for index, floor in enumerate(self.floor):
+            book = max(index - tower.shared_floors, 0)
+            hidden, floor_state = floor(
+                hidden,
+                following[..., 1 + book],
+                self.is_audio(following),
+                extra,
+                state[index] if state else None,
+                n_valid,
+            )
+            extra = 0.0
+            after.append(floor_state)
+            self.sow("intermediates", "floor_out", hidden)
+            if choose and index >= tower.shared_floors:
+                following = following.at[..., 2 + book].set(
+                    choose(book + 1, self.code_head[book](hidden))
+                )
+        return following, tuple(after)
+
+    def __call__(
+        self, rows: Int[Array, "B T 1+K"]
+    ) -> tuple[Float[Array, "B T-1 1+V"], Float[Array, "B T-1 K-1 V"]]:
+        """Teacher-forced: the logits of each next row's token, and of its later codes."""
+        hidden = self.backbone(self.embed(rows))[0][:, :-1]
+        code_logits = []
+
+        def told(book: int, logits: Float[Array, "B T V"]) -> Int[Array, "B T"]:
+            code_logits.append(logits)
+            return rows[:, 1:, 1 + book]
+
+        self.climb(hidden, rows[:, :-1], rows[:, 1:], choose=told)
+        return self.logits(hidden), jnp.stack(code_logits, axis=2)
+
+    def _summed_codes(
+        self, rows: Int[Array, "*rows 1+K"], first: int, end: int
+    ) -> Float[Array, "*rows D"]:
+        return self.codes(
+            rows[..., 1 + first : 1 + end] + self.tower.values * jnp.arange(first, end)
+        ).sum(-2)

@@ -1,0 +1,130 @@
+"""Drawing a patch of latents by flow matching, with the whole solver inside the step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from modeling.config import BackboneConfig
+from modeling.flow_lm import FlowLM, FlowRows, NotText
+from modeling.sequences import length_mask, take_window
+from modeling.weights import Params, call
+from sampling.settings import Plan, Settings, Stop
+
+Patch = Float[Array, "B patch L"]
+History = Float[Array, "B H L"]
+
+# The authors' grids, in 32nds, crowd the steps where the flow bends most. Others are even.
+GRIDS = {
+    5: (0, 2, 4, 8, 16, 32),
+    6: (0, 2, 4, 6, 8, 16, 32),
+    7: (0, 2, 4, 6, 8, 16, 24, 32),
+    10: (0, 2, 4, 6, 8, 12, 16, 20, 24, 28, 32),
+    12: (0, 2, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32),
+    16: (0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32),
+}
+
+
+def time_grid(steps: int) -> Float[np.ndarray, " steps+1"]:
+    marks = np.array(GRIDS[steps]) / 32 if steps in GRIDS else np.linspace(0, 1, steps + 1)
+    return (1 - np.cos(np.pi / 2 * marks)).astype(np.float32)
+
+
+def solve(
+    velocity: Callable[[Patch, Float[Array, ""]], Float[Array, "2 B patch L"]],
+    start: Patch,
+    kicks: Float[Array, "steps B patch L"],
+    settings: Settings,
+) -> Float[Array, "steps B patch L"]:
+    """The state after each Euler step. Noise is added between steps, and not after the last."""
+    scale, sigma, temperature = (
+        jnp.reshape(value, (-1, 1, 1))
+        for value in (settings.cfg_scale, settings.sigma, settings.temperature)
+    )
+    times = time_grid(len(kicks))
+
+    def advance(patch: Patch, step: tuple[Array, Array, Patch]) -> tuple[Patch, Patch]:
+        time, span, kick = step
+        told, untold = velocity(patch, time)
+        patch += (
+            span * (told + scale * (told - untold)) + sigma * jnp.sqrt(temperature * span) * kick
+        )
+        return patch, patch
+
+    return jax.lax.scan(advance, start, (times[:-1], np.diff(times), kicks.at[-1].set(0)))[1]
+
+
+@dataclass(frozen=True)
+class FlowTask:
+    """The carry is the latest latents, oldest first, with zeros before the start."""
+
+    model: FlowLM
+
+    @property
+    def backbone(self) -> BackboneConfig:
+        return self.model.config.backbone
+
+    @property
+    def logits_shape(self) -> tuple[int, ...]:
+        return ()
+
+    def init_carry(self, slots: int, capacity: int, plan: Plan) -> History:
+        return jnp.zeros(
+            (slots, self.model.flow.history, self.model.flow.latent_width), jnp.float32
+        )
+
+    def embed(self, params: Params, rows: FlowRows) -> Float[Array, "B lanes T D"]:
+        return call(self.model, params, rows, method="embed")
+
+    def absorb(
+        self,
+        params: Params,
+        carry: History,
+        hidden: Array,
+        rows: FlowRows,
+        n_valid: Int[Array, " B"],
+    ) -> History:
+        """The patches of a prompt are its last rows, so those of a chunk are too."""
+        token, latents = rows.token[:, 0], rows.patch[:, 0].reshape(len(carry), -1, carry.shape[-1])
+        n_patches = jnp.sum((token == NotText.PATCH) & length_mask(n_valid, token.shape[1]), axis=1)
+        patch, size = self.model.flow.patch, latents.shape[1]
+        own = take_window(jnp.tile(latents, (1, 2, 1)), (n_valid - n_patches) * patch, size)
+        return take_window(jnp.concatenate([carry, own], axis=1), n_patches * patch, carry.shape[1])
+
+    def draw(
+        self,
+        params: Params,
+        carry: History,
+        hidden: Float[Array, "B lanes D"],
+        row: FlowRows,
+        settings: Settings,
+        keys: PRNGKeyArray,
+        step: Int[Array, " B"],
+        plan: Plan,
+    ) -> tuple[History, FlowRows, Int[Array, " B"]]:
+        last = jax.tree.map(lambda a: a[:, :, None], row)
+        history, hidden = (
+            self.absorb(params, carry, hidden, last, jnp.ones_like(step)),
+            hidden[:, 0],
+        )
+        shape = (1 + plan.solver_steps, *row.patch.shape[2:])
+        noise = jax.vmap(lambda key: jax.random.normal(key, shape), out_axes=1)(keys)
+        start = noise[0] if settings.noise is None else settings.noise[jnp.arange(len(step)), step]
+
+        def velocity(patch: Patch, time: Float[Array, ""]) -> Float[Array, "2 B patch L"]:
+            return call(self.model, params, patch, time, hidden, history, method="velocity")
+
+        patch = solve(velocity, start, noise[1:], settings)[-1]
+        probability = jax.nn.softmax(call(self.model, params, hidden, method="stop_logits"))[:, 1]
+        is_finite = jnp.isfinite(patch.sum(axis=(1, 2)) + probability)
+        stops = (step >= settings.min_steps) & (probability > settings.stop_threshold)
+        drawn = FlowRows(
+            jnp.full_like(step, NotText.PATCH),
+            patch,
+            jnp.zeros_like(row.speaker[:, 0]),
+            probability,
+        )
+        return history, drawn, jnp.select([~is_finite, stops], [Stop.NOT_FINITE, Stop.EOS])

@@ -1,0 +1,153 @@
+"""Drawing a frame's first code from the backbone, and its other codes from a tower."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from modeling.backbone import BackboneState
+from modeling.config import BackboneConfig
+from modeling.tower import TowerLM, TowerState
+from modeling.weights import Params, call
+from sampling import filters
+from sampling.sampler import History, draw_tokens, empty_history, remember
+from sampling.settings import Plan, Settings, Stop
+
+END = 0  # among the candidates for the main token; the first codebook's values follow it
+SECOND_DRAW = Settings(temperature=1.0, top_k=30, top_p=0.95, compact_sorted_multinomial=True)
+
+
+class TowerRows(NamedTuple):
+    own: Int[Array | np.ndarray, "*rows 1+K"]
+    # The tower reads a prompt one row ahead. For a row that was drawn, this is not used.
+    following: Int[Array | np.ndarray, "*rows 1+K"]
+
+
+class TowerCarry(NamedTuple):
+    history: History
+    floors: TowerState
+
+
+def redraw_repeats(
+    logits: filters.Logits,
+    history: filters.History,
+    token: Int[Array, ""],
+    uniform: Float[Array, ""],
+    settings: Settings,
+    step: Int[Array, ""],
+) -> Int[Array, ""]:
+    """Fish's rule: the prompt counts, and the second draw is random even after a greedy one."""
+    recent = filters.latest(history, settings.repetition_aware_window)
+    odds, ids = filters.candidates(logits, SECOND_DRAW, Plan(ranked=32, compacts=True))
+    return jnp.where(
+        filters.is_repeated(token, history, recent, settings),
+        ids[filters.pick(odds, uniform)],
+        token,
+    )
+
+
+def code_odds(
+    logits: filters.Logits, settings: Settings
+) -> tuple[Float[Array, " V"], Int[Array, " V"]]:
+    """Top-p is measured before top-k. The code that crosses it is dropped, unless it is best."""
+    values, ids = filters.rank(logits, len(logits))
+    odds, rank = filters.relative_odds(values, settings), jnp.arange(len(logits))
+    in_top_k = (rank < settings.codebook_top_k) | (settings.codebook_top_k <= 0)
+    in_nucleus = (jnp.cumsum(odds) <= settings.top_p * odds.sum()) | (settings.top_p >= 1)
+    is_kept = in_top_k & in_nucleus & (odds >= settings.min_p) & (settings.temperature > 0)
+    return jnp.where(is_kept | (rank == 0), odds, 0), ids
+
+
+@dataclass(frozen=True)
+class TowerTask:
+    model: TowerLM
+    eos: int
+    codebook_size: (
+        int  # of the later codebooks; their heads are wider, and the excess is never drawn
+    )
+
+    @property
+    def backbone(self) -> BackboneConfig:
+        return self.model.config.backbone
+
+    @property
+    def logits_shape(self) -> tuple[int, ...]:
+        return (1 + self.model.tower.values,)
+
+    def init_carry(self, slots: int, capacity: int, plan: Plan) -> TowerCarry:
+        tower = self.model.tower
+        floors = tuple(
+            BackboneState.empty(tower.floor, slots, capacity) for _ in range(tower.floors)
+        )
+        return TowerCarry(empty_history(slots, 1, plan), floors)
+
+    def embed(self, params: Params, rows: TowerRows) -> Float[Array, "B lanes T D"]:
+        return call(self.model, params, rows.own, method="embed")
+
+    def absorb(
+        self,
+        params: Params,
+        carry: TowerCarry,
+        hidden: Float[Array, "B lanes T D"],
+        rows: TowerRows,
+        n_valid: Int[Array, " B"],
+    ) -> TowerCarry:
+        own, following = rows.own[:, 0], rows.following[:, 0]
+        _, floors = call(
+            self.model, params, hidden[:, 0], own, following, carry.floors, n_valid, method="climb"
+        )
+        return TowerCarry(remember(carry.history, self._as_candidates(own), n_valid), floors)
+
+    def draw(
+        self,
+        params: Params,
+        carry: TowerCarry,
+        hidden: Float[Array, "B lanes D"],
+        row: TowerRows,
+        settings: Settings,
+        keys: PRNGKeyArray,
+        step: Int[Array, " B"],
+        plan: Plan,
+    ) -> tuple[TowerCarry, TowerRows, Int[Array, " B"]]:
+        tower = self.model.tower
+        history = remember(carry.history, self._as_candidates(row.own), jnp.ones_like(step))
+        main_keys, code_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
+        logits = call(self.model, params, hidden, method="logits")[:, :, None]
+        barred = (step < settings.min_steps)[:, None, None] & (jnp.arange(logits.shape[-1]) == END)
+        main, finite = draw_tokens(
+            logits, history, barred, settings, main_keys, step, plan, redraw_repeats
+        )
+
+        first = jnp.maximum(main - 1, 0)
+        token = jnp.where(main == END, self.eos, tower.first_audio_token + first)
+        following = jnp.zeros_like(row.own).at[..., 0].set(token).at[..., 1].set(first)
+        uniforms = jax.vmap(lambda key: jax.random.uniform(key, (tower.codebooks,)))(code_keys)
+        sums = []
+
+        def choose(book: int, logits: Float[Array, "B 1 V"]) -> Int[Array, "B 1"]:
+            sums.append(logits.sum(axis=(1, 2)))
+            odds, ids = jax.vmap(code_odds)(logits[:, 0, : self.codebook_size], settings)
+            return jnp.take_along_axis(
+                ids, jax.vmap(filters.pick)(odds, uniforms[:, book])[:, None], axis=1
+            )
+
+        following, floors = call(
+            self.model,
+            params,
+            hidden,
+            row.own,
+            following,
+            carry.floors,
+            None,
+            choose,
+            method="climb",
+        )
+        reasons = [~finite | ~jnp.isfinite(sum(sums)), main[:, 0] == END]
+        drawn = TowerRows(following[:, 0], jnp.zeros_like(following[:, 0]))
+        return TowerCarry(history, floors), drawn, jnp.select(reasons, [Stop.NOT_FINITE, Stop.EOS])
+
+    def _as_candidates(self, rows: Int[Array | np.ndarray, "B T 1+K"]) -> Int[Array, "B T 1"]:
+        return jnp.where(self.model.is_audio(jnp.asarray(rows)), 1 + rows[..., 1], -1)[..., None]

@@ -1,0 +1,59 @@
+"""What every family promises, in float32."""
+
+import numpy as np
+import pytest
+from helpers import TEXT
+
+from audex_jax import InputError
+
+pytestmark = pytest.mark.slow
+
+# For each family: a case, steps that give a few chunks of audio, and an option that it lacks.
+FAMILIES = {
+    "audex": ("audex/hybrid", 40, "ref_audio"),
+    "outetts": ("outetts/qwen3", 120, "cfg_scale"),
+    "higgs": ("higgs/tiny", 22, "cfg_scale"),
+    "ming": ("ming/dense", 4, "top_k"),
+    "drama": ("drama/small", 40, "sigma"),
+}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, model):
+    case, steps, foreign = FAMILIES[request.param]
+    return model(case), {"max_steps": steps, "min_steps": steps, "temperature": 0.9}, foreign
+
+
+def assert_close(got, want):
+    np.testing.assert_allclose(got, want, atol=1e-3 * np.abs(want).max())
+
+
+def test_streamed_equals_whole(family):
+    tts, options, _ = family
+    chunks = list(tts.stream(TEXT, chunk_frames=3, **options))
+    assert len(chunks) > 2
+    assert_close(np.concatenate(chunks), tts.speak(TEXT, **options).audio)
+
+
+def test_batched_equals_alone(family):
+    tts, options, _ = family
+    texts = [TEXT, "Short.", f"{TEXT} {TEXT}"]
+    for seed, speech in enumerate(tts.speak_many(texts, seed=[0, 1, 2], batch_size=2, **options)):
+        alone = tts.speak(texts[seed], seed=seed, **options)
+        compare = assert_close if tts.family == "ming" else np.testing.assert_array_equal
+        compare(speech.frames, alone.frames)
+
+
+def test_a_seed_repeats_and_a_cut_off_is_reported(family):
+    tts, options, _ = family
+    first, other, again = (tts.speak(TEXT, seed=seed, **options) for seed in (5, 6, 5))
+    assert np.array_equal(first.audio, again.audio)
+    assert not np.array_equal(first.rows, other.rows)
+    assert first.stop_reason == "max_steps"
+    assert "cut_off" in first.flags
+
+
+def test_an_unsupported_option_is_refused_by_name(family):
+    tts, _, foreign = family
+    with pytest.raises(InputError, match=f"does not support {foreign}"):
+        tts.speak(TEXT, **{foreign: 2})
