@@ -36,7 +36,8 @@ def make_grid(
     if axes is not None:
         # A default can depend on another option. Here nothing may move but what is swept.
         combinations = (dict(zip(axes, v, strict=True)) for v in itertools.product(*axes.values()))
-        cells = [tts.settings(**fixed | base | combination) for combination in combinations]
+        held = {name: value for name, value in base.items() if name != "min_steps"}  # it has a cap
+        cells = [tts.settings(**fixed | held | combination) for combination in combinations]
     elif guidance:
         is_chosen = fixed.get("cfg_scale") is not None or base["cfg_scale"] != guidance.unguided
         scales = (guidance.unguided, base["cfg_scale"] if is_chosen else guidance.guided)

@@ -44,7 +44,7 @@ THINKER_STAGES = (
     Stage("thinker", 17_000, 2, thinker.curriculum, rate=1, attention_weight=0.3, echo_share=0),
     # With no positions, the thinker can lose its place between words that sound alike.
     Stage(
-        "echoes", 4_500, 4, thinker.echo_curriculum, rate=0.35, attention_weight=2, echo_share=0.7
+        "echoes", 3_000, 4, thinker.echo_curriculum, rate=0.35, attention_weight=2, echo_share=0.7
     ),
 )
 

@@ -89,7 +89,8 @@ def saved(tmp_path_factory):
         config = transformers.AutoConfig.for_model(model_type, **COMMON, **CONFIGS[model_type])
         peer = transformers.AutoModelForCausalLM.from_config(config).eval()
         for name, value in peer.state_dict().items():  # so that no bias or gain is neutral
-            value.copy_(torch.randn(value.shape) * 0.2 + ("norm" in name))
+            is_gain = "norm" in name and bool(value.any())  # a zero-centred gain starts at 0
+            value.copy_(torch.randn(value.shape) * 0.2 + is_gain)
         peer.save_pretrained(folder := tmp_path_factory.mktemp(model_type))
         return folder, peer
 

@@ -4,7 +4,7 @@ import conformance
 import pytest
 from helpers import REFERENCE
 
-slow = pytest.mark.slow
+slow, exhaustive = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
 MESH = {"data": 2, "model": 2}
 
 
@@ -19,9 +19,9 @@ MESH = {"data": 2, "model": 2}
         pytest.param("ming/dense", None, marks=slow),
         pytest.param("ming/moe", None, marks=slow),
         pytest.param("drama/small", None, marks=slow),
-        pytest.param("drama/original", None, marks=slow),
+        pytest.param("drama/original", None, marks=exhaustive),
         pytest.param("drama/q4", None, marks=slow),
-        pytest.param("audex/hybrid", MESH, marks=slow),
+        pytest.param("audex/hybrid", MESH, marks=exhaustive),
     ],
 )
 def test_case(case, mesh):

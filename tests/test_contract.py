@@ -21,7 +21,11 @@ FAMILIES = {
 @pytest.fixture(scope="module", params=FAMILIES)
 def family(request, model):
     case, steps, foreign = FAMILIES[request.param]
-    return model(case), {"max_steps": steps, "min_steps": steps, "temperature": 0.9}, foreign
+    tts, options = model(case), {"max_steps": steps, "min_steps": steps, "temperature": 0.9}
+    if tts.family == "outetts":  # `min_steps` does not hold back its end of text
+        first, second = tts._family.codes
+        options |= {"allowed_token_min": first[0], "allowed_token_max": second[-1]}
+    return tts, options, foreign
 
 
 def assert_close(got, want):

@@ -235,7 +235,7 @@ def test_ming_sweeps_guidance_temperature_and_sigma_in_one_batch(model, tmp_path
     batches, start = [], Batch.__init__
     monkeypatch.setattr(Batch, "__init__", lambda *args: batches.append(args[-1]) or start(*args))
     grid = {"cfg_scale": [2, 0], "temperature": [1, 2], "sigma": [0.1, 0.5]}
-    results = run(model("ming/dense"), tmp_path, TEXTS[:1], grid=grid, max_steps=2, min_steps=2)
+    results = run(model("ming/dense"), tmp_path, TEXTS[:1], grid=grid, max_steps=2, min_steps=None)
     assert batches == [8]
     assert results.baseline.settings["cfg_scale"] == 0
     assert len({wav.read_bytes() for wav in tmp_path.rglob("*.wav")}) == 8

@@ -1,5 +1,6 @@
 """The flags and the error handling that every command shares, the evaluation's included."""
 
+import io
 import json
 import logging
 import sys
@@ -159,6 +160,8 @@ def _show_warning(message: object, *_: Any, **__: Any) -> None:
 def run(command: click.Command, name: str, arguments: Sequence[str] | None = None) -> NoReturn:
     """Run `command`. An error that the user can mend is one line and exit status 2."""
     handler, logger = logging.StreamHandler(), logging.getLogger("audex_jax")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a transcript may hold any character
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger.addHandler(handler)
     logger.propagate = False
     try:

@@ -125,6 +125,7 @@ def completed(
     if refused := [name for name in given if name not in defaults]:
         raise InputError(f"{model} does not support {', '.join(refused)}")
     options = defaults | given
+    options["min_steps"] = min(options["min_steps"], options["max_steps"])  # a default may not fit
     if not logits_shape:
         return options
     if options.get("cfg_scale", 1) < 1:

@@ -28,6 +28,9 @@ LAYOUTS = {
     5: ("id", "ref_text", "ref_audio", "text", ""),
 }
 MAX_TITLE_ROWS = 10
+ID_LIKE = r"(?:[^\s,;]*[\d_-][^\s,;]*|\w)"
+# What pasting leaves behind: code fences and terminal colours.
+DEBRIS = re.compile(r"^```\w*$|\x1b\[[\d;]*m", re.MULTILINE)
 
 Record = tuple[int, dict[str, Any]]  # a line's number, and its fields
 
@@ -43,7 +46,7 @@ class Sentence:
 
 def read_manifest(path: StrPath, *, references: bool = True) -> list[Sentence]:
     """Every row of the file. Clips are found from the file's folder, and must exist."""
-    text, file = read_text(path), Path(path).expanduser()
+    text, file = DEBRIS.sub("", read_text(path)).replace("\u00a0", " "), Path(path).expanduser()
     sentences: dict[str, Sentence] = {}
     for number, (line, fields) in enumerate(_records(text, file), 1):
         origin = f"{path}, line {line}"
@@ -85,6 +88,8 @@ def _sentence(fields: dict[str, Any], number: int, origin: str, folder: Path | N
 def _records(text: str, file: Path) -> Iterator[Record]:
     suffix = file.suffix.lower()
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if suffix in (".jsonl", ".json") and text.lstrip().startswith("["):
+        raise InputError(f"{file} is one JSON list; write one object on each line instead")
     if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
         return _json_records(lines, file)
     if suffix == ".lst":
@@ -129,8 +134,10 @@ def _delimiter(lines: list[str], usual: str) -> str:
     ]
     if headers:
         return max(headers)[2]
-    options = "\t;" if usual == "," else "\t"
-    return next((d for d in options if all(re.match(f"[^ ,]+{d}\\S", x) for x in lines)), usual)
+    after_ids = (d for d in "\t;," if all(re.match(f"{ID_LIKE}{d}\\S", line) for line in lines))
+    return (
+        usual if all(usual in line for line in lines) and usual == "\t" else next(after_ids, usual)
+    )
 
 
 def _table_records(rows: list[Row], file: Path, delimiter: str) -> Iterator[Record]:
@@ -164,7 +171,8 @@ def _headless_records(rows: list[Row], file: Path, delimiter: str) -> Iterator[R
             raise InputError(
                 f"{file}, line {line}: cannot tell what {width} field(s) mean; {advice}"
             )
-        if delimiter in ",;" and width > 1 and not re.fullmatch(r"\S*[\d_-]\S*|\w", cells[0]):
+        # After a comma or a semicolon, even one plain word may be the start of a sentence.
+        if width > 1 and not re.fullmatch(ID_LIKE if delimiter in ",;" else r"\S+", cells[0]):
             raise InputError(
                 f"{file}, line {line}: is {cells[0]!r:.40} an id or text? Please {advice}"
             )

@@ -11,7 +11,7 @@ from modeling.config import MoEConfig
 from modeling.layers.mlp import MLP, hidden_units
 from modeling.weights import MATRIX, Axes, fan_in_normal, parameter, product
 
-MAX_TILE_ROWS = 128
+MIN_TILE_ROWS, MAX_TILE_ROWS = 8, 128
 # Tiles that run together each get a copy of their expert. This many weights bounds those copies.
 MAX_GATHERED_WEIGHTS = 2**27
 
@@ -51,7 +51,7 @@ def dispatch(
     if pairs <= experts:  # a decode step: hardly any tokens share an expert
         return run_tiles(x[token, None], wanted).reshape(*chosen.shape, -1)
 
-    rows = min(max(pairs // (2 * experts), 2), MAX_TILE_ROWS)
+    rows = min(max(pairs // (2 * experts), MIN_TILE_ROWS), MAX_TILE_ROWS)
     tile_count = (pairs + experts * (rows - 1)) // rows  # enough for the worst routing
     arrivals = jnp.cumsum(wanted[:, None] == jnp.arange(experts), axis=0)
     tiles_each = -(-arrivals[-1] // rows)

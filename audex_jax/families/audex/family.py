@@ -49,7 +49,9 @@ class Audex(Family[ModelConfig]):
 
     @classmethod
     def recognises(cls, repository: Repository) -> bool:
-        has_thinker = any(repository.has(f"{folder}/config.json") for folder in (THINKER_ONLY, FULL))
+        has_thinker = any(
+            repository.has(f"{folder}/config.json") for folder in (THINKER_ONLY, FULL)
+        )
         return has_thinker or repository.model_type == "nemotron_labs_audex"
 
     @classmethod
