@@ -6,7 +6,7 @@ do all activations.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import flax.linen as nn
 import jax
@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from modeling.quantized import Quantized
 
-Params = PyTree[Array]
+Params: TypeAlias = PyTree[Array]
 Axes = tuple[str | None, ...]
 Initializer = Callable[..., Array]
 

@@ -44,7 +44,7 @@ def solve(
         jnp.reshape(value, (-1, 1, 1))
         for value in (settings.cfg_scale, settings.sigma, settings.temperature)
     )
-    times = time_grid(len(kicks))
+    times = jnp.asarray(time_grid(len(kicks)))
 
     def advance(patch: Patch, step: tuple[Array, Array, Patch]) -> tuple[Patch, Patch]:
         time, span, kick = step
@@ -54,7 +54,7 @@ def solve(
         )
         return patch, patch
 
-    return jax.lax.scan(advance, start, (times[:-1], np.diff(times), kicks.at[-1].set(0)))[1]
+    return jax.lax.scan(advance, start, (times[:-1], jnp.diff(times), kicks.at[-1].set(0)))[1]
 
 
 @dataclass(frozen=True)

@@ -16,15 +16,17 @@ from helpers import (
     request_args,
     write_embedder,
 )
+from numpy.lib.stride_tricks import sliding_window_view
 
 import audex_jax
 from audex_jax import CheckpointError, InputError
 from audex_jax.audio.clips import read_audio
 from audex_jax.audio.speaker_embedding import filter_banks
+from audex_jax.engine.decoding import Decoding
 from audex_jax.engine.runtime import padded
 from audex_jax.families.base import Conditions
 from audex_jax.families.ming.caption import caption
-from modeling.backbone import Backbone
+from modeling.backbone import Backbone, LanguageModel
 from modeling.flow_lm import FlowLM
 from sampling import flow
 from sampling.settings import Settings
@@ -82,7 +84,12 @@ def backbone_stages(tts, want, case):
     options = {"ref_audio": REFERENCE / case / "ref.wav", "ref_text": args["ref_text"]}
     options["speaker_embedding"] = want["clone.speaker_embedding"]
     utterance = tts._utterance(tts._family, args["text"], options)
-    embedded, _ = recorded(module, params, utterance.next_jobs()[0].prompt.rows, method="embed")
+    prompt, task = utterance.next_jobs()[0].prompt, tts._family.task
+    embedded, _ = recorded(module, params, prompt.rows, method="embed")
+    whole = jax.tree.map(lambda rows: rows[None], prompt.rows)
+    history = jax.jit(task.absorb)(
+        None, task.init_carry(1, 0, None), None, whole, np.array([len(prompt)])
+    )
     (hidden, _), sown = recorded(stack, params["backbone"], embedded)
 
     patches = want["plain.frames"].reshape(-1, 4, tts.config.flow.latent_width)
@@ -92,6 +99,9 @@ def backbone_stages(tts, want, case):
     return {
         "clone.prompt_latents": utterance.given.voices[0].frames,
         "clone.prompt_embeds": embedded[0],
+        "clone.history": sliding_window_view(
+            np.vstack([history[0], want["clone.frames"][:-4]]), history.shape[1], axis=0
+        )[::4].swapaxes(1, 2),
         "clone.layer0": sown["layer_0"]["residual"][0][0],
         "clone.hidden": hidden[0],
         "plain.aggregator": folded,
@@ -112,6 +122,7 @@ def vae_stages(tts, want, case):
     return {
         "vae_decode.upsampled": sown["upsampled"][0][0, :count],
         "vae_decode.layer0": sown["backbone"]["layer_0"]["residual"][0][0, :count],
+        "vae_decode.hidden": sown["hidden"][0][0, :count],
         "vae_decode.head": sown["spectra"][0][0, :2],
         "vae_encode.input": heard["input"][0][0, :positions],
         "vae_encode.hidden": heard["hidden"][0][0, :positions],
@@ -129,6 +140,15 @@ def test_stages(model, case):
     stages = flow_stages(tts, want) | backbone_stages(tts, want, case) | vae_stages(tts, want, case)
     errors = {name: relative_error(got, want[f"stage.{name}"]) for name, got in stages.items()}
     assert {name: error for name, error in errors.items() if not error < 1e-4} == {}
+
+
+@slow
+def test_chunks_of_latents_decode_as_upstreams_do(ming):
+    want, decoding = expected("ming/dense"), Decoding(*ming._loaded("codec"), streams=True)
+    chunks = [
+        decoding.push(part, final=len(part) == 2) for part in np.split(want["decode.input"], [4, 8])
+    ]
+    assert relative_error(np.concatenate(chunks), want["stage.stream.audio"]) < 1e-4
 
 
 def test_filter_banks_equal_kaldis():
@@ -209,6 +229,8 @@ def test_text_mode_music_and_long_text(ming):
     task, prompt = ming._family.rewriting(request_args("ming/dense", "plain")["text"])
     first = ming._reply(task, prompt, "rewrite", {"max_steps": 1}).rows
     assert first.tolist() == [want["stage.text.logits"][-1].argmax()]
+    (logits, _), _ = recorded(LanguageModel(task.lm), ming.params["lm"], prompt.rows)
+    assert relative_error(logits[0, -3:], want["stage.text.logits"]) < 1e-4
     with pytest.raises(audex_jax.GenerationError, match="cut off"):
         ming.rewrite("x^2", max_steps=2)
     assert (

@@ -96,6 +96,7 @@ class SpectralDecoder(nn.Module):
         x = self.latent_in(self._upsampled(queue, first, oldest, newest))
         self.sow("intermediates", "upsampled", x)
         hidden, backbone = self.backbone(x, state.backbone, n_positions)
+        self.sow("intermediates", "hidden", hidden)
         sums = (
             self._overlapped(self.head(hidden), n_positions).at[:, : OVERLAP - 1].add(state.tails)
         )

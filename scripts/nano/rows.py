@@ -145,7 +145,7 @@ class Rows:
     def _echoing(
         self, phrase: list[str], earlier: list[str], rng: np.random.Generator
     ) -> list[str]:
-        """`phrase` with runs of words that occur nearby, some ending in a word that starts alike."""
+        """`phrase` with runs of nearby words, some ending in a word that only starts alike."""
         words, truths = phrase[:-1], corpus.pronunciations()
         for _ in range(rng.integers(1, 4)):
             nearby = [word for word in earlier[-20:] + words if word not in ".,"]
