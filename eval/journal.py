@@ -56,9 +56,10 @@ class Journal:
         return self._records.get((kind, key))
 
     def put(self, kind: str, key: str, value: Any) -> None:
+        line = json.dumps([kind, key, value])
         with self._log.open("a") as log:
-            log.write(json.dumps([kind, key, value]) + "\n")
-        self._records[kind, key] = value
+            log.write(line + "\n")
+        self._records[kind, key] = json.loads(line)[2]  # just as a resumed run will read it
 
     def has_audio(self, path: str) -> bool:
         record, file = self.get("audio", path), self.folder / path
