@@ -1,14 +1,16 @@
 """Speaking a request: its pieces one after another, alone, in a batch or as a stream."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from audex_jax.audio.clips import Samples
-from audex_jax.engine.decoding import Decoding
+from audex_jax.engine.caching import BoundedCache, content_digest
+from audex_jax.engine.decoding import Decoding, Frames
 from audex_jax.engine.jobs import Job
 from audex_jax.engine.options import SCALARS
 from audex_jax.engine.runtime import Runtime
@@ -27,6 +29,7 @@ from sampling.step import Program
 
 # With `max_steps_per_char`, even one word gets this many steps for its pauses and its ending.
 STEP_ALLOWANCE = 48
+KEPT_AUDIO_BYTES = 2**25
 
 
 @dataclass(eq=False)
@@ -71,16 +74,13 @@ class Utterance:
         self._round = dict.fromkeys(self._job(len(self.spoken), take) for take in takes)
         return list(self._round)
 
-    def complete(self, job: Job, audio: Samples | None = None) -> None:
-        """Record a finished job, decoding it unless it was streamed."""
+    def complete(self, job: Job, decode: Callable[[Frames], Samples]) -> None:
+        """Record a finished job."""
         text, frames = self.texts[len(self.spoken)], self.family.frames(job.rows)
-        if not len(frames):
-            audio = np.zeros(0, np.float32)
-        elif audio is None:
+        audio = np.zeros(0, np.float32)
+        if len(frames):
             with timed("codec", job.timing):
-                audio = self.family.finish(
-                    Decoding(*self.codec).push(frames, final=True), self.options
-                )
+                audio = self.family.finish(decode(frames), self.options)
         rate, is_speech = self.codec[0].config.sample_rate, "best_of" in self.options
         flags = flags_of(audio, rate, text if is_speech else None, job.stop_reason)
         self.unbilled += job.timing
@@ -145,6 +145,12 @@ def speak_all(
     Finished utterances leave `unspoken`, so their audio is the caller's to keep or drop.
     """
     owners: dict[Job, int] = {}
+    # The utterances share a codec, and the cells of a sweep often draw the very same frames.
+    decoded: BoundedCache[Samples] = BoundedCache(KEPT_AUDIO_BYTES)
+
+    def decode(codec: tuple[Codec, Params], frames: Frames) -> Samples:
+        whole = partial(Decoding(*codec).push, frames, final=True)
+        return decoded.get(content_digest(frames), whole).copy()
 
     def submit(key: int, urgent: bool) -> None:
         for job in unspoken[key].next_jobs():
@@ -154,7 +160,7 @@ def speak_all(
     def outcome_of(key: int, job: Job) -> Speech | AudexError | None:
         utterance = unspoken[key]
         try:
-            utterance.complete(job)
+            utterance.complete(job, partial(decode, utterance.codec))
             if not utterance.is_done and not utterance.is_waiting:
                 submit(key, urgent=True)
         except AudexError as error:
@@ -212,7 +218,7 @@ def _stream(utterance: Utterance, first: int, later: int) -> Generator[Samples, 
             with timed("codec", job.timing):
                 chunks.append(decoding.push(frames[decoding.frames_taken :], job.is_done))
             if job.is_done:
-                utterance.complete(job, np.concatenate(chunks))
+                utterance.complete(job, lambda _: np.concatenate(chunks))  # noqa: B023
             if len(chunks[-1]):
                 yield chunks[-1].copy()
             size = later

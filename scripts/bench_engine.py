@@ -1,6 +1,6 @@
 """Measure the figures of `docs/performance.md`. Run it on an idle machine.
 
-python -m scripts.bench_engine [speak] [command] [grid] [voice] [stream]
+python -m scripts.bench_engine [speak] [command] [grid] [grid_float32] [voice] [stream]
 """
 
 import argparse
@@ -64,27 +64,34 @@ def command() -> None:
     print(f"command: {taken:.1f} s")
 
 
-def grid() -> None:
+def grid(dtype: str = "auto") -> None:
     """A 3 x 3 grid on en-24, in one batch and one call at a time."""
     cells = itertools.product((1.0, 1.5, 2.0), (0.05, 0.1, 0.5), SENTENCES)
     requests: list[dict[str, Any]] = [
         {"cfg_scale": c, "temperature": t, "text": x} for c, t, x in cells
     ]
-    for dtype in ("auto", "float32"):
-        tts = audex_jax.load(dtype=dtype)
-        tts.speak_many(requests)
-        tts.speak(**requests[0])
-        tts.speak(**requests[-1])
+    tts = audex_jax.load(dtype=dtype)
+    tts.speak_many(requests)
+    tts.speak(**requests[0])
+    tts.speak(**requests[-1])
+
+    # The batch is timed between the thirds of the other run, so that both see the same machine.
+    apart, together, alone = 0.0, [], []
+    for third in np.array_split(np.arange(len(requests)), 3):
         start = time.perf_counter()
-        batched = tts.speak_many(requests)
-        middle = time.perf_counter()
-        alone = [tts.speak(**request) for request in requests]
-        together, apart = middle - start, time.perf_counter() - middle
-        equal = sum(np.array_equal(a.frames, b.frames) for a, b in zip(batched, alone, strict=True))
-        print(
-            f"grid, {tts.dtype}: {together:.1f} s against {apart:.1f} s, "
-            f"{apart / together:.2f} times faster; the same frames in {equal} of {len(requests)}"
-        )
+        alone += [tts.speak(**requests[index]) for index in third]
+        apart += (middle := time.perf_counter()) - start
+        if len(alone) < len(requests):
+            batched = tts.speak_many(requests)
+            together.append(time.perf_counter() - middle)
+    equal = sum(np.array_equal(a.frames, b.frames) for a, b in zip(batched, alone, strict=True))
+    mean = statistics.mean(together)
+    print(f"grid, {tts.dtype}: {mean:.1f} s against {apart:.1f} s, {apart / mean:.2f} times faster")
+    print(f"grid, {tts.dtype}: the same frames in {equal} of {len(requests)}")
+
+
+def grid_float32() -> None:
+    grid("float32")
 
 
 def random_weights(network: Network) -> Params:
@@ -148,7 +155,9 @@ def stream() -> None:
 
 
 def main() -> None:
-    benchmarks = {run.__name__: run for run in (speak, command, grid, voice, stream)}
+    benchmarks: dict[str, Callable[[], None]] = {
+        run.__name__: run for run in (speak, command, grid, grid_float32, voice, stream)
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(benchmarks)}; all by default")
     names = parser.parse_args().names

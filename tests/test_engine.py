@@ -113,7 +113,7 @@ def test_caches_grow_without_changing_the_output(dense, monkeypatch):
     options = {"temperature": 0.8, "max_steps": 700, "min_steps": 700}
     grown = dense.speak(TEXT, **options)
     assert len(grown.frames) > 512
-    monkeypatch.setattr("audex_jax.engine.scheduler.FIRST_ROOM", 700)
+    monkeypatch.setattr("audex_jax.engine.scheduler.ROOM_ALONE", 700)
     monkeypatch.setattr("audex_jax.engine.decoding.FIRST_CAPACITY", 1024)
     assert same(dense.speak(TEXT, **options), grown)
 

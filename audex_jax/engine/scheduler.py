@@ -1,12 +1,14 @@
 """Continuous batching: jobs share a step, and a finished job's slot goes to the next one."""
 
+import math
 from collections import deque
+from functools import partial
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from audex_jax.engine.caching import size_in_bytes
+from audex_jax.engine.caching import BoundedCache, content_digest, size_in_bytes
 from audex_jax.engine.devices import free_bytes
 from audex_jax.engine.jobs import Job
 from audex_jax.engine.planning import bucket
@@ -14,15 +16,17 @@ from audex_jax.engine.runtime import LONG_CHUNK, Runtime, storage_program
 from audex_jax.engine.timing import timed
 from sampling import step
 from sampling.settings import Stop
-from sampling.step import BLOCK_STEPS, Program
+from sampling.step import BLOCK_STEPS, Memory, Program
 
-MAX_DEFAULT_SLOTS = 32
-# A new cache has room for a sentence, so most requests finish without it growing.
-FIRST_ROOM = 320
+MAX_DEFAULT_SLOTS, KEPT_PROMPT_BYTES = 32, 2**28
+# A new cache has room for a sentence, so most requests finish without it growing. Every step reads
+# all of it, which costs a lone request little and a full batch a third of its time.
+ROOM_ALONE, ROOM_IN_BATCH = 320, 192
 
 
-def first_capacity(job: Job) -> int:
-    return bucket(len(job.prompt) + min(job.limit, FIRST_ROOM), LONG_CHUNK)
+def first_capacity(job: Job, slots: int) -> int:
+    room = ROOM_ALONE if slots == 1 else ROOM_IN_BATCH
+    return bucket(len(job.prompt) + min(job.limit, room), LONG_CHUNK)
 
 
 class Batch:
@@ -31,8 +35,10 @@ class Batch:
     def __init__(self, runtime: Runtime, first: Job, slots: int) -> None:
         self.program, self._storage = first.program, storage_program(first.program)
         self.jobs: list[Job | None] = [None] * slots
-        self.capacity = first_capacity(first)
+        self.capacity = first_capacity(first, slots)
         self._runtime = runtime
+        # A sweep asks for each prompt under many settings and seeds.
+        self._prompts: BoundedCache[Memory] = BoundedCache(KEPT_PROMPT_BYTES)
         idle = jax.tree.map(lambda a: np.zeros((slots, *a.shape[1:]), a.dtype), first.cursor)
         replicated = runtime.mesh and NamedSharding(runtime.mesh, PartitionSpec())
         with timed("prefill", first.timing):
@@ -46,8 +52,11 @@ class Batch:
     def admit(self, job: Job) -> None:
         slot = self.jobs.index(None)
         with timed("prefill", job.timing):
-            memory = self._runtime.read_prompt(self.program, job.prompt, job.head_start)
-            self._make_room(first_capacity(job))
+            read = partial(self._runtime.read_prompt, self.program, job.prompt, job.head_start)
+            is_kept = len(self.jobs) > 1 and job.head_start is None
+            key = (job.prompt.shared, content_digest(job.prompt.rows))
+            memory = self._prompts.get(key, read) if is_kept else read()
+            self._make_room(first_capacity(job, len(self.jobs)))
             self._state = step.seat(
                 self._storage, self._state, (memory, job.cursor), np.int32(slot)
             )
@@ -116,7 +125,10 @@ class Scheduler:
         capacity = bucket(max(len(job.prompt) + job.limit for job in queue))
         slot = step.empty_memory.eval_shape(storage_program(queue[0].program), 1, capacity)
         fitting = free_bytes() // (2 * size_in_bytes(slot))
-        return min(bucket(len(queue)), MAX_DEFAULT_SLOTS, bucket(fitting + 1) // 2 or 1)
+        most = min(bucket(len(queue)), MAX_DEFAULT_SLOTS, bucket(fitting + 1) // 2 or 1)
+        # Even waves, so that the last one does not run mostly empty.
+        waves = math.ceil(len(queue) / most)
+        return min(most, 8 * math.ceil(len(queue) / waves / 8))
 
 
 def run_alone(runtime: Runtime, job: Job) -> Job:

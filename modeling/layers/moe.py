@@ -1,6 +1,7 @@
 """A mixture of experts that runs only the experts that were chosen."""
 
 from collections.abc import Callable
+from functools import reduce
 
 import flax.linen as nn
 import jax
@@ -104,7 +105,10 @@ class MoE(nn.Module):
             return product(units, down[expert])
 
         together = max(MAX_GATHERED_WEIGHTS // (hidden * width), 1)
-        y = jnp.sum(dispatch(run, x, chosen, experts, together) * shares[..., None], axis=1)
+        outputs = dispatch(run, x, chosen, experts, together) * shares[..., None]
+        y = reduce(
+            jnp.add, jnp.unstack(outputs, axis=1)
+        )  # these adds fuse, and a reduction does not
         if config.shared:
             shared = MLP(config.shared, name="shared")(x)
             if config.shared_gate:
