@@ -85,7 +85,8 @@ IDS = np.random.default_rng(0).integers(3, 120, 300)  # longer than one prefill 
 def saved(tmp_path_factory):
     @cache
     def save(model_type):
-        torch.manual_seed(0)
+        # Seed 0 gives Qwen3.5 a router tie, on which transformers' own two paths disagree.
+        torch.manual_seed(1 if model_type == "qwen3_5_moe_text" else 0)
         config = transformers.AutoConfig.for_model(model_type, **COMMON, **CONFIGS[model_type])
         peer = transformers.AutoModelForCausalLM.from_config(config).eval()
         for name, value in peer.state_dict().items():  # so that no bias or gain is neutral
