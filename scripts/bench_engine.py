@@ -134,14 +134,13 @@ def stream() -> None:
 
     def ratio(tts: audex_jax.TTS, **options: Any) -> float:
         text = " ".join(SENTENCES[: tts.config.piece_chars // 25])
-        short, long = (
-            seconds(lambda n=n: list(tts.stream(" ".join([text] * n), **options)))  # type: ignore[misc]
-            for n in (1, 10)
-        )
-        return long / short
+        short = seconds(lambda: list(tts.stream(text, **options)))
+        start = time.perf_counter()  # the short runs have compiled all that this one needs
+        list(tts.stream(" ".join([text] * 10), **options))
+        return (time.perf_counter() - start) / short
 
     print(f"stream, audex-nano: {ratio(audex_jax.load()):.1f} times as long")
-    for case, steps in (("outetts/llama", 400), ("higgs/tiny", 60)):
+    for case, steps in (("outetts/llama", 400), ("higgs/tiny", 40)):
         with tempfile.TemporaryDirectory() as folder:
             write = [
                 sys.executable,
