@@ -4,6 +4,9 @@ import codecs
 import json
 import os
 import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +103,31 @@ def write_whole(path: StrPath, content: bytes | str) -> Path:
     except OSError as error:
         raise InputError(f"cannot write {path}: {_reason(error)}") from None
     return given
+
+
+def check_new_folder(path: StrPath, outside: Path | None = None) -> Path:
+    """The full path of a folder that can be written without touching anything that exists."""
+    target = Path(path).expanduser().resolve()
+    if outside and target.is_relative_to(outside.resolve()):
+        raise InputError(f"cannot write {path}: it is in the model's own folder")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"cannot write {path}: it exists and is not an empty folder")
+    return target
+
+
+@contextmanager
+def new_folder(path: StrPath, outside: Path | None = None) -> Iterator[Path]:
+    """A folder to fill, which appears at `path` only once it is whole."""
+    target = check_new_folder(path, outside)
+    partial = target.with_name(f".{secrets.token_hex(6)}.partial")
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        partial.replace(target)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {_reason(error)}") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_json(path: StrPath, value: Any) -> Path:

@@ -1,16 +1,17 @@
 """A backbone alone, as a text model: how it is checked and timed on real weights."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from audex_jax.engine.jobs import Prompt
+from audex_jax.engine.jobs import Job, Prompt
 from audex_jax.engine.options import SAMPLER_DEFAULTS, checked, completed
 from audex_jax.engine.planning import plan_for
 from audex_jax.engine.programs import apply_module
 from audex_jax.engine.runtime import Runtime, chunks, padded, reading_capacity
-from audex_jax.engine.scheduler import run_alone
+from audex_jax.engine.scheduler import run_jobs
 from audex_jax.errors import InputError
 from modeling.backbone import LanguageModel
 from modeling.config import LMConfig
@@ -55,13 +56,29 @@ class LM:
         **options: Any,
     ) -> Int[np.ndarray, " steps"]:
         """The ids that follow `ids`, an end token included. `min_steps` masks the end tokens."""
-        given = checked(options | {"max_steps": max_steps, "temperature": temperature})
-        given |= checked({"min_steps": min_steps})
+        return self.generate_many([ids], max_steps, min_steps, temperature, **options)[0]
+
+    def generate_many(
+        self,
+        prompts: Iterable[Any],
+        max_steps: int = 64,
+        min_steps: int = 0,
+        temperature: float = 0,
+        **options: Any,
+    ) -> list[Int[np.ndarray, " steps"]]:
+        """As `generate`, for several prompts in one batch."""
+        jobs = self._jobs(prompts, max_steps, min_steps, temperature=temperature, **options)
+        return [job.rows for job in run_jobs(self._runtime, jobs)]
+
+    def _jobs(self, prompts: Iterable[Any], most: int, least: int, **options: Any) -> list[Job]:
+        given = checked(options | {"max_steps": most}) | checked({"min_steps": least})
         defaults = SAMPLER_DEFAULTS | {"max_steps": 64}
         options = completed(given, defaults, "a language model", self._task.logits_shape)
-        ids, runtime = self._checked(ids), self._runtime
-        program = runtime.program(self._task, plan_for(self._task, options))
-        return run_alone(runtime, runtime.job(program, Prompt(ids[None], ids), options)).rows
+        program = self._runtime.program(self._task, plan_for(self._task, options))
+        return [
+            self._runtime.job(program, Prompt(ids[None], ids), options)
+            for ids in map(self._checked, prompts)
+        ]
 
     def _checked(self, ids: Any) -> Int[np.ndarray, " T"]:
         array = np.asarray(ids)

@@ -1,17 +1,31 @@
 """`load` and `load_lm`."""
 
 import logging
-from dataclasses import replace
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, cast
+
+import jax
+from jax.sharding import Mesh
 
 from audex_jax.checkpoint.architectures import read_architecture, read_eos
+from audex_jax.checkpoint.conversion import Conversion, open_conversion
+from audex_jax.checkpoint.network import Network, Weights
 from audex_jax.checkpoint.repository import open_repository
+from audex_jax.checkpoint.storage import Storage
 from audex_jax.checkpoint.tensors import SafeTensors
-from audex_jax.engine.devices import MeshLike, check_precision, make_mesh, use_compile_cache
-from audex_jax.engine.options import POSITIVE_COUNT
-from audex_jax.engine.runtime import Runtime
+from audex_jax.engine.attention import uses_cudnn
+from audex_jax.engine.compiled import use_compile_cache
+from audex_jax.engine.devices import MeshLike, claim_gpu_share, find_device, make_mesh, mesh_sizes
+from audex_jax.engine.memory import Footprint, check_fit, footprint
+from audex_jax.engine.options import MAX_COUNT, POSITIVE_COUNT, Number
+from audex_jax.engine.runtime import Placement, Runtime, dtype_of
 from audex_jax.families import DEFAULT_MODEL, find_model, open_family
-from audex_jax.families.base import Parts
+from audex_jax.families.base import Family, Parts
 from audex_jax.files import StrPath
+from audex_jax.kernel import use_kernel
 from audex_jax.lm import LM
 from audex_jax.presets import Deployment, read_deploy_config
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
@@ -33,32 +47,69 @@ def load(
     deploy_config: StrPath | None = None,
     experts: StrPath | None = None,
     aligner: StrPath = DEFAULT_WHISPER,
+    codec_device: Any = None,
+    device_expert_layers: int | None = None,
+    attention: str = "auto",
 ) -> TTS:
     """Load a speech model by alias, hub id or folder. Its family is read from its files.
 
-    `codec` overrides a codec that is published separately. `deploy_config` is a vllm-omni YAML
-    file, whose settings become the defaults. `aligner` is the Whisper that times the words of an
-    OuteTTS reference clip. `experts` is a Drama release whose FP8 experts replace a conversion's.
+    `docs/api.md` describes the arguments, and `docs/scaling.md` those for large models.
     """
-    check_precision(dtype, quantize)
+    storage = storage_for(dtype, quantize, device_expert_layers)
     deployment = Deployment() if deploy_config is None else read_deploy_config(deploy_config)
     if deployment.ignored:
         log.warning("%s: ignoring %s", deploy_config, ", ".join(deployment.ignored))
+    if deployment.gpu_share:
+        claim_gpu_share(deployment.gpu_share)
     if max_context is not None:
         max_context = POSITIVE_COUNT.check("max_context", max_context)
-    devices = make_mesh(mesh)
+    deployment = deployment.within(jax.local_device_count())
+    devices = make_mesh(deployment.mesh, deployment.devices) if mesh is None else make_mesh(mesh)
+    codec_device = find_device(
+        deployment.codec_device if codec_device is None else codec_device, "codec_device"
+    )
 
-    family = open_family(find_model(source, revision), Parts(codec, experts))
+    model = open_model(source, revision, Parts(codec, experts))
+    family, devices = model.family, devices or model.saved_mesh
     context = max_context or deployment.max_context or family.config.max_context
     family = replace(family, config=replace(family.config, max_context=context), aligner=aligner)
-    networks = {name: family.network(name) for name in ("codec", "lm")}
-    tensors = {name: network.checked_tensors() for name, network in networks.items()}
-    use_compile_cache()
-    dtype = deployment.dtype if dtype == "auto" else dtype
+    storage = replace(storage, dtype=deployment.dtype if dtype == "auto" else dtype, mesh=devices)
+    uses_cudnn(
+        "xla" if attention == "auto" else attention, family.config.lm.backbone, dtype, devices
+    )
+    if codec_device is None and devices:
+        codec_device = devices.devices.flat[0]
+
+    def check_memory(weights: Weights | None) -> None:
+        first = _first_device(devices)
+        beside = footprint(model.codec, Storage()).device * (codec_device in (None, first))
+        check_fit(family.repository.name, storage, _sizes(model.lm, weights, beside), first)
+
+    if family.repository.revision and not model.conversion:  # before the weights are downloaded
+        check_memory(None)
+    codec_weights, weights = model.codec.checked_tensors(), model.checked_weights()
+    check_memory(weights)
+    lm, decoder = (model.lm, weights), (model.codec, codec_weights)
+    return load_family(family, lm, decoder, storage, attention, codec_device, deployment)
+
+
+def load_family(
+    family: Family[Any],
+    lm: tuple[Network, Weights],
+    codec: tuple[Network, Weights],
+    storage: Storage,
+    attention: str = "auto",
+    codec_device: Any = None,
+    deployment: Deployment | None = None,
+) -> TTS:
+    _prepare_jax()
     params = {
-        name: network.load(tensors[name], dtype, devices) for name, network in networks.items()
+        "codec": codec[0].load(codec[1], Storage(device=codec_device)),
+        "lm": lm[0].load(lm[1], storage),
     }
-    return TTS(family, params, devices, deployment)
+    mesh, backbone = cast(Mesh | None, storage.mesh), family.config.lm.backbone
+    is_fused = uses_cudnn(attention, backbone, dtype_of(params["lm"]), mesh)
+    return TTS(family, params, Placement(mesh, codec_device, is_fused), deployment)
 
 
 def load_lm(
@@ -68,15 +119,84 @@ def load_lm(
     quantize: str | None = None,
     mesh: MeshLike = None,
     revision: str | None = None,
+    device_expert_layers: int | None = None,
+    attention: str = "auto",
 ) -> LM:
     """Load a language model alone, from a folder or hub id as transformers saves it."""
-    check_precision(dtype, quantize)
+    storage = storage_for(dtype, quantize, device_expert_layers)
     devices, repository = make_mesh(mesh), open_repository(source, revision)
+    storage = replace(storage, mesh=devices)
     read_architecture(repository.config())  # an unknown type fails before any weights are fetched
     tensors = SafeTensors(repository)
     architecture = read_architecture(repository.config(), tensors.names)
     network = architecture.network(lambda: tensors)
-    params = network.load(network.checked_tensors(), dtype, devices)
+    weights = network.checked_tensors()
+    check_fit(repository.name, storage, _sizes(network, weights), _first_device(devices))
+    _prepare_jax()
+    params = network.load(weights, storage)
+    is_fused = uses_cudnn(attention, architecture.config.backbone, dtype_of(params), devices)
+    runtime = Runtime(params, Placement(devices, uses_cudnn=is_fused), architecture.max_context)
+    return LM(TokenTask(architecture.config, read_eos(repository)), runtime)
+
+
+@dataclass(frozen=True)
+class OpenModel:
+    """A model's configs, whether it is published or converted. No weight has been read."""
+
+    family: Family[Any]
+    conversion: Conversion | None
+
+    @cached_property
+    def lm(self) -> Network:
+        return self.family.network("lm")
+
+    @cached_property
+    def codec(self) -> Network:
+        return self.family.network("codec")
+
+    @property
+    def saved_mesh(self) -> Mesh | None:
+        """The mesh that the model was converted for, if this process has the devices."""
+        sizes = self.conversion and self.conversion.mesh
+        fits = sizes and math.prod(mesh_sizes(sizes)) <= jax.local_device_count()
+        return make_mesh(sizes) if sizes and fits else None
+
+    def checked_weights(self) -> Weights:
+        if self.conversion:
+            return self.lm.checked_store(self.conversion.lm)
+        return self.lm.checked_tensors()
+
+
+def open_model(source: StrPath, revision: str | None, parts: Parts) -> OpenModel:
+    repository = find_model(source, revision)
+    if conversion := open_conversion(repository):
+        repository = conversion.files
+        parts = Parts(parts.codec or conversion.codec, parts.experts or conversion.experts)
+    family = replace(
+        open_family(repository, parts), given_parts=parts, is_converted=bool(conversion)
+    )
+    return OpenModel(family, conversion)
+
+
+def storage_for(dtype: str, quantize: str | None, expert_layers: int | None) -> Storage:
+    if expert_layers is not None:
+        expert_layers = Number(int, 0, MAX_COUNT).check("device_expert_layers", expert_layers)
+    return Storage(dtype, quantize, expert_layers=expert_layers)
+
+
+def _sizes(lm: Network, weights: Weights | None, beside: int = 0) -> Callable[[Storage], Footprint]:
+    def size_of(storage: Storage) -> Footprint:
+        own = footprint(lm, storage, weights)
+        return own._replace(device=own.device + beside)
+
+    return size_of
+
+
+def _first_device(mesh: Mesh | None) -> Any:
+    return mesh.devices.flat[0] if mesh else jax.local_devices()[0]
+
+
+def _prepare_jax() -> None:
     use_compile_cache()
-    task = TokenTask(architecture.config, read_eos(repository))
-    return LM(task, Runtime(params, devices, architecture.max_context))
+    if jax.default_backend() == "cpu":
+        use_kernel()

@@ -5,13 +5,15 @@ import hashlib
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from audex_jax.audio.clips import Audio, Samples, read_clip
+from audex_jax.checkpoint.conversion import write_conversion
+from audex_jax.checkpoint.storage import Storage
 from audex_jax.cloning import Voices
 from audex_jax.engine.caching import content_digest
 from audex_jax.engine.decoding import Decoding, Frames, checked_frames
@@ -26,8 +28,8 @@ from audex_jax.engine.options import (
     one_request_each,
 )
 from audex_jax.engine.planning import plan_for
-from audex_jax.engine.runtime import Runtime, reading_capacity
-from audex_jax.engine.scheduler import Scheduler, run_alone
+from audex_jax.engine.runtime import Placement, Runtime, reading_capacity
+from audex_jax.engine.scheduler import Scheduler, run_jobs
 from audex_jax.engine.timing import Timing, timed
 from audex_jax.errors import AudexError, GenerationError, InputError
 from audex_jax.families.base import Conditions, Family, Guidance, ModelConfig, Reference
@@ -55,21 +57,20 @@ class TTS:
         self,
         family: Family[Any],
         params: dict[str, Params],
-        mesh: Mesh | None = None,
+        placement: Placement | None = None,
         deployment: Deployment | None = None,
         extras: dict[Any, Params] | None = None,
     ) -> None:
-        self._family, self._params, self._mesh = family, params, mesh
+        self._family, self._params, self._placement = family, params, placement or Placement()
         self._deployment = deployment or Deployment()
-        self._extras = (
-            {} if extras is None else extras
-        )  # networks that load on first use, by module
+        # The networks that load on first use, by module.
+        self._extras = {} if extras is None else extras
         self._modules: dict[str, Any] = {}
         self._judges = cache(listener_for)
         self._codec = family.network("codec").module
         self._voices = Voices(family, self._loaded)
         self._summed: tuple[list[Any], list[int]] = ([], [])  # leaves, and their checksums
-        self._kept_runtime = Runtime(params["lm"], mesh, family.config.max_context)
+        self._kept_runtime = Runtime(params["lm"], self._placement, family.config.max_context)
 
     @property
     def name(self) -> str:
@@ -245,7 +246,16 @@ class TTS:
         family = dataclasses.replace(self._family, config=config or self.config)
         trees = self._params | dict(params or {})
         trees = {name: family.network(name).adopted(tree, name) for name, tree in trees.items()}
-        return TTS(family, trees, self._mesh, self._deployment, self._extras)
+        return TTS(family, trees, self._placement, self._deployment, self._extras)
+
+    def convert(self, folder: StrPath) -> Path:
+        """Save the model as it is held, quantized or sharded, in a new folder that `load` opens."""
+        family, mesh = self._family, self._placement.mesh
+        lm = None if family.is_converted else family.network("lm")
+        parts, sizes = family.given_parts, dict(mesh.shape) if mesh else None
+        return write_conversion(
+            folder, family.repository, lm, self._params["lm"], parts.codec, parts.experts, sizes
+        )
 
     def fingerprint(self, hooks: Hooks | None = None) -> str:
         """A digest of the weights, the config and any hooks: it differs when one of them does."""
@@ -282,20 +292,17 @@ class TTS:
         if name not in self._modules:
             network = (family or self._family).network(name)
             if network.module not in self._extras:
-                self._extras[network.module] = network.load(network.checked_tensors())
+                storage = Storage(device=self._placement.codec_device)
+                self._extras[network.module] = network.load(network.checked_tensors(), storage)
             self._modules[name] = network.module
         return self._modules[name], self._extras[self._modules[name]]
 
     def _reply(self, task: Task, prompt: Prompt, what: str, given: Mapping[str, Any]) -> Job:
         """Generate text, greedily unless `given` says otherwise."""
         defaults = SAMPLER_DEFAULTS | {"temperature": 0.0, "max_steps": 256}
-        options, runtime = (
-            completed(checked(given), defaults, what, task.logits_shape),
-            self._runtime,
-        )
-        return run_alone(
-            runtime, runtime.job(runtime.program(task, plan_for(task, options)), prompt, options)
-        )
+        options = completed(checked(given), defaults, what, task.logits_shape)
+        program = self._runtime.program(task, plan_for(task, options))
+        return run_jobs(self._runtime, [self._runtime.job(program, prompt, options)])[0]
 
     def _options(self, family: Family[Any], given: Mapping[str, Any]) -> Options:
         given = dict(given)

@@ -53,6 +53,7 @@ class BackboneState(struct.PyTreeNode):
 class Layer(nn.Module):
     config: LayerConfig
     norm_eps: float
+    fused_attention: str | None = None
 
     @nn.compact
     def __call__(
@@ -74,7 +75,8 @@ class Layer(nn.Module):
             y = RMSNorm(eps, name="mixer_norm")(x)
             if isinstance(mixer, AttentionConfig):
                 assert not isinstance(state, RecurrentState)
-                y, state = Attention(mixer, eps, name="attention")(y, state, places, positions)
+                attention = Attention(mixer, eps, self.fused_attention, name="attention")
+                y, state = attention(y, state, places, positions)
             else:
                 assert not isinstance(state, KVCache)
                 if isinstance(mixer, MambaConfig):
@@ -95,6 +97,8 @@ class Layer(nn.Module):
 
 class Backbone(nn.Module):
     config: BackboneConfig
+    fused_attention: str | None = None
+    remat: bool = False  # a gradient computes each layer again, rather than keep what it made
 
     @nn.compact
     def __call__(
@@ -118,9 +122,9 @@ class Backbone(nn.Module):
         if positions is None:
             positions = places
 
-        after = []
+        after, kind = [], nn.remat(Layer) if self.remat else Layer
         for index, config in enumerate(self.config.layers):
-            layer = Layer(config, self.config.norm_eps, name=f"layer_{index}")
+            layer = kind(config, self.config.norm_eps, self.fused_attention, name=f"layer_{index}")
             x, layer_state = layer(x, state.layers[index], places, positions, n_valid)
             after.append(layer_state)
         hidden = RMSNorm(self.config.norm_eps, name="norm")(x)

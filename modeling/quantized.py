@@ -1,43 +1,89 @@
 """A matrix, or a stack of them, that stays quantized until a product needs it."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
+
+Block = tuple[int, int]
+# The largest code of each type. Unsigned bytes hold two codes, the even column's in the low half.
+LARGEST_CODES = {"int8": 127, "uint8": 15, "float8_e4m3fn": 448}
 
 
 class Quantized(struct.PyTreeNode):
     """`codes * scale + minimum`, with a scale for each block. Blocks at the edge may be partial."""
 
-    # Unsigned bytes hold two codes each, the even column's in the low half.
     codes: Shaped[Array, "*stack O packed"]
     scales: Float[Array, "*stack row_blocks column_blocks"]
     minimums: Float[Array, "*stack row_blocks column_blocks"] | None
-    block: tuple[int, int] = struct.field(pytree_node=False)
+    block: Block = struct.field(pytree_node=False)
     dtype: str = struct.field(pytree_node=False)  # of the expanded matrix
+
+    @property
+    def is_packed(self) -> bool:
+        return self.codes.dtype == jnp.uint8
 
     @property
     def shape(self) -> tuple[int, ...]:
         *rows, packed = self.codes.shape
-        return (*rows, packed * (2 if self.codes.dtype == jnp.uint8 else 1))
+        return (*rows, packed * (1 + self.is_packed))
 
-    def __getitem__(self, index: Int[Array, ""]) -> Self:
-        """One matrix of a stack."""
+    def __getitem__(self, index: Any) -> Self:
+        """Matrices of a stack, or rows of a matrix whose blocks are one row high."""
         return jax.tree.map(lambda leaf: leaf[index], self)
 
+    def rows(self, ids: Int[Array, " N"]) -> Self:
+        scales, minimums = jax.tree.map(
+            lambda grid: grid[ids // self.block[0]], (self.scales, self.minimums)
+        )
+        block = (1, self.block[1])
+        return self.replace(codes=self.codes[ids], scales=scales, minimums=minimums, block=block)
+
     def expanded(self) -> Float[Array, "*stack O I"]:
-        rows, columns = self.shape[-2:]
-
-        def spread(per_block: Array) -> Array:
-            tall = jnp.repeat(per_block.astype(jnp.float32), self.block[0], axis=-2)[..., :rows, :]
-            return jnp.repeat(tall, self.block[1], axis=-1)[..., :columns]
-
+        """The matrix itself. It is frozen: no gradient reaches its codes or scales."""
         codes = self.codes
-        if codes.dtype == jnp.uint8:
+        if self.is_packed:
             codes = jnp.stack([codes & 15, codes >> 4], axis=-1).reshape(self.shape)
-        values = codes.astype(jnp.float32) * spread(self.scales)
+        values = codes.astype(jnp.float32) * _spread(self.scales, self.block, self.shape)
         if self.minimums is not None:
-            values += spread(self.minimums)
-        return values.astype(self.dtype)
+            values += _spread(self.minimums, self.block, self.shape)
+        return jax.lax.stop_gradient(values.astype(self.dtype))
+
+
+def as_floats(matrix: Float[Array, "*stack O I"] | Quantized) -> Float[Array, "*stack O I"]:
+    if isinstance(matrix, Quantized):
+        return matrix.replace(dtype="float32").expanded()
+    return matrix.astype(jnp.float32)
+
+
+@jax.jit(static_argnums=(1, 2, 3, 4))
+def quantize(
+    matrix: Float[Array, "*stack O I"], kind: str, block: Block, dtype: str, grid_type: DTypeLike
+) -> Quantized:
+    """Round to the nearest code. Four-bit codes span a block's range, and others are symmetric."""
+    values, largest = matrix.astype(jnp.float32), LARGEST_CODES[kind]
+    *stack, rows, columns = values.shape
+    edges = [(0, 0)] * len(stack) + [(0, -rows % block[0]), (0, -columns % block[1])]
+    blocks = jnp.pad(values, edges, mode="edge")
+    blocks = blocks.reshape(*stack, -1, block[0], blocks.shape[-1] // block[1], block[1])
+    low, high = blocks.min((-3, -1)), blocks.max((-3, -1))
+    minimums = low.astype(grid_type) if kind == "uint8" else None
+    span = jnp.maximum(high, -low) if minimums is None else jnp.abs(high - minimums)
+    # Codes are found from the scales as they are stored, so the scales' rounding costs nothing.
+    scales = (span / largest).astype(grid_type)
+    if minimums is not None:
+        values -= _spread(minimums, block, values.shape)
+    steps = values / _spread(jnp.where(scales > 0, scales, 1), block, values.shape)
+    steps = jnp.clip(steps, -largest * (minimums is None), largest)
+    codes = (jnp.round(steps) if jnp.issubdtype(kind, jnp.integer) else steps).astype(kind)
+    if minimums is not None:
+        codes = codes[..., 0::2] | codes[..., 1::2] << 4
+    return Quantized(codes, scales, minimums, block, dtype)
+
+
+def _spread(grid: Array, block: Block, shape: tuple[int, ...]) -> Float[Array, "*stack O I"]:
+    tall = jnp.repeat(grid.astype(jnp.float32), block[0], axis=-2)[..., : shape[-2], :]
+    return jnp.repeat(tall, block[1], axis=-1)[..., : shape[-1]]

@@ -1,29 +1,18 @@
-"""One table from logical axes to a (`data`, `model`) mesh, for weights and for state."""
+"""Applying the table of `modeling.axes` to weights and to state."""
 
 import math
 from collections.abc import Mapping
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
+from modeling.axes import RULES
 from modeling.backbone import BackboneState
 from modeling.config import AttentionConfig, BackboneConfig, RecurrentConfig
 from modeling.layers.attention import KVCache
 from modeling.layers.recurrent import RecurrentState
 from modeling.weights import Axes
-
-MESH_AXES = ("data", "model")
-# An axis that is not listed is replicated.
-RULES = {
-    "slots": "data",
-    "heads": "model",
-    "kv_heads": "model",
-    "groups": "model",
-    "mlp": "model",
-    "experts": "model",
-    "vocab": "model",
-}
 
 
 def whole_units(config: BackboneConfig) -> dict[str, int]:
@@ -38,7 +27,7 @@ def whole_units(config: BackboneConfig) -> dict[str, int]:
 
 
 def sharding_for(
-    mesh: Mesh, axes: Axes, shape: tuple[int, ...], units: Mapping[str, int]
+    mesh: Mesh | AbstractMesh, axes: Axes, shape: tuple[int, ...], units: Mapping[str, int]
 ) -> NamedSharding:
     """What the mesh does not divide is replicated."""
 

@@ -1,27 +1,23 @@
-"""How parameters are declared, and the one product that every matrix goes through.
+"""How parameters are declared, and the two modules that hold a plain matrix.
 
-A leaf named `weight` is a matrix, stored `[out, in]` in the model's dtype or `Quantized`.
-Every other leaf (gains, biases, routers, convolutions, recurrent parameters) stays float32, and so
-do all activations.
+A leaf named `weight` is a matrix, stored `[out, in]` in the model's dtype, `Quantized` or
+`Adapted`. Every other leaf (gains, biases, routers, convolutions, recurrent parameters) stays
+float32, and so do all activations.
 """
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import flax.linen as nn
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from modeling.quantized import Quantized
+from modeling.products import look_up, product
 
 Params: TypeAlias = PyTree[Array]
 Axes = tuple[str | None, ...]
 Initializer = Callable[..., Array]
 
 MATRIX = "weight"
-# GPUs would otherwise round float32 operands to 10 bits.
-EXACT = jax.lax.Precision.HIGHEST
 # On a CPU, XLA gathers from a bfloat16 weight by way of float32. Left in a loop, the conversion
 # fuses with the gather; moved out of it, it would copy every expert and the whole embedding.
 COMPILER_OPTIONS = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
@@ -41,21 +37,6 @@ def parameter(
 
 def call(module: Any, params: Params, *inputs: Any, method: str | None = None) -> Any:
     return module.apply({"params": params}, *inputs, method=method)
-
-
-def product(
-    x: Float[Array, "*rows I"], weight: Float[Array, "O I"] | Quantized
-) -> Float[Array, "*rows O"]:
-    """`x @ weight.T`, with operands in the weight's dtype and sums in float32."""
-    if isinstance(weight, Quantized):
-        weight = weight.expanded()
-    rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
-    count = len(rows)
-    if count == 1 and weight.dtype != jnp.float32 and jax.default_backend() == "cpu":
-        # For a single row XLA's CPU backend first copies the whole weight to float32.
-        rows = jnp.pad(rows, ((0, 1), (0, 0)))
-    out = jnp.einsum("ri,oi->ro", rows, weight, precision=EXACT, preferred_element_type=jnp.float32)
-    return out[:count].reshape(*x.shape[:-1], -1)
 
 
 class Dense(nn.Module):
@@ -81,7 +62,7 @@ class Embedding(nn.Module):
         self.table = parameter(self, MATRIX, shape, ("vocab", "embed"), fan_in_normal)
 
     def __call__(self, ids: Int[Array, "*rows"]) -> Float[Array, "*rows D"]:
-        return self.table[ids].astype(jnp.float32)
+        return look_up(self.table, ids)
 
     def logits(self, hidden: Float[Array, "*rows D"]) -> Float[Array, "*rows V"]:
         return product(hidden, self.table)

@@ -72,6 +72,9 @@ class Program:
     plan: Plan
     kv_dtype: str = "float32"
     mesh: Mesh | None = None
+    fused_attention: str | None = None
+    # Steps between looks at whether to go on. On a GPU each look is a round trip to the host.
+    burst: int = 1
 
     def placed(self, state: PyTree, slots: int) -> Any:
         return place_state(state, self.task.backbone, slots, self.mesh)
@@ -96,10 +99,11 @@ class Cursor(struct.PyTreeNode):
 
 
 class Block(struct.PyTreeNode):
-    """The rows of `steps` steps. Only the last of them can have stopped a slot."""
+    """The rows of `steps` steps, of which each slot took the first `taken`."""
 
     rows: Rows
     steps: Int[Array, ""]
+    taken: Int[Array, " B"]
     stop: Int[Array, " B"]
 
 
@@ -117,11 +121,12 @@ def with_capacity(program: Program, memory: Memory, slots: int, capacity: int) -
 
 
 def read(
-    task: Task, params: Params, state: BackboneState, rows: Rows, n_valid: Int[Array, " B"]
+    program: Program, params: Params, state: BackboneState, rows: Rows, n_valid: Int[Array, " B"]
 ) -> tuple[BackboneState, Float[Array, "B lanes T D"]]:
-    x = task.embed(params, rows)
+    x = program.task.embed(params, rows)
     by_lane = (x.reshape(-1, *x.shape[2:]), state, jnp.repeat(n_valid, x.shape[1]))
-    hidden, state = call(Backbone(task.backbone), params["backbone"], *by_lane)
+    backbone = Backbone(program.task.backbone, program.fused_attention)
+    hidden, state = call(backbone, params["backbone"], *by_lane)
     return state, hidden.reshape(x.shape)
 
 
@@ -129,7 +134,7 @@ def read(
 def prefill(
     program: Program, params: Params, memory: Memory, rows: Rows, n_valid: Int[Array, " B"]
 ) -> Memory:
-    backbone, hidden = read(program.task, params, memory.backbone, rows, n_valid)
+    backbone, hidden = read(program, params, memory.backbone, rows, n_valid)
     carry = program.task.absorb(params, memory.carry, hidden, rows, n_valid)
     return program.placed(Memory(backbone, carry), len(n_valid))
 
@@ -157,7 +162,7 @@ def decode_step(
         memory = memory.replace(backbone=jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), by_slot))
 
     rows = jax.tree.map(lambda a: a[:, :, None], cursor.pending)
-    backbone, hidden = read(task, params, memory.backbone, rows, running.astype(jnp.int32))
+    backbone, hidden = read(program, params, memory.backbone, rows, running.astype(jnp.int32))
     keys = jax.vmap(jax.random.fold_in)(
         jax.random.wrap_key_data(cursor.seed, impl="threefry2x32"), step
     )
@@ -181,7 +186,7 @@ def decode_step(
 def decode_block(
     program: Program, params: Params, batch: tuple[Memory, Cursor], steps: Int[Array, ""]
 ) -> tuple[tuple[Memory, Cursor], Block]:
-    """Take up to `steps` steps, at most `BLOCK_STEPS`. A slot that stops ends the block."""
+    """Take `steps` steps in whole bursts, at most `BLOCK_STEPS`. A slot that stops ends the block."""
     Loop = tuple[tuple[Memory, Cursor], Block]
     slots = len(batch[1].step)
 
@@ -192,10 +197,16 @@ def decode_block(
         batch, block = loop
         memory, cursor, row, stop = decode_step(program, params, *batch)
         rows = jax.tree.map(lambda kept, new: kept.at[block.steps].set(new), block.rows, row)
-        return program.placed((memory, cursor), slots), Block(rows, block.steps + 1, stop)
+        block = Block(rows, block.steps + 1, block.taken + batch[1].running, block.stop + stop)
+        return program.placed((memory, cursor), slots), block
+
+    def advance_burst(loop: Loop) -> Loop:
+        if program.burst == 1:
+            return advance(loop)
+        return jax.lax.fori_loop(0, program.burst, lambda _, loop: advance(loop), loop)
 
     rows = jax.tree.map(
         lambda a: jnp.zeros((BLOCK_STEPS, slots, *a.shape[2:]), a.dtype), batch[1].pending
     )
-    start = Block(rows, jnp.int32(0), jnp.zeros(slots, jnp.int32))
-    return program.placed(jax.lax.while_loop(goes_on, advance, (batch, start)), slots)
+    start = Block(rows, jnp.int32(0), *jnp.zeros((2, slots), jnp.int32))
+    return program.placed(jax.lax.while_loop(goes_on, advance_burst, (batch, start)), slots)

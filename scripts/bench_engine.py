@@ -5,8 +5,6 @@ python -m scripts.bench_engine [speak] [command] [grid] [grid_float32] [voice] [
 
 import argparse
 import itertools
-import json
-import shutil
 import statistics
 import subprocess
 import sys
@@ -16,15 +14,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import unflatten_dict
 
 import audex_jax
-from audex_jax.checkpoint.network import Network
-from audex_jax.families import find_model, open_family
+from audex_jax.checkpoint.storage import Storage
+from audex_jax.loading import load_family
 from eval.sets import select
-from modeling.weights import MATRIX, Params
+from scripts.benchmarks.published import RandomTensors, published_family, with_depth
 
 TESTS = Path(__file__).parents[1] / "tests"
 SENTENCES = [sentence.text for sentence in select("en-24").sentences]
@@ -94,29 +90,12 @@ def grid_float32() -> None:
     grid("float32")
 
 
-def random_weights(network: Network) -> Params:
-    rng = np.random.default_rng(0)
-
-    def leaf(path: str, shape: tuple[int, ...]) -> jnp.ndarray:
-        dtype = jnp.bfloat16 if path.endswith(MATRIX) and not network.is_precise else np.float32
-        return jnp.asarray((0.02 * rng.standard_normal(shape, np.float32)).astype(dtype))
-
-    leaves = {path: leaf(path, box.value.shape) for path, box in network.parameters.items()}
-    return unflatten_dict(leaves, sep="/")
-
-
 def voice() -> None:
     """Higgs at its published widths, with fewer layers and random weights."""
-    published = json.loads((TESTS / "reference/higgs/published.json").read_text())
-    config = published["bosonai/higgs-tts-3-4b"]["config"]["config.json"]
-    config["text_config"]["num_hidden_layers"] = HIGGS_LAYERS
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        shutil.copy(TESTS / "reference/higgs/tiny/files/model/tokenizer.json", folder)
-        family = open_family(find_model(folder))
-    tts = audex_jax.TTS(
-        family, {name: random_weights(family.network(name)) for name in ("lm", "codec")}
-    )
+        family = with_depth(published_family("higgs-4b", Path(folder)), HIGGS_LAYERS)
+    lm, codec = ((own, RandomTensors(own)) for own in map(family.network, ("lm", "codec")))
+    tts = load_family(family, lm, codec, Storage("bfloat16"))
 
     def prefill(text: str, seed: int) -> float:
         ten_seconds = np.random.default_rng(seed).integers(1024, size=(250, 8))

@@ -1,8 +1,9 @@
 """Name tables: where in a checkpoint each parameter is found, and in what form."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -57,6 +58,16 @@ class Source:
     @property
     def names(self) -> tuple[str, ...]:
         return (self.tensors,) if isinstance(self.tensors, str) else self.tensors
+
+    @property
+    def selection(self) -> tuple[Rows, ...]:
+        """The index of the parameter within its tensor."""
+        return (slice(None),) * self.axis + (slice(None) if self.rows is None else self.rows,)
+
+    def paired(self, parameter: Any) -> Iterator[tuple[str, Any]]:
+        """Each tensor's name, with its part of the parameter."""
+        for index, name in enumerate(self.names):
+            yield name, parameter if isinstance(self.tensors, str) else parameter[index]
 
     def stored_shapes(self, parameter: Shape) -> dict[str, Shape]:
         shape = self.shape or (parameter if isinstance(self.tensors, str) else parameter[1:])

@@ -1,27 +1,34 @@
 """A module, and where a checkpoint keeps its weights: checking, loading and writing them back."""
 
 import logging
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, SingleDeviceSharding
 
+from audex_jax.checkpoint.arrays import joined
 from audex_jax.checkpoint.names import NameTable, Shape, Source
+from audex_jax.checkpoint.reading import read_parameter, stored_form
+from audex_jax.checkpoint.storage import Storage
+from audex_jax.checkpoint.store import Store
 from audex_jax.checkpoint.tensors import FLOATS, Tensors
+from audex_jax.checkpoint.writing import write_parameter
 from audex_jax.errors import CheckpointError, InputError
-from modeling.quantized import Quantized
+from modeling.axes import RULES
 from modeling.sharding import sharding_for
-from modeling.weights import MATRIX, Axes, Params
+from modeling.weights import Params
 
 OpenTensors = Callable[[], Tensors]
+Weights = Tensors | Store
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +45,7 @@ class Network:
     open_tensors: OpenTensors
     # Patterns of the tensors that belong to another network or are not needed.
     unused: tuple[str, ...] = ()
-    # Codecs and encoders are small and sensitive, so they stay float32 and unsharded.
-    is_precise: bool = True
-    units: Mapping[str, int] = field(default_factory=dict)
+    units: Mapping[str, int] = field(default_factory=dict)  # see `whole_units`
 
     @cached_property
     def parameters(self) -> dict[str, nn.Partitioned]:
@@ -82,19 +87,38 @@ class Network:
             raise CheckpointError(f"{tensors.origin}: {faults[0]}{more}")
         return tensors
 
-    def load(self, tensors: Tensors, dtype: str = "float32", mesh: Mesh | None = None) -> Params:
-        """Read the parameters one at a time, straight onto their devices."""
-        params = {}
+    def checked_store(self, store: Store) -> Store:
         for path, parameter in self.parameters.items():
-            is_matrix = not self.is_precise and path.endswith(MATRIX)
-            value = _assemble(
-                tensors, self.names[path], parameter.value.shape, dtype if is_matrix else "float32"
-            )
-            place = partial(
-                self._placed, axes=() if self.is_precise else parameter.names, mesh=mesh
-            )
-            params[path] = jax.tree.map(place, value)
-        return unflatten_dict(params, sep="/")
+            if path not in store.forms or store.forms[path].shape != parameter.value.shape:
+                raise CheckpointError(f"{store.origin} has no {path} of the shape in its config")
+        return store
+
+    def forms(self, storage: Storage, weights: Weights | None = None) -> dict[str, Any]:
+        """The shapes and types of what `load` would give, by path."""
+
+        def stored(path: str, shape: Shape) -> Any:
+            if isinstance(weights, Store):
+                return weights.forms[path]
+            return stored_form(weights, self.names[path], shape)
+
+        return {
+            path: storage.form_of(path, stored(path, parameter.value.shape))
+            for path, parameter in self.parameters.items()
+        }
+
+    def sharding(self, path: str, shape: Shape, mesh: Mesh | AbstractMesh) -> NamedSharding:
+        return sharding_for(mesh, self.parameters[path].names, shape, self.units)
+
+    def load(self, weights: Weights, storage: Storage | None = None) -> Params:
+        """Read the parameters one at a time, straight onto their devices."""
+        storage = storage or Storage()
+        if storage.mesh:
+            self._report_replicated(storage.mesh)
+        params = {
+            path: jax.tree.map(partial(self._placed, path, storage), value)
+            for path, value in self._values(weights, storage)
+        }
+        return unflatten_dict({path: params[path] for path in self.parameters}, sep="/")
 
     def adopted(self, params: Any, name: str) -> Params:
         """A user's tree as device arrays, once it is known to have this network's shapes."""
@@ -113,61 +137,60 @@ class Network:
         )
 
     def stored_tensors(self, params: Params) -> dict[str, np.ndarray]:
-        """`params` in the checkpoint's own layout, if that only stacks, selects and reshapes."""
-        shapes = self.stored_shapes()
-        tensors: dict[str, np.ndarray] = {}
+        """`params` as the float32 tensors of a new checkpoint."""
+        tensors = {
+            name: np.zeros(shape, np.float32) for name, shape in self.stored_shapes().items()
+        }
         for path, leaf in flatten_dict(params, sep="/").items():
-            source, value = self.names[path], np.asarray(leaf)
-            assert not (
-                source.packing or source.layout or source.lengths or source.offset or source.axis
-            )
-            if not isinstance(source.tensors, str):
-                tensors |= dict(zip(source.tensors, value, strict=True))
-                continue
-            shape = shapes[source.tensors]
-            stored = tensors.setdefault(source.tensors, np.zeros(shape, value.dtype))
-            stored[slice(None) if source.rows is None else source.rows] = value.reshape(
-                -1, *shape[1:]
-            )
+            source = self.names[path]
+            for name, value in source.paired(np.asarray(leaf)):
+                write_parameter(tensors, source, name, value)
         return tensors
 
-    def _placed(self, leaf: np.ndarray, axes: Axes, mesh: Mesh | None) -> jax.Array:
-        sharding = mesh and sharding_for(mesh, axes, leaf.shape, self.units)
-        return jax.device_put(leaf, sharding).block_until_ready()
+    def _values(self, weights: Weights, storage: Storage) -> Iterator[tuple[str, Any]]:
+        if isinstance(weights, Store):
+            for path, value in weights.read():
+                if path in self.parameters:
+                    yield path, storage.converted(path, value)
+            return
+        # The largest go first, so that their passing copies never add to a full memory.
+        shapes = {path: parameter.value.shape for path, parameter in self.parameters.items()}
+        for path in sorted(shapes, key=lambda path: -math.prod(shapes[path])):
+            yield (
+                path,
+                _assembled(
+                    weights, self.names[path], shapes[path], partial(storage.converted, path)
+                ),
+            )
+
+    def _placed(self, path: str, storage: Storage, leaf: np.ndarray) -> jax.Array:
+        place = self.sharding(path, leaf.shape, storage.mesh) if storage.mesh else storage.device
+        if storage.is_on_host(path):
+            own = place if storage.mesh else SingleDeviceSharding(place or jax.local_devices()[0])
+            place = own.with_memory_kind("pinned_host")
+        return jax.device_put(leaf, place, may_alias=True).block_until_ready()
+
+    def _report_replicated(self, mesh: Mesh | AbstractMesh) -> None:
+        whole = {
+            axis
+            for path, box in self.parameters.items()
+            for axis, split in zip(
+                box.names, self.sharding(path, box.value.shape, mesh).spec, strict=True
+            )
+            if axis in RULES and split is None
+        }
+        if whole:
+            log.warning(
+                "A mesh of model=%d does not divide these axes, so they are replicated: %s",
+                mesh.shape["model"],
+                ", ".join(sorted(whole)),
+            )
 
 
-def _assemble(tensors: Tensors, source: Source, shape: Shape, dtype: str) -> Any:
-    """A parameter on the host: an array of `dtype`, or a `Quantized` that expands to it."""
-    parts = [_read(tensors, name, source, dtype) for name in source.names]
-    value = (
-        parts[0]
-        if isinstance(source.tensors, str)
-        else jax.tree.map(lambda *a: np.stack(a), *parts)
-    )
-    if source.rows is not None:
-        value = jax.tree.map(lambda a: a[(slice(None),) * source.axis + (source.rows,)], value)
-    if source.packing:
-        return value
-    if source.layout:
-        value = value.reshape(sum(source.layout.axes(*shape), ())).transpose(source.layout.order)
-    is_bfloat16 = dtype == "bfloat16" or (dtype == "auto" and value.dtype == jnp.bfloat16)
-    value = value.reshape(shape).astype(jnp.bfloat16 if is_bfloat16 else np.float32, copy=False)
-    return value + np.float32(source.offset) if source.offset else value
-
-
-def _read(tensors: Tensors, name: str, source: Source, dtype: str) -> Any:
-    if packing := source.packing:
-        codes, scales = tensors.read(name + packing.codes), tensors.read(name + packing.scales)
-        grids: Any = (scales[..., 0], scales[..., 1]) if packing.kind == "U8" else (scales, None)
-        expands_to = "bfloat16" if dtype == "auto" else dtype
-        return Quantized(cast(Any, codes), grids[0], grids[1], packing.block, expands_to)
-    value = tensors.read(name)
-    if source.lengths:
-        value, (lengths, axis) = value.astype(np.float32), source.lengths
-        value = value * (tensors.read(lengths).astype(np.float32) / _lengths(value, axis))
-    return value
-
-
-def _lengths(directions: np.ndarray, kept: int) -> np.ndarray:
-    axes = tuple(axis for axis in range(directions.ndim) if axis != kept)
-    return np.sqrt(np.sum(directions**2, axis=axes, keepdims=True))
+def _assembled(
+    tensors: Tensors, source: Source, shape: Shape, convert: Callable[[Any], Any]
+) -> Any:
+    if isinstance(source.tensors, str):
+        return convert(read_parameter(tensors, source, source.tensors, shape))
+    matrices = (read_parameter(tensors, source, name, shape[1:]) for name in source.tensors)
+    return joined((convert(matrix[None]) for matrix in matrices), shape[0])

@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the hub. Hub files are downloaded when first asked for."""
 
 import logging
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -11,7 +12,7 @@ from audex_jax.files import StrPath
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 HUB_TIMEOUT_SECONDS = 15
-TOP_FILES = ("config.json", "drama.json")  # every model has one of these
+TOP_FILES = ("config.json", "drama.json", "converted.json")  # every model has one of these
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,14 @@ class Repository:
         if not self.has(file):
             raise CheckpointError(f"{self.name} has no file {file}")
         return self.folder / file
+
+    def files(self) -> list[str]:
+        paths = (
+            Path(top, name)
+            for top, _, names in os.walk(self.folder, followlinks=True)
+            for name in names
+        )
+        return sorted(path.relative_to(self.folder).as_posix() for path in paths if path.is_file())
 
     def config(self, file: str = "config.json") -> ConfigFile:
         return ConfigFile.read(self.file(file))
@@ -65,6 +74,9 @@ class HubRepository(Repository):
 
     def has(self, file: str) -> bool:
         return file in self._files
+
+    def files(self) -> list[str]:
+        return sorted(self._files)
 
     def file(self, file: str) -> Path:
         path = super().file(file)

@@ -6,16 +6,23 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
-import ml_dtypes  # also teaches NumPy bfloat16
+import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from audex_jax.checkpoint.arrays import allocate
 from audex_jax.checkpoint.names import Shape
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.errors import CheckpointError
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 FLOATS, FP8 = ("F32", "BF16", "F16", "F64"), "F8_E4M3"
+TYPES: dict[str, Any] = {
+    **{"BF16": ml_dtypes.bfloat16, FP8: ml_dtypes.float8_e4m3fn, "BOOL": np.bool_},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
 
 
 class Tensors(Protocol):
@@ -32,10 +39,13 @@ class Tensors(Protocol):
 
     def read(self, name: str) -> np.ndarray: ...
 
+    def place(self, name: str) -> tuple[Path, str]:
+        """The tensor's file, and its name there."""
 
-class _File:
+
+class SafeTensorsFile:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         try:
             self.handle = safe_open(path, framework="numpy")
         except (SafetensorError, OSError) as error:
@@ -47,17 +57,24 @@ class _File:
             raise CheckpointError(f"{path} is {fault} ({error})") from None
 
     def read(self, name: str) -> np.ndarray:
-        if self.handle.get_slice(name).get_dtype() != FP8:
-            return self.handle.get_tensor(name)
-        # The library cannot give NumPy this type, but it has checked the offsets.
+        # The library has checked the offsets. Its own reader maps the file, which would count
+        # against the process's memory, and cannot give NumPy FP8.
         start, header = self._header
-        first, end = header[name]["data_offsets"]
-        values = np.fromfile(self._path, np.uint8, count=end - first, offset=start + first)
-        return values.view(ml_dtypes.float8_e4m3fn).reshape(header[name]["shape"])
+        entry = header[name]
+        if entry["dtype"] not in TYPES:
+            raise CheckpointError(
+                f"{self.path}: tensor {name} is of the unknown type {entry['dtype']}"
+            )
+        values = allocate(tuple(entry["shape"]), TYPES[entry["dtype"]])
+        with self.path.open("rb") as file:
+            file.seek(start + entry["data_offsets"][0])
+            if file.readinto(values.reshape(-1).view(np.uint8).data) != values.nbytes:
+                raise CheckpointError(f"{self.path} was truncated while it was being read")
+        return values
 
     @cached_property
     def _header(self) -> tuple[int, Any]:
-        with self._path.open("rb") as file:
+        with self.path.open("rb") as file:
             size = int.from_bytes(file.read(8), "little")
             return 8 + size, json.loads(file.read(size))
 
@@ -77,7 +94,7 @@ class SafeTensors:
         file: str | None = None,
     ) -> None:
         self._repository, self._folders = repository, (folder, *siblings)
-        self._files: dict[str, _File] = {}
+        self._files: dict[str, SafeTensorsFile] = {}
         self.origin = str(PurePosixPath(repository.name, folder, file or ""))
         index = str(PurePosixPath(folder, INDEX))
         self._shards: Mapping[str, str]
@@ -101,6 +118,9 @@ class SafeTensors:
     def read(self, name: str) -> np.ndarray:
         return self._open(self._shards[name]).read(name)
 
+    def place(self, name: str) -> tuple[Path, str]:
+        return self._open(self._shards[name]).path, name
+
     def _entry(self, name: str) -> Any:
         try:
             return self._open(self._shards[name]).handle.get_slice(name)
@@ -109,11 +129,11 @@ class SafeTensors:
                 f"{self.origin}: tensor {name} is missing from {self._shards[name]}"
             ) from None
 
-    def _open(self, shard: str) -> _File:
+    def _open(self, shard: str) -> SafeTensorsFile:
         if shard not in self._files:
             places = [str(PurePosixPath(folder, shard)) for folder in self._folders]
             place = next(filter(self._repository.has, places), places[-1])
-            self._files[shard] = _File(self._repository.file(place))
+            self._files[shard] = SafeTensorsFile(self._repository.file(place))
         return self._files[shard]
 
 
@@ -141,3 +161,7 @@ class Combined:
     def read(self, name: str) -> np.ndarray:
         part, own = self._places[name]
         return part.read(own)
+
+    def place(self, name: str) -> tuple[Path, str]:
+        part, own = self._places[name]
+        return part.place(own)

@@ -154,3 +154,6 @@ class TorchFile:
         except Exception as error:
             raise CheckpointError(f"{self.origin}: tensor {name} is damaged ({error})") from None
         return view.copy()
+
+    def place(self, name: str) -> tuple[Path, str]:
+        return self._path, name

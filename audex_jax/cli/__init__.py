@@ -6,7 +6,7 @@ from typing import NoReturn
 import click
 
 import audex_jax
-from audex_jax.cli import catalogue, flags, speaking
+from audex_jax.cli import catalogue, flags, speaking, weights
 
 
 @click.group(context_settings=flags.CONTEXT)
@@ -22,10 +22,11 @@ for command in (
     speaking.rewrite,
     speaking.transcribe,
     speaking.voice,
+    catalogue.models,
+    catalogue.inspect,
+    weights.convert,
 ):
     commands.add_command(command)
-commands.add_command(catalogue.models)
-commands.add_command(catalogue.inspect)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

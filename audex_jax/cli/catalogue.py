@@ -2,12 +2,23 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
+from typing import Any
 
 import click
+import jax
+from jax.sharding import AbstractMesh
 
+from audex_jax.checkpoint.storage import Storage
+from audex_jax.cli.flags import storage_flags
+from audex_jax.engine.devices import mesh_sizes
+from audex_jax.engine.memory import footprint
 from audex_jax.engine.options import VOICE_OPTIONS
-from audex_jax.families import DEFAULT_MODEL, RELEASES, find_model, open_family
+from audex_jax.families import DEFAULT_MODEL, RELEASES
 from audex_jax.families.base import Parts
+from audex_jax.kernel import use_kernel
+from audex_jax.loading import open_model, storage_for
+from modeling.axes import MESH_AXES
 from modeling.config import BackboneConfig
 
 
@@ -24,19 +35,22 @@ def models() -> None:
 @click.argument("model", default=DEFAULT_MODEL)
 @click.option("--revision", help="A hub branch, tag or commit.")
 @click.option("--codec", help="A codec that is published separately: a hub id or a folder.")
-def inspect(model: str, revision: str | None, codec: str | None) -> None:
-    """Show MODEL's sizes and defaults. The language model's weights are not downloaded."""
-    repository = find_model(model, revision)
-    family = open_family(repository, Parts(codec))
+@storage_flags
+def inspect(model: str, revision: str | None, codec: str | None, mesh: Any, **flags: Any) -> None:
+    """Show MODEL's sizes, memory and defaults. The language model's weights are not downloaded."""
+    storage = storage_for(flags["dtype"], flags["quantize"], flags["device_expert_layers"])
+    storage = replace(storage, mesh=mesh and AbstractMesh(mesh_sizes(mesh), MESH_AXES))
+    opened = open_model(model, revision, Parts(codec))
+    family, repository, weights = opened.family, opened.family.repository, None
     config, audio, defaults = family.config, family.config.codec, family.defaults({})
-    lm, decoder = family.network("lm"), family.network("codec")
-    if repository.revision is None:  # in a folder the headers are free to read
-        lm.checked_tensors()
-        decoder.checked_tensors()
+    if repository.revision is None or opened.conversion:  # the headers are free to read
+        weights = opened.checked_weights()
+        opened.codec.checked_tensors()
     lm_size, codec_size = (
-        sum(math.prod(box.value.shape) for box in n.parameters.values()) for n in (lm, decoder)
+        sum(math.prod(box.value.shape) for box in network.parameters.values())
+        for network in (opened.lm, opened.codec)
     )
-    in_bfloat16, in_float32 = ((width * lm_size + 4 * codec_size) / 1e6 for width in (2, 4))
+    own, on_host = footprint(opened.lm, storage, weights)
     shown = (
         "cfg_scale",
         "temperature",
@@ -52,8 +66,10 @@ def inspect(model: str, revision: str | None, codec: str | None) -> None:
         "backbone": _describe(config.lm.backbone),
         "vocabulary": f"{config.lm.vocab_size:,}",
         "parameters": f"{lm_size:,} in the language model, {codec_size:,} in the codec's decoder",
-        "weights": f"about {in_bfloat16:,.0f} MB in bfloat16, {in_float32:,.0f} MB in float32"
-        + ", less as stored quantized" * any(source.packing for source in lm.names.values()),
+        "memory": f"{own / 1e6:,.1f} MB per device for the language model"
+        + f", {on_host / 1e6:,.1f} MB more for each in host memory" * bool(on_host)
+        + f", and {footprint(opened.codec, Storage()).device / 1e6:,.1f} MB for the codec",
+        "products": use_kernel() if jax.default_backend() == "cpu" else "XLA",
         "audio": f"{audio.sample_rate} Hz, {audio.sample_rate / audio.hop:.4g} frames a second",
         "context": f"{config.max_context:,} tokens",
         "long text": f"in pieces of about {config.piece_chars} characters",

@@ -11,7 +11,9 @@ from typing import Any, NoReturn
 import click
 
 import audex_jax
-from audex_jax.engine.devices import DTYPES
+from audex_jax.checkpoint.storage import DTYPES, QUANTIZATIONS
+from audex_jax.engine import attention
+from audex_jax.engine.devices import claim_gpu_share
 from audex_jax.engine.options import SCALARS
 from audex_jax.families import DEFAULT_MODEL
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
@@ -56,6 +58,10 @@ MODEL_ARGUMENTS = (
     "deploy_config",
     "experts",
     "aligner",
+    "quantize",
+    "codec_device",
+    "device_expert_layers",
+    "attention",
 )
 
 
@@ -70,7 +76,9 @@ class ListOf(click.ParamType):
         return [self._item.convert(item.strip(), param, ctx) for item in value.split(",")]
 
 
-def _mesh(context: click.Context, flag: click.Parameter, text: str | None) -> dict[str, int] | None:
+def parse_mesh(
+    context: click.Context, flag: click.Parameter, text: str | None
+) -> dict[str, int] | None:
     if text is None:
         return None
     try:
@@ -101,6 +109,20 @@ def stacked(*decorators: Decorator) -> Decorator:
     return decorate
 
 
+storage_flags = stacked(
+    click.option("--dtype", type=click.Choice(DTYPES), default="auto", help="auto is as stored."),
+    click.option("--quantize", type=click.Choice(list(QUANTIZATIONS)), help="Shrink the weights."),
+    click.option(
+        "--mesh", callback=parse_mesh, metavar="data=N,model=N", help="Shard over devices."
+    ),
+    click.option(
+        "--device-expert-layers",
+        type=int,
+        metavar="N",
+        help="Keep the experts of all but the first N layers in host memory.",
+    ),
+)
+
 model_flags = stacked(
     click.option(
         "--model",
@@ -112,8 +134,14 @@ model_flags = stacked(
     click.option("--revision", help="A hub branch, tag or commit."),
     click.option("--codec", help="A codec that is published separately: a hub id or a folder."),
     click.option("--experts", help="A Drama release whose FP8 experts replace a conversion's."),
-    click.option("--dtype", type=click.Choice(DTYPES), default="auto", help="auto is as stored."),
-    click.option("--mesh", callback=_mesh, metavar="data=N,model=N", help="Shard over devices."),
+    storage_flags,
+    click.option("--codec-device", metavar="DEVICE", help="Where the codec runs, such as gpu:1."),
+    click.option(
+        "--attention",
+        type=click.Choice(attention.CHOICES),
+        default="auto",
+        help="auto tries cuDNN.",
+    ),
     click.option("--max-context", type=int, help="Most tokens of prompt and output together."),
     click.option("--deploy-config", metavar="YAML", help="Take defaults from a vllm-omni file."),
     click.option(
@@ -159,6 +187,7 @@ def _show_warning(message: object, *_: Any, **__: Any) -> None:
 
 def run(command: click.Command, name: str, arguments: Sequence[str] | None = None) -> NoReturn:
     """Run `command`. An error that the user can mend is one line and exit status 2."""
+    claim_gpu_share()
     handler, logger = logging.StreamHandler(), logging.getLogger("audex_jax")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a transcript may hold any character
         sys.stdout.reconfigure(errors="backslashreplace")

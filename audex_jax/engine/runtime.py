@@ -1,10 +1,9 @@
 """A backbone's weights on their devices: it makes jobs and reads their prompts."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -13,6 +12,7 @@ from audex_jax.engine.jobs import Job, Prompt, StopReason
 from audex_jax.engine.options import Options
 from audex_jax.engine.planning import bucket, settings_for
 from audex_jax.errors import InputError
+from modeling.quantized import Quantized
 from modeling.weights import Params
 from sampling import step
 from sampling.settings import Plan
@@ -20,6 +20,7 @@ from sampling.step import Cursor, Memory, Program, Task
 
 SHORT_CHUNK, LONG_CHUNK = 64, 256
 KEPT_PREFIX_BYTES = 2**30
+ACCELERATOR_BURST = 4
 
 
 def chunks(start: int, end: int) -> list[tuple[int, int, int]]:
@@ -42,20 +43,37 @@ def storage_program(program: Program) -> Program:
     return replace(program, plan=Plan(lanes=program.plan.lanes, window=program.plan.window))
 
 
+def dtype_of(params: Params) -> str:
+    """The type in which the matrices are multiplied."""
+    matrices = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Quantized))
+    return "bfloat16" if any(matrix.dtype == "bfloat16" for matrix in matrices) else "float32"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and how a model runs."""
+
+    mesh: Mesh | None = None
+    codec_device: Any = None
+    uses_cudnn: bool = False
+
+
 class Runtime:
-    def __init__(self, params: Params, mesh: Mesh | None, max_context: int) -> None:
-        self.params, self.mesh, self.max_context = params, mesh, max_context
+    def __init__(self, params: Params, placement: Placement, max_context: int) -> None:
+        self.params, self.mesh, self.max_context = params, placement.mesh, max_context
         self.prefixes: BoundedCache[Memory] = BoundedCache(KEPT_PREFIX_BYTES)
-        self._leaves = jax.tree.leaves(params)
+        self._leaves, self._uses_cudnn = jax.tree.leaves(params), placement.uses_cudnn
 
     @property
     def dtype(self) -> str:
-        return "bfloat16" if any(leaf.dtype == jnp.bfloat16 for leaf in self._leaves) else "float32"
+        return dtype_of(self.params)
 
     def program(self, task: Task, plan: Plan) -> Program:
-        # A CPU would convert a bfloat16 cache to float32 at every step.
-        kv_dtype = "float32" if jax.default_backend() == "cpu" else self.dtype
-        return Program(task, plan, kv_dtype, self.mesh)
+        if jax.default_backend() == "cpu":
+            # A CPU would convert a bfloat16 cache to float32 at every step.
+            return Program(task, plan, "float32", self.mesh)
+        fused = "cudnn" if self._uses_cudnn and self.dtype == "bfloat16" else None
+        return Program(task, plan, self.dtype, self.mesh, fused, ACCELERATOR_BURST)
 
     def room_after(self, prompt: Prompt) -> int:
         if len(prompt) >= self.max_context:

@@ -3,14 +3,15 @@
 import math
 from collections import deque
 from functools import partial
+from operator import itemgetter
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from audex_jax.engine.caching import BoundedCache, content_digest, size_in_bytes
-from audex_jax.engine.devices import free_bytes
 from audex_jax.engine.jobs import Job
+from audex_jax.engine.memory import batch_budget
 from audex_jax.engine.planning import bucket
 from audex_jax.engine.runtime import LONG_CHUNK, Runtime, storage_program
 from audex_jax.engine.timing import timed
@@ -68,8 +69,9 @@ class Batch:
         running = self.running
         with timed("decode", *(job.timing for job in running)):
             longest = max(len(job.prompt) + job.steps for job in running)
-            self._make_room(longest)
-            steps = min(steps, BLOCK_STEPS, self.capacity - longest + 1)
+            burst = self.program.burst
+            self._make_room(longest + burst - 1)
+            steps = min(steps, BLOCK_STEPS, (self.capacity - longest + 1) // burst * burst)
             params = self._runtime.params
             self._state, block = step.decode_block(
                 self.program, params, self._state, np.int32(steps)
@@ -77,8 +79,9 @@ class Batch:
             block = jax.device_get(block)
         for slot, job in enumerate(self.jobs):
             if job:
-                job.blocks.append(jax.tree.map(lambda a: a[: block.steps, slot], block.rows))  # noqa: B023
-                job.steps += int(block.steps)
+                taken = int(block.taken[slot])
+                job.blocks.append(jax.tree.map(itemgetter((slice(taken), slot)), block.rows))
+                job.steps += taken
                 job.stop = Stop(block.stop[slot])
         self.jobs = [job if job and not job.is_done else None for job in self.jobs]
         return [job for job in running if job.is_done]
@@ -119,21 +122,30 @@ class Scheduler:
         return self._batch.advance(steps)
 
     def _slots_for(self, queue: deque[Job]) -> int:
+        """Each `data` shard of a mesh gets the same number of slots."""
+        shards = self._runtime.mesh.shape["data"] if self._runtime.mesh else 1
+        slots = self._wanted_slots(queue, shards)
+        return 1 if slots == 1 else shards * math.ceil(slots / shards)
+
+    def _wanted_slots(self, queue: deque[Job], shards: int) -> int:
         if self._batch_size or len(queue) == 1:
             return min(bucket(len(queue)), self._batch_size or 1)
         # Any job may run to its limit, and a cache that grows is briefly held twice.
         capacity = bucket(max(len(job.prompt) + job.limit for job in queue))
         slot = step.empty_memory.eval_shape(storage_program(queue[0].program), 1, capacity)
-        fitting = free_bytes() // (2 * size_in_bytes(slot))
-        most = min(bucket(len(queue)), MAX_DEFAULT_SLOTS, bucket(fitting + 1) // 2 or 1)
+        fitting = batch_budget() // (2 * size_in_bytes(slot))
+        most = min(
+            bucket(len(queue)), shards * min(MAX_DEFAULT_SLOTS, bucket(fitting + 1) // 2 or 1)
+        )
         # Even waves, so that the last one does not run mostly empty.
         waves = math.ceil(len(queue) / most)
         return min(most, 8 * math.ceil(len(queue) / waves / 8))
 
 
-def run_alone(runtime: Runtime, job: Job) -> Job:
+def run_jobs(runtime: Runtime, jobs: list[Job]) -> list[Job]:
     scheduler = Scheduler(runtime)
-    scheduler.submit(job)
+    for job in jobs:
+        scheduler.submit(job)
     while scheduler.is_busy:
         scheduler.advance()
-    return job
+    return jobs

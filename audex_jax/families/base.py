@@ -107,6 +107,8 @@ class Family(ABC, Generic[Config]):
     tokenizer: PromptTokenizer
     # The Whisper that times a reference clip's words, for a family that needs them.
     aligner: StrPath = field(default=DEFAULT_WHISPER, kw_only=True)
+    given_parts: Parts = field(default=Parts(), kw_only=True)
+    is_converted: bool = field(default=False, kw_only=True)  # so its files lack the language model
 
     @classmethod
     @abstractmethod

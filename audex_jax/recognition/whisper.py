@@ -14,7 +14,7 @@ from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.checkpoint.network import Network, example
 from audex_jax.checkpoint.repository import Repository, open_repository
 from audex_jax.checkpoint.tensors import INDEX, SINGLE_FILE, SafeTensors
-from audex_jax.engine.devices import use_compile_cache
+from audex_jax.engine.compiled import use_compile_cache
 from audex_jax.engine.programs import apply_module
 from audex_jax.engine.runtime import padded
 from audex_jax.errors import InputError

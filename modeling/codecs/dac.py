@@ -14,8 +14,9 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from modeling.layers.convolution import Conv, Upsample
+from modeling.products import product
 from modeling.sequences import append, take_window, zero_padding
-from modeling.weights import Dense, fan_in_normal, parameter, product
+from modeling.weights import Dense, fan_in_normal, parameter
 
 DILATIONS, TAPS = (1, 3, 9), 7
 

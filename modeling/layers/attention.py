@@ -1,6 +1,6 @@
 """Attention with grouped keys and values, over a cache in which rows differ in length."""
 
-from typing import Self
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
@@ -12,7 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 from modeling.config import AttentionConfig
 from modeling.layers.norms import RMSNorm
 from modeling.layers.rotary import rotate
-from modeling.weights import EXACT, Dense
+from modeling.products import EXACT
+from modeling.weights import Dense
 
 # XLA's CPU product repacks the whole cache unless one side is a vector. For so few rows,
 # reading the cache once for each is quicker.
@@ -80,9 +81,41 @@ def causal_mask(
     return distance >= 0 if window is None else (distance >= 0) & (distance < window)
 
 
+def attend_fused(
+    queries: Float[Array, "B T H D"],
+    cache: KVCache,
+    places: Int[Array, "B T"],
+    window: int | None,
+    implementation: Any,
+) -> Float[Array, "B T H*D"]:
+    """Causal attention by a library's kernel, which never forms the weights."""
+    batch, length, _, head_dim = queries.shape
+    kv_heads, capacity = cache.keys.shape[1:3]
+    # With each KV head as a batch row of its own, the cache is already in the library's layout.
+    keys, values = (x.reshape(-1, capacity, 1, head_dim) for x in (cache.keys, cache.values))
+    grouped = queries.reshape(batch, length, kv_heads, -1, head_dim).swapaxes(1, 2)
+    places = jnp.repeat(places, kv_heads, axis=0)
+    visible: dict[str, Any]
+    if length == 1 and window is None:  # only the part of the cache that is filled is read
+        visible = {"key_value_seq_lengths": jnp.minimum(places[:, 0] + 1, capacity)}
+    else:
+        visible = {"mask": causal_mask(places, capacity, window)[:, None]}
+    mixed = jax.nn.dot_product_attention(
+        jax.lax.collapse(grouped, 0, 2).astype(keys.dtype),
+        keys,
+        values,
+        implementation=implementation,
+        **visible,
+    )
+    return (
+        mixed.reshape(grouped.shape).swapaxes(1, 2).reshape(batch, length, -1).astype(jnp.float32)
+    )
+
+
 class Attention(nn.Module):
     config: AttentionConfig
     norm_eps: float
+    fused: str | None = None  # an implementation of `jax.nn.dot_product_attention`
 
     @nn.compact
     def __call__(
@@ -112,9 +145,12 @@ class Attention(nn.Module):
 
         new = KVCache.of(keys, values)
         cache = new if cache is None else cache.written(new, places)
-        visible = causal_mask(places, cache.keys.shape[2], config.window)
-        mixed, weights = attend(queries, cache, visible)
-        self.sow("intermediates", "attention", weights)
+        if self.fused:
+            mixed = attend_fused(queries, cache, places, config.window, self.fused)
+        else:
+            visible = causal_mask(places, cache.keys.shape[2], config.window)
+            mixed, weights = attend(queries, cache, visible)
+            self.sow("intermediates", "attention", weights)
         if config.gated:
             mixed *= jax.nn.sigmoid(project("gate", config.heads, "heads")).reshape(mixed.shape)
         out = Dense(x.shape[-1], ("embed", "heads"), "out" in config.biased, name="out")

@@ -5,7 +5,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from modeling.weights import EXACT, parameter
+from modeling.products import EXACT
+from modeling.weights import parameter
 
 _UNSHARDED = (None, None, None)
 _kernel_init = nn.initializers.normal(0.02)

@@ -6,17 +6,17 @@ from functools import reduce
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from modeling.axes import RULES
 from modeling.config import MoEConfig
 from modeling.layers.mlp import MLP, hidden_units
-from modeling.weights import MATRIX, Axes, fan_in_normal, parameter, product
+from modeling.products import Matrix, product
+from modeling.weights import MATRIX, Axes, fan_in_normal, parameter
 
 MIN_TILE_ROWS, MAX_TILE_ROWS = 8, 128
-# Tiles that run together each get a copy of their expert. This many weights bounds those copies.
-MAX_GATHERED_WEIGHTS = 2**27
-
-RunExpert = Callable[[Float[Array, "rows D"], Int[Array, ""]], Float[Array, "rows D"]]
+RunTiles = Callable[[Float[Array, "tiles rows D"], Int[Array, " tiles"]], Array]
 
 
 def choose_experts(
@@ -37,15 +37,9 @@ def choose_experts(
 
 
 def dispatch(
-    run: RunExpert, x: Float[Array, "N D"], chosen: Int[Array, "N K"], experts: int, together: int
+    run_tiles: RunTiles, x: Float[Array, "N D"], chosen: Int[Array, "N K"], experts: int
 ) -> Float[Array, "N K D"]:
-    """Run each token through its experts, `together` tiles at a time; a tile has one expert."""
-
-    def run_tiles(tiles: Float[Array, "tiles rows D"], owners: Int[Array, " tiles"]) -> Array:
-        if len(tiles) <= together:
-            return jax.vmap(run)(tiles, owners)
-        return jax.lax.map(lambda tile: run(*tile), (tiles, owners), batch_size=together)
-
+    """Run each token through its experts, in tiles of rows that each have one expert."""
     wanted = chosen.reshape(-1)
     pairs = len(wanted)
     token = jnp.arange(pairs) // chosen.shape[1]
@@ -64,6 +58,46 @@ def dispatch(
     return out.reshape(tile_count * rows, -1)[seat].reshape(*chosen.shape, -1)
 
 
+def run_experts(
+    config: MoEConfig,
+    stacks: dict[str, Matrix],
+    x: Float[Array, "N D"],
+    chosen: Int[Array, "N K"],
+    shares: Float[Array, "N K"],
+    first: Int[Array, ""] | int = 0,
+) -> Float[Array, "N D"]:
+    """What the experts in `stacks`, which begin with number `first`, add to each token."""
+    held = stacks["down"].shape[0]
+
+    def run_tiles(tiles: Float[Array, "tiles rows D"], owners: Int[Array, " tiles"]) -> Array:
+        owners = jnp.clip(owners - first, 0, held - 1)
+        units = hidden_units(config.expert, lambda name: product(tiles, stacks[name], owners))
+        return product(units, stacks["down"], owners)
+
+    if held < config.experts:
+        shares = jnp.where((chosen >= first) & (chosen < first + held), shares, 0)
+    outputs = dispatch(run_tiles, x, chosen, config.experts) * shares[..., None]
+    return reduce(jnp.add, jnp.unstack(outputs, axis=1))  # these adds fuse; a reduction does not
+
+
+def run_sharded_experts(config: MoEConfig, stacks: dict[str, Matrix], *routed: Array) -> Array:
+    """Each device runs the experts that it holds. Left alone, XLA would move the chosen weights."""
+    mesh = jax.typeof(jax.tree.leaves(stacks)[0]).sharding.mesh
+    across, along = RULES["experts"], RULES["slots"]
+    if mesh.shape.get(across, 1) == 1 or config.experts % mesh.shape[across]:
+        return run_experts(config, stacks, *routed)
+
+    def run_own(stacks: dict[str, Matrix], *routed: Array) -> Array:
+        first = jax.lax.axis_index(across) * stacks["down"].shape[0]
+        return jax.lax.psum(run_experts(config, stacks, *routed, first=first), across)
+
+    tokens = PartitionSpec(None if len(routed[0]) % mesh.shape[along] else along)
+    specs = (PartitionSpec(across), *[tokens] * len(routed))
+    return jax.shard_map(run_own, mesh=mesh, in_specs=specs, out_specs=tokens, check_vma=False)(
+        stacks, *routed
+    )
+
+
 class ExpertStack(nn.Module):
     """One matrix for each expert."""
 
@@ -71,7 +105,7 @@ class ExpertStack(nn.Module):
     axes: Axes
 
     @nn.compact
-    def __call__(self) -> Float[Array, "E O I"]:
+    def __call__(self) -> Matrix:
         init = nn.initializers.normal((2 * self.shape[-1]) ** -0.5)
         return parameter(self, MATRIX, self.shape, ("experts", *self.axes), init)
 
@@ -98,17 +132,10 @@ class MoE(nn.Module):
             name: ExpertStack((experts, hidden, width), ("expert_mlp", "embed"), name=name)()
             for name in (("gate", "up") if config.expert.gated else ("up",))
         }
-        down = ExpertStack((experts, width, hidden), ("embed", "expert_mlp"), name="down")()
-
-        def run(rows: Float[Array, "rows D"], expert: Int[Array, ""]) -> Float[Array, "rows D"]:
-            units = hidden_units(config.expert, lambda name: product(rows, stacks[name][expert]))
-            return product(units, down[expert])
-
-        together = max(MAX_GATHERED_WEIGHTS // (hidden * width), 1)
-        outputs = dispatch(run, x, chosen, experts, together) * shares[..., None]
-        y = reduce(
-            jnp.add, jnp.unstack(outputs, axis=1)
-        )  # these adds fuse, and a reduction does not
+        stacks["down"] = ExpertStack(
+            (experts, width, hidden), ("embed", "expert_mlp"), name="down"
+        )()
+        y = run_sharded_experts(config, stacks, x, chosen, shares)
         if config.shared:
             shared = MLP(config.shared, name="shared")(x)
             if config.shared_gate:

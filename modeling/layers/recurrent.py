@@ -10,8 +10,9 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from modeling.config import RecurrentConfig
+from modeling.products import EXACT
 from modeling.sequences import take_window
-from modeling.weights import EXACT, Initializer, parameter
+from modeling.weights import Initializer, parameter
 
 
 class RecurrentState(struct.PyTreeNode):

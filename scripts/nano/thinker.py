@@ -13,7 +13,8 @@ from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.families.audex import template
 from audex_jax.training.loop import Metrics
 from modeling.backbone import Backbone
-from modeling.weights import MATRIX, Params, product
+from modeling.products import product
+from modeling.weights import MATRIX, Params
 from scripts.nano import codes
 from scripts.nano.lexicon import MARKERS, MAX_PHONES, VOCAB_SIZE, Lexicon
 from scripts.nano.rows import END, TEXT, Batch

@@ -42,7 +42,7 @@ class Architecture:
         # Some files repeat a tied head, and some have layers for speculative decoding.
         unused = (*unused, "lm_head.weight", "mtp.*")
         module, units = LanguageModel(self.config), whole_units(self.config.backbone)
-        return Network(module, (example(1, 1),), self.names, open_tensors, unused, False, units)
+        return Network(module, (example(1, 1),), self.names, open_tensors, unused, units)
 
 
 def read_architecture(file: ConfigFile, stored: Collection[str] = ()) -> Architecture:

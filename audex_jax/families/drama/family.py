@@ -84,7 +84,6 @@ class Drama(Family[DramaConfig]):
                 names,
                 lambda: layout.lm_tensors(lm),
                 ("release/*",),
-                False,
                 units,
             )
         is_decoder = name == "codec"

@@ -84,9 +84,7 @@ class Higgs(Family[ModelConfig]):
             (example(1, 1, self.config.codec.codebooks),),
             (f"{codec.PREFIX}*", "tied.head.*"),
         )
-        return Network(
-            self.task.model, inputs, names, tensors, unused, False, whole_units(lm.backbone)
-        )
+        return Network(self.task.model, inputs, names, tensors, unused, whole_units(lm.backbone))
 
     @cached_property
     def task(self) -> DelayTask:

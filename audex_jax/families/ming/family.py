@@ -112,7 +112,6 @@ class Ming(Family[MingConfig]):
             names,
             tensors,
             checkpoint.LM_UNUSED,
-            False,
             whole_units(lm.backbone),
         )
 

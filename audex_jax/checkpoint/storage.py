@@ -1,0 +1,96 @@
+"""In what form each parameter is held, and where."""
+
+import math
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh
+
+from audex_jax.checkpoint.arrays import joined, settled
+from audex_jax.errors import InputError
+from modeling.quantized import Quantized, as_floats, quantize
+from modeling.weights import MATRIX
+
+DTYPES = ("auto", "float32", "bfloat16")
+# For each option, the type of the codes and how many columns share a scale.
+QUANTIZATIONS = {"int8": ("int8", 64), "int4": ("uint8", 32)}
+# Small matrices whose every output counts: a recurrence's rates, a stop head, a solver's ends.
+NEVER_QUANTIZED = ("*/delta/step/*", "*/delta/strength/*", "stop_head/*", "dit/in/*", "dit/out/*")
+ROUTED_EXPERTS = re.compile(r"backbone/layer_(\d+)/moe/(?:gate|up|down)/weight")
+WEIGHTS_AT_A_TIME = 2**23
+
+
+@dataclass(frozen=True)
+class Storage:
+    dtype: str = "float32"
+    quantize: str | None = None
+    mesh: Mesh | AbstractMesh | None = None
+    device: Any = None  # without a mesh, if it is not JAX's default
+    expert_layers: int | None = None  # from this layer on, routed experts stay in host memory
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dtype, str) or self.dtype not in DTYPES:
+            raise InputError(f"dtype should be one of {', '.join(DTYPES)}, not {self.dtype!r}")
+        if self.quantize not in (None, *QUANTIZATIONS):
+            raise InputError(f"quantize should be int8, int4 or None, not {self.quantize!r:.40}")
+
+    def is_on_host(self, path: str) -> bool:
+        match = ROUTED_EXPERTS.fullmatch(path)
+        return bool(
+            match and self.expert_layers is not None and int(match[1]) >= self.expert_layers
+        )
+
+    def form_of(self, path: str, stored: Any) -> Any:
+        """The shapes and types that `converted` gives for `stored`, which need hold no values."""
+        if not (option := self._quantization(path, stored)):
+            if isinstance(stored, Quantized):
+                return stored.replace(dtype=self._float_type(path, stored))
+            return jax.ShapeDtypeStruct(stored.shape, jnp.dtype(self._float_type(path, stored)))
+        (kind, width), (*rows, columns) = QUANTIZATIONS[option], stored.shape
+        is_packed = kind == "uint8"
+        codes: Any = jax.ShapeDtypeStruct((*rows, columns // (1 + is_packed)), jnp.dtype(kind))
+        grid: Any = jax.ShapeDtypeStruct((*rows, math.ceil(columns / width)), jnp.bfloat16)
+        dtype = self._float_type(path, stored)
+        return Quantized(codes, grid, grid if is_packed else None, (1, width), dtype)
+
+    def converted(self, path: str, stored: np.ndarray | Quantized) -> Any:
+        """A parameter in the form in which it is held, on the host."""
+        dtype = self._float_type(path, stored)
+        if not (option := self._quantization(path, stored)):
+            if isinstance(stored, Quantized):
+                return jax.tree.map(settled, stored).replace(dtype=dtype)
+            return settled(stored, jnp.dtype(dtype))
+        kind, width = QUANTIZATIONS[option]
+
+        def quantized(part: Any) -> Quantized:
+            floats = _expand(part) if isinstance(part, Quantized) else part
+            return quantize(floats, kind, (1, width), dtype, jnp.bfloat16)
+
+        length, *others = stored.shape
+        step = max(WEIGHTS_AT_A_TIME // math.prod(others), 1)
+        return joined((quantized(stored[at : at + step]) for at in range(0, length, step)), length)
+
+    def _float_type(self, path: str, stored: Any) -> str:
+        if not path.endswith(MATRIX):
+            return "float32"
+        if self.dtype != "auto":
+            return self.dtype
+        return "bfloat16" if stored.dtype == "bfloat16" else "float32"
+
+    def _quantization(self, path: str, stored: Any) -> str | None:
+        is_spared = any(fnmatchcase(path, pattern) for pattern in NEVER_QUANTIZED)
+        if not self.quantize or not path.endswith(MATRIX) or is_spared:
+            return None
+        # Embeddings, heads, a tower and a flow head are small, and suffer most from four bits.
+        is_bulk = path.startswith("backbone/") and stored.shape[-1] % 2 == 0
+        option = self.quantize if is_bulk else "int8"
+        is_small_enough = isinstance(stored, Quantized) and (stored.is_packed or option == "int8")
+        return None if is_small_enough else option
+
+
+_expand = jax.jit(as_floats)

@@ -1,0 +1,73 @@
+"""Deciding whether cuDNN computes a model's attention."""
+
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from audex_jax.errors import InputError
+from modeling.config import AttentionConfig, BackboneConfig
+from modeling.layers.attention import KVCache, attend, attend_fused, causal_mask
+
+CHOICES = ("auto", "xla", "cudnn")
+TOLERANCE = 0.05  # bfloat16 stays within a tenth of this, and a wrong layout is far beyond it
+
+log = logging.getLogger(__name__)
+
+
+def uses_cudnn(choice: str, backbone: BackboneConfig, dtype: str, mesh: Mesh | None) -> bool:
+    """`auto` falls back where `cudnn` is refused."""
+    if choice not in CHOICES:
+        raise InputError(f"attention should be one of {', '.join(CHOICES)}, not {choice!r:.40}")
+    if choice == "xla":
+        return False
+    obstacle = _obstacle(backbone, dtype, mesh)
+    if obstacle and choice == "cudnn":
+        raise InputError(f"cuDNN attention cannot be used: {obstacle}")
+    if obstacle:
+        log.info("Attention runs on XLA: %s", obstacle)
+    return not obstacle
+
+
+def _obstacle(backbone: BackboneConfig, dtype: str, mesh: Mesh | None) -> str | None:
+    if jax.default_backend() != "gpu":
+        return "there is no GPU"
+    if dtype == "float32":
+        return "it does not take float32"
+    if mesh and mesh.size > 1:
+        return "the heads are sharded"
+    for config in {layer.mixer for layer in backbone.layers}:
+        if isinstance(config, AttentionConfig):
+            try:
+                if not disagreement(config, "cudnn") < TOLERANCE:
+                    return "its result differs from XLA's"
+            except Exception as error:  # its limits depend on the card and on cuDNN's version
+                return str(error).partition("\n")[0]
+    return None
+
+
+def disagreement(config: AttentionConfig, implementation: str) -> float:
+    """How far fused attention is from the plain one, on a decode step and on a chunk."""
+    rng, capacity = np.random.default_rng(0), 256
+
+    def normal(*shape: int) -> jax.Array:
+        return jnp.asarray(rng.standard_normal(shape), jnp.bfloat16)
+
+    @jax.jit
+    def gap(queries: jax.Array, cache: KVCache, places: jax.Array) -> jax.Array:
+        plain, _ = attend(queries, cache, causal_mask(places, capacity, config.window))
+        fused = attend_fused(queries, cache, places, config.window, implementation)
+        return jnp.abs(fused - plain).max() / jnp.abs(plain).max()
+
+    cache = KVCache(*(normal(2, config.kv_heads, capacity, config.head_dim) for _ in range(2)))
+    gaps = [
+        gap(
+            normal(2, length, config.heads, config.head_dim),
+            cache,
+            np.array([[3], [170]]) + np.arange(length),
+        )
+        for length in (1, 64)
+    ]
+    return float(np.max(gaps))

@@ -1,0 +1,37 @@
+"""What quantizing costs: divergence on SmolLM2, and the error rate of `audex-nano`."""
+
+import jax
+import numpy as np
+from tabulate import tabulate
+
+import audex_jax
+import eval
+from audex_jax.checkpoint.repository import open_repository
+from audex_jax.engine.caching import size_in_bytes
+from audex_jax.text.tokenizer import Plain, PromptTokenizer
+from eval.sets import select
+from scripts.benchmarks.decoding import SMOLLM2
+
+FORMS = {"float32": None, "bfloat16": None, "int8": "int8", "int4": "int4"}
+
+
+def compare() -> None:
+    tokenizer = PromptTokenizer(open_repository(SMOLLM2).file("tokenizer.json"))
+    ids = tokenizer.encode(Plain(" ".join(s.text for s in select("en-24").sentences)))
+    rows, exact = [], None
+    for name, quantize in FORMS.items():
+        dtype = "auto" if quantize else name
+        lm = audex_jax.load_lm(SMOLLM2, dtype=dtype, quantize=quantize)
+        own = np.asarray(jax.nn.log_softmax(lm.logits(ids)))
+        exact = own if exact is None else exact
+        divergence = np.sum(np.exp(exact) * (exact - own), axis=1).mean()
+        nano = audex_jax.load(dtype=dtype, quantize=quantize)
+        cer = eval.run(nano, "en-24", grid={"cfg_scale": [1.5]}, progress=False).baseline.cer.value
+        rows.append((name, size_in_bytes(lm.params) / 1e6, divergence, f"{cer:.2%}"))
+    headers = (
+        "form",
+        "SmolLM2, MB",
+        f"KL from float32, over {len(ids)} tokens",
+        "audex-nano's CER",
+    )
+    print(tabulate(rows, headers, "github", floatfmt=("", ".0f", ".4f")), end="\n\n")

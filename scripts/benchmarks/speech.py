@@ -1,0 +1,117 @@
+"""A whole speech model: its steps, its first audio, its codec and its memory."""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax.traverse_util import flatten_dict
+
+import audex_jax
+from audex_jax.checkpoint.storage import ROUTED_EXPERTS, Storage
+from audex_jax.engine.caching import size_in_bytes
+from audex_jax.engine.devices import claim_gpu_share, make_mesh
+from audex_jax.engine.memory import footprint, spare_bytes
+from audex_jax.families.base import Family
+from audex_jax.loading import load_family
+from eval.sets import select
+from modeling.config import MoEConfig
+from scripts.benchmarks.machine import peak_bytes
+from scripts.benchmarks.published import TOKENIZERS, RandomTensors, published_family, with_depth
+
+TEXTS = [sentence.text for sentence in select("en-24").sentences]
+USABLE = {"cpu": 0.4, "gpu": 0.9}  # the share of spare memory that the weights may take
+
+
+def measure(name: str, flags: dict[str, Any]) -> dict[str, Any]:
+    claim_gpu_share()
+    with tempfile.TemporaryDirectory() as folder:
+        if name in TOKENIZERS and not flags["real"]:
+            family = published_family(name, Path(folder))
+            tts = _random_model(family, flags)
+            layers = f"{len(tts.config.lm.backbone.layers)} of {len(family.config.lm.backbone.layers)}, random"
+        else:
+            tts = audex_jax.load(name, **{key: flags[key] for key in ("dtype", "quantize", "mesh")})
+            layers = f"{len(tts.config.lm.backbone.layers)}, real"
+        options = _forced(tts, flags["seconds"])
+        return {"model": name, "layers": layers, **_figures(tts, options, flags["repeats"])}
+
+
+def _random_model(family: Family[Any], flags: dict[str, Any]) -> audex_jax.TTS:
+    storage = Storage(flags["dtype"], flags["quantize"], make_mesh(flags["mesh"]))
+    device, depth = jax.local_devices()[0], len(family.config.lm.backbone.layers)
+    first, whole = (
+        footprint(with_depth(family, n).network("lm"), storage).device for n in (1, depth)
+    )
+    room = spare_bytes(device) * USABLE.get(device.platform, 0.9)
+    fitting = (
+        depth if whole <= room else int(1 + (depth - 1) * max(room - first, 0) / (whole - first))
+    )
+    family = with_depth(family, flags["layers"] or fitting)
+    lm, codec = family.network("lm"), family.network("codec")
+    return load_family(family, (lm, RandomTensors(lm)), (codec, RandomTensors(codec)), storage)
+
+
+def _forced(tts: audex_jax.TTS, seconds: float) -> dict[str, Any]:
+    """Options under which even random weights give about so many seconds of frames."""
+    family, codec = tts._family, tts.config.codec
+    frames = seconds * codec.sample_rate / codec.hop
+    steps, options = frames / family.frames_per_step, {}
+    if tts.family == "higgs":
+        steps += codec.codebooks - 1
+    if tts.family in ("audex", "outetts"):
+        books = [family.codes] if tts.family == "audex" else family.codes  # type: ignore[attr-defined]
+        steps *= len(books)
+        options = {"allowed_token_min": books[0][0], "allowed_token_max": books[-1][-1]}
+    return options | {"min_steps": round(steps), "max_steps": round(steps), "split": False}
+
+
+def _figures(tts: audex_jax.TTS, options: dict[str, Any], repeats: int) -> dict[str, float]:
+    def first_audio(text: str) -> float:
+        start = time.perf_counter()
+        with tts.stream(text, **options) as stream:
+            next(stream)
+            return time.perf_counter() - start
+
+    def median(figure: Any) -> float:
+        return statistics.median(map(figure, speeches))
+
+    compiling = tts.speak(TEXTS[0], **options).timing.compile
+    speeches = [tts.speak(text, **options) for text in TEXTS[1 : 1 + repeats]]
+    waits = [first_audio(text) for text in TEXTS[: 1 + repeats]][1:]
+    batch = tts.speak_many(TEXTS[:8], batch_size=8, **options)  # its timing leaves compiling out
+    timing = sum((speech.timing for speech in batch), audex_jax.Timing())
+    rate = median(lambda speech: len(speech.rows) / speech.timing.decode)
+    return {
+        "steps/s": rate,
+        "RTF": median(lambda speech: speech.rtf),
+        "first audio, s": statistics.median(waits),
+        "prefill, s": median(lambda speech: speech.timing.prefill),
+        "codec RTF": median(lambda speech: speech.timing.codec / speech.seconds),
+        "steps/s at 8": sum(len(speech.rows) for speech in batch) / timing.decode,
+        "RTF at 8": (timing.total - timing.compile) / sum(speech.seconds for speech in batch),
+        "compile, s": compiling,
+        "peak, GB": peak_bytes() / 1e9,
+        "bandwidth": rate * _bytes_a_step(tts),
+    }
+
+
+def _bytes_a_step(tts: audex_jax.TTS) -> float:
+    """Of the weights that one step must read."""
+    lm, total = tts.config.lm, 0.0
+    for path, leaf in flatten_dict(tts.params["lm"], sep="/").items():
+        share = 1.0
+        if match := ROUTED_EXPERTS.fullmatch(path):
+            moe = lm.backbone.layers[int(match[1])].feed_forward
+            assert isinstance(moe, MoEConfig)
+            share = moe.chosen / moe.experts
+        elif path == "embedding/weight":  # a lookup, unless it is also the head
+            share = lm.tied_head and tts.family in ("audex", "outetts")
+        elif path.endswith("codes/weight"):
+            share = lm.tied_head and tts.family == "higgs"
+        elif path.startswith("dit/"):
+            share = tts.settings()["solver_steps"]
+        total += share * size_in_bytes(leaf)
+    return total
