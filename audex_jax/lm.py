@@ -74,6 +74,8 @@ class LM:
         given = checked(options | {"max_steps": most}) | checked({"min_steps": least})
         defaults = SAMPLER_DEFAULTS | {"max_steps": 64}
         options = completed(given, defaults, "a language model", self._task.logits_shape)
+        if options["temperature"] == 0:  # the same choice, with no odds for the whole vocabulary
+            options["top_k"] = 1
         program = self._runtime.program(self._task, plan_for(self._task, options))
         return [
             self._runtime.job(program, Prompt(ids[None], ids), options)

@@ -1,5 +1,7 @@
 """Calling the CPU's kernel, which `audex_jax.kernel` builds, for the products that it suits."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,41 +9,42 @@ from jaxtyping import Array, Float, Int
 
 from modeling.quantized import Quantized
 
-TARGET = "audex_few_row_product"
-MAX_ROWS, COLUMN_STEP = 64, 32
-FLOATS, CODES = ("float32", "bfloat16"), ("int8", "uint8", "float8_e4m3fn")
+LIBRARY = "audex"
+MAX_ROWS, COLUMN_STEP, CACHE_STEP = 64, 32, 16
+FLOATS = ("float32", "bfloat16")
 is_registered = False
 
 
 def suits(rows: Float[Array, "*tiles R I"], weight: Array | Quantized) -> bool:
-    if not (is_registered and 0 < rows.shape[-2] <= MAX_ROWS and rows.shape[-1] % COLUMN_STEP == 0):
+    if not _can_take(rows, weight) or rows.shape[-1] % COLUMN_STEP:
         return False
-    # The compiler cannot split a foreign call, so it would gather a sharded weight for it.
-    for mesh in (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((rows, weight))):
-        if mesh.size > 1 and not mesh.are_all_axes_manual:
-            return False
     if not isinstance(weight, Quantized):
         return weight.dtype.name in FLOATS
-    width = weight.block[1]
+    # Whole codes meet inputs of 16 bits, so a model that asks for float32 is left to XLA.
+    is_whole = weight.codes.dtype.name in ("int8", "uint8") and weight.dtype == "bfloat16"
     return (
-        weight.codes.dtype.name in CODES
+        (is_whole or weight.codes.dtype == jnp.float8_e4m3fn)
         and weight.scales.dtype.name in (*FLOATS, "float16")
         and (weight.minimums is not None) == weight.is_packed
-        and width >= COLUMN_STEP
-        and width.bit_count() == 1
+        and weight.block[1] >= COLUMN_STEP
+        and weight.block[1].bit_count() == 1
     )
 
 
-def multiply(
+def suits_cache(rows: Float[Array, "*tiles R X"], cache: Float[Array, "*tiles S D"]) -> bool:
+    is_even = not any(size % CACHE_STEP for size in cache.shape[-2:])
+    return _can_take(rows, cache) and cache.dtype == jnp.float32 and is_even
+
+
+def product(
     rows: Float[Array, "*tiles R I"],
     weight: Float[Array, "*E O I"] | Quantized,
     owners: Int[Array, " tiles"] | None,
-    target: str = TARGET,
+    library: str = LIBRARY,
 ) -> Float[Array, "*tiles R O"]:
     stack, *grids = jax.tree.leaves(weight)
     block = weight.block if isinstance(weight, Quantized) else (1, 1)
-    out = jax.ShapeDtypeStruct((*rows.shape[:-1], weight.shape[-2]), jnp.float32)
-    return jax.ffi.ffi_call(target, out, vmap_method="sequential")(
+    return _call(f"{library}_product", (*rows.shape[:-1], weight.shape[-2]))(
         rows.astype(jnp.float32 if grids else stack.dtype),
         stack,
         *(() if owners is None else (owners.astype(jnp.int32),)),
@@ -49,3 +52,33 @@ def multiply(
         block_rows=np.int64(block[0]),
         block_columns=np.int64(block[1]),
     )
+
+
+def cache_product(
+    rows: Float[Array, "B KV R X"],
+    cache: Float[Array, "B KV S D"],
+    filled: Int[Array, " B"],
+    mixes: bool,
+    library: str = LIBRARY,
+) -> Float[Array, "B KV R Y"]:
+    batch, heads, count, _ = rows.shape
+    shape = (batch * heads, count, cache.shape[3 if mixes else 2])
+    out = _call(f"{library}_cache_product", shape)(
+        jax.lax.collapse(rows.astype(jnp.float32), 0, 2),
+        jax.lax.collapse(cache, 0, 2),
+        jnp.repeat(filled.astype(jnp.int32), heads),
+        mixes=mixes,
+    )
+    return out.reshape(batch, heads, count, -1)
+
+
+def _call(target: str, shape: tuple[int, ...]) -> Any:
+    out = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return jax.ffi.ffi_call(target, out, vmap_method="sequential")
+
+
+def _can_take(rows: Array, other: Any) -> bool:
+    # The compiler cannot split a foreign call, so it would gather a sharded operand for it.
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((rows, other)))
+    is_whole = all(mesh.size <= 1 or mesh.are_all_axes_manual for mesh in meshes)
+    return is_registered and rows.size > 0 and rows.shape[-2] <= MAX_ROWS and is_whole

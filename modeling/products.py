@@ -1,5 +1,6 @@
-"""The one product that every matrix goes through. Quantization, adapters and kernels plug in here."""
+"""The one product that every matrix goes through: codes, adapters and kernels plug in here."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -21,6 +22,9 @@ Owners: TypeAlias = Int[Array, " tiles"] | None
 EXACT = jax.lax.Precision.HIGHEST
 # Tiles that run together in XLA each get a copy of their matrix. This many weights bounds those.
 MAX_GATHERED_WEIGHTS = 2**27
+# XLA's CPU product repacks a whole cache unless one side is a vector. For so few rows, reading the
+# cache once for each is quicker.
+MAX_VECTOR_ROWS = 4
 
 
 def product(
@@ -34,8 +38,24 @@ def product(
         change = product(product(x, weight.down, owners), weight.up, owners)
         return product(x, weight.base, owners) + change
     rows = x.reshape(-1, x.shape[-1]) if owners is None else x
-    multiply = _few_rows if native.suits(rows, weight) and not _is_on_host(weight) else _by_xla
+    multiply = _by_kernel if native.suits(rows, weight) and not _is_on_host(weight) else _by_xla
     return multiply(rows, weight, owners).reshape(*x.shape[:-1], -1)
+
+
+def cache_product(
+    rows: Float[Array, "B KV R X"],
+    cache: Float[Array, "B KV S D"],
+    filled: Int[Array, " B"] | None,
+    *,
+    mixes: bool = False,
+) -> Float[Array, "B KV R Y"]:
+    """The product whose matrix is a cache: `rows @ cache.T` or, if it `mixes`, `rows @ cache`.
+
+    Entries past `filled` may be skipped, so the caller masks their scores and gives them no share.
+    """
+    if filled is not None and native.suits_cache(rows, cache):
+        return _cache_by_kernel[mixes](rows, cache, filled)
+    return _cache_by_xla(rows, cache, filled, mixes)
 
 
 def look_up(table: Matrix, ids: Int[Array, "*rows"]) -> Float[Array, "*rows I"]:
@@ -82,27 +102,55 @@ def _contract(rows: Rows, weight: Stored) -> Float[Array, "*tiles R O"]:
     return jax.lax.platform_dependent(rows, matrix, cpu=doubled, default=contract)
 
 
-@jax.custom_jvp
-def _by_kernel(rows: Rows, weight: Stored, owners: Owners) -> Float[Array, "*tiles R O"]:
-    return jax.lax.platform_dependent(rows, weight, owners, cpu=native.multiply, default=_by_xla)
+def _cache_by_xla(
+    rows: Float[Array, "B KV R X"], cache: Float[Array, "B KV S D"], _: Any, mixes: bool
+) -> Float[Array, "B KV R Y"]:
+    spec = "bkrs,bksd->bkrd" if mixes else "bkrd,bksd->bkrs"
+    contract = partial(jnp.einsum, spec, precision=EXACT, preferred_element_type=jnp.float32)
+    rows = rows.astype(cache.dtype)
+    if not 1 < rows.shape[2] <= MAX_VECTOR_ROWS:
+        return contract(rows, cache)
+
+    def row_by_row(rows: Array, cache: Array) -> Array:
+        each = jnp.split(rows, rows.shape[2], axis=2)
+        return jnp.concatenate([contract(row, cache) for row in each], axis=2)
+
+    return jax.lax.platform_dependent(rows, cache, cpu=row_by_row, default=contract)
 
 
-@partial(_by_kernel.defjvp, symbolic_zeros=True)
-def _differentiate_by_xla(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
-    leaves, structure = jax.tree.flatten(primals)
-    moving = {
-        index: tangent
-        for index, tangent in enumerate(jax.tree.leaves(tangents))
-        if not isinstance(tangent, SymbolicZero)
-    }
+def _with_kernel(
+    kernel: Callable[..., Array], by_xla: Callable[..., Array]
+) -> Callable[..., Array]:
+    """`kernel` on a CPU, and `by_xla` on other devices and for derivatives."""
 
-    def of_moving(values: dict[int, Array]) -> Array:
-        return _by_xla(*structure.unflatten(values.get(*each) for each in enumerate(leaves)))
+    @jax.custom_jvp
+    def multiply(*operands: Any) -> Array:
+        return jax.lax.platform_dependent(*operands, cpu=kernel, default=by_xla)
 
-    return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
+    @partial(multiply.defjvp, symbolic_zeros=True)
+    def differentiate(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+        leaves, structure = jax.tree.flatten(primals)
+        moving = {
+            index: tangent
+            for index, tangent in enumerate(jax.tree.leaves(tangents))
+            if not isinstance(tangent, SymbolicZero)
+        }
+
+        def of_moving(values: dict[int, Array]) -> Array:
+            return by_xla(*structure.unflatten(values.get(*each) for each in enumerate(leaves)))
+
+        return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
+
+    return jax.jit(multiply)
 
 
-_few_rows = jax.jit(_by_kernel)
+_by_kernel = _with_kernel(native.product, _by_xla)
+_cache_by_kernel = {
+    mixes: _with_kernel(
+        partial(native.cache_product, mixes=mixes), partial(_cache_by_xla, mixes=mixes)
+    )
+    for mixes in (False, True)
+}
 
 
 def _is_on_host(weight: Stored) -> bool:

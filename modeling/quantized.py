@@ -72,6 +72,7 @@ def quantize(
     low, high = blocks.min((-3, -1)), blocks.max((-3, -1))
     minimums = low.astype(grid_type) if kind == "uint8" else None
     span = jnp.maximum(high, -low) if minimums is None else jnp.abs(high - minimums)
+    span = jnp.where(jnp.isnan(blocks).any((-3, -1)), jnp.nan, span)  # XLA's extremes skip NaN
     # Codes are found from the scales as they are stored, so the scales' rounding costs nothing.
     scales = (span / largest).astype(grid_type)
     if minimums is not None:

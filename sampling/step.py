@@ -186,7 +186,7 @@ def decode_step(
 def decode_block(
     program: Program, params: Params, batch: tuple[Memory, Cursor], steps: Int[Array, ""]
 ) -> tuple[tuple[Memory, Cursor], Block]:
-    """Take `steps` steps in whole bursts, at most `BLOCK_STEPS`. A slot that stops ends the block."""
+    """Take `steps` steps in whole bursts, at most `BLOCK_STEPS`, or until a slot stops."""
     Loop = tuple[tuple[Memory, Cursor], Block]
     slots = len(batch[1].step)
 

@@ -173,15 +173,13 @@ def test_audex_stages(model):
     assert relative_error(layers["layer_3"]["residual"][0][0], want["stage.plain.layer3"]) < 1e-4
 
 
-@pytest.mark.parametrize(("tokens", "together"), [(1, 99), (2, 1), (70, 99), (70, 3)])
+@pytest.mark.parametrize("tokens", [1, 70])
 @pytest.mark.parametrize("crowded", [False, True])
-def test_dispatch_gives_each_token_its_experts(tokens, together, crowded):
+def test_dispatch_gives_each_token_its_experts(tokens, crowded):
     rng = np.random.default_rng(0)
     x, weights = rng.normal(size=(tokens, 5)), jnp.asarray(rng.normal(size=(8, 5, 5)))
     chosen = np.array([[7, 0] if crowded else rng.permutation(8)[:2] for _ in range(tokens)])
-    got = jax.jit(lambda x, c: moe.dispatch(lambda rows, e: rows @ weights[e], x, c, 8, together))(
-        x, chosen
-    )
+    got = jax.jit(lambda x, c: moe.dispatch(lambda rows, e: rows @ weights[e], x, c, 8))(x, chosen)
     assert relative_error(got, np.einsum("nd,nkde->nke", x, np.asarray(weights)[chosen])) < 1e-5
 
 

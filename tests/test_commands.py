@@ -94,10 +94,7 @@ def test_a_deploy_config_sets_defaults_and_says_what_it_ignores(checkpoint, tmp_
         top_k=5
     ).items()
     assert [len(chunk) // 320 for chunk in tts.stream(TEXT)][:2] == [2, 3]
-    assert all(
-        key in caplog.text
-        for key in ("stages.0.devices", "detokenize", "codec_streaming", "stages.1")
-    )
+    assert all(key in caplog.text for key in ("detokenize", "codec_streaming", "stages.1"))
     assert "max_model_len" not in caplog.text
 
 

@@ -19,7 +19,7 @@ from modeling import native
 
 SOURCES = Path(__file__).parent
 SWITCH = "AUDEX_JAX_KERNEL"
-FLAGS = ("-O2", "-std=c++17", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread", "-w")
+FLAGS = ("-O3", "-std=c++17", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread", "-w")
 MAX_THREADS = 16  # memory is the limit long before this
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def use_kernel() -> str:
         return "XLA; the kernel is for x86-64 under Linux or macOS"
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            instructions = register(build(cache_folder("kernel") or Path(scratch)), native.TARGET)
+            instructions = register(build(cache_folder("kernel") or Path(scratch)), native.LIBRARY)
     except OSError as error:
         log.info("The CPU kernel is not in use: %s", error)
         return f"XLA, since {error}"
@@ -63,10 +63,11 @@ def build(folder: Path, processor: str = "native") -> Path:
         return built.replace(library)
 
 
-def register(path: Path, target: str) -> str:
+def register(path: Path, name: str) -> str:
     """Make the library known to XLA. Returns the instructions that it uses."""
     library = ctypes.CDLL(str(path))
-    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library.FewRowProduct), platform="cpu")
+    for call in ("product", "cache_product"):
+        jax.ffi.register_ffi_target(f"{name}_{call}", jax.ffi.pycapsule(library[call]), "cpu")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     library.Start.restype = ctypes.c_char_p
     return library.Start(min(cores or 1, MAX_THREADS)).decode()

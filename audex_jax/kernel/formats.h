@@ -1,40 +1,8 @@
-// How each kind of weight becomes vector registers, `kStep` columns at a time.
+// How each kind of weight reaches the registers. A format has the bits of a weight, the columns
+// that one `Read` takes, and the format in which its inputs come.
 #pragma once
 
-#include <immintrin.h>
-
-#include <cstdint>
-#include <cstring>
-
-#if defined(__AVX512F__)
-constexpr int kLanes = 16;
-#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
-constexpr int kLanes = 8;
-#else
-#error "the kernel needs AVX2 or AVX-512"
-#endif
-constexpr int kStep = 2 * kLanes;
-
-typedef float Floats __attribute__((vector_size(4 * kLanes)));
-typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
-typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
-
-template <class T>
-inline T Load(const void* from, size_t size = sizeof(T)) {
-  T value{};
-  std::memcpy(&value, from, size);
-  return value;
-}
-
-#ifdef __AVX512F__
-inline Ints WidenSigned(const void* from) { return (Ints)_mm512_cvtepi8_epi32(Load<__m128i>(from)); }
-#else
-inline Ints WidenSigned(const void* from) {
-  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
-}
-#endif
-
-inline Floats ToFloats(Ints values) { return __builtin_convertvector(values, Floats); }
+#include "vectors.h"
 
 struct Pair {
   Floats first, second;
@@ -44,11 +12,9 @@ inline Floats Accumulate(Floats sums, Pair weights, Pair inputs) {
   return sums + weights.first * inputs.first + weights.second * inputs.second;
 }
 
-// A format says how many bits a weight takes, and in which format its inputs come.
 struct Float32 {
   using Inputs = Float32;
-  static constexpr int kBits = 32;
-  static constexpr bool kScaled = false;
+  static constexpr int kBits = 32, kStep = 2 * kLanes;
   static Pair Read(const uint8_t* from, float = 1, float = 0) {
     return {Load<Floats>(from), Load<Floats>(from + sizeof(Floats))};
   }
@@ -62,8 +28,7 @@ inline Floats Accumulate(Floats sums, Ints weights, Ints inputs) {
 
 struct BFloat16 {
   using Inputs = BFloat16;
-  static constexpr int kBits = 16;
-  static constexpr bool kScaled = false;
+  static constexpr int kBits = 16, kStep = 2 * kLanes;
   static auto Read(const uint8_t* from, float = 1, float = 0) {
     Ints pairs = Load<Ints>(from);
 #ifdef __AVX512BF16__
@@ -74,58 +39,72 @@ struct BFloat16 {
   }
 };
 
-struct Scaled {
+// E4M3. Moved into a half float's fields, its subnormals stay exact and it is 256 times too small.
+struct Float8 {
   using Inputs = Float32;
-  static constexpr bool kScaled = true;
+  static constexpr int kBits = 8, kStep = 2 * kLanes;
+  static Pair Read(const uint8_t* from, float scale, float) {
+    Shorts wide = WidenBytes(Load<Bytes>(from)) << 7;
+    // Its NaN is all ones, which alone carries into the top bit of the half float's exponent.
+    Shorts halves = (wide & 0xbfff) | (((wide & 0x3fff) + 0x80) & 0x4000);
+    return {FromHalves<0>(halves) * (256 * scale), FromHalves<1>(halves) * (256 * scale)};
+  }
 };
 
-struct Int8 : Scaled {
-  static constexpr int kBits = 8;
-  static Pair Read(const uint8_t* from, float scale, float) {
-    return {ToFloats(WidenSigned(from)) * scale, ToFloats(WidenSigned(from + kLanes)) * scale};
+// Whole codes meet inputs that are scaled to 16 bits, which is finer than bfloat16 for the large
+// inputs that decide a sum, and far quicker than converting each code to a float.
+struct Words {
+  static constexpr int kVectors = 16 / kLanes;
+  Shorts values[kVectors];
+};
+
+struct Int16 {
+  static constexpr int kBits = 16;
+  static Words Read(const uint8_t* from) {
+    Words words;
+    for (int i = 0; i < Words::kVectors; ++i) words.values[i] = Load<Shorts>(from + i * sizeof(Shorts));
+    return words;
+  }
+};
+
+template <bool kHasMinimum>
+struct Codes : Words {
+  float scale, minimum;
+};
+
+template <bool kHasMinimum>
+inline Floats Accumulate(Floats sums, const Codes<kHasMinimum>& codes, const Words& inputs) {
+  Ints products = {}, totals = {};
+  for (int i = 0; i < Words::kVectors; ++i) {
+    products += MultiplyPairs(codes.values[i], inputs.values[i]);
+    if (kHasMinimum) totals += MultiplyPairs(Shorts{} + 1, inputs.values[i]);
+  }
+  sums += ToFloats(products) * codes.scale;
+  return kHasMinimum ? sums + ToFloats(totals) * codes.minimum : sums;
+}
+
+struct Int8 {
+  using Inputs = Int16;
+  static constexpr int kBits = 8, kStep = 32;
+  static Codes<false> Read(const uint8_t* from, float scale, float) {
+    Codes<false> codes{{}, scale};
+    for (int i = 0; i < Words::kVectors; ++i) codes.values[i] = WidenBytes(Load<Bytes>(from + i * sizeof(Bytes)));
+    return codes;
   }
 };
 
 // The even column's code is in the low half of a byte.
-struct Int4 : Scaled {
-  static constexpr int kBits = 4;
-  static Pair Read(const uint8_t* from, float scale, float minimum) {
-    __m128i bytes = Load<__m128i>(from, kLanes), mask = _mm_set1_epi8(15);
+struct Int4 {
+  using Inputs = Int16;
+  static constexpr int kBits = 4, kStep = 32;
+  static Codes<true> Read(const uint8_t* from, float scale, float minimum) {
+    __m128i bytes = Load<__m128i>(from), mask = _mm_set1_epi8(15);
     __m128i even = bytes & mask, odd = _mm_srli_epi16(bytes, 4) & mask;
-    __m128i codes[] = {_mm_unpacklo_epi8(even, odd), _mm_unpackhi_epi8(even, odd)};
-    return {ToFloats(WidenSigned(codes)) * scale + minimum,
-            ToFloats(WidenSigned((uint8_t*)codes + kLanes)) * scale + minimum};
-  }
-};
-
-// E4M3. Moved into a half float's fields, its subnormals stay exact and it is 256 times too small.
-// Its NaN is all ones, which alone carries into the half float's top exponent bit.
-struct Float8 : Scaled {
-  static constexpr int kBits = 8;
-  static Shorts ToHalves(Shorts wide) { return (wide & 0xbfff) | (((wide & 0x3fff) + 0x80) & 0x4000); }
-  static Floats Convert(const uint8_t* from) {
-#ifdef __AVX512F__
-    __m256i wide = _mm256_slli_epi16(_mm256_cvtepi8_epi16(Load<__m128i>(from)), 7);
-    return _mm512_cvtph_ps((__m256i)ToHalves((Shorts)wide));
+    __m128i first = _mm_unpacklo_epi8(even, odd), second = _mm_unpackhi_epi8(even, odd);
+#ifdef __AVX512BW__
+    return {{WidenBytes(_mm256_set_m128i(second, first))}, scale, minimum};
 #else
-    __m128i wide = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from)), 7);
-    return _mm256_cvtph_ps((__m128i)ToHalves((Shorts)wide));
+    return {{WidenBytes(first), WidenBytes(second)}, scale, minimum};
 #endif
   }
-  static Pair Read(const uint8_t* from, float scale, float) {
-    return {Convert(from) * (256 * scale), Convert(from + kLanes) * (256 * scale)};
-  }
 };
-
-// The sums of four vectors, each across its lanes.
-inline __m128 Totals(const Floats (&sums)[4]) {
-#ifdef __AVX512F__
-  auto fold = [](Floats a, Floats b) { return _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b); };
-  __m512 ab = fold(sums[0], sums[1]), cd = fold(sums[2], sums[3]);
-  __m512 all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
-  __m256 half = _mm512_castps512_ps256(all + _mm512_shuffle_f32x4(all, all, 0xee));
-#else
-  __m256 half = _mm256_hadd_ps(_mm256_hadd_ps(sums[0], sums[1]), _mm256_hadd_ps(sums[2], sums[3]));
-#endif
-  return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
-}

@@ -12,12 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 from modeling.config import AttentionConfig
 from modeling.layers.norms import RMSNorm
 from modeling.layers.rotary import rotate
-from modeling.products import EXACT
+from modeling.products import cache_product
 from modeling.weights import Dense
-
-# XLA's CPU product repacks the whole cache unless one side is a vector. For so few rows,
-# reading the cache once for each is quicker.
-MAX_VECTOR_ROWS = 4
 
 
 class KVCache(struct.PyTreeNode):
@@ -39,37 +35,33 @@ class KVCache(struct.PyTreeNode):
         def write(head: Array, entries: Array, at: Array) -> Array:
             return head.at[at].set(entries.astype(head.dtype), mode="drop", unique_indices=True)
 
-        write_all = jax.vmap(jax.vmap(write, in_axes=(0, 0, None)))
-        return jax.tree.map(lambda old, entries: write_all(old, entries, places), self, new)
+        # Given one index for all heads, XLA would copy a lone row's cache at every step.
+        by_head = jnp.broadcast_to(places[:, None], new.keys.shape[:3])
+        write_all = jax.vmap(jax.vmap(write))
+        return jax.tree.map(lambda old, entries: write_all(old, entries, by_head), self, new)
 
 
 def attend(
     queries: Float[Array, "B T H D"],
     memory: KVCache,
     visible: Bool[Array, "B queries S"] | None = None,
+    filled: Int[Array, " B"] | None = None,
 ) -> tuple[Float[Array, "B T H*D"], Float[Array, "B H T S"]]:
     """Scaled dot-product attention: the mixed values, and the weights that mixed them.
 
-    `visible` has a row for each query, or one for all.
+    `visible` has a row for each query, or one for all. Nothing past `filled` may be visible.
     """
     batch, length, heads, head_dim = queries.shape
-    kv_heads, dtype = memory.keys.shape[1], memory.keys.dtype
-
-    def contract(spec: str, left: Array, right: Array) -> Array:
-        if 1 < left.shape[2] <= MAX_VECTOR_ROWS and jax.default_backend() == "cpu":
-            rows = jnp.split(left, left.shape[2], axis=2)
-            return jnp.concatenate([contract(spec, row, right) for row in rows], axis=2)
-        return jnp.einsum(
-            spec, left.astype(dtype), right, precision=EXACT, preferred_element_type=jnp.float32
-        )
-
+    kv_heads = memory.keys.shape[1]
     # Queries that share a KV head become rows of one product, so the cache is read once.
     grouped = queries.swapaxes(1, 2).reshape(batch, kv_heads, -1, head_dim) * head_dim**-0.5
-    scores = contract("bkqd,bksd->bkqs", grouped, memory.keys).reshape(batch, heads, length, -1)
+    scores = cache_product(grouped, memory.keys, filled).reshape(batch, heads, length, -1)
     if visible is not None:
         scores = jnp.where(visible[:, None], scores, -1e30)
     weights = jax.nn.softmax(scores, axis=-1)
-    mixed = contract("bkqs,bksd->bkqd", weights.reshape(*grouped.shape[:3], -1), memory.values)
+    mixed = cache_product(
+        weights.reshape(*grouped.shape[:3], -1), memory.values, filled, mixes=True
+    )
     mixed = mixed.reshape(batch, heads, length, head_dim).swapaxes(1, 2)
     return mixed.reshape(batch, length, -1), weights
 
@@ -149,7 +141,7 @@ class Attention(nn.Module):
             mixed = attend_fused(queries, cache, places, config.window, self.fused)
         else:
             visible = causal_mask(places, cache.keys.shape[2], config.window)
-            mixed, weights = attend(queries, cache, visible)
+            mixed, weights = attend(queries, cache, visible, places[:, -1] + 1)
             self.sow("intermediates", "attention", weights)
         if config.gated:
             mixed *= jax.nn.sigmoid(project("gate", config.heads, "heads")).reshape(mixed.shape)

@@ -18,6 +18,7 @@ from modeling.layers.recurrent import (
     decays_within,
     in_chunks,
     log_uniform,
+    read_out,
     short_convolution,
 )
 from modeling.sequences import length_mask
@@ -36,11 +37,10 @@ def recurrent_step(
     strength: Float[Array, "B 1 G R"],
     log_decay: Float[Array, "B 1 G R"],
 ) -> tuple[State, Float[Array, "B 1 G R P"]]:
-    query, key = query[:, 0, :, None, None], key[:, 0, :, None, None]
     state *= jnp.exp(log_decay[:, 0, ..., None, None])
-    correction = strength[:, 0, ..., None] * (value[:, 0] - jnp.sum(state * key, axis=-1))
-    state += correction[..., None] * key
-    return state, jnp.sum(state * query, axis=-1)[:, None]
+    correction = strength[:, 0, ..., None] * (value[:, 0] - read_out(state, key))
+    state += correction[..., None] * key[:, 0, :, None, None]
+    return state, read_out(state, query)[:, None]
 
 
 def chunked_scan(

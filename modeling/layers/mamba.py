@@ -17,6 +17,7 @@ from modeling.layers.recurrent import (
     decays_within,
     in_chunks,
     log_uniform,
+    read_out,
     short_convolution,
 )
 from modeling.sequences import length_mask
@@ -32,7 +33,7 @@ def recurrent_step(
 ) -> tuple[Float[Array, "B G R P N"], Float[Array, "B 1 G R P"]]:
     state = jnp.exp(log_decay[:, 0, ..., None, None]) * state
     state += x[:, 0, ..., None] * write[:, 0, :, None, None]
-    return state, jnp.sum(state * read[:, 0, :, None, None], axis=-1)[:, None]
+    return state, read_out(state, read)[:, None]
 
 
 def chunked_scan(

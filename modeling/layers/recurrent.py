@@ -10,7 +10,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from modeling.config import RecurrentConfig
-from modeling.products import EXACT
+from modeling.products import EXACT, cache_product
 from modeling.sequences import take_window
 from modeling.weights import Initializer, parameter
 
@@ -54,6 +54,14 @@ def log_uniform(low: float, high: float) -> Initializer:
 
 def contract(spec: str, left: Array, right: Array | np.ndarray) -> Array:
     return jnp.einsum(spec, left, right, precision=EXACT)
+
+
+def read_out(
+    state: Float[Array, "B G R P N"], by: Float[Array, "B 1 G N"]
+) -> Float[Array, "B G R P"]:
+    batch, groups, heads, size, _ = state.shape
+    entries, filled = state.reshape(batch, groups, heads * size, -1), jnp.full(batch, heads * size)
+    return cache_product(by.swapaxes(1, 2), entries, filled).reshape(state.shape[:-1])
 
 
 def in_chunks(x: Float[Array, "B T ..."], chunk: int) -> Float[Array, "B chunks chunk ..."]:

@@ -31,7 +31,8 @@ def measure(name: str, flags: dict[str, Any]) -> dict[str, Any]:
         if name in TOKENIZERS and not flags["real"]:
             family = published_family(name, Path(folder))
             tts = _random_model(family, flags)
-            layers = f"{len(tts.config.lm.backbone.layers)} of {len(family.config.lm.backbone.layers)}, random"
+            kept, depth = (len(own.config.lm.backbone.layers) for own in (tts, family))
+            layers = f"{kept} of {depth}, random"
         else:
             tts = audex_jax.load(name, **{key: flags[key] for key in ("dtype", "quantize", "mesh")})
             layers = f"{len(tts.config.lm.backbone.layers)}, real"
