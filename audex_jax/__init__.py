@@ -9,14 +9,15 @@ Only the names exported here are public.
 
 from audex_jax.engine.jobs import StopReason
 from audex_jax.engine.timing import Timing
-from audex_jax.errors import AudexError, CheckpointError, GenerationError, InputError
-from audex_jax.generation import SpeechStream
+from audex_jax.errors import AudexError, CheckpointError, GenerationError, InputError, TrainingError
 from audex_jax.lm import LM
 from audex_jax.loading import load, load_lm
 from audex_jax.recognition.whisper import Whisper, load_whisper
 from audex_jax.speech import Speech, Transcript
 from audex_jax.state import State
+from audex_jax.streaming import SpeechStream
 from audex_jax.takes import Take
+from audex_jax.training.finetuning import Finetuned, finetune
 from audex_jax.tts import TTS
 from audex_jax.voice import Voice, load_voice
 from sampling.settings import Hooks
@@ -27,6 +28,7 @@ __all__ = [
     "TTS",
     "AudexError",
     "CheckpointError",
+    "Finetuned",
     "GenerationError",
     "Hooks",
     "InputError",
@@ -36,9 +38,11 @@ __all__ = [
     "StopReason",
     "Take",
     "Timing",
+    "TrainingError",
     "Transcript",
     "Voice",
     "Whisper",
+    "finetune",
     "load",
     "load_lm",
     "load_voice",

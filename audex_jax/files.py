@@ -105,11 +105,32 @@ def write_whole(path: StrPath, content: bytes | str) -> Path:
     return given
 
 
+@contextmanager
+def locked_folder(folder: Path, work: str) -> Iterator[None]:
+    """Make `folder`, and keep other processes out of it."""
+    from filelock import FileLock, Timeout  # slow to import
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock", timeout=0).acquire()
+    except Timeout:
+        raise InputError(f"another {work} is running in {folder}") from None
+    except OSError as error:
+        raise InputError(f"cannot use {folder} for results: {error.strerror}") from None
+    with lock:
+        yield
+
+
+def check_outside(path: StrPath, model: Path | None) -> Path:
+    target = Path(path).expanduser().resolve()
+    if model and target.is_relative_to(model.resolve()):
+        raise InputError(f"cannot write {path}: it is in the model's own folder")
+    return target
+
+
 def check_new_folder(path: StrPath, outside: Path | None = None) -> Path:
     """The full path of a folder that can be written without touching anything that exists."""
-    target = Path(path).expanduser().resolve()
-    if outside and target.is_relative_to(outside.resolve()):
-        raise InputError(f"cannot write {path}: it is in the model's own folder")
+    target = check_outside(path, outside)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"cannot write {path}: it exists and is not an empty folder")
     return target

@@ -1,10 +1,10 @@
-"""Speaking a request: its pieces one after another, alone, in a batch or as a stream."""
+"""Speaking a request: its pieces one after another, alone or in a batch."""
 
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from audex_jax.engine.options import SCALARS
 from audex_jax.engine.runtime import Runtime
 from audex_jax.engine.scheduler import Scheduler
 from audex_jax.engine.timing import Timing, timed
-from audex_jax.errors import AudexError, GenerationError
+from audex_jax.errors import AudexError, GenerationError, InputError
 from audex_jax.families.base import Conditions, Family
 from audex_jax.speech import Speech, joined
 from audex_jax.state import State
@@ -68,6 +68,11 @@ class Utterance:
     def speech(self) -> Speech:
         return joined(self.text, self.spoken, self.settings)
 
+    def check_streams(self) -> None:
+        for name, off in (("normalize_loudness", False), ("retries", 0), ("best_of", 1)):
+            if self.options.get(name, off) != off:
+                raise InputError(f"{name} needs the whole audio, so it cannot be streamed")
+
     def next_jobs(self) -> list[Job]:
         """The next round of takes of the next piece."""
         takes = range(first := len(self._attempts), first + self.options.get("best_of", 1))
@@ -94,6 +99,9 @@ class Utterance:
             settings=self.settings,
             timing=job.timing,
             flags=flags,
+            logprobs=np.array(job.log_probabilities, np.float32)
+            if job.program.plan.records
+            else None,
             **self.family.reported(job.rows),
         )
         if not self.is_waiting:
@@ -174,52 +182,3 @@ def speak_all(
             if (key := owners.pop(job)) in unspoken and (outcome := outcome_of(key, job)):
                 del unspoken[key]
                 yield key, outcome
-
-
-class SpeechStream(Iterator[Samples]):
-    """Float32 chunks that add up to the whole audio. `speech` is set once they have all come."""
-
-    def __init__(self, utterance: Utterance, first_chunk_frames: int, chunk_frames: int) -> None:
-        self.sample_rate = utterance.codec[0].config.sample_rate
-        self._utterance = utterance
-        self._chunks = _stream(utterance, first_chunk_frames, chunk_frames)
-
-    @property
-    def speech(self) -> Speech | None:
-        return self._utterance.speech if self._utterance.is_done else None
-
-    def __next__(self) -> Samples:
-        return next(self._chunks)
-
-    def close(self) -> None:
-        """Stop generating and free the request's state."""
-        self._chunks.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-def _stream(utterance: Utterance, first: int, later: int) -> Generator[Samples, None, None]:
-    scheduler, lookahead = Scheduler(utterance.runtime), utterance.codec[0].config.lookahead
-    size = first
-    while not utterance.is_done:
-        (job,), decoding = utterance.next_jobs(), Decoding(*utterance.codec, streams=True)
-        scheduler.submit(job)
-        wanted, known, chunks = lookahead + size, 0, []
-        while not job.is_done:
-            scheduler.advance(math.ceil((wanted - known) / utterance.family.frames_per_step))
-            frames = utterance.family.frames(job.rows)
-            known = len(frames)
-            if known < wanted and not job.is_done:
-                continue
-            with timed("codec", job.timing):
-                chunks.append(decoding.push(frames[decoding.frames_taken :], job.is_done))
-            if job.is_done:
-                utterance.complete(job, lambda _: np.concatenate(chunks))  # noqa: B023
-            if len(chunks[-1]):
-                yield chunks[-1].copy()
-            size = later
-            wanted = known + size

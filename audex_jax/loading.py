@@ -29,6 +29,7 @@ from audex_jax.kernel import use_kernel
 from audex_jax.lm import LM
 from audex_jax.presets import Deployment, read_deploy_config
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
+from audex_jax.training.adapters import Adapter
 from audex_jax.tts import TTS
 from sampling.token_task import TokenTask
 
@@ -50,6 +51,7 @@ def load(
     codec_device: Any = None,
     device_expert_layers: int | None = None,
     attention: str = "auto",
+    adapter: StrPath | None = None,
 ) -> TTS:
     """Load a speech model by alias, hub id or folder. Its family is read from its files.
 
@@ -85,12 +87,23 @@ def load(
         beside = footprint(model.codec, Storage()).device * (codec_device in (None, first))
         check_fit(family.repository.name, storage, _sizes(model.lm, weights, beside), first)
 
+    trained = None if adapter is None else Adapter(adapter, family.name)
+    if trained and not trained.is_full:
+        trained.check_fits({path: box.value.shape for path, box in model.lm.parameters.items()})
     if family.repository.revision and not model.conversion:  # before the weights are downloaded
         check_memory(None)
-    codec_weights, weights = model.codec.checked_tensors(), model.checked_weights()
+    codec_weights = model.codec.checked_tensors()
+    weights = (
+        model.lm.checked_store(trained.store)
+        if trained and trained.is_full
+        else model.checked_weights()
+    )
     check_memory(weights)
     lm, decoder = (model.lm, weights), (model.codec, codec_weights)
-    return load_family(family, lm, decoder, storage, attention, codec_device, deployment)
+    tts = load_family(family, lm, decoder, storage, attention, codec_device, deployment)
+    if trained and not trained.is_full:
+        tts.params["lm"] = trained.applied(tts.params["lm"], devices)
+    return tts
 
 
 def load_family(

@@ -32,6 +32,7 @@ class Speech:
     flags: tuple[str, ...] = ()  # what looks wrong with it
     takes: tuple[Take, ...] = ()  # every attempt at every piece, kept or not
     stop_probabilities: Float[np.ndarray, " steps"] | None = None
+    logprobs: Float[np.ndarray, " steps"] | None = None  # of each row, if they were asked for
     _pieces: tuple["Speech", ...] = field(default=())
 
     @property
@@ -66,20 +67,25 @@ def joined(text: str, pieces: Sequence[Speech], settings: dict[str, Any]) -> Spe
     if len(pieces) == 1:
         return first
     cut_offs = (piece.stop_reason for piece in pieces if piece.stop_reason.is_cut_off)
-    stops = [piece.stop_probabilities for piece in pieces if piece.stop_probabilities is not None]
+
+    def of_all(name: str) -> Any:
+        parts = [getattr(piece, name) for piece in pieces]
+        return None if parts[0] is None else np.concatenate(parts)
+
     return Speech(
         text=text,
-        audio=np.concatenate([piece.audio for piece in pieces]),
+        audio=of_all("audio"),
         sample_rate=first.sample_rate,
-        frames=np.concatenate([piece.frames for piece in pieces]),
+        frames=of_all("frames"),
         prompt_ids=first.prompt_ids,
-        rows=np.concatenate([piece.rows for piece in pieces]),
+        rows=of_all("rows"),
         stop_reason=next(cut_offs, pieces[-1].stop_reason),
         settings=settings,
         timing=sum((piece.timing for piece in pieces), Timing()),
         flags=tuple(dict.fromkeys(flag for piece in pieces for flag in piece.flags)),
         takes=tuple(take for piece in pieces for take in piece.takes),
-        stop_probabilities=np.concatenate(stops) if stops else None,
+        stop_probabilities=of_all("stop_probabilities"),
+        logprobs=of_all("logprobs"),
         _pieces=tuple(pieces),
     )
 

@@ -10,9 +10,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Array, Float
 
-from audex_jax.audio.clips import Audio, Samples, read_clip
+from audex_jax import scoring
+from audex_jax.audio.clips import MAX_ENCODED_SECONDS, Audio, Samples, read_clip
 from audex_jax.checkpoint.conversion import write_conversion
+from audex_jax.checkpoint.export import export
 from audex_jax.checkpoint.storage import Storage
 from audex_jax.cloning import Voices
 from audex_jax.engine.caching import content_digest
@@ -23,6 +26,7 @@ from audex_jax.engine.options import (
     SAMPLER_DEFAULTS,
     SCALARS,
     Options,
+    Switch,
     checked,
     completed,
     one_request_each,
@@ -32,20 +36,22 @@ from audex_jax.engine.runtime import Placement, Runtime, reading_capacity
 from audex_jax.engine.scheduler import Scheduler, run_jobs
 from audex_jax.engine.timing import Timing, timed
 from audex_jax.errors import AudexError, GenerationError, InputError
+from audex_jax.examples import Example, collated, examples_of
 from audex_jax.families.base import Conditions, Family, Guidance, ModelConfig, Reference
-from audex_jax.files import StrPath
-from audex_jax.generation import SpeechStream, Utterance, speak_all
+from audex_jax.files import StrPath, check_new_folder
+from audex_jax.generation import Utterance, speak_all
 from audex_jax.presets import Deployment, read_preset
 from audex_jax.speech import Speech, Transcript
 from audex_jax.state import State, load_state
+from audex_jax.streaming import SpeechStream
 from audex_jax.takes import listener_for
 from audex_jax.text.splitting import check_text
 from audex_jax.voice import Voice
+from modeling.adapters import folded
 from modeling.weights import Params
+from sampling.scoring import Batch, total_loss
 from sampling.settings import Hooks
 from sampling.step import Task
-
-MAX_ENCODED_SECONDS = 100
 
 Request = str | Mapping[str, Any]
 
@@ -105,6 +111,11 @@ class TTS:
         """The unguided and guided values of `cfg_scale`, if the family has guidance."""
         return self._family.guidance
 
+    @property
+    def score_name(self) -> str:
+        """What `score` returns: `log_probability`, or for Ming `flow_matching_loss`."""
+        return self._family.score_name
+
     def speak(self, text: str, **options: Any) -> Speech:
         """Speak `text`. Long text is spoken in pieces, and all of it is spoken."""
         return self._run(self._utterance(self._family, text, options))
@@ -155,9 +166,7 @@ class TTS:
             for name, size in sizes.items()
         )
         utterance = self._utterance(self._family, text, options)
-        for name, off in (("normalize_loudness", False), ("retries", 0), ("best_of", 1)):
-            if utterance.options.get(name, off) != off:
-                raise InputError(f"{name} needs the whole audio, so it cannot be streamed")
+        utterance.check_streams()
         return SpeechStream(utterance, first, later)
 
     def sound(self, caption: str, **options: Any) -> Speech:
@@ -213,6 +222,52 @@ class TTS:
         text = reply if question else self._family.words_of(reply)
         return Transcript(text, job.rows.token, reply, job.stop_reason)
 
+    def score(
+        self,
+        text: str | Iterable[Request],
+        frames: Any = None,
+        *,
+        audio: Any = None,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """Each step's raw log-probability under `text`; for Ming, its flow-matching loss.
+
+        `frames` may also be a `Speech`, a `Voice` or audio. Lists of both give a list.
+        """
+        size = POSITIVE_COUNT.check(
+            "batch_size", scoring.DEFAULT_BATCH_SIZE if batch_size is None else batch_size
+        )
+        groups = self._example_groups(text, frames, audio, options)
+        examples = [example for group in groups for example in group]
+        task, mesh = self._family.task, self._placement.mesh
+        found = iter(scoring.surprises(task, self._params["lm"], examples, size, mesh))
+        sign = -1 if self.score_name == "log_probability" else 1
+        scores = [sign * np.concatenate([next(found) for _ in group]) for group in groups]
+        return scores[0] if isinstance(text, str) else scores
+
+    def batch(
+        self,
+        text: str | Iterable[Request],
+        frames: Any = None,
+        *,
+        audio: Any = None,
+        **options: Any,
+    ) -> Batch:
+        """What `score` takes, as the pytree of arrays that `loss` takes."""
+        examples = [
+            own for group in self._example_groups(text, frames, audio, options) for own in group
+        ]
+        mesh = self._placement.mesh
+        return scoring.placed(collated(examples, scoring.slots_for(len(examples), mesh)), mesh)
+
+    def loss(self, params: Params, batch: Batch, *, remat: bool = False) -> Float[Array, ""]:
+        """The training loss per drawn row, as a pure function of `tts.params` or its `lm`."""
+        return (
+            total_loss(self._family.task, params.get("lm", params), batch, remat)
+            / batch.is_drawn.sum()
+        )
+
     def settings(self, **options: Any) -> Options:
         """Every numeric option as `speak` would resolve it. Refuses what `speak` would refuse."""
         resolved = self._options(self._family, options)
@@ -254,8 +309,20 @@ class TTS:
         lm = None if family.is_converted else family.network("lm")
         parts, sizes = family.given_parts, dict(mesh.shape) if mesh else None
         return write_conversion(
-            folder, family.repository, lm, self._params["lm"], parts.codec, parts.experts, sizes
+            folder,
+            family.repository,
+            lm,
+            folded(self._params["lm"]),
+            parts.codec,
+            parts.experts,
+            sizes,
         )
+
+    def export(self, folder: StrPath, dtype: str = "auto") -> Path:
+        """Write the language model, with any adapter merged, into a copy of its published files."""
+        family = self._family
+        self._check_export(folder)
+        return export(folder, family.repository, family.network("lm"), self._params["lm"], dtype)
 
     def fingerprint(self, hooks: Hooks | None = None) -> str:
         """A digest of the weights, the config and any hooks: it differs when one of them does."""
@@ -317,12 +384,16 @@ class TTS:
     def _utterance(self, family: Family[Any], text: Any, given: Mapping[str, Any]) -> Utterance:
         given = dict(given)
         hooks, state, judge = (given.pop(name, None) for name in ("hooks", "state", "judge"))
+        records = Switch().check("logprobs", given.pop("logprobs", None) or False)
         text, options = check_text(text), self._options(family, given)
         if not isinstance(state, State | None):
             raise InputError(f"state should come from tts.state, not be a {type(state).__name__}")
         if state and state.model_fingerprint != self.fingerprint():
             raise InputError("the state was made by a model with other weights or another config")
-        program = self._runtime.program(family.task, plan_for(family.task, options, hooks))
+        if records and not family.task.logits_shape:
+            raise InputError(f"{self.name} does not support logprobs: it draws no tokens")
+        plan = dataclasses.replace(plan_for(family.task, options, hooks), records=records)
+        program = self._runtime.program(family.task, plan)
         with timed("reference", setup := Timing()):
             conditions = Conditions(self._voices.named_by(options), (), options, program.plan.lanes)
         listen = None
@@ -332,6 +403,51 @@ class TTS:
         return Utterance(
             text, family, self._runtime, codec, program, conditions, state, listen, setup
         )
+
+    def _example_groups(
+        self, text: Any, frames: Any, audio: Any, options: Options
+    ) -> list[list[Example]]:
+        if (frames is None) == (audio is None):
+            raise InputError("give either frames, which may be a Speech, or audio")
+        spoken = audio if frames is None else frames
+        if isinstance(text, str):
+            return [self._examples(text, spoken, options)]
+        requests = one_request_each(text, options)
+        if (
+            not isinstance(spoken, list | tuple | np.ndarray)
+            or len(spoken) != len(requests)
+            or not requests
+        ):
+            raise InputError(f"there are {len(requests)} texts, so give a list of as many to score")
+        return [
+            self._examples(own.pop("text", None), one, own)
+            for own, one in zip(requests, spoken, strict=True)
+        ]
+
+    def _examples(
+        self, text: str, spoken: Any, given: Options, for_training: bool = False
+    ) -> list[Example]:
+        family, given = (
+            self._family,
+            {name: value for name, value in given.items() if name != "logprobs"},
+        )
+        ends, words = given.pop("ends", None), given.pop("words", None)
+        if words is not None and not family.needs_words:
+            raise InputError(f"{self.name} does not support words")
+        options = self._options(family, given)
+        lanes = 2 if for_training and family.guidance else 1  # the second is the null prompt
+        conditions = Conditions(self._voices.named_by(options), (), options, lanes)
+        ends = None if ends is None else Switch().check("ends", ends)
+        return examples_of(
+            family, self._loaded, check_text(text), spoken, conditions, ends, words, for_training
+        )
+
+    def _check_export(self, folder: StrPath) -> None:
+        if self._family.is_converted:
+            raise InputError(
+                f"{self.name} is converted; to export, load its source with the adapter"
+            )
+        check_new_folder(folder, outside=self._family.repository.folder)
 
     def _run(self, utterance: Utterance) -> Speech:
         ((_, outcome),) = speak_all(Scheduler(self._runtime), {0: utterance})

@@ -4,6 +4,7 @@ from dataclasses import astuple
 from typing import Any
 
 import click
+import jax
 
 from audex_jax import load_whisper
 from audex_jax.cli.flags import (
@@ -16,7 +17,7 @@ from audex_jax.cli.flags import (
 )
 from audex_jax.engine.options import SCALARS, checked
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
-from eval import gates
+from eval import gates, hosts
 from eval.judges import SELF
 from eval.protocols import PROTOCOLS
 from eval.reports import PAGE_FILE
@@ -49,6 +50,9 @@ evaluation_flags = stacked(
     click.option("--strict", is_flag=True, help="Fail if guided CER is above unguided at all."),
     click.option("--anchors", metavar="FILE", help="Keep anchors here. [default: in your home]"),
     click.option("--record-anchor", is_flag=True, help="Make the baseline's CER the anchor."),
+    click.option("--hosts", type=int, metavar="N", help="Share the work among N processes."),
+    click.option("--host-index", type=int, help="Which of them this is, from 0."),
+    click.option("--coordinator", metavar="HOST:PORT", help="Where host 0 listens for the others."),
     model_flags,
     voice_flags,
     sampling_flags(lists=True),
@@ -69,6 +73,7 @@ def evaluate(flags: dict[str, Any], *, is_sweep: bool) -> Results:
     # Check what needs no model before minutes are spent on loading one.
     select(lang or manifest, **selection)
     grid = _take_grid(flags, is_sweep)
+    hosts.join(*map(flags.pop, ("coordinator", "hosts", "host_index")))
     if flags["judge"] != SELF:
         flags["judge"] = load_whisper(flags["judge"])
         click.echo(f"Judge: {flags['judge'].download_notice()}")
@@ -83,7 +88,7 @@ def evaluate(flags: dict[str, Any], *, is_sweep: bool) -> Results:
 
     results = run(tts, lang or manifest, grid=grid, under="results", **selection, **flags)
     click.echo(f"\n{results}\nResults: {results.folder / PAGE_FILE}")
-    if records_anchor:
+    if records_anchor and jax.process_index() == 0:
         gates.record_anchor(results.record, results.baseline.cer.value, anchors)
         click.echo(f"Recorded the anchor {results.baseline.cer.value:.2%} in {anchors}")
     return results

@@ -8,10 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from audex_jax.errors import InputError
-from audex_jax.files import check_format, read_json, write_json, write_whole
+from audex_jax.files import check_format, locked_folder, read_json, write_json, write_whole
 
 FORMAT = 1
 IDENTITY_FILE, LOG_FILE, RESULTS_FILE = "run.json", "journal.jsonl", "results.json"
@@ -61,6 +59,13 @@ class Journal:
             log.write(line + "\n")
         self._records[kind, key] = json.loads(line)[2]  # just as a resumed run will read it
 
+    def adopt(self, other: "Journal") -> None:
+        for (kind, key), value in other._records.items():
+            if kind != "audio":
+                self.put(kind, key, value)
+            elif other.has_audio(key):
+                self.put_audio(key, (other.folder / key).read_bytes(), value)
+
     def has_audio(self, path: str) -> bool:
         record, file = self.get("audio", path), self.folder / path
         return bool(record) and file.is_file() and digest(file.read_bytes()) == record["digest"]
@@ -74,14 +79,7 @@ class Journal:
 @contextmanager
 def open_journal(folder: Path, identity: dict[str, Any]) -> Iterator[Journal]:
     """Start or resume in `folder`, which must not hold the work of other settings."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock", timeout=0).acquire()
-    except Timeout:
-        raise InputError(f"another evaluation is running in {folder}") from None
-    except OSError as error:
-        raise InputError(f"cannot use {folder} for results: {error.strerror}") from None
-    with lock:
+    with locked_folder(folder, "evaluation"):
         _claim(folder, json.loads(json.dumps(identity)))
         yield Journal(folder)
 

@@ -1,37 +1,31 @@
 """An evaluation from start to finish: speak, listen, score, gate and report."""
 
 import json
-import platform
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from functools import cache
-from importlib.metadata import version
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import jax
-from tqdm import tqdm
 
 import audex_jax
-from audex_jax.audio.clips import Audio, read_audio
 from audex_jax.engine.options import POSITIVE_COUNT
 from audex_jax.errors import InputError
-from audex_jax.files import StrPath, read_bytes, write_json
-from audex_jax.recognition.whisper import BATCH_SIZE, DEFAULT_WHISPER
+from audex_jax.files import StrPath, write_json
+from audex_jax.recognition.whisper import DEFAULT_WHISPER
 from audex_jax.takes import Listen
-from eval import gates, reports
+from eval import gates, hosts, reports
+from eval.evaluation import Evaluation
 from eval.grid import Grid, make_grid
-from eval.journal import RESULTS_FILE, Journal, digest, file_stems, open_journal
-from eval.judges import Embed, Judge, Similarity, judge_for
-from eval.protocols import Protocol, protocol_named
-from eval.results import FORMAT, Results
-from eval.sets import SentenceSet, select
-from eval.statistics import Tally
-from eval.summary import label_of, varying
-from eval.systems import AudioFolder, Item, Model, System
+from eval.journal import RESULTS_FILE, digest, file_stems, open_journal
+from eval.judges import Embed, Similarity, judge_for
+from eval.protocols import protocol_named
+from eval.results import Results, load_results
+from eval.sets import select
+from eval.systems import AudioFolder, Model, System
 
 
 def run(
@@ -92,179 +86,25 @@ def run(
     if out is None and under is not None:
         (stem,) = file_stems([Path(chosen.name).stem])
         out = Path(under) / f"{stem}-{digest(json.dumps(identity).encode())[:8]}"
+    if out is None and jax.process_count() > 1:
+        raise InputError("on several hosts, give as `out` a folder that they share")
     folder = Path(tempfile.mkdtemp(prefix="audex-eval-") if out is None else out).expanduser()
 
     evaluation.prepare()
+    if jax.process_index() > 0:
+        hosts.do_share(evaluation, folder, identity)
+        hosts.meet("written")
+        return load_results(folder)
     with open_journal(folder, identity) as journal:
+        if jax.process_count() > 1:
+            hosts.do_share(evaluation, folder, identity)
+        hosts.gather(journal)
         results = Results(evaluation.complete(journal, identity), folder)
         _conclude(results, evaluation, anchor, strict)
+    hosts.meet("written")
     if out is None:
         weakref.finalize(results, shutil.rmtree, folder, ignore_errors=True)
     return results
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    system: System
-    set: SentenceSet
-    grid: Grid
-    judge: Judge
-    protocol: Protocol
-    similarity: Similarity | None
-    progress: bool
-
-    def identity(self) -> dict[str, Any]:
-        """All that decides the results. Work is resumed only under the same."""
-        clip_digest = cache(lambda path: path and digest(read_bytes(path)))
-        rows = [(s.id, clip_digest(s.ref_audio), s.ref_text) for s in self.set.sentences]
-        return {
-            "model": self.system.description(),
-            "set": {
-                "name": self.set.name,
-                "language": self.set.language,
-                "sentences": len(rows),
-                "hash": self.set.digest,
-                "ids_and_clips": digest(json.dumps(rows).encode()),
-            },
-            "judge": {"name": self.judge.name, "revision": self.judge.revision},
-            "protocol": self.protocol.name,
-            "similarity": self.similarity and self.similarity.name,
-            "settings": self.grid.cells,
-            "seeds": self.grid.seeds,
-        }
-
-    def prepare(self) -> None:
-        if self.similarity:
-            clips = [clip for s in self.set.sentences if (clip := self.system.reference(s))]
-            if not clips:
-                raise InputError(
-                    "similarity needs reference clips, in the manifest or as ref_audio"
-                )
-            self.similarity.direction(clips[0])
-        self.system.prepare()
-        self.judge.prepare()
-
-    def complete(self, journal: Journal, identity: dict[str, Any]) -> dict[str, Any]:
-        """Do whatever the journal lacks, and return the record of the results."""
-        plan = [(cell, seed) for cell in range(len(self.grid.cells)) for seed in self.grid.seeds]
-        items_by_run = [self._items(cell, seed) for cell, seed in plan]
-        items = [item for run_items in items_by_run for item in run_items]
-        self._speak(journal, items)
-        self._listen(journal, items)
-        self._compare_voices(journal, items)
-        runs = [
-            self._run(journal, cell, own) for (cell, _), own in zip(plan, items_by_run, strict=True)
-        ]
-        libraries = ("jax", "jaxlib", "flax", "jiwer", "tokenizers")
-        return {
-            "format": FORMAT,
-            **{name: value for name, value in identity.items() if name != "settings"},
-            "normaliser": self.protocol.name,
-            "averaging": self.protocol.averaging,
-            "versions": {"audex-jax": audex_jax.__version__, "python": platform.python_version()}
-            | {library: version(library) for library in libraries},
-            "device": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
-            **_speed(journal, items),
-            "baseline": self.grid.baseline,
-            "runs": runs,
-        }
-
-    def _items(self, cell: int, seed: int | None) -> list[Item]:
-        settings, folder = self.grid.cells[cell], "audio"
-        if seed is not None:
-            label = (
-                label_of(settings, varying(self.grid.cells)).replace(", ", "_").replace(" ", "-")
-            )
-            settings, folder = (
-                settings | {"seed": seed},
-                f"audio/{file_stems([label])[0]}/seed-{seed}",
-            )
-        sentences = self.set.sentences
-        stems = file_stems([sentence.id for sentence in sentences])
-        return [
-            Item(s, settings, f"{folder}/{stem}.wav")
-            for s, stem in zip(sentences, stems, strict=True)
-        ]
-
-    def _bar(self, doing: str, total: int, left: int) -> tqdm:
-        return tqdm(
-            desc=doing, total=total, initial=total - left, unit="clip", disable=not self.progress
-        )
-
-    def _speak(self, journal: Journal, items: Sequence[Item]) -> None:
-        missing = {item.path for item in items if not journal.has_audio(item.path)}
-        with self._bar("speaking", len(items), len(missing)) as bar:
-            for item, wav, facts in self.system.record(items, missing):
-                journal.put_audio(item.path, wav, facts)
-                bar.update()
-
-    def _listen(self, journal: Journal, items: Sequence[Item]) -> None:
-        """The judge hears the stored files, and each distinct one once."""
-        facts = {item.path: journal.get("audio", item.path) for item in items}
-        audible = {f["digest"]: path for path, f in facts.items() if "silent" not in f["flags"]}
-        unheard = [key for key in audible if journal.get("transcript", key) is None]
-        with self._bar("listening", len(audible), len(unheard)) as bar:
-            for start in range(0, len(unheard), BATCH_SIZE):
-                keys = unheard[start : start + BATCH_SIZE]
-                clips = [read_audio(journal.folder / audible[key]) for key in keys]
-                for key, text in zip(keys, self.judge.transcribe(clips), strict=True):
-                    journal.put("transcript", key, text)
-                bar.update(len(keys))
-
-    def _compare_voices(self, journal: Journal, items: Sequence[Item]) -> None:
-        if not self.similarity:
-            return
-        direction = self.similarity.direction
-        reference = cache(lambda sentence: direction(cast(Audio, self.system.reference(sentence))))
-        for item in items:
-            facts = journal.get("audio", item.path)
-            if "similarity" not in facts and self.system.reference(item.sentence):
-                # Silence has no voice. It counts as 0 rather than leaving the mean.
-                is_silent = "silent" in facts["flags"]
-                cosine = (
-                    0
-                    if is_silent
-                    else direction(journal.folder / item.path) @ reference(item.sentence)
-                )
-                journal.put("audio", item.path, facts | {"similarity": float(cosine)})
-
-    def _run(self, journal: Journal, cell: int, items: Sequence[Item]) -> dict[str, Any]:
-        settings = items[0].settings
-        scored = [{"utterances": [self._utterance(journal, item) for item in items]}]
-        return {
-            "cell": cell,
-            **{name: settings.get(name) for name in ("cfg_scale", "temperature", "seed")},
-            "settings": settings,
-            "cer": Tally.of(scored, "cer", self.protocol.averaging).rate,
-            "wer": Tally.of(scored, "wer", self.protocol.averaging).rate,
-            **scored[0],
-        }
-
-    def _utterance(self, journal: Journal, item: Item) -> dict[str, Any]:
-        facts, sentence = journal.get("audio", item.path), item.sentence
-        transcript = journal.get("transcript", facts["digest"]) or ""
-        metrics = self.protocol.metrics(sentence.text, transcript, self.set.language)
-        return {
-            "id": sentence.id,
-            "text": sentence.text,
-            "transcript": transcript,
-            "stop_reason": facts.get("stop_reason"),
-            "flags": facts["flags"],
-            "takes": facts.get("takes", []),
-            "error": facts.get("error"),
-            "metrics": metrics
-            | {name: facts[name] for name in ("seconds", "similarity") if name in facts},
-            "audio": item.path,
-        }
-
-
-def _speed(journal: Journal, items: Sequence[Item]) -> dict[str, float | None]:
-    timed = [facts for item in items if "timing" in (facts := journal.get("audio", item.path))]
-    if not timed:
-        return {"rtf": None, "compile_seconds": None}
-    timing = sum((audex_jax.Timing(**facts["timing"]) for facts in timed), audex_jax.Timing())
-    seconds = sum(facts["seconds"] for facts in timed)
-    return {"rtf": (timing.total - timing.compile) / seconds, "compile_seconds": timing.compile}
 
 
 def _conclude(results: Results, evaluation: Evaluation, anchor: float | None, strict: bool) -> None:

@@ -1,13 +1,13 @@
 """A frozen matrix with a low-rank change that can be trained (LoRA)."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
-from modeling.quantized import Quantized, as_floats
+from modeling.quantized import Quantized, as_floats, quantize
 
 
 class Adapted(struct.PyTreeNode):
@@ -27,3 +27,18 @@ class Adapted(struct.PyTreeNode):
 
     def merged(self) -> Float[Array, "*stack O I"]:
         return as_floats(self.base) + jnp.matmul(self.up, self.down, precision="highest")
+
+
+def folded(params: PyTree) -> PyTree:
+    """`params` with each adapter merged into its matrix, which keeps its form."""
+
+    def fold(leaf: Any) -> Any:
+        if not isinstance(leaf, Adapted):
+            return leaf
+        if not isinstance(base := leaf.base, Quantized):
+            return leaf.merged().astype(base.dtype)
+        return quantize(
+            leaf.merged(), base.codes.dtype.name, base.block, base.dtype, base.scales.dtype
+        )
+
+    return jax.tree.map(fold, params, is_leaf=lambda node: isinstance(node, Adapted))

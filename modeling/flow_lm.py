@@ -118,14 +118,24 @@ class FlowLM(nn.Module):
     def stop_logits(self, hidden: Float[Array, "*rows D"]) -> Float[Array, "*rows 2"]:
         return self.stop_head(hidden)
 
-    def embed_time(self, time: Float[Array, ""]) -> Float[Array, "1 D"]:
+    def embed_time(self, time: Float[Array, "*B"]) -> Float[Array, "B D"]:
         half = TIME_FEATURES // 2
-        angles = (
-            1000
-            * time
-            * np.exp(-np.arange(half) * math.log(10_000) / (half - 1)).astype(np.float32)
+        rates = np.exp(-np.arange(half) * math.log(10_000) / (half - 1)).astype(np.float32)
+        angles = 1000 * jnp.reshape(time, (-1, 1)) * rates
+        return self.time(jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1))
+
+    def one_velocity(
+        self,
+        patch: Float[Array, "B patch L"],
+        time: Float[Array, "*B"],
+        hidden: Float[Array, "B D"],
+        history: Float[Array, "B H L"],
+    ) -> Float[Array, "B patch L"]:
+        lead, latents = (
+            self.embed_time(time) + self.condition(hidden),
+            jnp.concatenate([history, patch], axis=1),
         )
-        return self.time(jnp.concatenate([jnp.sin(angles), jnp.cos(angles)])[None])
+        return self.dit(lead, latents, slice(-self.flow.patch, None))
 
     def velocity(
         self,
@@ -135,11 +145,9 @@ class FlowLM(nn.Module):
         history: Float[Array, "B H L"],
     ) -> Float[Array, "2 B patch L"]:
         """With `hidden`, and with zeros in its place."""
-        lead = self.embed_time(time) + self.condition(
-            jnp.concatenate([hidden, jnp.zeros_like(hidden)])
-        )
-        latents = jnp.tile(jnp.concatenate([history, patch], axis=1), (2, 1, 1))
-        return self.dit(lead, latents, slice(-self.flow.patch, None)).reshape(2, *patch.shape)
+        both = jnp.concatenate([hidden, jnp.zeros_like(hidden)])
+        patches, histories = (jnp.tile(x, (2, 1, 1)) for x in (patch, history))
+        return self.one_velocity(patches, time, both, histories).reshape(2, *patch.shape)
 
     def __call__(self, rows: FlowRows) -> tuple[Float[Array, "B 2"], Float[Array, "2 B patch L"]]:
         """The stop logits after the last row, and the velocity of a zero patch with no history."""

@@ -137,7 +137,8 @@ def _with_kernel(
         }
 
         def of_moving(values: dict[int, Array]) -> Array:
-            return by_xla(*structure.unflatten(values.get(*each) for each in enumerate(leaves)))
+            own = [values.get(index, leaf) for index, leaf in enumerate(leaves)]
+            return by_xla(*jax.tree.unflatten(structure, own))
 
         return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
 

@@ -127,8 +127,12 @@ class TowerLM(nn.Module):
     def __call__(
         self, rows: Int[Array, "B T 1+K"]
     ) -> tuple[Float[Array, "B T-1 1+V"], Float[Array, "B T-1 K-1 V"]]:
+        return self.forced(self.backbone(self.embed(rows))[0][:, :-1], rows)
+
+    def forced(
+        self, hidden: Float[Array, "B T-1 D"], rows: Int[Array, "B T 1+K"]
+    ) -> tuple[Float[Array, "B T-1 1+V"], Float[Array, "B T-1 K-1 V"]]:
         """Teacher-forced: the logits of each next row's token, and of its later codes."""
-        hidden = self.backbone(self.embed(rows))[0][:, :-1]
         code_logits = []
 
         def told(book: int, logits: Float[Array, "B T V"]) -> Int[Array, "B T"]:

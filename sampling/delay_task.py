@@ -11,7 +11,9 @@ from modeling.codebook_lm import NO_CODE, CodebookLM
 from modeling.config import BackboneConfig
 from modeling.weights import Params, call
 from sampling.sampler import History, draw_tokens, empty_history, remember
+from sampling.scoring import Batch, Surprise, log_probability
 from sampling.settings import Plan, Settings, Stop
+from sampling.step import Draw
 
 
 class DelayCarry(NamedTuple):
@@ -83,7 +85,7 @@ class DelayTask:
         keys: PRNGKeyArray,
         step: Int[Array, " B"],
         plan: Plan,
-    ) -> tuple[DelayCarry, Int[Array, "B K"], Int[Array, " B"]]:
+    ) -> Draw:
         codebooks = self.model.codebooks
         carry = self.absorb(params, carry, hidden, row[:, :, None], jnp.ones_like(step))
         logits = call(self.model, params, hidden, method="logits")
@@ -97,4 +99,17 @@ class DelayTask:
         # The last codebook of the frame before the end is drawn this many steps after it.
         is_complete = (ended_at > 0) & (step >= ended_at + codebooks - 2)
         stop = jnp.select([~finite, is_complete], [Stop.NOT_FINITE, Stop.AUDIO_END])
-        return carry._replace(ended_at=ended_at), row, stop
+        return Draw(carry._replace(ended_at=ended_at), row, stop, _of_row(logits[:, 0], row, step))
+
+    def surprise(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> Surprise:
+        logits = call(self.model, params, hidden, method="logits")
+        step = jnp.cumsum(batch.is_drawn[:, 1:], axis=1) - 1
+        return Surprise(-_of_row(logits, batch.rows[:, 1:], step))
+
+
+def _of_row(
+    logits: Float[Array, "*rows K V"], row: Int[Array, "*rows K"], step: Int[Array, "*rows"]
+) -> Float[Array, "*rows"]:
+    """The log-probability of a row. A codebook that has not begun is given its mark, at no cost."""
+    has_begun = jnp.arange(row.shape[-1]) <= step[..., None]
+    return jnp.sum(log_probability(logits, row), axis=-1, where=has_begun)

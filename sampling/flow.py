@@ -12,7 +12,9 @@ from modeling.config import BackboneConfig
 from modeling.flow_lm import FlowLM, FlowRows, NotText
 from modeling.sequences import length_mask, take_window
 from modeling.weights import Params, call
+from sampling.scoring import Batch, Surprise, log_probability
 from sampling.settings import Plan, Settings, Stop
+from sampling.step import Draw
 
 Patch = Float[Array, "B patch L"]
 History = Float[Array, "B H L"]
@@ -104,7 +106,7 @@ class FlowTask:
         keys: PRNGKeyArray,
         step: Int[Array, " B"],
         plan: Plan,
-    ) -> tuple[History, FlowRows, Int[Array, " B"]]:
+    ) -> Draw:
         last = jax.tree.map(lambda a: a[:, :, None], row)
         history, hidden = (
             self.absorb(params, carry, hidden, last, jnp.ones_like(step)),
@@ -127,4 +129,38 @@ class FlowTask:
             jnp.zeros_like(row.speaker[:, 0]),
             probability,
         )
-        return history, drawn, jnp.select([~is_finite, stops], [Stop.NOT_FINITE, Stop.EOS])
+        return Draw(history, drawn, jnp.select([~is_finite, stops], [Stop.NOT_FINITE, Stop.EOS]))
+
+    def surprise(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> Surprise:
+        """The squared error of the velocity at one random point on each patch's straight path."""
+        flow, (slots, length) = self.model.flow, hidden.shape[:2]
+        is_patch = (batch.rows.token == NotText.PATCH)[..., None, None]
+        latents = jnp.where(is_patch, batch.rows.patch, 0).reshape(slots, -1, flow.latent_width)
+        latents = jnp.pad(latents, ((0, 0), (flow.history, 0), (0, 0)))
+        history = latents[
+            :, flow.patch * np.arange(1, length + 1)[:, None] + np.arange(flow.history)
+        ]
+
+        def point(key: PRNGKeyArray, step: Int[Array, ""]) -> tuple[Array, Array]:
+            for_start, for_time = jax.random.split(jax.random.fold_in(key, step))
+            return jax.random.normal(
+                for_start, (flow.patch, flow.latent_width)
+            ), jax.random.uniform(for_time)
+
+        # Noise depends on the step, and not on the prompt's length or the padding.
+        steps = jnp.cumsum(batch.is_drawn[:, 1:], axis=1)
+        keys = jax.random.wrap_key_data(batch.seed, impl="threefry2x32")
+        start, time = jax.vmap(jax.vmap(point, (None, 0)))(keys, steps)
+        path = batch.rows.patch[:, 1:] - start
+        told = jnp.where(batch.is_null[:, None, None], 0, hidden)
+        inputs = (start + time[..., None, None] * path, time, told, history)
+        velocity = call(
+            self.model, params, *(jax.lax.collapse(x, 0, 2) for x in inputs), method="one_velocity"
+        )
+        is_last = (steps == steps[:, -1:]) & batch.ends[:, None]
+        stopping = log_probability(
+            call(self.model, params, hidden, method="stop_logits"), is_last.astype(int)
+        )
+        return Surprise(
+            jnp.mean((velocity.reshape(path.shape) - path) ** 2, axis=(2, 3)), -stopping
+        )

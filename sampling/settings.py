@@ -71,6 +71,7 @@ class Plan:
     restricts: bool = False
     redraws: bool = False
     compacts: bool = False
+    records: bool = False  # the log-probability of what is drawn
     solver_steps: int = 0
     noise_steps: int = 0  # the padded length of `Settings.noise`
     # Hooks compare by what they compute, so a function whose globals changed is a new one.

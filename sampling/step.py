@@ -5,7 +5,7 @@ Prefill reads all of a prompt but its last row, which is the first to be pending
 """
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,14 @@ BLOCK_STEPS = 64
 
 Rows = Any  # a pytree of arrays: token ids, a code for each codebook, latents
 Carry = Any  # what a head remembers, as a pytree of arrays with a leading slot axis
+
+
+class Draw(NamedTuple):
+    carry: Carry
+    row: Rows
+    stop: Int[Array, " B"]
+    # Of the row, in the first lane's logits as the model gave them.
+    log_probability: Float[Array, " B"] | float = 0.0
 
 
 class Task(Protocol):
@@ -60,7 +68,7 @@ class Task(Protocol):
         keys: PRNGKeyArray,
         step: Int[Array, " B"],
         plan: Plan,
-    ) -> tuple[Carry, Rows, Int[Array, " B"]]:
+    ) -> Draw:
         """The row that follows `row` in each slot, and its `Stop`."""
 
 
@@ -102,6 +110,7 @@ class Block(struct.PyTreeNode):
     """The rows of `steps` steps, of which each slot took the first `taken`."""
 
     rows: Rows
+    log_probabilities: Float[Array, "steps B"]
     steps: Int[Array, ""]
     taken: Int[Array, " B"]
     stop: Int[Array, " B"]
@@ -154,7 +163,7 @@ def seat(
 
 def decode_step(
     program: Program, params: Params, memory: Memory, cursor: Cursor
-) -> tuple[Memory, Cursor, Rows, Int[Array, " B"]]:
+) -> tuple[Memory, Cursor, Draw]:
     task, plan, step, running = program.task, program.plan, cursor.step, cursor.running
     if plan.hooks.state:
         by_slot = jax.tree.map(lambda a: a.reshape(-1, plan.lanes, *a.shape[1:]), memory.backbone)
@@ -167,7 +176,7 @@ def decode_step(
         jax.random.wrap_key_data(cursor.seed, impl="threefry2x32"), step
     )
     settings = hooked(plan.hooks.settings, cursor.settings, step)
-    carry, row, stop = task.draw(
+    carry, row, stop, log_probability = task.draw(
         params, memory.carry, hidden[:, :, 0], cursor.pending, settings, keys, step, plan
     )
 
@@ -179,7 +188,8 @@ def decode_step(
         step=step + running,
         running=running & (stop == Stop.RUNNING),
     )
-    return Memory(backbone, carry), cursor, row, stop.astype(jnp.int32)
+    drawn = Draw(None, row, stop.astype(jnp.int32), log_probability if plan.records else 0.0)
+    return Memory(backbone, carry), cursor, drawn
 
 
 @jax.jit(static_argnums=0, donate_argnums=2, compiler_options=COMPILER_OPTIONS)
@@ -195,9 +205,14 @@ def decode_block(
 
     def advance(loop: Loop) -> Loop:
         batch, block = loop
-        memory, cursor, row, stop = decode_step(program, params, *batch)
-        rows = jax.tree.map(lambda kept, new: kept.at[block.steps].set(new), block.rows, row)
-        block = Block(rows, block.steps + 1, block.taken + batch[1].running, block.stop + stop)
+        memory, cursor, drawn = decode_step(program, params, *batch)
+        kept = jax.tree.map(
+            lambda kept, new: kept.at[block.steps].set(new),
+            (block.rows, block.log_probabilities),
+            (drawn.row, drawn.log_probability),
+        )
+        taken = block.taken + batch[1].running
+        block = Block(kept[0], kept[1], block.steps + 1, taken, block.stop + drawn.stop)
         return program.placed((memory, cursor), slots), block
 
     def advance_burst(loop: Loop) -> Loop:
@@ -208,5 +223,7 @@ def decode_block(
     rows = jax.tree.map(
         lambda a: jnp.zeros((BLOCK_STEPS, slots, *a.shape[2:]), a.dtype), batch[1].pending
     )
-    start = Block(rows, jnp.int32(0), *jnp.zeros((2, slots), jnp.int32))
+    start = Block(
+        rows, jnp.zeros((BLOCK_STEPS, slots)), jnp.int32(0), *jnp.zeros((2, slots), jnp.int32)
+    )
     return program.placed(jax.lax.while_loop(goes_on, advance_burst, (batch, start)), slots)

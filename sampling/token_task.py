@@ -9,8 +9,9 @@ from modeling.backbone import LanguageModel
 from modeling.config import BackboneConfig, LMConfig
 from modeling.weights import Params, call
 from sampling.sampler import History, draw_tokens, empty_history, remember
+from sampling.scoring import Batch, Surprise, in_spans, log_probability
 from sampling.settings import Plan, Settings, Stop
-from sampling.step import Rows
+from sampling.step import Draw, Rows
 
 
 def is_among(ids: Int[Array, "*shape"], members: tuple[int, ...]) -> Bool[Array, "*shape"]:
@@ -66,11 +67,20 @@ class TokenTask:
         keys: PRNGKeyArray,
         step: Int[Array, " B"],
         plan: Plan,
-    ) -> tuple[History, Rows, Int[Array, " B"]]:
+    ) -> Draw:
         carry = remember(carry, row[:, :1, None], jnp.ones_like(step))
         logits = call(LanguageModel(self.lm), params, hidden, method="logits")
         barred = self.barred(settings, step)[:, None]
         tokens, finite = draw_tokens(logits[:, :, None], carry, barred, settings, keys, step, plan)
         token = tokens[:, 0]
         reasons = [~finite, is_among(token, self.eos), is_among(token, self.audio_end)]
-        return carry, token, jnp.select(reasons, [Stop.NOT_FINITE, Stop.EOS, Stop.AUDIO_END])
+        stop = jnp.select(reasons, [Stop.NOT_FINITE, Stop.EOS, Stop.AUDIO_END])
+        return Draw(carry, token, stop, log_probability(logits[:, 0], token))
+
+    def surprise(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> Surprise:
+        def score(hidden: Float[Array, "B S D"], tokens: Int[Array, "B S"]) -> Float[Array, "B S"]:
+            return -log_probability(
+                call(LanguageModel(self.lm), params, hidden, method="logits"), tokens
+            )
+
+        return Surprise(in_spans(score, hidden, batch.rows[:, 1:], self.lm.vocab_size))

@@ -14,7 +14,9 @@ from modeling.tower import TowerLM, TowerState
 from modeling.weights import Params, call
 from sampling import filters
 from sampling.sampler import History, draw_tokens, empty_history, remember
+from sampling.scoring import Batch, Surprise, log_probability
 from sampling.settings import Plan, Settings, Stop
+from sampling.step import Draw
 
 END = 0  # among the candidates for the main token; the first codebook's values follow it
 SECOND_DRAW = Settings(temperature=1.0, top_k=30, top_p=0.95, compact_sorted_multinomial=True)
@@ -65,9 +67,7 @@ def code_odds(
 class TowerTask:
     model: TowerLM
     eos: int
-    codebook_size: (
-        int  # of the later codebooks; their heads are wider, and the excess is never drawn
-    )
+    codebook_size: int  # of the later codebooks, whose heads' excess is never drawn
 
     @property
     def backbone(self) -> BackboneConfig:
@@ -111,7 +111,7 @@ class TowerTask:
         keys: PRNGKeyArray,
         step: Int[Array, " B"],
         plan: Plan,
-    ) -> tuple[TowerCarry, TowerRows, Int[Array, " B"]]:
+    ) -> Draw:
         tower = self.model.tower
         history = remember(carry.history, self._as_candidates(row.own), jnp.ones_like(step))
         main_keys, code_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
@@ -125,10 +125,10 @@ class TowerTask:
         token = jnp.where(main == END, self.eos, tower.first_audio_token + first)
         following = jnp.zeros_like(row.own).at[..., 0].set(token).at[..., 1].set(first)
         uniforms = jax.vmap(lambda key: jax.random.uniform(key, (tower.codebooks,)))(code_keys)
-        sums = []
+        code_logits = []
 
         def choose(book: int, logits: Float[Array, "B 1 V"]) -> Int[Array, "B 1"]:
-            sums.append(logits.sum(axis=(1, 2)))
+            code_logits.append(logits)
             odds, ids = jax.vmap(code_odds)(logits[:, 0, : self.codebook_size], settings)
             return jnp.take_along_axis(
                 ids, jax.vmap(filters.pick)(odds, uniforms[:, book])[:, None], axis=1
@@ -145,9 +145,32 @@ class TowerTask:
             choose,
             method="climb",
         )
-        reasons = [~finite | ~jnp.isfinite(sum(sums)), main[:, 0] == END]
+        later = jnp.stack(code_logits, axis=2)
+        reasons = [~finite | ~jnp.isfinite(later.sum(axis=(1, 2, 3))), main[:, 0] == END]
         drawn = TowerRows(following[:, 0], jnp.zeros_like(following[:, 0]))
-        return TowerCarry(history, floors), drawn, jnp.select(reasons, [Stop.NOT_FINITE, Stop.EOS])
+        stop, likelihood = (
+            jnp.select(reasons, [Stop.NOT_FINITE, Stop.EOS]),
+            self._of_row(logits[:, 0], later, following),
+        )
+        return Draw(TowerCarry(history, floors), drawn, stop, likelihood[:, 0])
+
+    def surprise(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> Surprise:
+        rows = batch.rows.own
+        main, later = call(self.model, params, hidden, rows, method="forced")
+        return Surprise(-self._of_row(main, later, rows[:, 1:]))
+
+    def _of_row(
+        self,
+        main: Float[Array, "B T 1+V"],
+        later: Float[Array, "B T K-1 V"],
+        rows: Int[Array, "B T 1+K"],
+    ) -> Float[Array, "B T"]:
+        """The log-probability of each row. The codes beside an end token mean nothing."""
+        is_audio = self.model.is_audio(rows)
+        of_codes = jnp.sum(
+            log_probability(later, rows[..., 2:]), axis=-1, where=is_audio[..., None]
+        )
+        return log_probability(main, jnp.where(is_audio, 1 + rows[..., 1], END)) + of_codes
 
     def _as_candidates(self, rows: Int[Array | np.ndarray, "B T 1+K"]) -> Int[Array, "B T 1"]:
         return jnp.where(self.model.is_audio(jnp.asarray(rows)), 1 + rows[..., 1], -1)[..., None]

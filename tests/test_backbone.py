@@ -15,6 +15,7 @@ import audex_jax
 from modeling.backbone import BackboneState, LanguageModel
 from modeling.config import MLPConfig, MoEConfig
 from modeling.layers import moe
+from sampling.scoring import Batch, total_loss
 
 slow = pytest.mark.slow
 COMMON = {"vocab_size": 120, "hidden_size": 48, "intermediate_size": 40, "eos_token_id": 2}
@@ -107,6 +108,29 @@ def peer_logits(peer, ids):
 def test_logits_equal_transformers(saved, model_type):
     folder, peer = saved(model_type)
     assert relative_error(audex_jax.load_lm(folder).logits(IDS), peer_logits(peer, IDS)) < 1e-4
+
+
+@slow
+@pytest.mark.parametrize("model_type", ["nemotron_h", "qwen3"])
+def test_gradients_equal_torchs(saved, model_type, tmp_path):
+    (folder, peer), ids = saved(model_type), IDS[None, :40]
+    peer.zero_grad()
+    peer(torch.tensor(ids), labels=torch.tensor(ids), use_cache=False).loss.backward()
+    # Saved in place of the weights, torch's gradients load into our layout.
+    own = dict(peer.named_parameters())
+    grads = {
+        k: own[k].grad if k in own and own[k].grad is not None else 0 * v
+        for k, v in peer.state_dict().items()
+    }
+    peer.save_pretrained(tmp_path, state_dict=grads)
+    lm, batch = audex_jax.load_lm(folder), Batch(ids, np.ones_like(ids, bool), None, None, None)
+    got = jax.jit(jax.grad(lambda params: total_loss(lm._task, params, batch) / 39))(lm.params)
+    for (path, own), want in zip(
+        jax.tree.leaves_with_path(got),
+        jax.tree.leaves(audex_jax.load_lm(tmp_path).params),
+        strict=True,
+    ):
+        assert np.abs(own - want).max() <= 1e-3 * np.abs(want).max(), path
 
 
 @slow

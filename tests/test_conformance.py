@@ -8,20 +8,15 @@ slow, exhaustive = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
 MESH = {"data": 2, "model": 2}
 
 
+CASES = sorted(f"{case.parent.name}/{case.name}" for case in REFERENCE.glob("*/*/"))
+MARKS = {"audex/hybrid": [], "drama/original": exhaustive}
+
+
 @pytest.mark.parametrize(
     ("case", "mesh"),
     [
-        ("audex/hybrid", None),
-        pytest.param("audex/dense", None, marks=slow),
-        pytest.param("outetts/llama", None, marks=slow),
-        pytest.param("outetts/qwen3", None, marks=slow),
-        pytest.param("higgs/tiny", None, marks=slow),
-        pytest.param("ming/dense", None, marks=slow),
-        pytest.param("ming/moe", None, marks=slow),
-        pytest.param("drama/small", None, marks=slow),
-        pytest.param("drama/original", None, marks=exhaustive),
-        pytest.param("drama/q4", None, marks=slow),
-        pytest.param("audex/hybrid", MESH, marks=exhaustive),
+        *(pytest.param(case, None, marks=MARKS.get(case, slow)) for case in CASES),
+        *(pytest.param(case, MESH, marks=exhaustive, id=f"{case}-mesh") for case in CASES),
     ],
 )
 def test_case(case, mesh):

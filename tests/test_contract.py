@@ -61,3 +61,22 @@ def test_an_unsupported_option_is_refused_by_name(family):
     tts, _, foreign = family
     with pytest.raises(InputError, match=f"does not support {foreign}"):
         tts.speak(TEXT, **{foreign: 2})
+
+
+def test_scores_equal_what_was_recorded_while_drawing(family):
+    tts, options, _ = family
+    if tts.family == "ming":
+        speech = tts.speak(TEXT, **options)
+        with pytest.raises(InputError, match="does not support logprobs"):
+            tts.speak(TEXT, logprobs=True)
+        both = tts.score([TEXT, TEXT], [speech, speech.frames], seed=[0, 1])
+        assert (tts.score_name, both[0].shape) == ("flow_matching_loss", (4,))
+        assert (both[0] > 0).all() and not np.allclose(*both)
+        return
+    speech = tts.speak(TEXT, logprobs=True, **options)
+    of_speech, of_frames = tts.score([TEXT, TEXT], [speech, speech.frames], **options)
+    assert (speech.logprobs < 0).all() and len(speech.logprobs) == len(speech.rows)
+    np.testing.assert_allclose(of_speech, speech.logprobs, atol=1e-3)
+    assert len(of_frames) >= len(speech.frames)
+    if tts.family == "drama":  # its frames leave nothing out
+        np.testing.assert_allclose(of_frames, speech.logprobs, atol=1e-3)

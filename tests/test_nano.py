@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 import torch
 import transformers
-from helpers import ROOT, relative_error
+from helpers import ROOT, TEXT, relative_error
 
 import audex_jax
 from audex_jax.errors import TrainingError
@@ -114,3 +114,18 @@ def test_training_stops_at_a_bad_loss_and_resumes_to_the_same_result(tmp_path):
         train(tmp_path / "stopped", poisoned_step=24)
     resumed, steps = train(tmp_path / "stopped")
     assert (resumed.tolist(), steps[0]) == (whole.tolist(), 21)
+
+
+@pytest.mark.slow
+def test_it_scores_its_own_speech_higher_under_the_right_text(nano):
+    text = f"{TEXT} " * 4
+    speech = nano.speak(text, cfg_scale=1.5, temperature=0.7, logprobs=True)
+    assert len(speech.pieces) == 2
+    np.testing.assert_allclose(nano.score(text, speech), speech.logprobs, atol=1e-3)
+    last = speech.pieces[-1]
+    right, wrong = nano.score([last.text, "A different sentence altogether."], [last.frames] * 2)
+    assert right.sum() > wrong.sum() + 50
+
+
+def test_its_fingerprint_is_the_one_in_stored_states_and_results(nano):
+    assert nano.fingerprint() == "088fc8b827f49556"

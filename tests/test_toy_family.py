@@ -27,6 +27,7 @@ from modeling.config import (
 )
 from modeling.weights import Dense, Embedding
 from sampling.sampler import draw_tokens, empty_history
+from sampling.step import Draw
 
 BOOKS, VALUES, WIDTH = 3, 11, 16
 BODY = BackboneConfig(WIDTH, (LayerConfig(MambaConfig(2, 4, 1, 4), MLPConfig(24)),))
@@ -79,7 +80,9 @@ class ToyTask:
         logits = Toy().apply({"params": params}, carry[1], method="logits")[:, None]
         history, barred = empty_history(len(step), BOOKS, plan), jnp.zeros_like(logits[:, 0], bool)
         row, _ = draw_tokens(logits, history, barred, settings, keys, step, plan)
-        return carry, jnp.where(jnp.arange(BOOKS) > step[:, None], 0, row), jnp.zeros_like(step)
+        return Draw(
+            carry, jnp.where(jnp.arange(BOOKS) > step[:, None], 0, row), jnp.zeros_like(step)
+        )
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import soundfile
@@ -18,7 +18,7 @@ Samples = Float[np.ndarray, " samples"]
 Audio = StrPath | tuple[Any, int]
 
 RATES = range(1_000, 768_001)
-MAX_CHANNELS = 64
+MAX_CHANNELS, MAX_ENCODED_SECONDS = 64, 100
 SILENCE = 1e-3  # a peak below -60 dB
 FORMATS = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3"}
 
@@ -68,16 +68,40 @@ def is_silent(samples: Samples) -> bool:
     return not len(samples) or float(np.ptp(samples)) < 2 * SILENCE
 
 
+def decode_audio(data: bytes, name: str, max_samples: int) -> tuple[np.ndarray, int]:
+    """A file's bytes as `(array, sample_rate)`. A few of them can unpack to gigabytes."""
+
+    def check_size(file: soundfile.SoundFile) -> None:
+        if file.frames * file.channels > max_samples:
+            raise InputError(f"{name} has more than the limit of {max_samples:,} samples")
+
+    return _read_stream(io.BytesIO(data), name, check_size)
+
+
 def _read_file(path: Path, check_length: Callable[[int, int], None]) -> tuple[np.ndarray, int]:
     if not os.path.isfile(path):
         raise InputError(f"there is no audio file {path}")
     try:
-        with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
-            check_length(file.frames, file.samplerate)
+        with path.open("rb") as stream:
+            return _read_stream(
+                stream, str(path), lambda file: check_length(file.frames, file.samplerate)
+            )
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _read_stream(
+    stream: BinaryIO, name: str, check: Callable[[soundfile.SoundFile], None]
+) -> tuple[np.ndarray, int]:
+    try:
+        with soundfile.SoundFile(stream) as file:
+            check(file)
             return file.read(dtype="float32", always_2d=True), file.samplerate
-    except (soundfile.SoundFileError, OSError, TypeError, MemoryError) as error:
+    except InputError:
+        raise
+    except (soundfile.SoundFileError, TypeError, ValueError, MemoryError) as error:
         reason = getattr(error, "error_string", error)
-        raise InputError(f"cannot read {path} as WAV, FLAC, OGG or MP3: {reason}") from None
+        raise InputError(f"cannot read {name} as WAV, FLAC, OGG or MP3: {reason}") from None
 
 
 def _read_array(values: Any, rate: Any) -> tuple[np.ndarray, int]:

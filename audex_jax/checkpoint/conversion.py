@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,17 +56,17 @@ def write_conversion(
     mesh: dict[str, int] | None,
 ) -> Path:
     """`lm` says which tensors `params` replaces; with None, the repository has none of them."""
-    replaced: dict[Path, set[str]] = defaultdict(set)
-    if lm:
-        tensors = lm.open_tensors()
-        for file, name in map(tensors.place, lm.stored_shapes()):
-            replaced[file].add(name)
+    tensors = lm and lm.open_tensors()
+    places = map(tensors.place, lm.stored_shapes()) if lm and tensors else ()
+    replaced = {(file.name, name) for file, name in places}
 
-    def without_replaced(file: SafeTensorsFile) -> dict[str, Any]:
-        return {name: file.read(name) for name in set(file.handle.keys()) - replaced[file.path]}
+    def without_replaced(file: SafeTensorsFile) -> dict[str, Any] | None:
+        stored = list(file.handle.keys())
+        kept = [name for name in stored if (file.path.name, name) not in replaced]
+        return None if kept == stored else {name: file.read(name) for name in kept}
 
     with new_folder(out, outside=repository.folder) as folder:
-        copy_files(repository, folder / FILES, dict.fromkeys(replaced, without_replaced))
+        copy_files(repository, folder / FILES, without_replaced)
         write_store(folder / LM, params)
         fields = {"format": FORMAT, "source": repository.name, "revision": repository.revision}
         parts = {"codec": codec and _kept_codec(codec, folder), "experts": experts and str(experts)}
@@ -79,7 +78,7 @@ def _kept_codec(codec: StrPath, folder: Path) -> str:
     """A codec on this machine is copied, so that the folder can move. A hub id stays as it is."""
     source = Path(codec).expanduser()
     if source.is_dir():
-        copy_files(Repository(source, source.name), folder / CODEC, {})
+        copy_files(Repository(source, source.name), folder / CODEC)
         return CODEC
     if source.is_file():
         (folder / CODEC).mkdir()

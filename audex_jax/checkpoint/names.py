@@ -64,6 +64,9 @@ class Source:
         """The index of the parameter within its tensor."""
         return (slice(None),) * self.axis + (slice(None) if self.rows is None else self.rows,)
 
+    def stored_names(self, name: str) -> tuple[str, ...]:
+        return (name + self.packing.codes, name + self.packing.scales) if self.packing else (name,)
+
     def paired(self, parameter: Any) -> Iterator[tuple[str, Any]]:
         """Each tensor's name, with its part of the parameter."""
         for index, name in enumerate(self.names):

@@ -101,4 +101,6 @@ def _form(fields: dict[str, Any]) -> Any:
     if "block" not in fields:
         return parts["values"]
     rows, columns = fields["block"]
-    return Quantized(**{"minimums": None} | parts, block=(rows, columns), dtype=fields["dtype"])
+    return Quantized(
+        parts["codes"], parts["scales"], parts.get("minimums"), (rows, columns), fields["dtype"]
+    )

@@ -1,7 +1,7 @@
 """Writing a model's files again in their published layout, with some tensors changed."""
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -12,45 +12,55 @@ from safetensors.numpy import save_file
 from audex_jax.checkpoint.names import Source
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import TYPES, SafeTensorsFile
-from modeling.quantized import quantize
+from modeling.adapters import Adapted
+from modeling.products import Matrix
+from modeling.quantized import Quantized, as_floats, quantize
+
+# From a file to the tensors that are written in its place, or to None if it stays as it is.
+Rewrite = Callable[[SafeTensorsFile], dict[str, np.ndarray] | None]
 
 
 def write_parameter(
-    tensors: Mapping[str, np.ndarray], source: Source, name: str, value: np.ndarray
+    tensors: Mapping[str, np.ndarray], source: Source, name: str, value: Any
 ) -> None:
     """The reverse of `read_parameter`: put `value` in its place, rounded to the stored type."""
     assert not (source.layout or source.lengths), "only codecs are stored so, and they never change"
-    for stored, part in _stored_parts(tensors, source, name, value):
+    if packing := source.packing:
+        kind, grid_type = np.dtype(TYPES[packing.kind]).name, tensors[name + packing.scales].dtype
+        is_packed = isinstance(value, Quantized) and (value.codes.dtype, value.block) == (
+            kind,
+            packing.block,
+        )
+        packed = (
+            value
+            if is_packed
+            else quantize(_floats(value), kind, packing.block, "float32", grid_type)
+        )
+        codes, *grids = jax.device_get(jax.tree.leaves(packed))
+        parts = {name + packing.codes: codes, name + packing.scales: np.stack(grids, axis=-1)}
+    else:
+        parts = {name: _floats(value) - np.float32(source.offset)}
+    for stored, part in parts.items():
         place = tensors[stored][source.selection]
         tensors[stored][source.selection] = part.reshape(place.shape).astype(place.dtype)
 
 
-def _stored_parts(
-    tensors: Mapping[str, np.ndarray], source: Source, name: str, value: Any
-) -> Iterator[tuple[str, np.ndarray]]:
-    if not (packing := source.packing):
-        yield name, value.astype(np.float32) - np.float32(source.offset)
-        return
-    kind, grid_type = np.dtype(TYPES[packing.kind]).name, tensors[name + packing.scales].dtype
-    packed = jax.device_get(quantize(value, kind, packing.block, "float32", grid_type))
-    yield name + packing.codes, packed.codes
-    yield name + packing.scales, np.stack(jax.tree.leaves(packed)[1:], axis=-1)
+def _floats(value: Matrix) -> np.ndarray:
+    if isinstance(value, Adapted):
+        return np.asarray(jax.jit(Adapted.merged)(value))
+    return np.asarray(
+        jax.jit(as_floats)(value) if isinstance(value, Quantized) else value, np.float32
+    )
 
 
-def copy_files(
-    repository: Repository,
-    out: Path,
-    rewritten: Mapping[Path, Callable[[SafeTensorsFile], dict[str, np.ndarray]]],
-    skips: Callable[[str], bool] = lambda file: False,
-) -> None:
-    """Copy a repository. A file in `rewritten` gets the tensors that its function returns."""
+def copy_files(repository: Repository, out: Path, rewrite: Rewrite = lambda file: None) -> None:
     for file in repository.files():
-        if skips(file) or any(part.startswith(".") for part in PurePosixPath(file).parts):
+        if any(part.startswith(".") for part in PurePosixPath(file).parts):
             continue
         source, target = repository.file(file), out / file
         target.parent.mkdir(parents=True, exist_ok=True)
-        if source in rewritten:
-            stored = SafeTensorsFile(source)
-            save_file(rewritten[source](stored), target, stored.handle.metadata())
+        stored = SafeTensorsFile(source) if file.endswith(".safetensors") else None
+        if stored and (tensors := rewrite(stored)) is not None:
+            save_file(tensors, target, stored.handle.metadata())
         else:
             shutil.copyfile(source, target)

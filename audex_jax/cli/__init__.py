@@ -6,7 +6,7 @@ from typing import NoReturn
 import click
 
 import audex_jax
-from audex_jax.cli import catalogue, flags, speaking, weights
+from audex_jax.cli import catalogue, flags, serving, speaking, weights
 
 
 @click.group(context_settings=flags.CONTEXT)
@@ -25,6 +25,9 @@ for command in (
     catalogue.models,
     catalogue.inspect,
     weights.convert,
+    weights.finetune,
+    weights.export,
+    serving.serve,
 ):
     commands.add_command(command)
 

@@ -62,6 +62,7 @@ MODEL_ARGUMENTS = (
     "codec_device",
     "device_expert_layers",
     "attention",
+    "adapter",
 )
 
 
@@ -134,6 +135,7 @@ model_flags = stacked(
     click.option("--revision", help="A hub branch, tag or commit."),
     click.option("--codec", help="A codec that is published separately: a hub id or a folder."),
     click.option("--experts", help="A Drama release whose FP8 experts replace a conversion's."),
+    click.option("--adapter", metavar="DIR", help="Apply what a finetune run has learnt."),
     storage_flags,
     click.option("--codec-device", metavar="DEVICE", help="Where the codec runs, such as gpu:1."),
     click.option(

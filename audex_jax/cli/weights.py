@@ -1,11 +1,19 @@
 """The commands that write a model's weights."""
 
+import re
+from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import click
 
-from audex_jax.cli.flags import load_model, model_flags
+import audex_jax
+from audex_jax.cli.flags import load_model, model_flags, voice_flags
 from audex_jax.files import check_new_folder
+from audex_jax.training.data import read_rows
+from audex_jax.training.finetuning import HELD_OUT
+from audex_jax.training.recipe import FULL_RATE, LORA_RATE, NULL_SHARE, Recipe
+from audex_jax.training.record import PLOT
 
 
 @click.command()
@@ -15,6 +23,74 @@ from audex_jax.files import check_new_folder
 def convert(source: str | None, output: str, **flags: Any) -> None:
     """Save MODEL, quantized or sharded, as a checkpoint that --model opens."""
     check_new_folder(output)
-    folder = load_model(flags | {"model": source or flags["model"]}).convert(output)
+    _report(load_model(flags | {"model": source or flags["model"]}).convert(output))
+
+
+@click.command()
+@click.argument("manifest")
+@click.option(
+    "--output", "--out", "-o", required=True, metavar="DIR", help="Where to train or resume."
+)
+@click.option("--export", metavar="DIR", help="Also write the result in the published layout.")
+@click.option(
+    "--validation",
+    default=str(HELD_OUT),
+    show_default=True,
+    help="A manifest, or a share to hold out.",
+)
+@click.option("--steps", type=int, help=f"[default: {Recipe.steps}]")
+@click.option("--full", is_flag=True, help="Train all weights, rather than a LoRA.")
+@click.option("--rank", type=int, help=f"Of the LoRA. [default: {Recipe.rank}]")
+@click.option(
+    "--target", "targets", multiple=True, metavar="GLOB", help="Matrices that get a LoRA."
+)
+@click.option(
+    "--learning-rate",
+    "--lr",
+    type=float,
+    help=f"[default: {LORA_RATE}, or {FULL_RATE} with --full]",
+)
+@click.option("--batch-size", type=int, help=f"Rows in one pass. [default: {Recipe.batch_size}]")
+@click.option("--accumulate", type=int, help="Passes in one step. [default: 1]")
+@click.option("--remat", is_flag=True, help="Save memory by computing each layer twice.")
+@click.option("--null-dropout", type=float, help=f"For guided families. [default: {NULL_SHARE}]")
+@click.option(
+    "--save-every", type=int, help=f"Steps between checkpoints. [default: {Recipe.save_every}]"
+)
+@click.option("--seed", type=int, help="[default: 0]")
+@model_flags
+@voice_flags
+def finetune(manifest: str, output: str, export: str | None, validation: str, **flags: Any) -> None:
+    """Train on MANIFEST, whose rows have a text and its audio or frames.
+
+    Run the same command again to resume it. Then speak with --adapter DIR.
+    """
+    Recipe.of({field.name: flags[field.name] for field in fields(Recipe)})
+    if export:
+        check_new_folder(export)
+    rows = read_rows(manifest)
+    held_out = (
+        float(validation) if re.fullmatch(r"\d*\.?\d+", validation) else read_rows(validation)
+    )
+    tts = load_model(flags)
+    if export:
+        tts._check_export(export)
+    result = audex_jax.finetune(tts, rows, output, validation=held_out, **flags)
+    click.echo(f"{result}\nPlot: {Path(output, PLOT)}\nTo speak with it: --adapter {output}")
+    if export:
+        _report(result.tts.export(export))
+
+
+@click.command()
+@click.option("--output", "--out", "-o", required=True, metavar="DIR", help="A new folder.")
+@click.option("--float32", is_flag=True, help="Store float32 where the release has bfloat16.")
+@model_flags
+def export(output: str, float32: bool, **flags: Any) -> None:
+    """Merge --adapter into --model, in the published layout that other engines read."""
+    check_new_folder(output)
+    _report(load_model(flags).export(output, "float32" if float32 else "auto"))
+
+
+def _report(folder: Path) -> None:
     size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-    click.echo(f"{output}: {size / 1e6:,.1f} MB")
+    click.echo(f"{folder}: {size / 1e6:,.1f} MB")

@@ -47,6 +47,7 @@ class Job:
     head_start: tuple[Memory, int] | None = None
     timing: Timing = field(default_factory=Timing)
     blocks: list[Rows] = field(default_factory=list)
+    log_probabilities: list[float] = field(default_factory=list)
     steps: int = 0
     stop: Stop = Stop.RUNNING
 

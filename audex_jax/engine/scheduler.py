@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Container
 from functools import partial
 from operator import itemgetter
 
@@ -33,13 +34,15 @@ def first_capacity(job: Job, slots: int) -> int:
 class Batch:
     """Slots that run one program."""
 
-    def __init__(self, runtime: Runtime, first: Job, slots: int) -> None:
+    def __init__(
+        self, runtime: Runtime, first: Job, slots: int, keeps_prompts: bool = True
+    ) -> None:
         self.program, self._storage = first.program, storage_program(first.program)
         self.jobs: list[Job | None] = [None] * slots
         self.capacity = first_capacity(first, slots)
         self._runtime = runtime
         # A sweep asks for each prompt under many settings and seeds.
-        self._prompts: BoundedCache[Memory] = BoundedCache(KEPT_PROMPT_BYTES)
+        self._prompts: BoundedCache[Memory] = BoundedCache(KEPT_PROMPT_BYTES * keeps_prompts)
         idle = jax.tree.map(lambda a: np.zeros((slots, *a.shape[1:]), a.dtype), first.cursor)
         replicated = runtime.mesh and NamedSharding(runtime.mesh, PartitionSpec())
         with timed("prefill", first.timing):
@@ -64,6 +67,10 @@ class Batch:
             jax.block_until_ready(self._state[1].step)
         self.jobs[slot] = job
 
+    def keep_only(self, jobs: Container[Job]) -> None:
+        """Free the other jobs' slots. What a free slot goes on drawing is never read."""
+        self.jobs = [job if job in jobs else None for job in self.jobs]
+
     def advance(self, steps: int) -> list[Job]:
         """Take up to `steps` steps. Returns the jobs that finished."""
         running = self.running
@@ -81,6 +88,7 @@ class Batch:
             if job:
                 taken = int(block.taken[slot])
                 job.blocks.append(jax.tree.map(itemgetter((slice(taken), slot)), block.rows))
+                job.log_probabilities += block.log_probabilities[:taken, slot].tolist()
                 job.steps += taken
                 job.stop = Stop(block.stop[slot])
         self.jobs = [job if job and not job.is_done else None for job in self.jobs]

@@ -21,6 +21,7 @@ from audex_jax.voice import Voice
 from modeling.codecs import CodecConfig
 from modeling.config import LayerConfig, LMConfig
 from modeling.weights import Params
+from sampling.scoring import ScoredTask
 from sampling.step import Rows, Task
 
 # From a network's name to its module and parameters, which are loaded when first asked for.
@@ -71,6 +72,7 @@ class Reference:
     text: str = ""
     words: Any = None
     has_embedding: bool = False  # the user gave one, so none need be computed
+    frames: Frames | None = None  # if the clip was decoded from these
 
     def at_rate(self, rate: int) -> Samples:
         return self.samples if rate == self.rate else sinc_resample(self.samples, self.rate, rate)
@@ -99,6 +101,8 @@ class Family(ABC, Generic[Config]):
     codec_network: ClassVar[str] = "codec"
     max_voices: ClassVar[int] = 1
     has_named_voices: ClassVar[bool] = False
+    score_name: ClassVar[str] = "log_probability"
+    needs_words: ClassVar[bool] = False  # it speaks each word's text before its frames
     encoder_samples: ClassVar[bool] = False  # whether `encode` takes noise
     max_reference_seconds: ClassVar[float] = 100
 
@@ -124,7 +128,7 @@ class Family(ABC, Generic[Config]):
 
     @property
     @abstractmethod
-    def task(self) -> Task: ...
+    def task(self) -> ScoredTask: ...
 
     @abstractmethod
     def defaults(self, given: Options) -> Options:
@@ -150,6 +154,20 @@ class Family(ABC, Generic[Config]):
         """The fields of a `Speech` that come from the rows."""
         return {"rows": rows}
 
+    def unreported(self, rows: Any) -> Rows:
+        """The reverse of `reported`, from a `Speech`'s rows."""
+        return rows
+
+    def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> Rows:
+        """The rows that would give these frames and then, if it `ends`, stop."""
+        self.lacks("a way to score frames")
+
+    def recording(self, clip: Reference, loaded: Loaded) -> Voice:
+        """A clip that is to be scored or learnt, as `rows_of` takes it."""
+        return Voice(
+            self.name, self.encode(clip.at_rate(self.config.codec.sample_rate), loaded), clip.text
+        )
+
     def split(self, text: str) -> list[str]:
         return split_text(text, self.config.piece_chars)
 
@@ -160,10 +178,7 @@ class Family(ABC, Generic[Config]):
         self.lacks("a speech encoder, so it cannot turn audio into frames")
 
     def voices_from(self, references: Sequence[Reference], loaded: Loaded) -> tuple[Voice, ...]:
-        rate = self.config.codec.sample_rate
-        return tuple(
-            Voice(self.name, self.encode(r.at_rate(rate), loaded), r.text) for r in references
-        )
+        return tuple(self.recording(reference, loaded) for reference in references)
 
     def for_sounds(self) -> "Family[Any]":
         self.lacks("a way to make sounds")

@@ -18,6 +18,19 @@ COLUMN_NAMES = {
     "text": ("text", "sentence", "target_text", "gen_text", "transcript"),
     "ref_text": ("ref_text", "prompt_text", "reference_text"),
     "ref_audio": ("ref_audio", "prompt_wav", "prompt_audio", "reference_audio", "ref_wav"),
+    # These are for training.
+    "audio": (
+        "audio",
+        "wav",
+        "audio_path",
+        "wav_path",
+        "audio_filepath",
+        "file_name",
+        "path",
+        "file",
+    ),
+    "frames": ("frames", "codes"),
+    "words": ("words",),
 }
 # Without a header the number of fields gives their meaning, as in seed-tts-eval's lists.
 LAYOUTS = {
@@ -25,13 +38,14 @@ LAYOUTS = {
     2: ("id", "text"),
     3: ("id", "text", "ref_audio"),
     4: ("id", "ref_text", "ref_audio", "text"),
-    5: ("id", "ref_text", "ref_audio", "text", ""),
+    5: ("id", "ref_text", "ref_audio", "text", "audio"),
 }
 MAX_TITLE_ROWS = 10
 ID_LIKE = r"(?:[^\s,;]*[\d_-][^\s,;]*|\w)"
 # What pasting leaves behind: code fences and terminal colours.
 DEBRIS = re.compile(r"^```\w*$|\x1b\[[\d;]*m", re.MULTILINE)
 
+UNPRINTABLE = re.compile("[\0\ud800-\udfff]")
 Record = tuple[int, dict[str, Any]]  # a line's number, and its fields
 
 
@@ -46,9 +60,9 @@ class Sentence:
 
 def read_manifest(path: StrPath, *, references: bool = True) -> list[Sentence]:
     """Every row of the file. Clips are found from the file's folder, and must exist."""
-    text, file = DEBRIS.sub("", read_text(path)).replace("\u00a0", " "), Path(path).expanduser()
+    file = Path(path).expanduser()
     sentences: dict[str, Sentence] = {}
-    for number, (line, fields) in enumerate(_records(text, file), 1):
+    for number, (line, fields) in enumerate(read_records(path), 1):
         origin = f"{path}, line {line}"
         try:
             sentence = _sentence(fields, number, origin, file.parent if references else None)
@@ -67,7 +81,7 @@ def _sentence(fields: dict[str, Any], number: int, origin: str, folder: Path | N
         value = fields.get(name)
         if name == "id" and isinstance(value, int):
             return str(value)
-        if not isinstance(value, str | None) or re.search("[\0\ud800-\udfff]", value or ""):
+        if not isinstance(value, str | None) or UNPRINTABLE.search(value or ""):
             raise InputError(f"{name} should be text, not {value!r:.40}")
         return (value or "").strip() or None
 
@@ -79,13 +93,20 @@ def _sentence(fields: dict[str, Any], number: int, origin: str, folder: Path | N
         return Sentence(identifier, text, origin=origin)
     if not clip:
         raise InputError("there is a reference text but no reference clip")
-    places = [folder / os.path.expanduser(name) for name in (clip, clip.replace("\\", "/"))]
+    return Sentence(identifier, text, find_file(folder, clip, "reference clip"), ref_text, origin)
+
+
+def find_file(folder: Path, name: Any, what: str) -> Path:
+    if not isinstance(name, str) or UNPRINTABLE.search(name):
+        raise InputError(f"the {what} should be a path, not {name!r:.40}")
+    places = [folder / os.path.expanduser(own.strip()) for own in (name, name.replace("\\", "/"))]
     if not (found := next(filter(os.path.isfile, places), None)):
-        raise InputError(f"there is no reference clip {places[0]}")
-    return Sentence(identifier, text, found, ref_text, origin)
+        raise InputError(f"there is no {what} {places[0]}")
+    return found
 
 
-def _records(text: str, file: Path) -> Iterator[Record]:
+def read_records(path: StrPath) -> Iterator[Record]:
+    text, file = DEBRIS.sub("", read_text(path)).replace("\u00a0", " "), Path(path).expanduser()
     suffix = file.suffix.lower()
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if suffix in (".jsonl", ".json") and text.lstrip().startswith("["):

@@ -1,1 +1,1 @@
-"""Gradient training with optax, resumable through orbax."""
+"""Fine-tuning, and the training loop that it shares with the bundled model's recipe."""

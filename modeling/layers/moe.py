@@ -87,9 +87,9 @@ def run_sharded_experts(config: MoEConfig, stacks: dict[str, Matrix], *routed: A
     if mesh.shape.get(across, 1) == 1 or config.experts % mesh.shape[across]:
         return run_experts(config, stacks, *routed)
 
-    def run_own(stacks: dict[str, Matrix], *routed: Array) -> Array:
+    def run_own(stacks: dict[str, Matrix], x: Array, chosen: Array, shares: Array) -> Array:
         first = jax.lax.axis_index(across) * stacks["down"].shape[0]
-        return jax.lax.psum(run_experts(config, stacks, *routed, first=first), across)
+        return jax.lax.psum(run_experts(config, stacks, x, chosen, shares, first), across)
 
     tokens = PartitionSpec(None if len(routed[0]) % mesh.shape[along] else along)
     specs = (PartitionSpec(across), *[tokens] * len(routed))

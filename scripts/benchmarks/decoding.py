@@ -62,7 +62,8 @@ def compare(name: str, rounds: int) -> None:
             apart(write_hybrid, folder)
         else:
             folder = open_repository(SMOLLM2).file(SINGLE_FILE).parent
-        entrants, rates = list(_entrants(name, folder, Path(scratch))), defaultdict(list)
+        entrants = list(_entrants(name, folder, Path(scratch)))
+        rates: dict[str, list[float]] = defaultdict(list)
         for _ in range(rounds):
             for label, *measurement in entrants:
                 rates[label] += apart(*measurement)

@@ -135,7 +135,7 @@ class RandomTensors:
         values = allocate(shape, TYPES[kind])
         # Drawing billions of numbers would take minutes, so a stretch of them is repeated.
         flat, start = values.reshape(-1), self._rng.integers(POOL // 2)
-        stretch = self._pool[start : start + min(flat.size, 2**18 + 1)]
+        stretch: np.ndarray = self._pool[start : start + min(flat.size, 2**18 + 1)]
         if kind == "F32" or math.prod(shape) == max(shape):  # scales, gains and biases
             is_gain = "norm" in name or name.endswith(("alpha", "window"))
             stretch = 0.02 * np.abs(stretch) + is_gain

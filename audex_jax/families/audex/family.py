@@ -23,10 +23,12 @@ from audex_jax.families.base import (
     Loaded,
     ModelConfig,
     Parts,
+    Reference,
     read_piece_chars,
 )
 from audex_jax.files import StrPath
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
+from audex_jax.voice import Voice
 from modeling.config import MambaConfig
 from sampling.step import Rows, Task
 from sampling.token_task import TokenTask
@@ -87,7 +89,7 @@ class Audex(Family[ModelConfig]):
         )
 
     @cached_property
-    def task(self) -> Task:
+    def task(self) -> TokenTask:
         return TokenTask(self.config.lm, self.eos, (self.tokenizer.id(template.SPEECH_END),))
 
     def defaults(self, given: Options) -> Options:
@@ -103,6 +105,17 @@ class Audex(Family[ModelConfig]):
     def frames(self, rows: Rows) -> Frames:
         is_code = (rows >= self.codes.start) & (rows < self.codes.stop)
         return rows[is_code, None] - self.codes.start
+
+    def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> Rows:
+        return np.append(spoken.frames[:, 0] + self.codes.start, self.task.audio_end * ends).astype(
+            np.int32
+        )
+
+    def recording(self, clip: Reference, loaded: Loaded) -> Voice:
+        raise InputError(
+            "NVIDIA does not bundle Audex's speech encoder, "
+            "so Audex is scored and trained from frames, not from audio"
+        )
 
     def for_sounds(self) -> Family[Any]:
         if not self.tokenizer.has(template.SOUND_START):
@@ -152,7 +165,7 @@ class AudexSounds(Audex):
         return sounds.network(self.xcodec_files, self.config.codec)
 
     @cached_property
-    def task(self) -> Task:
+    def task(self) -> TokenTask:
         end = (self.tokenizer.id(template.SOUND_END),)
         return sounds.SoundTask(self.config.lm, self.eos, end, codes=self.codes)
 

@@ -29,6 +29,7 @@ from modeling.weights import Params
 from modeling.whisper import Listener, ListenerConfig
 from sampling.sampler import History
 from sampling.settings import Plan, Settings
+from sampling.step import Draw
 from sampling.token_task import TokenTask
 
 TENSORS = ("audio_encoder.*", "audio_projector.*")
@@ -71,11 +72,9 @@ class ListenTask(TokenTask):
         keys: PRNGKeyArray,
         step: Int[Array, " B"],
         plan: Plan,
-    ) -> tuple[History, HeardRows, Int[Array, " B"]]:
-        carry, token, stop = super().draw(
-            params, carry, hidden, row.token, settings, keys, step, plan
-        )
-        return carry, HeardRows(token, jnp.zeros_like(hidden[:, 0])), stop
+    ) -> Draw:
+        drawn = super().draw(params, carry, hidden, row.token, settings, keys, step, plan)
+        return drawn._replace(row=HeardRows(drawn.row, jnp.zeros_like(hidden[:, 0])))
 
 
 def network(repository: Repository, folder: str, width: int) -> Network:

@@ -23,6 +23,7 @@ from audex_jax.families.drama.config import DramaConfig, read_lm
 from audex_jax.families.drama.converted import MANIFEST, Converted
 from audex_jax.families.drama.release import Release
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
+from audex_jax.voice import Voice
 from modeling.codecs.causal_dac import CausalDacDecoder, CausalDacEncoder
 from modeling.sharding import whole_units
 from modeling.tower import TowerLM
@@ -164,6 +165,12 @@ class Drama(Family[DramaConfig]):
 
     def reported(self, rows: TowerRows) -> dict[str, Any]:
         return {"rows": rows.own}
+
+    def unreported(self, rows: Any) -> TowerRows:
+        return TowerRows(rows, np.zeros_like(rows))
+
+    def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> TowerRows:
+        return self.unreported(np.concatenate([self._audio(spoken.frames), self._text(END)[:ends]]))
 
     def split(self, text: str) -> list[str]:
         return texts.split(text, self.config.piece_chars)

@@ -19,6 +19,7 @@ from audex_jax.engine.options import SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
 from audex_jax.families.base import Conditions, Family, Loaded, ModelConfig, Parts, read_piece_chars
 from audex_jax.families.higgs import codec, tags
 from audex_jax.text.tokenizer import PromptTokenizer
+from audex_jax.voice import Voice
 from modeling.codebook_lm import NO_CODE, CodebookLM
 from modeling.config import LMConfig
 from modeling.sharding import whole_units
@@ -125,6 +126,9 @@ class Higgs(Family[ModelConfig]):
 
     def frames(self, rows: Rows) -> Frames:
         return self.task.undelayed(rows)
+
+    def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> Rows:
+        return self.task.delayed(spoken.frames)  # its last frames share their rows with the end
 
     def split(self, text: str) -> list[str]:
         return tags.carried_over(super().split(text))

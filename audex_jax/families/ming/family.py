@@ -38,7 +38,7 @@ from audex_jax.text.splitting import with_speakers
 from audex_jax.text.tokenizer import PromptTokenizer
 from audex_jax.voice import Voice, is_name
 from modeling.codecs.spectral_vae import SpectralDecoder, SpectralEncoder, SpectralVaeConfig
-from modeling.flow_lm import FlowConfig, FlowLM, FlowRows
+from modeling.flow_lm import FlowConfig, FlowLM, FlowRows, NotText
 from modeling.sharding import whole_units
 from sampling.flow import FlowTask
 from sampling.step import Task
@@ -63,6 +63,7 @@ class MingConfig(ModelConfig):
 class Ming(Family[MingConfig]):
     name = "ming"
     guidance = Guidance(unguided=0.0, guided=2.0)
+    score_name = "flow_matching_loss"
     max_voices = 8
     has_named_voices = encoder_samples = True
     max_reference_seconds = 60
@@ -116,7 +117,7 @@ class Ming(Family[MingConfig]):
         )
 
     @cached_property
-    def task(self) -> Task:
+    def task(self) -> FlowTask:
         return FlowTask(FlowLM(self.config.lm, self.config.flow))
 
     @property
@@ -177,6 +178,29 @@ class Ming(Family[MingConfig]):
     def reported(self, rows: FlowRows) -> dict[str, Any]:
         return {"rows": rows.patch, "stop_probabilities": rows.stop_probability}
 
+    def unreported(self, rows: Any) -> FlowRows:
+        count = len(rows)
+        speakers = np.zeros((count, self.config.flow.speaker_width))
+        return FlowRows(np.full(count, NotText.PATCH), rows, speakers, np.zeros(count))
+
+    def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> FlowRows:
+        if len(spoken.frames) % (patch := self.frames_per_step):
+            raise InputError(
+                f"latents come in patches of {patch}, and there are {len(spoken.frames)}"
+            )
+        return self.unreported(spoken.frames.reshape(-1, patch, spoken.frames.shape[1]))
+
+    def recording(self, clip: Reference, loaded: Loaded) -> Voice:
+        samples, step = (
+            clip.at_rate(self.config.codec.sample_rate),
+            self.config.codec.hop * self.frames_per_step,
+        )
+        return Voice(
+            self.name,
+            self.encode(padded(samples, step * math.ceil(len(samples) / step)), loaded),
+            clip.text,
+        )
+
     def split(self, text: str) -> list[str]:
         pieces = super().split(text)
         if len(pieces) == 1:
@@ -214,11 +238,8 @@ class Ming(Family[MingConfig]):
                 )
         latents = np.zeros((0, vae.latent_width), np.float32)
         if text:
-            samples, step = (
-                np.concatenate([r.at_rate(vae.sample_rate) for r in references]),
-                vae.hop * self.frames_per_step,
-            )
-            latents = self.encode(padded(samples, step * math.ceil(len(samples) / step)), loaded)
+            samples = np.concatenate([r.at_rate(vae.sample_rate) for r in references])
+            latents = self.recording(Reference(samples, vae.sample_rate), loaded).frames
         return (Voice(self.name, latents, text, embeddings=embeddings),)
 
     def for_sounds(self) -> Family[Any]:

@@ -35,7 +35,7 @@ from audex_jax.families.outetts.text import join_after, normalise
 from audex_jax.recognition.whisper import Whisper, load_whisper
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
 from audex_jax.voice import Voice
-from sampling.step import Rows, Task
+from sampling.step import Rows
 from sampling.token_task import TokenTask
 
 CONTEXT = 8_192  # the config's own figure is far beyond what the model can use
@@ -49,6 +49,7 @@ log = logging.getLogger(__name__)
 class OuteTTS(Family[ModelConfig]):
     name = "outetts"
     parts = ("codec",)
+    needs_words = True
     max_reference_seconds = 20
 
     architecture: Architecture
@@ -101,7 +102,7 @@ class OuteTTS(Family[ModelConfig]):
         )
 
     @cached_property
-    def task(self) -> Task:
+    def task(self) -> TokenTask:
         eos, audio_end = self.tokenizer.id("<|im_end|>"), self.tokenizer.id("<|audio_end|>")
         return TokenTask(self.config.lm, (eos,), (audio_end,), min_steps_bars_eos=False)
 
@@ -122,7 +123,7 @@ class OuteTTS(Family[ModelConfig]):
             *opening,
             Plain(join_after(said) + normalise(text)),
             "<|text_end|>\n<|audio_start|>\n",
-            *(self._words(voice, join_after(said).strip()) if voice else ()),
+            *((*self._words(voice, join_after(said).strip()), "<|word_start|>") if voice else ()),
         )
         # The speaker's codes come after the new text, so only its transcript can be shared.
         # Its last token is left out, as that one may merge with what follows.
@@ -138,6 +139,16 @@ class OuteTTS(Family[ModelConfig]):
         # Dropping a frame whole, rather than its one spare code, keeps the codebooks in step.
         return frames[(frames < (self.config.codec.codebook_size or 0)).all(axis=1)]
 
+    def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> Rows:
+        if spoken.words:  # after a speaker, the prompt has already begun the first word
+            ids = self.tokenizer.encode(*self._words(spoken, ""))[bool(given.voices) :]
+        else:
+            ids = np.ravel(spoken.frames + [book.start for book in self.codes]).tolist()
+        return np.array([*ids, *self.task.audio_end * ends], np.int32)
+
+    def recording(self, clip: Reference, loaded: Loaded) -> Voice:
+        return self._profile(replace(clip, text=normalise(clip.text)), loaded)
+
     def split(self, text: str) -> list[str]:
         # Normalising deletes line breaks, which would fuse the words around them.
         return [" ".join(piece.split()) for piece in super().split(text)]
@@ -150,22 +161,25 @@ class OuteTTS(Family[ModelConfig]):
         return codec.encode(samples, *loaded("encoder"))
 
     def voices_from(self, references: Sequence[Reference], loaded: Loaded) -> tuple[Voice, ...]:
-        (reference,) = references
-        samples, text, words = reference.at_rate(codec.SAMPLE_RATE), reference.text, reference.words
-        seconds = len(samples) / codec.SAMPLE_RATE
-        if seconds > ADVISED_SECONDS:
+        (clip,) = references
+        if (seconds := len(clip.samples) / clip.rate) > ADVISED_SECONDS:
             log.warning("The clip lasts %.1f s; OuteTTS clones best from about 10 s", seconds)
-        if words is None:
-            text, timed = profiles.aligned_times(self._whisper, samples, text)
-        else:
-            text, timed = profiles.given_times(words, text, seconds)
-        voice = profiles.make_profile(
-            samples, text, timed, lambda window: self.encode(window, loaded)
-        )
-        self.prompt(
-            "Any text.", Conditions((voice,))
-        )  # a profile that cannot be used is refused now
+        voice = self._profile(clip, loaded)
+        self.prompt("Any text.", Conditions((voice,)))  # a profile of no use is refused now
         return (voice,)
+
+    def _profile(self, clip: Reference, loaded: Loaded) -> Voice:
+        samples = clip.at_rate(codec.SAMPLE_RATE)
+        if clip.words is None:
+            text, timed = profiles.aligned_times(self._whisper, samples, clip.text)
+        else:
+            text, timed = profiles.given_times(
+                clip.words, clip.text, len(samples) / codec.SAMPLE_RATE
+            )
+        frames = clip.frames
+        if frames is None:
+            frames = profiles.encoded(samples, lambda window: self.encode(window, loaded))
+        return profiles.make_profile(samples, text, timed, frames)
 
     @cached_property
     def _whisper(self) -> Whisper:
@@ -191,4 +205,3 @@ class OuteTTS(Family[ModelConfig]):
             yield "<|word_start|>"
             yield Plain(word.text + closing_mark * (index == len(voice.words)))
             yield "".join(["<|features|>", *features, "<|code|>", *pairs, "<|word_end|>\n"])
-        yield "<|word_start|>"

@@ -61,13 +61,13 @@ def aligned_times(whisper: Whisper, samples: Samples, text: str) -> tuple[str, l
     return text, [Timed(word, *span) for word, span in zip(words, times, strict=True)]
 
 
-def make_profile(
-    samples: Samples, text: str, timed: Sequence[Timed], encode: Callable[[Samples], Frames]
-) -> Voice:
+def encoded(samples: Samples, encode: Callable[[Samples], Frames]) -> Frames:
     level = levelled(samples, SAMPLE_RATE)
-    frames = np.concatenate(
-        [encode(level[at : at + WINDOW_SAMPLES]) for at in range(0, len(level), WINDOW_SAMPLES)]
-    )
+    starts = range(0, len(level), WINDOW_SAMPLES)
+    return np.concatenate([encode(level[at : at + WINDOW_SAMPLES]) for at in starts])
+
+
+def make_profile(samples: Samples, text: str, timed: Sequence[Timed], frames: Frames) -> Voice:
     # A pause belongs to the word after it.
     edges = [
         int(timed[0].start * FRAME_RATE) - EDGE_FRAMES,

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible speech server. Its routes are public, and its modules are not."""

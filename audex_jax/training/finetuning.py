@@ -1,0 +1,201 @@
+"""Fine-tuning a loaded model, with LoRA or in full."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+from tqdm import tqdm
+
+from audex_jax.engine.caching import content_digest
+from audex_jax.engine.options import VOICE_OPTIONS, Number
+from audex_jax.errors import InputError, TrainingError
+from audex_jax.examples import Example
+from audex_jax.files import StrPath, check_outside, locked_folder
+from audex_jax.training import adapters
+from audex_jax.training.batches import Batches
+from audex_jax.training.data import Data, Row, read_rows
+from audex_jax.training.recipe import Recipe
+from audex_jax.training.record import Record, plot_losses
+from audex_jax.tts import TTS
+from modeling.weights import Params
+from sampling.scoring import Batch, total_loss
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+CHECKPOINTS, HELD_OUT, WARM_UP = "checkpoints", 0.05, 0.05
+Part = tuple[
+    Params, Batch, np.float32
+]  # the frozen weights, a batch, and the rows of its whole step
+
+
+@dataclass(frozen=True, repr=False)
+class Finetuned:
+    """The trained model, and its mean loss per drawn row by step."""
+
+    tts: TTS
+    folder: Path
+    losses: dict[int, float]
+    validation_losses: dict[int, float]
+
+    def plot(self) -> "Figure":
+        return plot_losses(self.losses, self.validation_losses)
+
+    def __repr__(self) -> str:
+        curves = {"loss": self.losses, "validation loss": self.validation_losses}
+        spans = (
+            f"{name} {own[min(own)]:.4g} to {own[max(own)]:.4g}"
+            for name, own in curves.items()
+            if own
+        )
+        return f"{len(self.losses)} steps: {', '.join(spans)}"
+
+
+def finetune(
+    tts: TTS,
+    data: Data,
+    out: StrPath,
+    *,
+    validation: Data | float = HELD_OUT,
+    progress: bool = True,
+    **settings: Any,
+) -> Finetuned:
+    """Train `tts` on `data`, in the folder `out`. Work there is resumed, and `tts` is unchanged.
+
+    `docs/finetuning.md` lists the settings. Options that name a voice apply to every row.
+    """
+    voice = {name: settings.pop(name) for name in VOICE_OPTIONS if name in settings}
+    recipe = Recipe.of(settings, is_guided=tts.guidance is not None)
+    folder = check_outside(out, tts._family.repository.folder)
+    taught, held_out = (
+        _examples(tts, rows, voice, progress)
+        for rows in _split(read_rows(data), validation, recipe.seed)
+    )
+    run = _Run(tts, recipe, taught, held_out)
+    start = adapters.initial(tts.params["lm"], recipe, tts._placement.mesh)
+    with locked_folder(folder, "training run"):
+        record = Record(folder, run.identity())
+        trained = run.train(start, folder, record, progress)
+        if recipe.full:
+            trained = adapters.in_dtype(trained, tts.dtype)
+        if not (folder / adapters.FOLDER).exists():
+            adapters.save_adapter(folder, trained, recipe.full, tts.family, tts.name)
+    lm = trained if recipe.full else adapters.with_lora(tts.params["lm"], trained)
+    return Finetuned(
+        tts.replace(params={"lm": lm}), folder, record.losses, record.validation_losses
+    )
+
+
+def _split(rows: list[Row], validation: Data | float, seed: int) -> tuple[list[Row], list[Row]]:
+    if not isinstance(validation, int | float | None):
+        return rows, read_rows(validation)
+    count = math.floor(Number(float, 0, 0.5).check("validation", validation or 0) * len(rows))
+    held_out = set(np.random.default_rng(seed).permutation(len(rows))[:count])
+    return [row for n, row in enumerate(rows) if n not in held_out], [
+        rows[n] for n in sorted(held_out)
+    ]
+
+
+def _examples(
+    tts: TTS, rows: Sequence[Row], voice: dict[str, Any], progress: bool
+) -> list[Example]:
+    examples = []
+    for row in tqdm(rows, "preparing", unit="row", disable=not (progress and rows), delay=1):
+        has_own_voice = "ref_audio" in row.options
+        options = row.options if has_own_voice else voice | row.options
+        try:
+            examples += tts._examples(
+                row.text, row.spoken, {"ends": True} | options, for_training=True
+            )
+        except InputError as error:
+            raise InputError(f"{row.origin}: {error}") from None
+    return examples
+
+
+class _Run:
+    def __init__(
+        self, tts: TTS, recipe: Recipe, taught: list[Example], held_out: list[Example]
+    ) -> None:
+        self._tts, self._recipe, self._taught, self._held_out = tts, recipe, taught, held_out
+        self._batches = Batches(
+            taught, max(map(len, taught + held_out)), recipe, tts._placement.mesh
+        )
+        self._frozen = {} if recipe.full else tts.params["lm"]
+        self._evaluate = jax.jit(self._loss)
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides the result. Work is resumed only under the same."""
+        recipe = {k: v for k, v in asdict(self._recipe).items() if k not in ("remat", "save_every")}
+        digests = {
+            name: content_digest([(own.rows, own.ends) for own in examples])[:16]
+            for name, examples in (("data", self._taught), ("validation", self._held_out))
+        }
+        return {"weights": self._tts.fingerprint(), **digests, **recipe}
+
+    def train(self, start: Params, folder: Path, record: Record, progress: bool) -> Params:
+        import optax  # these are slow to import
+
+        from audex_jax.training.loop import fit
+
+        recipe = self._recipe
+        warm_up = math.floor(WARM_UP * recipe.steps)
+        rate = optax.warmup_cosine_decay_schedule(
+            recipe.learning_rate / (warm_up + 1),
+            recipe.learning_rate,
+            warm_up,
+            recipe.steps,
+            recipe.learning_rate / 20,
+        )
+
+        def report(step: int, figures: dict[str, float]) -> None:
+            record.losses[step] = figures["loss"]
+            bar.set_postfix(loss=f"{figures['loss']:.4g}", refresh=False)
+            bar.update(step - bar.n)
+
+        def note(step: int, trained: Params) -> None:
+            if self._held_out:
+                record.validation_losses[step] = self._validation_loss(trained, step)
+            record.save()
+            if step:
+                record.save_plot()
+
+        if not record.losses:
+            note(0, start)
+        with tqdm(desc="training", total=recipe.steps, unit="step", disable=not progress) as bar:
+            return fit(
+                self._loss,
+                start,
+                optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate, b2=0.98)),
+                lambda step: self._parts(self._batches.at(step)),
+                steps=recipe.steps,
+                folder=folder / CHECKPOINTS,
+                save_every=recipe.save_every,
+                report=report,
+                before_saving=note,
+            )
+
+    def _loss(self, trained: Params, part: Part) -> tuple[Float[Array, ""], dict[str, Any]]:
+        (frozen, batch, rows), tts = part, self._tts
+        join = (
+            partial(adapters.in_dtype, dtype=tts.dtype)
+            if self._recipe.full
+            else partial(adapters.with_lora, frozen)
+        )
+        return total_loss(tts._family.task, join(trained), batch, self._recipe.remat) / rows, {}
+
+    def _parts(self, examples: list[Example]) -> list[Part]:
+        rows = np.float32(sum(own.steps for own in examples))
+        return [(self._frozen, batch, rows) for batch in self._batches.parts(examples)]
+
+    def _validation_loss(self, trained: Params, step: int) -> float:
+        parts = self._parts(sorted(self._held_out, key=len))
+        loss = sum(float(self._evaluate(trained, part)[0]) for part in parts)
+        if not math.isfinite(loss):
+            raise TrainingError(f"the validation loss is {loss} at step {step}")
+        return loss

@@ -1,0 +1,80 @@
+"""Teacher forcing: how surprised a model is by each row of known speech, in one parallel pass."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from modeling.backbone import Backbone
+from modeling.weights import Params, call
+from sampling.step import Rows, Task
+
+LOGITS_AT_A_TIME = 2**24
+
+
+class Batch(struct.PyTreeNode):
+    """Prompts, each followed by the rows of its speech and then by padding."""
+
+    rows: Rows
+    is_drawn: Bool[Array, "B T"]
+    ends: Bool[Array, " B"]  # the speech is complete, rather than cut off
+    is_null: Bool[Array, " B"]  # for a head that is guided by a condition of its own
+    seed: UInt32[Array, "B 2"]
+
+
+class Surprise(NamedTuple):
+    """At each row but the first."""
+
+    score: Float[Array, "B T-1"]  # a negative log-probability, or a flow-matching loss
+    extra: Float[Array, "B T-1"] | float = 0.0  # what training adds to it
+
+
+class ScoredTask(Task, Protocol):
+    def surprise(
+        self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch
+    ) -> Surprise: ...
+
+
+def surprise(task: ScoredTask, params: Params, batch: Batch, remat: bool = False) -> Surprise:
+    """Zero wherever a row was not drawn."""
+    x = task.embed(params, jax.tree.map(lambda rows: rows[:, None, :-1], batch.rows))[:, 0]
+    hidden, _ = call(Backbone(task.backbone, remat=remat), params["backbone"], x)
+    head = jax.checkpoint(task.surprise) if remat else task.surprise
+    return Surprise(*(jnp.where(batch.is_drawn[:, 1:], s, 0) for s in head(params, hidden, batch)))
+
+
+def total_loss(
+    task: ScoredTask, params: Params, batch: Batch, remat: bool = False
+) -> Float[Array, ""]:
+    score, extra = surprise(task, params, batch, remat)
+    return jnp.sum(score + extra)
+
+
+def log_probability(
+    logits: Float[Array, "*rows V"], chosen: Int[Array, "*rows"]
+) -> Float[Array, "*rows"]:
+    own = jnp.take_along_axis(logits, chosen[..., None], axis=-1, mode="clip")[..., 0]
+    return own - jax.nn.logsumexp(logits, axis=-1)
+
+
+def in_spans(
+    score: Callable[[Float[Array, "B S D"], Any], Float[Array, "B S"]],
+    hidden: Float[Array, "B T D"],
+    chosen: Int[Array, "B T"],
+    vocab_size: int,
+) -> Float[Array, "B T"]:
+    """A long clip's logits would take gigabytes, so a few positions' exist at a time."""
+    batch, length = chosen.shape
+    spans = min(-(-batch * length * vocab_size // LOGITS_AT_A_TIME), length)
+    if spans == 1:
+        return score(hidden, chosen)
+
+    def split(x: Array) -> Array:
+        x = jnp.pad(x, [(0, 0), (0, -length % spans)] + [(0, 0)] * (x.ndim - 2))
+        return x.reshape(batch, spans, -1, *x.shape[2:]).swapaxes(0, 1)
+
+    scores = jax.lax.map(jax.checkpoint(lambda span: score(*span)), (split(hidden), split(chosen)))
+    return scores.swapaxes(0, 1).reshape(batch, -1)[:, :length]
