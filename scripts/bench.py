@@ -11,7 +11,7 @@ if not __package__:  # run as a file rather than with -m
     sys.path[0] = str(Path(__file__).parents[1])
 
 from audex_jax.cli import flags
-from scripts.benchmarks import decoding, quantization, speech
+from scripts.benchmarks import decoding, quantization, serving, speech
 from scripts.benchmarks.machine import apart, bandwidth
 
 BACKBONES = ("smollm2", "hybrid")
@@ -34,7 +34,7 @@ def bench(names: tuple[str, ...], **options: Any) -> None:
 
     An alias such as audex-30b is built at its published sizes with random weights, and a folder or
     hub id is loaded. `smollm2` and `hybrid` time a backbone beside transformers and llama.cpp.
-    `quantization` measures what int8 and int4 cost.
+    `quantization` measures what int8 and int4 cost, and `serving` loads a server of its own.
     """
     device, most = apart(bandwidth)
     print(f"{device}: memory reads at {most / 1e9:.1f} GB/s\n")
@@ -44,6 +44,8 @@ def bench(names: tuple[str, ...], **options: Any) -> None:
             decoding.compare(name, options["repeats"])
         elif name == "quantization":
             apart(quantization.compare)
+        elif name == "serving":
+            serving.soak()
         else:
             row = apart(speech.measure, name, options)
             rows.append(row | {"bandwidth": f"{row['bandwidth'] / most:.0%}"})

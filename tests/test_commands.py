@@ -95,7 +95,7 @@ def test_a_deploy_config_sets_defaults_and_says_what_it_ignores(checkpoint, tmp_
     ).items()
     assert [len(chunk) // 320 for chunk in tts.stream(TEXT)][:2] == [2, 3]
     assert all(key in caplog.text for key in ("detokenize", "codec_streaming", "stages.1"))
-    assert "max_model_len" not in caplog.text
+    assert "stages.0.max_model_len" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -89,9 +89,8 @@ def serve(
                     f"warning: anyone who can reach {host} may call; see --api-key", err=True
                 )
             listener.listen()
-            click.echo(
-                f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-            )
+            shown = f"[{host}]" if ":" in host else host
+            click.echo(f"Serving {name} at http://{shown}:{listener.getsockname()[1]}")
             config = uvicorn.Config(
                 make_app(service, api_key), log_level="warning", timeout_graceful_shutdown=10
             )

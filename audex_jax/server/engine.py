@@ -102,7 +102,7 @@ class Engine:
         self._batches = [batch for batch in self._batches if batch.running]
 
     def _admit(self) -> None:
-        """In order of arrival, so that a request with an unusual plan is not passed over for ever."""
+        """In order of arrival, so that a request with an unusual plan gets its turn."""
         while self._waiting and len(self._running) < self._batch_size:
             job, ticket = self._waiting[0]
             own = [batch for batch in self._batches if batch.program == job.program]

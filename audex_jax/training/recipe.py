@@ -38,7 +38,9 @@ class Recipe:
         known = [field.name for field in fields(cls)]
         if unknown := [name for name in given if name not in known]:
             raise InputError(f"unknown option {unknown[0]}{suggestion(unknown[0], known)}")
-        own = {k: CHECKS[k].check(k, v) for k, v in given.items() if k in CHECKS and v is not None}
+        own: dict[str, Any] = {
+            k: CHECKS[k].check(k, v) for k, v in given.items() if k in CHECKS and v is not None
+        }
         if targets := given.get("targets"):
             own["targets"] = (targets,) if isinstance(targets, str) else tuple(map(str, targets))
         if own.get("full") and (for_lora := [name for name in ("rank", "targets") if name in own]):
