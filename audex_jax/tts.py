@@ -32,7 +32,7 @@ from audex_jax.engine.options import (
     one_request_each,
 )
 from audex_jax.engine.planning import plan_for
-from audex_jax.engine.runtime import Placement, Runtime, reading_capacity
+from audex_jax.engine.runtime import Placement, Runtime, check_numbers, reading_capacity
 from audex_jax.engine.scheduler import Scheduler, run_jobs
 from audex_jax.engine.timing import Timing, timed
 from audex_jax.errors import AudexError, GenerationError, InputError
@@ -146,7 +146,7 @@ class TTS:
                 utterances[index] = self._utterance(
                     self._family, request.pop("text", None), request
                 )
-            except InputError as error:
+            except (InputError, GenerationError) as error:
                 yield index, error
         scheduler = Scheduler(self._runtime, batch_size or self._deployment.batch_size)
         yield from speak_all(scheduler, utterances)
@@ -360,7 +360,9 @@ class TTS:
             network = (family or self._family).network(name)
             if network.module not in self._extras:
                 storage = Storage(device=self._placement.codec_device)
-                self._extras[network.module] = network.load(network.checked_tensors(), storage)
+                params = network.load(network.checked_tensors(), storage)
+                check_numbers(params)  # an encoder would turn NaN into code 0
+                self._extras[network.module] = params
             self._modules[name] = network.module
         return self._modules[name], self._extras[self._modules[name]]
 

@@ -43,6 +43,8 @@ class Protocol:
 
 def _audex(text: str, language: str) -> str:
     """Punctuation becomes a space beside the space that follows it, and both count."""
+    if language != "en":  # upstream's rule would erase another script, and find no error in it
+        return error_rates.normalise(text, language)
     return re.sub("[^a-z0-9 ]+", " ", text.lower()).strip()
 
 
@@ -63,7 +65,7 @@ def _whisper(text: str, language: str) -> str:
 def _whisper_normalizer(is_english: bool) -> Callable[[str], str]:
     from whisper_normalizer import basic, english
 
-    return english.EnglishTextNormalizer() if is_english else basic.BasicTextNormalizer()
+    return english.EnglishTextNormalizer() if is_english else basic.BasicTextNormalizer(preserve_marks=True)
 
 
 PROTOCOLS = {

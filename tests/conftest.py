@@ -71,3 +71,24 @@ def compiles():
     jax.monitoring.register_event_duration_secs_listener(note)
     yield names
     jax.monitoring.unregister_event_duration_listener(note)
+
+
+# For each family: a case, steps that give a few chunks of audio, and an option that it lacks.
+FAMILIES = {
+    "audex": ("audex/hybrid", 40, "ref_audio"),
+    "outetts": ("outetts/qwen3", 120, "cfg_scale"),
+    "higgs": ("higgs/tiny", 22, "cfg_scale"),
+    "ming": ("ming/dense", 4, "top_k"),
+    "drama": ("drama/small", 40, "sigma"),
+}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, model):
+    """Each family's model, options that give a little audio, and an option that it lacks."""
+    case, steps, foreign = FAMILIES[request.param]
+    tts, options = model(case), {"max_steps": steps, "min_steps": steps, "temperature": 0.9}
+    if tts.family == "outetts":  # `min_steps` does not hold back its end of text
+        first, second = tts._family.codes
+        options |= {"allowed_token_min": first[0], "allowed_token_max": second[-1]}
+    return tts, options, foreign

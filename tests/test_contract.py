@@ -8,25 +8,6 @@ from audex_jax import InputError
 
 pytestmark = pytest.mark.slow
 
-# For each family: a case, steps that give a few chunks of audio, and an option that it lacks.
-FAMILIES = {
-    "audex": ("audex/hybrid", 40, "ref_audio"),
-    "outetts": ("outetts/qwen3", 120, "cfg_scale"),
-    "higgs": ("higgs/tiny", 22, "cfg_scale"),
-    "ming": ("ming/dense", 4, "top_k"),
-    "drama": ("drama/small", 40, "sigma"),
-}
-
-
-@pytest.fixture(scope="module", params=FAMILIES)
-def family(request, model):
-    case, steps, foreign = FAMILIES[request.param]
-    tts, options = model(case), {"max_steps": steps, "min_steps": steps, "temperature": 0.9}
-    if tts.family == "outetts":  # `min_steps` does not hold back its end of text
-        first, second = tts._family.codes
-        options |= {"allowed_token_min": first[0], "allowed_token_max": second[-1]}
-    return tts, options, foreign
-
 
 def assert_close(got, want):
     np.testing.assert_allclose(got, want, atol=1e-3 * np.abs(want).max())

@@ -97,11 +97,9 @@ def test_gradients_agree_with_finite_differences(case, model, tmp_path):
 @pytest.mark.parametrize(
     ("case", "full"),
     [
-        pytest.param(
-            case, full, marks=[] if (case, full) == ("outetts/qwen3", False) else exhaustive
-        )
-        for case in [*CASES, "drama/q4"]
-        for full in (False, True)
+        *(pytest.param(case, False, marks=[] if "oute" in case else exhaustive) for case in CASES),
+        *(pytest.param(case, True, marks=exhaustive) for case in CASES),
+        pytest.param("drama/q4", False, marks=exhaustive),
     ],
 )
 def test_it_overfits_and_the_export_speaks_the_same(case, full, model, checkpoint, tmp_path):

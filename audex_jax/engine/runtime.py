@@ -5,15 +5,16 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
 from audex_jax.engine.caching import BoundedCache, content_digest
 from audex_jax.engine.jobs import Job, Prompt, StopReason
 from audex_jax.engine.options import Options
 from audex_jax.engine.planning import bucket, settings_for
-from audex_jax.errors import InputError
+from audex_jax.errors import GenerationError, InputError
 from modeling.quantized import Quantized
-from modeling.weights import Params
+from modeling.weights import MATRIX, Params
 from sampling import step
 from sampling.settings import Plan
 from sampling.step import Cursor, Memory, Program, Task
@@ -43,6 +44,12 @@ def storage_program(program: Program) -> Program:
     return replace(program, plan=Plan(lanes=program.plan.lanes, window=program.plan.window))
 
 
+def check_numbers(params: Params) -> None:
+    for path, leaf in flatten_dict(params, sep="/").items():
+        if np.isnan(np.asarray(leaf)).any():
+            raise GenerationError(f"{path} holds NaN; check the model's weights")
+
+
 def dtype_of(params: Params) -> str:
     """The type in which the matrices are multiplied."""
     matrices = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Quantized))
@@ -62,7 +69,8 @@ class Runtime:
     def __init__(self, params: Params, placement: Placement, max_context: int) -> None:
         self.params, self.mesh, self.max_context = params, placement.mesh, max_context
         self.prefixes: BoundedCache[Memory] = BoundedCache(KEPT_PREFIX_BYTES)
-        self._leaves, self._uses_cudnn = jax.tree.leaves(params), placement.uses_cudnn
+        self._leaves: list[jax.Array] = []
+        self._uses_cudnn = placement.uses_cudnn
 
     @property
     def dtype(self) -> str:
@@ -86,6 +94,7 @@ class Runtime:
     def job(
         self, program: Program, prompt: Prompt, options: Options, piece: int = 0, take: int = 0
     ) -> Job:
+        self._notice_changes()
         room, max_steps = self.room_after(prompt), options["max_steps"]
         # All 64 bits of a seed count, and each piece and each take has a stream of its own.
         seed = np.random.SeedSequence(options["seed"], spawn_key=(piece, take)).generate_state(2)
@@ -114,13 +123,20 @@ class Runtime:
     def read_shared(self, program: Program, prompt: Prompt) -> Memory | None:
         if not prompt.shared:
             return None
-        leaves = jax.tree.leaves(self.params)
-        if list(map(id, leaves)) != list(map(id, self._leaves)):  # the tree was edited in place
-            self.prefixes.clear()
-            self._leaves = leaves
+        self._notice_changes()
         program = storage_program(program)
         key = (program, content_digest(prompt.span(0, prompt.shared)))
         return self.prefixes.get(key, lambda: self._read(program, None, prompt, 0, prompt.shared))
+
+    def _notice_changes(self) -> None:
+        """The user may edit the tree in place."""
+        leaves = jax.tree.leaves(self.params)
+        if list(map(id, leaves)) != list(map(id, self._leaves)):
+            # NaN in a matrix reaches the output, where each step looks for it. In a router it may not.
+            flat = flatten_dict(self.params, sep="/")
+            check_numbers({path: leaf for path, leaf in flat.items() if not path.endswith(MATRIX)})
+            self.prefixes.clear()
+            self._leaves = leaves
 
     def _read(
         self, program: Program, earlier: Memory | None, prompt: Prompt, start: int, end: int

@@ -8,6 +8,7 @@ value and N the size of a key.
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from modeling.config import DeltaConfig
@@ -43,6 +44,23 @@ def recurrent_step(
     return state, read_out(state, query)[:, None]
 
 
+def unit_triangular_inverse(lower: Float[Array, "*stack T T"]) -> Float[Array, "*stack T T"]:
+    """Of the identity plus what lies below the diagonal, by joining ever larger diagonal blocks.
+
+    These are plain products, which are quicker than a library's solver and can be sharded.
+    """
+    rows, columns = np.indices(lower.shape[-2:])
+    # The highest bit in which a row and a column differ says at which doubling their blocks join.
+    doublings = range((len(rows) - 1).bit_length())
+    joins = np.array([((rows ^ columns) >> n == 1) & (rows > columns) for n in doublings])
+
+    def join(inverse: Array, is_joining: Array) -> tuple[Array, None]:
+        through = contract("...tu,...us->...ts", jnp.where(is_joining, lower, 0), inverse)
+        return inverse - contract("...tu,...us->...ts", inverse, through), None
+
+    return jax.lax.scan(join, jnp.broadcast_to(jnp.eye(len(rows)), lower.shape), joins)[0]
+
+
 def chunked_scan(
     state: State,
     query: Float[Array, "B T G N"],
@@ -71,13 +89,8 @@ def chunked_scan(
     # Solved for both of its parts, so that the state that enters a chunk can be applied later.
     strength = by_head(strength[..., None])
     parts = jnp.concatenate([by_head(value), decayed(key, decays.since_start)], axis=-1)
-    solved = jax.lax.linalg.triangular_solve(
-        strength * against_keys(key),
-        strength * parts,
-        left_side=True,
-        lower=True,
-        unit_diagonal=True,
-    )
+    inverse = unit_triangular_inverse(strength * against_keys(key))
+    solved = contract("...ts,...sx->...tx", inverse, strength * parts)
     fresh, recalled = jnp.split(solved, [value.shape[-1]], axis=-1)
 
     def through_chunk(state: State, chunk: tuple[Array, ...]) -> tuple[State, Array]:
