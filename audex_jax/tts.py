@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +36,12 @@ from audex_jax.engine.runtime import Placement, Runtime, check_numbers, reading_
 from audex_jax.engine.scheduler import Scheduler, run_jobs
 from audex_jax.engine.timing import Timing, timed
 from audex_jax.errors import AudexError, GenerationError, InputError
-from audex_jax.examples import Example, collated, examples_of
+from audex_jax.examples import collated
 from audex_jax.families.base import Conditions, Family, Guidance, ModelConfig, Reference
 from audex_jax.files import StrPath, check_new_folder
 from audex_jax.generation import Utterance, speak_all
 from audex_jax.presets import Deployment, read_preset
+from audex_jax.recordings import Recordings
 from audex_jax.speech import Speech, Transcript
 from audex_jax.state import State, load_state
 from audex_jax.streaming import SpeechStream
@@ -238,7 +239,7 @@ class TTS:
         size = POSITIVE_COUNT.check(
             "batch_size", scoring.DEFAULT_BATCH_SIZE if batch_size is None else batch_size
         )
-        groups = self._example_groups(text, frames, audio, options)
+        groups = self._recordings().example_groups(text, frames, audio, options)
         examples = [example for group in groups for example in group]
         task, mesh = self._family.task, self._placement.mesh
         found = iter(scoring.surprises(task, self._params["lm"], examples, size, mesh))
@@ -256,7 +257,9 @@ class TTS:
     ) -> Batch:
         """What `score` takes, as the pytree of arrays that `loss` takes."""
         examples = [
-            own for group in self._example_groups(text, frames, audio, options) for own in group
+            own
+            for group in self._recordings().example_groups(text, frames, audio, options)
+            for own in group
         ]
         mesh = self._placement.mesh
         return scoring.placed(collated(examples, scoring.slots_for(len(examples), mesh)), mesh)
@@ -406,43 +409,9 @@ class TTS:
             text, family, self._runtime, codec, program, conditions, state, listen, setup
         )
 
-    def _example_groups(
-        self, text: Any, frames: Any, audio: Any, options: Options
-    ) -> list[list[Example]]:
-        if (frames is None) == (audio is None):
-            raise InputError("give either frames, which may be a Speech, or audio")
-        spoken = audio if frames is None else frames
-        if isinstance(text, str):
-            return [self._examples(text, spoken, options)]
-        requests = one_request_each(text, options)
-        if (
-            not isinstance(spoken, list | tuple | np.ndarray)
-            or len(spoken) != len(requests)
-            or not requests
-        ):
-            raise InputError(f"there are {len(requests)} texts, so give a list of as many to score")
-        return [
-            self._examples(own.pop("text", None), one, own)
-            for own, one in zip(requests, spoken, strict=True)
-        ]
-
-    def _examples(
-        self, text: str, spoken: Any, given: Options, for_training: bool = False
-    ) -> list[Example]:
-        family, given = (
-            self._family,
-            {name: value for name, value in given.items() if name != "logprobs"},
-        )
-        ends, words = given.pop("ends", None), given.pop("words", None)
-        if words is not None and not family.needs_words:
-            raise InputError(f"{self.name} does not support words")
-        options = self._options(family, given)
-        lanes = 2 if for_training and family.guidance else 1  # the second is the null prompt
-        conditions = Conditions(self._voices.named_by(options), (), options, lanes)
-        ends = None if ends is None else Switch().check("ends", ends)
-        return examples_of(
-            family, self._loaded, check_text(text), spoken, conditions, ends, words, for_training
-        )
+    def _recordings(self, for_training: bool = False) -> Recordings:
+        resolve = partial(self._options, self._family)
+        return Recordings(self._family, self._loaded, self._voices, resolve, for_training)
 
     def _check_export(self, folder: StrPath) -> None:
         if self._family.is_converted:

@@ -65,7 +65,11 @@ def _whisper(text: str, language: str) -> str:
 def _whisper_normalizer(is_english: bool) -> Callable[[str], str]:
     from whisper_normalizer import basic, english
 
-    return english.EnglishTextNormalizer() if is_english else basic.BasicTextNormalizer(preserve_marks=True)
+    return (
+        english.EnglishTextNormalizer()
+        if is_english
+        else basic.BasicTextNormalizer(preserve_marks=True)
+    )
 
 
 PROTOCOLS = {

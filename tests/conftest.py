@@ -92,3 +92,10 @@ def family(request, model):
         first, second = tts._family.codes
         options |= {"allowed_token_min": first[0], "allowed_token_max": second[-1]}
     return tts, options, foreign
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that the workers finish together."""
+    names = ("conformance", "faults", "commands", "server", "voices", "contract", "training")
+    order = {f"test_{name}": index for index, name in enumerate(names)}
+    items.sort(key=lambda item: (order.get(item.path.stem, len(names)), item.path.stem))

@@ -163,6 +163,7 @@ def test_the_gates_pass_as_shipped_and_the_scores_can_be_reproduced(tmp_path, ca
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_worse_setting_fails_cer_but_not_a_sweep(tmp_path, capsys):
     common = (
         "--lang",
@@ -191,6 +192,7 @@ def test_a_worse_setting_fails_cer_but_not_a_sweep(tmp_path, capsys):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_killed_sweep_resumes_to_the_results_of_an_uninterrupted_one(tmp_path):
     def start(out):
         flags = "--lang en-24 --limit 4 --judge whisper-tiny --temperature 0.5,1 --seeds 2"

@@ -9,7 +9,7 @@ MESH = {"data": 2, "model": 2}
 
 
 CASES = sorted(f"{case.parent.name}/{case.name}" for case in REFERENCE.glob("*/*/"))
-MARKS = {"audex/hybrid": [], "drama/original": exhaustive}
+MARKS = {"outetts/llama": [], "drama/original": exhaustive, "drama/q4": exhaustive}
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,7 @@ def test_partial_fp8_blocks(drama):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_conversion_can_take_the_releases_experts(checkpoint, model, tmp_path):
     source, int4 = checkpoint("drama/q4") / "model", model("drama/q4")
     dense, release = tmp_path / "dense", tmp_path / "release"
@@ -258,6 +259,7 @@ def test_bad_requests(drama, text, options, message):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_two_references_and_long_text(drama):
     clip, options = REFERENCE / "drama/small/ref.wav", {"max_steps": 5, "min_steps": 5}
     speech = drama.speak(

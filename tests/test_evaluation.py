@@ -206,7 +206,10 @@ def test_an_onnx_embedder_takes_samples_or_filter_banks(tmp_path, shape):
 
 
 @slow
-@pytest.mark.parametrize("case", ["outetts/llama", "higgs/tiny", "drama/small"])
+@pytest.mark.parametrize(
+    "case",
+    ["outetts/llama", "higgs/tiny", pytest.param("drama/small", marks=pytest.mark.exhaustive)],
+)
 def test_cloning_families_take_a_clip_for_each_row(model, case, tmp_path):
     clips = [REFERENCE / "higgs/tiny" / name for name in ("voice.wav", "voice2.wav")]
     (manifest := tmp_path / "m.lst").write_text(

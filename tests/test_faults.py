@@ -85,6 +85,15 @@ def test_a_tag_works_and_the_end_token_stays_text(family):
 
 
 @slow
+@pytest.mark.parametrize(
+    "family",
+    [
+        "audex",
+        "outetts",
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("higgs", "ming", "drama")),
+    ],
+    indirect=True,
+)
 def test_the_edge_of_the_cache(family):
     tts, options, _ = family
     size = bucket((prompt := len(prompts_of(tts, TEXT)[0])) + options["max_steps"], 256)
@@ -123,10 +132,9 @@ def test_all_the_bits_of_a_seed_count(family):
 @slow
 def test_one_nan_weight_is_an_error(family):
     tts, options, _ = family
+    layers = "backbone/layer_[01]/" if tts.family == "audex" else "backbone/layer_0/"
     first_layers = [
-        path
-        for path in flatten_dict(tts.params["lm"], sep="/")
-        if re.match("backbone/layer_[01]/", path)
+        path for path in flatten_dict(tts.params["lm"], sep="/") if re.match(layers, path)
     ]
     places = [("lm", path) for path in first_layers if not re.search("moe/(gate|up|down)", path)]
     codec = [

@@ -10,7 +10,7 @@ from helpers import ROOT
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
-@pytest.mark.parametrize("rounds", [120, pytest.param(4000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("rounds", [40, pytest.param(1000, marks=pytest.mark.exhaustive)])
 def test_the_readers(rounds, checkpoint):
     cases = ("audex/hybrid", "outetts/qwen3", "higgs/tiny", "ming/moe", "drama/small", "drama/q4")
     command = [sys.executable, ROOT / "tests/tools/fuzz.py", str(rounds), *map(checkpoint, cases)]

@@ -134,7 +134,9 @@ def vae_stages(tts, want, case):
 
 
 @slow
-@pytest.mark.parametrize("case", ["ming/dense", "ming/moe"])
+@pytest.mark.parametrize(
+    "case", ["ming/dense", pytest.param("ming/moe", marks=pytest.mark.exhaustive)]
+)
 def test_stages(model, case):
     tts, want = model(case), expected(case)
     stages = flow_stages(tts, want) | backbone_stages(tts, want, case) | vae_stages(tts, want, case)

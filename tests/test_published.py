@@ -23,6 +23,7 @@ from audex_jax.families.drama.family import Drama, DramaConfig
 from audex_jax.families.higgs import Higgs
 from audex_jax.families.ming import Ming
 from audex_jax.families.outetts import codec as outetts_codec
+from scripts.benchmarks.published import shapes_file
 
 
 def published(family, name):
@@ -123,16 +124,6 @@ def test_ming(size, tmp_path):
     networks = [family.network(name) for name in ("lm", "codec", "encoder")]
     never_used = ("audio.*.embed_tokens.*", "audio.encoder.norm.*", "*.inv_freq", "model.lm_head.*")
     assert_accounts_for(release, networks, (*never_used, "*.audio_gate.*", "*.image_gate.*"))
-
-
-def shapes_file(listed, depths):
-    """Tensors that have shapes and no values. `depths` gives each stack's count of layers."""
-    shapes = {
-        name.format(layer=layer): tuple(shape)
-        for name, shape in listed.items()
-        for layer in range(next((depth for key, depth in depths.items() if key in name), 1))
-    }
-    return SimpleNamespace(origin="release", names=shapes, shape=shapes.__getitem__)
 
 
 def drama_networks(layout):

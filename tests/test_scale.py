@@ -42,7 +42,7 @@ def traced_step(family, storage):
     plan = plan_for(family.task, options)
     program = step.Program(family.task, plan, "bfloat16", storage.mesh, burst=ACCELERATOR_BURST)
     prompt = family.prompt(TEXT, Conditions(options=options))
-    cursor = Runtime(params, Placement(), 4096).job(program, prompt, options).cursor
+    cursor = Runtime({}, Placement(), 4096).job(program, prompt, options).cursor
     state = (step.empty_memory.eval_shape(program, 1, 512), cursor)
     return step.decode_block.trace(program, params, state, np.int32(64)), forms, state
 

@@ -69,6 +69,7 @@ def test_a_quantized_model_speaks_and_converts(case, checkpoint, tmp_path, capsy
     assert (status, "not an empty folder" in error) == (2, True)
 
 
+@slow
 def test_what_stays_precise(checkpoint):
     opened = audex_jax.loading.open_model(
         checkpoint("drama/small") / "model", None, audex_jax.loading.Parts()
@@ -88,6 +89,9 @@ def test_what_stays_precise(checkpoint):
     ]
 
 
+# After a failed read, the storage library's other reads report to a loop that has gone.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@slow
 def test_a_sharded_conversion_and_a_damaged_one(checkpoint, tmp_path):
     tts = audex_jax.load(checkpoint("audex/dense") / "model", mesh={"model": 2})
     again = audex_jax.load(folder := tts.convert(tmp_path / "sharded"))

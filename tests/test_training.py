@@ -142,10 +142,9 @@ def test_it_overfits_and_the_export_speaks_the_same(case, full, model, checkpoin
             assert not speech.stop_reason.is_cut_off
 
 
-@pytest.mark.parametrize("case", [*CASES, "drama/q4", "ming/moe"])
-def test_an_unchanged_export_is_the_checkpoint_and_a_change_survives(
-    case, model, checkpoint, tmp_path
-):
+@slow
+@pytest.mark.parametrize("case", [*CASES, "ming/moe", pytest.param("drama/q4", marks=exhaustive)])
+def test_an_export_keeps_the_layout_and_the_changed_weights(case, model, checkpoint, tmp_path):
     tts, root = model(case), checkpoint(case)
     halved = jax.tree.map(
         lambda leaf: np.asarray(leaf) / 2 if leaf.ndim > 1 and leaf.dtype == "f4" else leaf,
@@ -279,7 +278,7 @@ def test_null_dropout_swaps_in_the_null_prompt(dense):
     examples = [
         own
         for pair in PAIRS * 20
-        for own in dense._examples(*pair, {"ends": True}, for_training=True)
+        for own in dense._recordings(True).examples(*pair, {"ends": True})
     ]
     batches = Batches(examples, 200, Recipe(batch_size=40, null_dropout=0.25), None)
     (batch,) = batches.parts(batches.at(0))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar
 
 from audex_jax.audio.clips import Audio, Samples
@@ -195,6 +195,10 @@ class Family(ABC, Generic[Config]):
     def words_of(self, reply: str) -> str:
         """The transcript within a reply to a request for one."""
         return reply
+
+    def turned_to(self, kind: type["Family[Any]"], **changes: Any) -> "Family[Any]":
+        """The same files as a subclass that does another task."""
+        return kind(**{own.name: getattr(self, own.name) for own in fields(self)} | changes)
 
     def lacks(self, what: str) -> NoReturn:
         raise InputError(f"{self.repository.name} does not have {what}")

@@ -18,7 +18,7 @@ class Plain:
 
 
 class PromptTokenizer:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, vocab_size: int | None = None) -> None:
         self._path = path
         try:
             self._full = Tokenizer.from_file(str(path))
@@ -30,6 +30,8 @@ class PromptTokenizer:
         self._plain = Tokenizer(self._full.model)
         self._plain.normalizer = self._full.normalizer
         self._plain.pre_tokenizer = self._full.pre_tokenizer
+        if vocab_size is not None:
+            self.check_fits(vocab_size)
 
     def has(self, token: str) -> bool:
         return self._full.token_to_id(token) is not None

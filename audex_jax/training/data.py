@@ -11,8 +11,8 @@ import numpy as np
 
 from audex_jax.audio.clips import FORMATS, MAX_ENCODED_SECONDS, read_clip
 from audex_jax.errors import InputError
-from audex_jax.examples import is_audio
 from audex_jax.files import StrPath, read_json
+from audex_jax.recordings import is_audio
 from audex_jax.speech import Speech
 from audex_jax.text.manifests import find_file, read_records
 from audex_jax.text.splitting import check_text

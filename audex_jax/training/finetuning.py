@@ -105,14 +105,12 @@ def _split(rows: list[Row], validation: Data | float, seed: int) -> tuple[list[R
 def _examples(
     tts: TTS, rows: Sequence[Row], voice: dict[str, Any], progress: bool
 ) -> list[Example]:
-    examples = []
+    recordings, examples = tts._recordings(for_training=True), []
     for row in tqdm(rows, "preparing", unit="row", disable=not (progress and rows), delay=1):
         has_own_voice = "ref_audio" in row.options
         options = row.options if has_own_voice else voice | row.options
         try:
-            examples += tts._examples(
-                row.text, row.spoken, {"ends": True} | options, for_training=True
-            )
+            examples += recordings.examples(row.text, row.spoken, {"ends": True} | options)
         except InputError as error:
             raise InputError(f"{row.origin}: {error}") from None
     return examples

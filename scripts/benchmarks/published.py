@@ -70,13 +70,13 @@ def published_family(alias: str, folder: Path) -> Family[Any]:
             repository, config, tokenizer, THINKER_ONLY, thinker, (), ids("<speechcodec_{}>"), ""
         )
     if name == "outetts":
-        file = _shapes(release_of(name, dac.REPOSITORY)["tensors"][dac.FILE], {"quantizers": 2})
+        file = shapes_file(release_of(name, dac.REPOSITORY)["tensors"][dac.FILE], {"quantizers": 2})
         lm, codes = read_architecture(repository.config()), (ids("<|c1_{}|>"), ids("<|c2_{}|>"))
         config = ModelConfig(lm.config, dac.read_config(file), CONTEXT, PIECE_CHARS)
         return OuteTTS(repository, config, tokenizer, lm, file, codes)
     if name == "drama":
         layout = Release(repository)
-        layout.codec_tensors = _shapes(
+        layout.codec_tensors = shapes_file(
             release["tensors"]["codec.pth"], {"_module": 8, "block.5": 4}
         )
         backbone, tower = read_lm(layout.file)
@@ -91,7 +91,7 @@ def with_depth(family: Family[Any], layers: int) -> Family[Any]:
     return replace(family, config=replace(family.config, lm=lm))
 
 
-def _shapes(listed: dict[str, list[int]], depths: dict[str, int]) -> Any:
+def shapes_file(listed: dict[str, list[int]], depths: dict[str, int]) -> Any:
     """Tensors that have shapes and no values. `depths` gives each stack's count of layers."""
     shapes = {
         re.sub(r"\{\w+\}", str(index), name): tuple(shape)

@@ -1,6 +1,6 @@
 """Audex's layout, prompts and defaults."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -65,8 +65,9 @@ class Audex(Family[ModelConfig]):
         decoder = speech_decoder.read_config(
             repository.config(f"{speech_decoder.FOLDER}/config.json")
         )
-        tokenizer = PromptTokenizer(repository.file(f"{folder}/tokenizer.json"))
-        tokenizer.check_fits(architecture.config.vocab_size)
+        tokenizer = PromptTokenizer(
+            repository.file(f"{folder}/tokenizer.json"), architecture.config.vocab_size
+        )
         piece_chars = read_piece_chars(repository, PIECE_CHARS)
         return cls(
             repository,
@@ -123,12 +124,8 @@ class Audex(Family[ModelConfig]):
         xcodec = open_repository(self.xcodec)
         codec = sounds.read_config(xcodec.config())
         codes = self.tokenizer.id_range(template.SOUND_CODE, codec.codebooks * codec.codebook_size)
-        own: dict[str, Any] = {
-            "config": replace(self.config, codec=codec),
-            "codes": codes,
-            "xcodec_files": xcodec,
-        }
-        return AudexSounds(**{f.name: getattr(self, f.name) for f in fields(self)} | own)
+        config = replace(self.config, codec=codec)
+        return self.turned_to(AudexSounds, config=config, codes=codes, xcodec_files=xcodec)
 
     def listening(self, audio: Audio, question: str | None, loaded: Loaded) -> tuple[Task, Prompt]:
         if not self.repository.has(f"{FULL}/config.json"):

@@ -56,8 +56,7 @@ class Drama(Family[DramaConfig]):
             )
         layout = Converted(repository, experts) if repository.has(MANIFEST) else Release(repository)
         file, (lm, tower) = layout.file, read_lm(layout.file)
-        tokenizer = PromptTokenizer(repository.file("tokenizer.json"))
-        tokenizer.check_fits(lm.vocab_size)
+        tokenizer = PromptTokenizer(repository.file("tokenizer.json"), lm.vocab_size)
         found = (
             tokenizer.id_range("<|semantic:{}|>", tower.values).start,
             tokenizer.id("<|im_end|>"),

@@ -56,8 +56,7 @@ class Higgs(Family[ModelConfig]):
         decoder = codec.config_for(
             audio.size("num_codebooks", low=2, high=64), audio.size("vocab_size", low=3) - MARKS
         )
-        tokenizer = PromptTokenizer(repository.file("tokenizer.json"))
-        tokenizer.check_fits(lm.vocab_size)
+        tokenizer = PromptTokenizer(repository.file("tokenizer.json"), lm.vocab_size)
         return cls(
             repository,
             ModelConfig(lm, decoder, CONTEXT, read_piece_chars(repository, PIECE_CHARS)),

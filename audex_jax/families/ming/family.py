@@ -4,7 +4,7 @@ import math
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -77,8 +77,7 @@ class Ming(Family[MingConfig]):
         file = repository.config()
         lm, vae = checkpoint.read_lm(file), checkpoint.read_vae(file)
         flow = checkpoint.read_flow(file, vae.latent_width)
-        tokenizer = PromptTokenizer(repository.file("tokenizer.json"))
-        tokenizer.check_fits(lm.vocab_size)
+        tokenizer = PromptTokenizer(repository.file("tokenizer.json"), lm.vocab_size)
         context = file.section("llm_config").size("max_position_embeddings", 32_768)
         return cls(
             repository,
@@ -243,10 +242,10 @@ class Ming(Family[MingConfig]):
         return (Voice(self.name, latents, text, embeddings=embeddings),)
 
     def for_sounds(self) -> Family[Any]:
-        return MingSounds(**{field.name: getattr(self, field.name) for field in fields(self)})
+        return self.turned_to(MingSounds)
 
     def for_music(self) -> Family[Any]:
-        return MingMusic(**{field.name: getattr(self, field.name) for field in fields(self)})
+        return self.turned_to(MingMusic)
 
     def rewriting(self, text: str) -> tuple[Task, Prompt]:
         if not self.config.lm.tied_head:

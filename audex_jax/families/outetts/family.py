@@ -75,8 +75,9 @@ class OuteTTS(Family[ModelConfig]):
     @classmethod
     def open(cls, repository: Repository, parts: Parts) -> Self:
         architecture = read_architecture(repository.config())
-        tokenizer = PromptTokenizer(repository.file("tokenizer.json"))
-        tokenizer.check_fits(architecture.config.vocab_size)
+        tokenizer = PromptTokenizer(
+            repository.file("tokenizer.json"), architecture.config.vocab_size
+        )
         dac = codec.open_file(parts.codec)
         decoder = codec.read_config(dac)
         # The vocabulary has one more code than the codebook has rows.
