@@ -17,15 +17,14 @@ from audex_jax.checkpoint.repository import open_repository
 from audex_jax.checkpoint.storage import Storage
 from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.engine.attention import uses_cudnn
-from audex_jax.engine.compiled import use_compile_cache
 from audex_jax.engine.devices import MeshLike, claim_gpu_share, find_device, make_mesh, mesh_sizes
 from audex_jax.engine.memory import Footprint, check_fit, footprint
 from audex_jax.engine.options import MAX_COUNT, POSITIVE_COUNT, Number
+from audex_jax.engine.programs import prepare_jax
 from audex_jax.engine.runtime import Placement, Runtime, dtype_of
 from audex_jax.families import DEFAULT_MODEL, find_model, open_family
 from audex_jax.families.base import Family, Parts
 from audex_jax.files import StrPath
-from audex_jax.kernel import use_kernel
 from audex_jax.lm import LM
 from audex_jax.presets import Deployment, read_deploy_config
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
@@ -115,7 +114,7 @@ def load_family(
     codec_device: Any = None,
     deployment: Deployment | None = None,
 ) -> TTS:
-    _prepare_jax()
+    prepare_jax()
     params = {
         "codec": codec[0].load(codec[1], Storage(device=codec_device)),
         "lm": lm[0].load(lm[1], storage),
@@ -145,7 +144,7 @@ def load_lm(
     network = architecture.network(lambda: tensors)
     weights = network.checked_tensors()
     check_fit(repository.name, storage, _sizes(network, weights), _first_device(devices))
-    _prepare_jax()
+    prepare_jax()
     params = network.load(weights, storage)
     is_fused = uses_cudnn(attention, architecture.config.backbone, dtype_of(params), devices)
     runtime = Runtime(params, Placement(devices, uses_cudnn=is_fused), architecture.max_context)
@@ -207,9 +206,3 @@ def _sizes(lm: Network, weights: Weights | None, beside: int = 0) -> Callable[[S
 
 def _first_device(mesh: Mesh | None) -> Any:
     return mesh.devices.flat[0] if mesh else jax.local_devices()[0]
-
-
-def _prepare_jax() -> None:
-    use_compile_cache()
-    if jax.default_backend() == "cpu":
-        use_kernel()

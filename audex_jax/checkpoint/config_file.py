@@ -45,7 +45,7 @@ class ConfigFile:
         if value is None:
             self.refuse(f"{key} is missing")
         if kind is float and type(value) is int:
-            value = float(value)
+            value = float(str(value))  # a huge one becomes infinity, where `float` would raise
         if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
             self.refuse(f"{key} should be of type {kind.__name__}, not {value!r:.60}")
         return value

@@ -50,6 +50,10 @@ def inspect(model: str, revision: str | None, codec: str | None, mesh: Any, **fl
         sum(math.prod(box.value.shape) for box in network.parameters.values())
         for network in (opened.lm, opened.codec)
     )
+    in_bfloat16, in_float32 = (
+        (footprint(opened.lm, Storage(dtype), weights).device + 4 * codec_size) / 1e6
+        for dtype in ("bfloat16", "float32")
+    )
     own, on_host = footprint(opened.lm, storage, weights)
     shown = (
         "cfg_scale",
@@ -66,6 +70,7 @@ def inspect(model: str, revision: str | None, codec: str | None, mesh: Any, **fl
         "backbone": _describe(config.lm.backbone),
         "vocabulary": f"{config.lm.vocab_size:,}",
         "parameters": f"{lm_size:,} in the language model, {codec_size:,} in the codec's decoder",
+        "weights": f"about {in_bfloat16:,.0f} MB in bfloat16, {in_float32:,.0f} MB in float32",
         "memory": f"{own / 1e6:,.1f} MB per device for the language model"
         + f", {on_host / 1e6:,.1f} MB more for each in host memory" * bool(on_host)
         + f", and {footprint(opened.codec, Storage()).device / 1e6:,.1f} MB for the codec",

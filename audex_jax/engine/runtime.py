@@ -132,7 +132,7 @@ class Runtime:
         """The user may edit the tree in place."""
         leaves = jax.tree.leaves(self.params)
         if list(map(id, leaves)) != list(map(id, self._leaves)):
-            # NaN in a matrix reaches the output, where each step looks for it. In a router it may not.
+            # Each step would notice NaN from a matrix, but a router can hide it.
             flat = flatten_dict(self.params, sep="/")
             check_numbers({path: leaf for path, leaf in flat.items() if not path.endswith(MATRIX)})
             self.prefixes.clear()

@@ -14,8 +14,7 @@ from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.checkpoint.network import Network, example
 from audex_jax.checkpoint.repository import Repository, open_repository
 from audex_jax.checkpoint.tensors import INDEX, SINGLE_FILE, SafeTensors
-from audex_jax.engine.compiled import use_compile_cache
-from audex_jax.engine.programs import apply_module
+from audex_jax.engine.programs import apply_module, prepare_jax
 from audex_jax.engine.runtime import padded
 from audex_jax.errors import InputError
 from audex_jax.files import StrPath
@@ -158,7 +157,7 @@ class Whisper:
             network = Network(module, inputs, names, lambda: tensors, (other, "proj_out.weight"))
             return network.load(network.checked_tensors())
 
-        use_compile_cache()
+        prepare_jax()
         encoder_names = stack_names(encoder.stack, "model.encoder.")
         decoder_names = stack_names(self._decoder.config, "model.decoder.")
         return (

@@ -102,6 +102,8 @@ class Service:
         tts, deployment = self.tts, self.tts._deployment
         try:
             utterance = tts._utterance(tts._family, text, options)
+        except InputError as error:
+            raise InputError(str(error).replace(tts.name, self.name)) from None
         except CheckpointError as error:  # its message may name the server's own paths
             log.error("%s", error)
             raise AudexError(

@@ -7,7 +7,8 @@ from tabulate import tabulate
 import audex_jax
 import eval
 from audex_jax.checkpoint.repository import open_repository
-from audex_jax.engine.caching import size_in_bytes
+from audex_jax.engine.caching import content_digest, size_in_bytes
+from audex_jax.recognition.whisper import DEFAULT_WHISPER
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
 from eval.sets import select
 from scripts.benchmarks.decoding import SMOLLM2
@@ -18,6 +19,14 @@ FORMS = {"float32": None, "bfloat16": None, "int8": "int8", "int4": "int4"}
 def compare() -> None:
     tokenizer = PromptTokenizer(open_repository(SMOLLM2).file("tokenizer.json"))
     ids = tokenizer.encode(Plain(" ".join(s.text for s in select("en-24").sentences)))
+    whisper, transcripts = audex_jax.load_whisper(DEFAULT_WHISPER), dict[str, str]()
+
+    def judge(samples: np.ndarray, rate: int) -> str:
+        """Most sentences sound the same in every form, and are heard once."""
+        if (key := content_digest(samples)) not in transcripts:
+            transcripts[key] = whisper.transcribe((samples, rate))
+        return transcripts[key]
+
     rows, exact = [], None
     for name, quantize in FORMS.items():
         dtype = "auto" if quantize else name
@@ -26,7 +35,9 @@ def compare() -> None:
         exact = own if exact is None else exact
         divergence = np.sum(np.exp(exact) * (exact - own), axis=1).mean()
         nano = audex_jax.load(dtype=dtype, quantize=quantize)
-        cer = eval.run(nano, "en-24", grid={"cfg_scale": [1.5]}, progress=False).baseline.cer.value
+        cer = eval.run(
+            nano, "en-24", grid={"cfg_scale": [1.5]}, judge=judge, progress=False
+        ).baseline.cer.value
         rows.append((name, size_in_bytes(lm.params) / 1e6, divergence, f"{cer:.2%}"))
     headers = (
         "form",

@@ -77,7 +77,7 @@ SPLINTERS = [
 MANIFESTS = {
     "a.lst": "one|Said.|clip.wav|Hello.|clip.wav\ntwo|Bye.|clip.wav\n",
     "a.csv": 'id,text,audio,frames\n1,"Hello, you.",clip.wav,\n2,Bye.,,"[[1],[2]]"\n',
-    "a.jsonl": '{"id": 1, "text": "Hi.", "ref_audio": "clip.wav", "ref_text": "A.", "frames": "f.npy"}',
+    "a.jsonl": '{"id": 1, "text": "Hi.", "ref_audio": "clip.wav", "frames": "f.npy"}',
 }
 DEPLOY = {
     "connectors": {"a": {"extra": {"codec_chunk_frames": 3}}},
@@ -242,7 +242,7 @@ def main(rounds, *checkpoints):
                         for f in traceback.extract_tb(error.__traceback__)
                         if "site-packages" not in f.filename
                     ]
-                    place = f"{type(error).__name__} at {Path(ours[-1].filename).name}:{ours[-1].lineno}"
+                    place = f"{type(error).__name__} at {ours[-1].filename}:{ours[-1].lineno}"
                     if not faults[place]:
                         print(f"{file.name}, seed {seed}: {place}: {error!s:.100}", flush=True)
                     faults[place] += 1

@@ -303,7 +303,7 @@ def _floats(value: Any, what: str, *shape: int) -> np.ndarray:
     """`value` as finite floats of shape `[N, *shape]`. A lone item counts as a list of one."""
     try:
         array = np.array(value, np.float32, ndmin=1 + len(shape))
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise InputError(f"{what} should be an array of numbers") from None
     if array.shape[1:] != shape or not array.size or not np.isfinite(array).all():
         raise InputError(

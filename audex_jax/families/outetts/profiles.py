@@ -36,7 +36,7 @@ def given_times(words: Any, text: str, seconds: float) -> tuple[str, list[Timed]
             [w[key] for key in Timed._fields] if isinstance(w, Mapping) else w for w in words
         ]
         timed = [Timed(word.strip(), float(start), float(end)) for word, start, end in triples]
-    except (TypeError, ValueError, KeyError, AttributeError):
+    except (TypeError, ValueError, KeyError, AttributeError, OverflowError):
         raise InputError("each word needs a word, a start and an end in seconds") from None
     if not timed:
         raise InputError("there are no words")
