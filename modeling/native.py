@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, Int
 from modeling.quantized import Quantized
 
 LIBRARY = "audex"
-MAX_ROWS, COLUMN_STEP, CACHE_STEP = 64, 32, 16
+MAX_ROWS = 96  # enough for the 74 of a step of Ming's solver
+COLUMN_STEP, CACHE_STEP = 32, 16
 FLOATS = ("float32", "bfloat16")
 is_registered = False
 

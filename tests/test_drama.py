@@ -99,9 +99,8 @@ def codec_stages(tts, want, case):
 
 
 @slow
-@pytest.mark.parametrize(
-    "case", ["drama/small", pytest.param("drama/q4", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", ["drama/small", "drama/q4"])
 def test_stages(model, case):
     tts, want = model(case), expected(case)
     stages = lm_stages(tts, want) | codec_stages(tts, want, case)

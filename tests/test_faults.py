@@ -89,8 +89,10 @@ def test_a_tag_works_and_the_end_token_stays_text(family):
     "family",
     [
         "audex",
-        "outetts",
-        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("higgs", "ming", "drama")),
+        *(
+            pytest.param(name, marks=pytest.mark.exhaustive)
+            for name in ("outetts", "higgs", "ming", "drama")
+        ),
     ],
     indirect=True,
 )
@@ -132,11 +134,14 @@ def test_all_the_bits_of_a_seed_count(family):
 @slow
 def test_one_nan_weight_is_an_error(family):
     tts, options, _ = family
-    layers = "backbone/layer_[01]/" if tts.family == "audex" else "backbone/layer_0/"
-    first_layers = [
-        path for path in flatten_dict(tts.params["lm"], sep="/") if re.match(layers, path)
+    # Every leaf of Audex's first two layers; of the others, whose layers are alike, one matrix.
+    paths = [
+        path
+        for path in flatten_dict(tts.params["lm"], sep="/")
+        if re.match("backbone/layer_[01]/(?!moe/(up|down))", path)
     ]
-    places = [("lm", path) for path in first_layers if not re.search("moe/(gate|up|down)", path)]
+    one_matrix = [next(path for path in paths if path.endswith("out/weight"))]
+    places = [("lm", path) for path in (paths if tts.family == "audex" else one_matrix)]
     codec = [
         path
         for path in flatten_dict(tts.params["codec"], sep="/")

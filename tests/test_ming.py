@@ -134,9 +134,8 @@ def vae_stages(tts, want, case):
 
 
 @slow
-@pytest.mark.parametrize(
-    "case", ["ming/dense", pytest.param("ming/moe", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", ["ming/dense", "ming/moe"])
 def test_stages(model, case):
     tts, want = model(case), expected(case)
     stages = flow_stages(tts, want) | backbone_stages(tts, want, case) | vae_stages(tts, want, case)

@@ -29,7 +29,7 @@ from modeling.weights import Dense, Embedding
 from sampling.sampler import draw_tokens, empty_history
 from sampling.step import Draw
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 BOOKS, VALUES, WIDTH = 3, 11, 16
 BODY = BackboneConfig(WIDTH, (LayerConfig(MambaConfig(2, 4, 1, 4), MLPConfig(24)),))
 TOWER = BackboneConfig(WIDTH, (LayerConfig(AttentionConfig(2, 1, 8)),))

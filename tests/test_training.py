@@ -94,12 +94,12 @@ def test_gradients_agree_with_finite_differences(case, model, tmp_path):
 
 
 @slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("case", "full"),
     [
-        *(pytest.param(case, False, marks=[] if "oute" in case else exhaustive) for case in CASES),
-        *(pytest.param(case, True, marks=exhaustive) for case in CASES),
-        pytest.param("drama/q4", False, marks=exhaustive),
+        *((case, full) for case in CASES for full in (False, True)),
+        ("drama/q4", False),
     ],
 )
 def test_it_overfits_and_the_export_speaks_the_same(case, full, model, checkpoint, tmp_path):

@@ -142,7 +142,13 @@ def test_outetts_streams_exactly_past_its_windows(oute):
 
 
 @slow
-@pytest.mark.parametrize("text", [None, "The children are playing football in the garden."])
+@pytest.mark.parametrize(
+    "text",
+    [
+        pytest.param(None, marks=pytest.mark.exhaustive),
+        "The children are playing football in the garden.",
+    ],
+)
 def test_whisper_times_a_clips_words(oute, nano, text):
     said = nano.speak("The children are playing football in the garden.")
     voice = oute.voice((said.audio, said.sample_rate), text)

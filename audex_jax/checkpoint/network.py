@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from audex_jax.checkpoint.arrays import joined
 from audex_jax.checkpoint.names import NameTable, Shape, Source
@@ -166,7 +166,7 @@ class Network:
     def _placed(self, path: str, storage: Storage, leaf: np.ndarray) -> jax.Array:
         place = self.sharding(path, leaf.shape, storage.mesh) if storage.mesh else storage.device
         if storage.is_on_host(path):
-            own = place if storage.mesh else SingleDeviceSharding(place or jax.local_devices()[0])
+            own = place if storage.mesh else jax.device_put(0, place).sharding
             place = own.with_memory_kind("pinned_host")
         return jax.device_put(leaf, place, may_alias=True).block_until_ready()
 
