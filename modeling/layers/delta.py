@@ -52,7 +52,7 @@ def unit_triangular_inverse(lower: Float[Array, "*stack T T"]) -> Float[Array, "
     rows, columns = np.indices(lower.shape[-2:])
     # The highest bit in which a row and a column differ says at which doubling their blocks join.
     doublings = range((len(rows) - 1).bit_length())
-    joins = np.array([((rows ^ columns) >> n == 1) & (rows > columns) for n in doublings])
+    joins = jnp.array([((rows ^ columns) >> n == 1) & (rows > columns) for n in doublings])
 
     def join(inverse: Array, is_joining: Array) -> tuple[Array, None]:
         through = contract("...tu,...us->...ts", jnp.where(is_joining, lower, 0), inverse)
