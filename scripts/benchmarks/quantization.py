@@ -8,7 +8,6 @@ import audex_jax
 import eval
 from audex_jax.checkpoint.repository import open_repository
 from audex_jax.engine.caching import content_digest, size_in_bytes
-from audex_jax.recognition.whisper import DEFAULT_WHISPER
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
 from eval.sets import select
 from scripts.benchmarks.decoding import SMOLLM2
@@ -19,7 +18,7 @@ FORMS = {"float32": None, "bfloat16": None, "int8": "int8", "int4": "int4"}
 def compare() -> None:
     tokenizer = PromptTokenizer(open_repository(SMOLLM2).file("tokenizer.json"))
     ids = tokenizer.encode(Plain(" ".join(s.text for s in select("en-24").sentences)))
-    whisper, transcripts = audex_jax.load_whisper(DEFAULT_WHISPER), dict[str, str]()
+    whisper, transcripts = audex_jax.load_whisper("openai/whisper-tiny"), dict[str, str]()
 
     def judge(samples: np.ndarray, rate: int) -> str:
         """Most sentences sound the same in every form, and are heard once."""
