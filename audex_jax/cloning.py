@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from itertools import zip_longest
 from numbers import Number
 from typing import Any
 
@@ -22,10 +21,9 @@ SOURCES = ("speaker", "ref_audio", "ref_frames")
 
 def several(value: Any) -> list[Any]:
     """A list of clips, voices or transcripts. `(array, sample_rate)` is one clip."""
-    is_listed = isinstance(value, list | tuple) and not any(
-        isinstance(item, Number) for item in value
-    )
-    return list(value) if is_listed else [value]
+    if not isinstance(value, list | tuple) or any(isinstance(item, Number) for item in value):
+        return [value]
+    return list(value)
 
 
 class Voices:
@@ -81,24 +79,16 @@ class Voices:
     ) -> tuple[Voice, ...]:
         if len(texts) not in (1, len(clips)):
             raise InputError(f"there are {len(texts)} transcripts for {len(clips)} clips")
-        words, has_embedding = (
-            options.get("ref_words"),
-            options.get("speaker_embedding") is not None,
-        )
+        words = options.get("ref_words")
         if isinstance(words, str | os.PathLike):
             words = read_json(words)
+        has_embedding = options.get("speaker_embedding") is not None
+        audio = [read_clip(clip, self._family.max_reference_seconds) for clip in clips]
         references = [
-            Reference(
-                *read_clip(clip, self._family.max_reference_seconds), text, words, has_embedding
-            )
-            for clip, text in zip_longest(clips, texts, fillvalue="")
+            Reference(samples, rate, text, words, has_embedding)
+            for (samples, rate), text in zip(audio, texts + [""] * len(clips), strict=False)
         ]
-        key = (
-            content_digest([(r.samples, r.rate) for r in references]),
-            *texts,
-            repr(words),
-            has_embedding,
-        )
+        key = (content_digest(audio), *texts, repr(words), has_embedding)
         return self._kept.get(key, lambda: self._family.voices_from(references, self._loaded))
 
 

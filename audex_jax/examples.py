@@ -8,8 +8,7 @@ import jax
 import numpy as np
 
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.planning import bucket
-from audex_jax.engine.runtime import padded
+from audex_jax.engine.sizes import bucket, padded
 from sampling.scoring import Batch
 from sampling.step import Rows
 

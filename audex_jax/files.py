@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -73,6 +73,18 @@ def check_format(fields: Any, newest: int, path: StrPath, what: str) -> None:
         raise InputError(f"{path} is not {what}")
     if version > newest:
         raise InputError(f"{path} has format {version}; upgrade audex-jax to read it")
+
+
+def check_resumable(
+    folder: Path, earlier: Mapping[str, Any], identity: Mapping[str, Any], work: str
+) -> None:
+    """Refuse to add to work that was begun under another `identity`."""
+    as_stored = json.loads(json.dumps(identity))
+    if changed := [name for name, value in as_stored.items() if earlier.get(name) != value]:
+        raise InputError(
+            f"{folder} holds {work} from other settings (different {', '.join(changed)}); "
+            "choose another folder"
+        )
 
 
 def check_writable(path: StrPath) -> None:
@@ -152,9 +164,8 @@ def new_folder(path: StrPath, outside: Path | None = None) -> Iterator[Path]:
 
 
 def write_json(path: StrPath, value: Any) -> Path:
-    return write_whole(
-        path, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
-    )
+    text = json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False)
+    return write_whole(path, text + "\n")
 
 
 def _reason(error: Exception) -> str:

@@ -88,6 +88,7 @@ class Utterance:
                 audio = self.family.finish(decode(frames), self.options)
         rate, is_speech = self.codec[0].config.sample_rate, "best_of" in self.options
         flags = flags_of(audio, rate, text if is_speech else None, job.stop_reason)
+        logprobs = np.array(job.log_probabilities, np.float32)
         self.unbilled += job.timing
         self._round[job] = Speech(
             text=text,
@@ -99,9 +100,7 @@ class Utterance:
             settings=self.settings,
             timing=job.timing,
             flags=flags,
-            logprobs=np.array(job.log_probabilities, np.float32)
-            if job.program.plan.records
-            else None,
+            logprobs=logprobs if job.program.plan.records else None,
             **self.family.reported(job.rows),
         )
         if not self.is_waiting:
@@ -111,12 +110,12 @@ class Utterance:
         """Keep the best take, unless it is flagged and there are retries left."""
         piece, judge = len(self.spoken), self.judge if len(speeches) > 1 else None
         for speech in speeches:
-            cer = (
-                judged_cer(judge, speech.text, speech.audio, speech.sample_rate) if judge else None
-            )
             take = Take(
-                piece, len(self._attempts), speech.seconds, speech.stop_reason, speech.flags, cer
+                piece, len(self._attempts), speech.seconds, speech.stop_reason, speech.flags
             )
+            if judge:
+                cer = judged_cer(judge, speech.text, speech.audio, speech.sample_rate)
+                take = replace(take, cer=cer)
             self._attempts.append((speech, take))
         best, kept = min(self._attempts, key=lambda attempt: attempt[1].demerit)
         if kept.flags and len(self._attempts) <= self.options["retries"] * len(speeches):
@@ -135,9 +134,7 @@ class Utterance:
         if per_char := options["max_steps_per_char"]:
             by_length = STEP_ALLOWANCE + math.ceil(per_char * spoken_size(text))
             options = options | {"max_steps": min(options["max_steps"], by_length)}
-        earlier = tuple(
-            Voice(self.family.name, speech.frames, speech.text) for speech in self.spoken
-        )
+        earlier = tuple(Voice(self.family.name, own.frames, own.text) for own in self.spoken)
         prompt = self.family.prompt(text, replace(self.given, earlier=earlier))
         job = self.runtime.job(self.program, prompt, options, piece, take)
         if self.state:

@@ -10,8 +10,9 @@ from audex_jax.engine.jobs import Job, Prompt
 from audex_jax.engine.options import SAMPLER_DEFAULTS, checked, completed
 from audex_jax.engine.planning import plan_for
 from audex_jax.engine.programs import apply_module
-from audex_jax.engine.runtime import Runtime, chunks, padded, reading_capacity
+from audex_jax.engine.runtime import Runtime, chunks, reading_capacity
 from audex_jax.engine.scheduler import run_jobs
+from audex_jax.engine.sizes import padded
 from audex_jax.errors import InputError
 from modeling.backbone import LanguageModel
 from modeling.config import LMConfig

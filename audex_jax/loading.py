@@ -15,18 +15,19 @@ from audex_jax.checkpoint.conversion import Conversion, open_conversion
 from audex_jax.checkpoint.network import Network, Weights
 from audex_jax.checkpoint.repository import open_repository
 from audex_jax.checkpoint.storage import Storage
+from audex_jax.checkpoint.store import Store
 from audex_jax.checkpoint.tensors import SafeTensors
-from audex_jax.engine.attention import uses_cudnn
+from audex_jax.deployment import Deployment, read_deploy_config
+from audex_jax.engine.attention import check_choice, uses_cudnn
 from audex_jax.engine.devices import MeshLike, claim_gpu_share, find_device, make_mesh, mesh_sizes
 from audex_jax.engine.memory import Footprint, check_fit, footprint
-from audex_jax.engine.options import MAX_COUNT, POSITIVE_COUNT, Number
+from audex_jax.engine.options import MAX_COUNT, Number, optional_count
 from audex_jax.engine.programs import prepare_jax
 from audex_jax.engine.runtime import Placement, Runtime, dtype_of
 from audex_jax.families import DEFAULT_MODEL, find_model, open_family
 from audex_jax.families.base import Family, Parts
 from audex_jax.files import StrPath
 from audex_jax.lm import LM
-from audex_jax.presets import Deployment, read_deploy_config
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
 from audex_jax.training.adapters import Adapter
 from audex_jax.tts import TTS
@@ -62,8 +63,7 @@ def load(
         log.warning("%s: ignoring %s", deploy_config, ", ".join(deployment.ignored))
     if deployment.gpu_share:
         claim_gpu_share(deployment.gpu_share)
-    if max_context is not None:
-        max_context = POSITIVE_COUNT.check("max_context", max_context)
+    max_context = optional_count("max_context", max_context)
     deployment = deployment.within(jax.local_device_count())
     devices = make_mesh(deployment.mesh, deployment.devices) if mesh is None else make_mesh(mesh)
     codec_device = find_device(
@@ -75,9 +75,7 @@ def load(
     context = max_context or deployment.max_context or family.config.max_context
     family = replace(family, config=replace(family.config, max_context=context), aligner=aligner)
     storage = replace(storage, dtype=deployment.dtype if dtype == "auto" else dtype, mesh=devices)
-    uses_cudnn(
-        "xla" if attention == "auto" else attention, family.config.lm.backbone, dtype, devices
-    )
+    check_choice(attention, storage.dtype, devices)
     if codec_device is None and devices:
         codec_device = devices.devices.flat[0]
 
@@ -88,15 +86,11 @@ def load(
 
     trained = None if adapter is None else Adapter(adapter, family.name)
     if trained and not trained.is_full:
-        trained.check_fits({path: box.value.shape for path, box in model.lm.parameters.items()})
+        trained.check_fits(model.lm.shapes)
     if family.repository.revision and not model.conversion:  # before the weights are downloaded
         check_memory(None)
     codec_weights = model.codec.checked_tensors()
-    weights = (
-        model.lm.checked_store(trained.store)
-        if trained and trained.is_full
-        else model.checked_weights()
-    )
+    weights = model.checked_weights(trained.store if trained and trained.is_full else None)
     check_memory(weights)
     lm, decoder = (model.lm, weights), (model.codec, codec_weights)
     tts = load_family(family, lm, decoder, storage, attention, codec_device, deployment)
@@ -138,12 +132,20 @@ def load_lm(
     storage = storage_for(dtype, quantize, device_expert_layers)
     devices, repository = make_mesh(mesh), open_repository(source, revision)
     storage = replace(storage, mesh=devices)
-    read_architecture(repository.config())  # an unknown type fails before any weights are fetched
+    check_choice(attention, dtype, devices)
+
+    def check_memory(network: Network, weights: Weights | None) -> None:
+        check_fit(repository.name, storage, _sizes(network, weights), _first_device(devices))
+
+    # The config alone shows an unknown type, or a size that cannot fit, before any download.
+    from_config = read_architecture(repository.config())
+    if repository.revision:
+        check_memory(from_config.network(lambda: SafeTensors(repository)), None)
     tensors = SafeTensors(repository)
     architecture = read_architecture(repository.config(), tensors.names)
     network = architecture.network(lambda: tensors)
     weights = network.checked_tensors()
-    check_fit(repository.name, storage, _sizes(network, weights), _first_device(devices))
+    check_memory(network, weights)
     prepare_jax()
     params = network.load(weights, storage)
     is_fused = uses_cudnn(attention, architecture.config.backbone, dtype_of(params), devices)
@@ -173,10 +175,9 @@ class OpenModel:
         fits = sizes and math.prod(mesh_sizes(sizes)) <= jax.local_device_count()
         return make_mesh(sizes) if sizes and fits else None
 
-    def checked_weights(self) -> Weights:
-        if self.conversion:
-            return self.lm.checked_store(self.conversion.lm)
-        return self.lm.checked_tensors()
+    def checked_weights(self, trained: Store | None = None) -> Weights:
+        store = trained or (self.conversion.lm if self.conversion else None)
+        return self.lm.checked_store(store) if store else self.lm.checked_tensors()
 
 
 def open_model(source: StrPath, revision: str | None, parts: Parts) -> OpenModel:
@@ -184,10 +185,8 @@ def open_model(source: StrPath, revision: str | None, parts: Parts) -> OpenModel
     if conversion := open_conversion(repository):
         repository = conversion.files
         parts = Parts(parts.codec or conversion.codec, parts.experts or conversion.experts)
-    family = replace(
-        open_family(repository, parts), given_parts=parts, is_converted=bool(conversion)
-    )
-    return OpenModel(family, conversion)
+    family = open_family(repository, parts)
+    return OpenModel(replace(family, given_parts=parts, is_converted=bool(conversion)), conversion)
 
 
 def storage_for(dtype: str, quantize: str | None, expert_layers: int | None) -> Storage:

@@ -44,9 +44,8 @@ class Recordings:
         if isinstance(text, str):
             return [self.examples(text, spoken, options)]
         requests = one_request_each(text, options)
-        if not isinstance(spoken, list | tuple | np.ndarray) or not 0 < len(spoken) == len(
-            requests
-        ):
+        is_listed = isinstance(spoken, list | tuple | np.ndarray)
+        if not requests or not is_listed or len(spoken) != len(requests):
             raise InputError(f"there are {len(requests)} texts, so give a list of as many to score")
         pairs = zip(requests, spoken, strict=True)
         return [self.examples(request.pop("text", None), own, request) for request, own in pairs]
@@ -94,9 +93,8 @@ class Recordings:
                 raise InputError(
                     "the speech was drawn from other tokens than this model's; give its frames"
                 )
-            examples.append(
-                Example(family.prompt(own, given), rows, not piece.stop_reason.is_cut_off)
-            )
+            ends = not piece.stop_reason.is_cut_off
+            examples.append(Example(family.prompt(own, given), rows, ends))
             given = replace(given, earlier=(*given.earlier, Voice(family.name, piece.frames, own)))
         return examples
 

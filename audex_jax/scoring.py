@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Float
 
-from audex_jax.engine.planning import bucket
+from audex_jax.engine.sizes import bucket, slots_for
 from audex_jax.errors import GenerationError
 from audex_jax.examples import Example, collated
 from modeling.axes import RULES
@@ -18,11 +18,6 @@ from sampling.scoring import Batch, ScoredTask
 DEFAULT_BATCH_SIZE = 8
 
 _surprise = jax.jit(scoring.surprise, static_argnums=0, compiler_options=COMPILER_OPTIONS)
-
-
-def slots_for(count: int, mesh: Mesh | None) -> int:
-    """`count`, or the next number that the mesh divides."""
-    return count + -count % (mesh.shape[RULES["slots"]] if mesh else 1)
 
 
 def placed(batch: Batch, mesh: Mesh | None) -> Batch:

@@ -11,8 +11,8 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from audex_jax.engine.caching import content_digest
-from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.runtime import Runtime, storage_program
+from audex_jax.engine.jobs import Job, Prompt
+from audex_jax.engine.runtime import Runtime, reading_capacity, storage_program
 from audex_jax.errors import InputError
 from audex_jax.files import StrPath, check_format, write_whole
 from modeling.backbone import BackboneState
@@ -45,9 +45,8 @@ class State:
         return replace(self, memory=jax.tree.map(jnp.copy, self.memory))
 
     def save(self, path: StrPath) -> Path:
-        leaves = {
-            str(n): leaf for n, leaf in enumerate(jax.device_get(jax.tree.leaves(self.memory)))
-        }
+        arrays = jax.device_get(jax.tree.leaves(self.memory))
+        leaves = {str(index): array for index, array in enumerate(arrays)}
         header = {"format": FORMAT} | {k: v for k, v in vars(self).items() if k != "memory"}
         return write_whole(path, safetensors.numpy.save(leaves, {"audex_jax": json.dumps(header)}))
 
@@ -61,6 +60,19 @@ class State:
 
     def __repr__(self) -> str:
         return f"State({self.length} rows, {self.lanes} lanes)"
+
+
+def state_after(runtime: Runtime, job: Job, fingerprint: str, *, only_shared: bool) -> State:
+    program, prompt = job.program, job.prompt
+    if only_shared:
+        memory, length = runtime.read_shared(program, prompt), prompt.shared
+    else:
+        memory, length = runtime.read_prompt(program, prompt), len(prompt) - 1
+    if memory is None:
+        raise InputError("without a voice these prompts share nothing; give a text")
+    capacity, digest = reading_capacity(length), content_digest(prompt.span(0, length))
+    plan = program.plan
+    return State(memory, length, capacity, plan.lanes, plan.window, digest, fingerprint)
 
 
 def load_state(path: StrPath, task: Task, runtime: Runtime, fingerprint: str) -> State:

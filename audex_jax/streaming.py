@@ -35,10 +35,9 @@ class Chunks:
         self._known = len(frames)
         if self._known < self._wanted and not job.is_done:
             return np.zeros(0, np.float32)
+        new_frames = frames[self._decoding.frames_taken :]
         with timed("codec", job.timing):
-            self._taken.append(
-                self._decoding.push(frames[self._decoding.frames_taken :], job.is_done)
-            )
+            self._taken.append(self._decoding.push(new_frames, job.is_done))
         self._wanted = self._known + self._later
         if job.is_done:
             self._utterance.complete(job, lambda _: np.concatenate(self._taken))

@@ -16,13 +16,11 @@ from audex_jax import scoring
 from audex_jax.audio.clips import MAX_ENCODED_SECONDS, Audio, Samples, read_clip
 from audex_jax.checkpoint.conversion import write_conversion
 from audex_jax.checkpoint.export import export
-from audex_jax.checkpoint.storage import Storage
 from audex_jax.cloning import Voices
-from audex_jax.engine.caching import content_digest
+from audex_jax.deployment import Deployment
 from audex_jax.engine.decoding import Decoding, Frames, checked_frames
 from audex_jax.engine.jobs import Job, Prompt
 from audex_jax.engine.options import (
-    POSITIVE_COUNT,
     SAMPLER_DEFAULTS,
     SCALARS,
     Options,
@@ -30,20 +28,23 @@ from audex_jax.engine.options import (
     checked,
     completed,
     one_request_each,
+    optional_count,
 )
 from audex_jax.engine.planning import plan_for
-from audex_jax.engine.runtime import Placement, Runtime, check_numbers, reading_capacity
+from audex_jax.engine.runtime import Placement, Runtime
 from audex_jax.engine.scheduler import Scheduler, run_jobs
+from audex_jax.engine.sizes import slots_for
 from audex_jax.engine.timing import Timing, timed
 from audex_jax.errors import AudexError, GenerationError, InputError
 from audex_jax.examples import collated
 from audex_jax.families.base import Conditions, Family, Guidance, ModelConfig, Reference
 from audex_jax.files import StrPath, check_new_folder
 from audex_jax.generation import Utterance, speak_all
-from audex_jax.presets import Deployment, read_preset
+from audex_jax.networks import OptionalNetworks
+from audex_jax.presets import read_preset
 from audex_jax.recordings import Recordings
 from audex_jax.speech import Speech, Transcript
-from audex_jax.state import State, load_state
+from audex_jax.state import State, load_state, state_after
 from audex_jax.streaming import SpeechStream
 from audex_jax.takes import listener_for
 from audex_jax.text.splitting import check_text
@@ -66,13 +67,11 @@ class TTS:
         params: dict[str, Params],
         placement: Placement | None = None,
         deployment: Deployment | None = None,
-        extras: dict[Any, Params] | None = None,
+        optional: OptionalNetworks | None = None,
     ) -> None:
         self._family, self._params, self._placement = family, params, placement or Placement()
         self._deployment = deployment or Deployment()
-        # The networks that load on first use, by module.
-        self._extras = {} if extras is None else extras
-        self._modules: dict[str, Any] = {}
+        self._optional = optional or OptionalNetworks(self._placement.codec_device)
         self._judges = cache(listener_for)
         self._codec = family.network("codec").module
         self._voices = Voices(family, self._loaded)
@@ -139,18 +138,15 @@ class TTS:
         self, texts: Iterable[Request], *, batch_size: int | None = None, **options: Any
     ) -> Iterator[tuple[int, Speech | AudexError]]:
         """As `speak_many`, but yields each index with its speech, or with its error, when known."""
-        if batch_size is not None:
-            batch_size = POSITIVE_COUNT.check("batch_size", batch_size)
+        batch_size = optional_count("batch_size", batch_size) or self._deployment.batch_size
         utterances = {}
         for index, request in enumerate(one_request_each(texts, options)):
+            text = request.pop("text", None)
             try:
-                utterances[index] = self._utterance(
-                    self._family, request.pop("text", None), request
-                )
+                utterances[index] = self._utterance(self._family, text, request)
             except (InputError, GenerationError) as error:
                 yield index, error
-        scheduler = Scheduler(self._runtime, batch_size or self._deployment.batch_size)
-        yield from speak_all(scheduler, utterances)
+        yield from speak_all(Scheduler(self._runtime, batch_size), utterances)
 
     def stream(
         self,
@@ -161,11 +157,9 @@ class TTS:
         **options: Any,
     ) -> SpeechStream:
         """Float32 chunks that add up to `speak(text, ...).audio`, each as soon as it is settled."""
-        sizes = {"first_chunk_frames": first_chunk_frames, "chunk_frames": chunk_frames}
-        first, later = (
-            getattr(self._deployment, name) if size is None else POSITIVE_COUNT.check(name, size)
-            for name, size in sizes.items()
-        )
+        usual = self._deployment
+        first = optional_count("first_chunk_frames", first_chunk_frames) or usual.first_chunk_frames
+        later = optional_count("chunk_frames", chunk_frames) or usual.chunk_frames
         utterance = self._utterance(self._family, text, options)
         utterance.check_streams()
         return SpeechStream(utterance, first, later)
@@ -185,9 +179,8 @@ class TTS:
         job = self._reply(task, prompt, "rewrite", {"max_steps": max_steps})
         if job.stop_reason.is_cut_off:
             raise GenerationError(f"the rewritten text was cut off by {job.stop_reason}")
-        return self._family.tokenizer.decode(
-            job.rows[1:].tolist()
-        )  # the first token opens the mode
+        _opens_the_mode, *tokens = job.rows.tolist()
+        return self._family.tokenizer.decode(tokens)
 
     def decode(self, frames: Any) -> Samples:
         """The codec's audio for `[T, codebooks]` frames."""
@@ -203,10 +196,8 @@ class TTS:
 
     def voice(self, audio: Audio, text: str | None = None, words: Any = None) -> Voice:
         """A voice to give as `speaker`, from a clip, its transcript and perhaps its word times."""
-        options = self._options(
-            self._family, {"ref_audio": audio, "ref_text": text, "ref_words": words}
-        )
-        voices = self._voices.named_by(options)
+        given = {"ref_audio": audio, "ref_text": text, "ref_words": words}
+        voices = self._voices.named_by(self._options(self._family, given))
         if len(voices) != 1:
             raise InputError("a voice is made from one clip")
         return voices[0]
@@ -236,9 +227,7 @@ class TTS:
 
         `frames` may also be a `Speech`, a `Voice` or audio. Lists of both give a list.
         """
-        size = POSITIVE_COUNT.check(
-            "batch_size", scoring.DEFAULT_BATCH_SIZE if batch_size is None else batch_size
-        )
+        size = optional_count("batch_size", batch_size) or scoring.DEFAULT_BATCH_SIZE
         groups = self._recordings().example_groups(text, frames, audio, options)
         examples = [example for group in groups for example in group]
         task, mesh = self._family.task, self._placement.mesh
@@ -256,20 +245,15 @@ class TTS:
         **options: Any,
     ) -> Batch:
         """What `score` takes, as the pytree of arrays that `loss` takes."""
-        examples = [
-            own
-            for group in self._recordings().example_groups(text, frames, audio, options)
-            for own in group
-        ]
+        groups = self._recordings().example_groups(text, frames, audio, options)
+        examples = [example for group in groups for example in group]
         mesh = self._placement.mesh
-        return scoring.placed(collated(examples, scoring.slots_for(len(examples), mesh)), mesh)
+        return scoring.placed(collated(examples, slots_for(len(examples), mesh)), mesh)
 
     def loss(self, params: Params, batch: Batch, *, remat: bool = False) -> Float[Array, ""]:
         """The training loss per drawn row, as a pure function of `tts.params` or its `lm`."""
-        return (
-            total_loss(self._family.task, params.get("lm", params), batch, remat)
-            / batch.is_drawn.sum()
-        )
+        lm = params.get("lm", params)
+        return total_loss(self._family.task, lm, batch, remat) / batch.is_drawn.sum()
 
     def settings(self, **options: Any) -> Options:
         """Every numeric option as `speak` would resolve it. Refuses what `speak` would refuse."""
@@ -279,18 +263,8 @@ class TTS:
     def state(self, text: str | None = None, **options: Any) -> State:
         """The state after `text`'s prompt or, with no text, after the part that all texts share."""
         utterance = self._utterance(self._family, text or "Any text.", options | {"split": False})
-        program, prompt = utterance.program, utterance.next_jobs()[0].prompt
-        if text is None:
-            memory, length = self._runtime.read_shared(program, prompt), prompt.shared
-        else:
-            memory, length = self._runtime.read_prompt(program, prompt), len(prompt) - 1
-        if memory is None:
-            raise InputError("without a voice these prompts share nothing; give a text")
-        lanes, window, rows = program.plan.lanes, program.plan.window, prompt.span(0, length)
-        capacity = reading_capacity(length)
-        return State(
-            memory, length, capacity, lanes, window, content_digest(rows), self.fingerprint()
-        )
+        job = utterance.next_jobs()[0]
+        return state_after(self._runtime, job, self.fingerprint(), only_shared=text is None)
 
     def load_state(self, path: StrPath) -> State:
         return load_state(path, self._family.task, self._runtime, self.fingerprint())
@@ -304,22 +278,16 @@ class TTS:
         family = dataclasses.replace(self._family, config=config or self.config)
         trees = self._params | dict(params or {})
         trees = {name: family.network(name).adopted(tree, name) for name, tree in trees.items()}
-        return TTS(family, trees, self._placement, self._deployment, self._extras)
+        optional = self._optional.for_another_config()
+        return TTS(family, trees, self._placement, self._deployment, optional)
 
     def convert(self, folder: StrPath) -> Path:
         """Save the model as it is held, quantized or sharded, in a new folder that `load` opens."""
         family, mesh = self._family, self._placement.mesh
         lm = None if family.is_converted else family.network("lm")
-        parts, sizes = family.given_parts, dict(mesh.shape) if mesh else None
-        return write_conversion(
-            folder,
-            family.repository,
-            lm,
-            folded(self._params["lm"]),
-            parts.codec,
-            parts.experts,
-            sizes,
-        )
+        params, sizes = folded(self._params["lm"]), dict(mesh.shape) if mesh else None
+        codec, experts = family.given_parts.codec, family.given_parts.experts
+        return write_conversion(folder, family.repository, lm, params, codec, experts, sizes)
 
     def export(self, folder: StrPath, dtype: str = "auto") -> Path:
         """Write the language model, with any adapter merged, into a copy of its published files."""
@@ -359,15 +327,7 @@ class TTS:
     def _loaded(self, name: str, family: Family[Any] | None = None) -> tuple[Any, Params]:
         if name == "codec":
             return self._codec, self._params["codec"]
-        if name not in self._modules:
-            network = (family or self._family).network(name)
-            if network.module not in self._extras:
-                storage = Storage(device=self._placement.codec_device)
-                params = network.load(network.checked_tensors(), storage)
-                check_numbers(params)  # an encoder would turn NaN into code 0
-                self._extras[network.module] = params
-            self._modules[name] = network.module
-        return self._modules[name], self._extras[self._modules[name]]
+        return self._optional.get(family or self._family, name)
 
     def _reply(self, task: Task, prompt: Prompt, what: str, given: Mapping[str, Any]) -> Job:
         """Generate text, greedily unless `given` says otherwise."""

@@ -61,9 +61,8 @@ def is_name(speaker: Any) -> bool:
 
 def load_voice(source: StrPath | Mapping[str, Any]) -> Voice:
     """Read a voice file, or a speaker profile in the format of OuteTTS's authors."""
-    fields, name = (
-        (source, "speaker") if isinstance(source, Mapping) else (read_json(source), source)
-    )
+    name = "speaker" if isinstance(source, Mapping) else source
+    fields = source if isinstance(source, Mapping) else read_json(source)
     is_profile = isinstance(fields, Mapping) and "words" in fields and "format" not in fields
     if not is_profile:
         check_format(fields, FORMAT, name, "a voice file")
@@ -93,12 +92,10 @@ def _from_lines(lines: list[str], dtype: type) -> np.ndarray:
 
 
 def _from_file(fields: Mapping[str, Any]) -> Voice:
-    is_float = "latents" in fields
-    frames = (
-        _from_lines(fields["latents"], np.float32)
-        if is_float
-        else _from_lines(fields["codes"], np.int32)
-    )
+    if "latents" in fields:
+        frames = _from_lines(fields["latents"], np.float32)
+    else:
+        frames = _from_lines(fields["codes"], np.int32)
     embeddings = _from_lines(fields["embeddings"], np.float32) if "embeddings" in fields else None
     words = tuple(_word(**word) for word in fields["words"])
     return Voice(_string(fields["family"]), frames.T, _string(fields["text"]), words, embeddings)
@@ -118,9 +115,8 @@ def _from_profile(fields: Mapping[str, Any]) -> Voice:
 def _word(text: Any, frames: Any, seconds: Any, **features: Any) -> Word:
     if not 0 <= seconds < math.inf or frames < 0:
         raise ValueError(f"the word {text!r:.40} has a length of {seconds} s and {frames} frames")
-    return Word(
-        _string(text), int(frames), float(seconds), **{k: int(v) for k, v in features.items()}
-    )
+    measures = {name: int(value) for name, value in features.items()}
+    return Word(_string(text), int(frames), float(seconds), **measures)
 
 
 def _string(value: Any) -> str:

@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
-from audex_jax.cli import flags
+from audex_jax.cli import running
 from eval.command import evaluate, evaluation_flags
 
 
-@click.command(context_settings=flags.CONTEXT)
+@click.command(context_settings=running.CONTEXT)
 @evaluation_flags
 def command(**given: Any) -> int:
     """Speak a set of sentences unguided and guided, transcribe them, and check the gates.
@@ -19,4 +19,4 @@ def command(**given: Any) -> int:
 
 
 if __name__ == "__main__":
-    flags.run(command, "python -m eval.cer")
+    running.run(command, "python -m eval.cer")

@@ -2,11 +2,11 @@
 
 import click
 
-from audex_jax.cli import flags
+from audex_jax.cli import running
 from eval.comparison import difference_between
 
 
-@click.command(context_settings=flags.CONTEXT)
+@click.command(context_settings=running.CONTEXT)
 @click.argument("first")
 @click.argument("second")
 def command(first: str, second: str) -> None:
@@ -15,4 +15,4 @@ def command(first: str, second: str) -> None:
 
 
 if __name__ == "__main__":
-    flags.run(command, "python -m eval.compare")
+    running.run(command, "python -m eval.compare")

@@ -48,18 +48,19 @@ def difference_between(first: Results | StrPath, second: Results | StrPath) -> C
     a, b = (side if isinstance(side, Results) else load_results(side) for side in (first, second))
     if _texts(a) != _texts(b):
         raise InputError("the two evaluations are of different sentences, so they cannot be paired")
-    for what, read in (
-        ("judges", lambda r: r["judge"]["name"]),
-        ("protocols", lambda r: r["protocol"]),
-    ):
-        if read(a.record) != read(b.record):
-            raise InputError(f"the {what} differ: {read(a.record)} and {read(b.record)}")
+    _check_equal("judges", a.record["judge"]["name"], b.record["judge"]["name"])
+    _check_equal("protocols", a.record["protocol"], b.record["protocol"])
 
     def change(x: Cell, y: Cell, metric: Metric) -> Estimate:
         before, after = (Tally.of(_by_text(cell), metric, a.record["averaging"]) for cell in (x, y))
         return difference(after, before)
 
     return Comparison(Pair(x, y, change(x, y, "cer"), change(x, y, "wer")) for x, y in _pairs(a, b))
+
+
+def _check_equal(what: str, first: str, second: str) -> None:
+    if first != second:
+        raise InputError(f"the {what} differ: {first} and {second}")
 
 
 def _texts(results: Results) -> list[str]:

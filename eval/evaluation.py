@@ -81,14 +81,12 @@ class Evaluation:
         """Do whatever the journal lacks, and return the record of the results."""
         self.work_on(journal, items := self.items)
         runs = [self._run(journal, cell, self._items(cell, seed)) for cell, seed in self._plan]
-        libraries = ("jax", "jaxlib", "flax", "jiwer", "tokenizers")
         return {
             "format": FORMAT,
             **{name: value for name, value in identity.items() if name != "settings"},
             "normaliser": self.protocol.name,
             "averaging": self.protocol.averaging,
-            "versions": {"audex-jax": audex_jax.__version__, "python": platform.python_version()}
-            | {library: version(library) for library in libraries},
+            "versions": _versions(),
             "device": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
             **_speed(journal, items),
             "baseline": self.grid.baseline,
@@ -102,13 +100,9 @@ class Evaluation:
     def _items(self, cell: int, seed: int | None) -> list[Item]:
         settings, folder = self.grid.cells[cell], "audio"
         if seed is not None:
-            label = (
-                label_of(settings, varying(self.grid.cells)).replace(", ", "_").replace(" ", "-")
-            )
-            settings, folder = (
-                settings | {"seed": seed},
-                f"audio/{file_stems([label])[0]}/seed-{seed}",
-            )
+            label = label_of(settings, varying(self.grid.cells))
+            (name,) = file_stems([label.replace(", ", "_").replace(" ", "-")])
+            settings, folder = settings | {"seed": seed}, f"audio/{name}/seed-{seed}"
         sentences = self.set.sentences
         stems = file_stems([sentence.id for sentence in sentences])
         return [
@@ -149,14 +143,10 @@ class Evaluation:
         for item in items:
             facts = journal.get("audio", item.path)
             if "similarity" not in facts and self.system.reference(item.sentence):
-                # Silence has no voice. It counts as 0 rather than leaving the mean.
-                is_silent = "silent" in facts["flags"]
-                cosine = (
-                    0
-                    if is_silent
-                    else direction(journal.folder / item.path) @ reference(item.sentence)
-                )
-                journal.put("audio", item.path, facts | {"similarity": float(cosine)})
+                cosine = 0.0  # silence has no voice, and counts so rather than leaving the mean
+                if "silent" not in facts["flags"]:
+                    cosine = float(direction(journal.folder / item.path) @ reference(item.sentence))
+                journal.put("audio", item.path, facts | {"similarity": cosine})
 
     def _run(self, journal: Journal, cell: int, items: Sequence[Item]) -> dict[str, Any]:
         settings = items[0].settings
@@ -174,6 +164,7 @@ class Evaluation:
         facts, sentence = journal.get("audio", item.path), item.sentence
         transcript = journal.get("transcript", facts["digest"]) or ""
         metrics = self.protocol.metrics(sentence.text, transcript, self.set.language)
+        metrics |= {name: facts[name] for name in ("seconds", "similarity") if name in facts}
         return {
             "id": sentence.id,
             "text": sentence.text,
@@ -182,10 +173,14 @@ class Evaluation:
             "flags": facts["flags"],
             "takes": facts.get("takes", []),
             "error": facts.get("error"),
-            "metrics": metrics
-            | {name: facts[name] for name in ("seconds", "similarity") if name in facts},
+            "metrics": metrics,
             "audio": item.path,
         }
+
+
+def _versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("jax", "jaxlib", "flax", "jiwer", "tokenizers")}
+    return {"audex-jax": audex_jax.__version__, "python": platform.python_version(), **libraries}
 
 
 def _speed(journal: Journal, items: Sequence[Item]) -> dict[str, float | None]:

@@ -59,9 +59,8 @@ def make_grid(
 def _values(name: str, values: Any) -> list[Any]:
     if name not in SCALARS:
         raise InputError(f"{name} cannot be swept; choose from {', '.join(SCALARS)}")
-    listed = (
-        list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-    )
+    is_several = isinstance(values, Iterable) and not isinstance(values, str)
+    listed = list(values) if is_several else [values]
     if not listed:
         raise InputError(f"{name} has no values")
     return list(dict.fromkeys(SCALARS[name].check(name, value) for value in listed))

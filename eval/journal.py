@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from audex_jax.errors import InputError
-from audex_jax.files import check_format, locked_folder, read_json, write_json, write_whole
+from audex_jax.files import (
+    check_format,
+    check_resumable,
+    locked_folder,
+    read_json,
+    write_json,
+    write_whole,
+)
 
 FORMAT = 1
 IDENTITY_FILE, LOG_FILE, RESULTS_FILE = "run.json", "journal.jsonl", "results.json"
@@ -80,7 +87,7 @@ class Journal:
 def open_journal(folder: Path, identity: dict[str, Any]) -> Iterator[Journal]:
     """Start or resume in `folder`, which must not hold the work of other settings."""
     with locked_folder(folder, "evaluation"):
-        _claim(folder, json.loads(json.dumps(identity)))
+        _claim(folder, identity)
         yield Journal(folder)
 
 
@@ -92,8 +99,4 @@ def _claim(folder: Path, identity: dict[str, Any]) -> None:
         write_json(file, {"format": FORMAT, **identity})
         return
     check_format(earlier := read_json(file), FORMAT, file, "an evaluation's settings")
-    if changed := [name for name, value in identity.items() if earlier.get(name) != value]:
-        raise InputError(
-            f"{folder} holds results from other settings (different {', '.join(changed)}); "
-            "choose another folder"
-        )
+    check_resumable(folder, earlier, identity, "results")

@@ -65,11 +65,9 @@ def _whisper(text: str, language: str) -> str:
 def _whisper_normalizer(is_english: bool) -> Callable[[str], str]:
     from whisper_normalizer import basic, english
 
-    return (
-        english.EnglishTextNormalizer()
-        if is_english
-        else basic.BasicTextNormalizer(preserve_marks=True)
-    )
+    if is_english:
+        return english.EnglishTextNormalizer()
+    return basic.BasicTextNormalizer(preserve_marks=True)
 
 
 PROTOCOLS = {

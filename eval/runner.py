@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 import audex_jax
-from audex_jax.engine.options import POSITIVE_COUNT
+from audex_jax.engine.options import optional_count
 from audex_jax.errors import InputError
 from audex_jax.files import StrPath, write_json
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
@@ -64,7 +64,7 @@ def run(
     if isinstance(tts, audex_jax.TTS) and audio_dir is None:
         hookless = {name: value for name, value in options.items() if name != "hooks"}
         cells = make_grid(tts, grid, seeds, hookless)
-        batch_size = None if batch_size is None else POSITIVE_COUNT.check("batch_size", batch_size)
+        batch_size = optional_count("batch_size", batch_size)
         system = Model(tts, chosen.sentences, options | {"judge": listener.hear_one}, batch_size)
     elif tts is None and audio_dir is not None:
         if grid or seeds or any(value is not None for value in options.values()):

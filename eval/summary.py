@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from eval.statistics import Estimate, Metric, Tally, difference, estimate
+from eval.statistics import Estimate, Tally, difference, estimate
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,9 +34,8 @@ class Cell:
     @property
     def discarded(self) -> int:
         """How many takes `retries` and `best_of` passed over."""
-        return sum(
-            not take["is_kept"] for utterance in self.utterances for take in utterance["takes"]
-        )
+        takes = (take for utterance in self.utterances for take in utterance["takes"])
+        return sum(not take["is_kept"] for take in takes)
 
     @property
     def similarity(self) -> float | None:
@@ -55,10 +54,8 @@ def varying(cells: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def label_of(settings: dict[str, Any], names: Sequence[str]) -> str:
-    pairs = (
-        (name.removesuffix("_scale"), repr(settings[name]).removesuffix(".0")) for name in names
-    )
-    return ", ".join(f"{name} {value}" for name, value in pairs) or "as given"
+    pairs = (f"{name.removesuffix('_scale')} {settings[name]!r}" for name in names)
+    return ", ".join(pair.removesuffix(".0") for pair in pairs) or "as given"
 
 
 def gather(record: dict[str, Any]) -> list[Cell]:
@@ -70,17 +67,17 @@ def gather(record: dict[str, Any]) -> list[Cell]:
     ]
     names, baseline = varying(settings), groups[record["baseline"]]
 
+    def tallies(runs: list[dict[str, Any]]) -> tuple[Tally, Tally]:
+        return Tally.of(runs, "cer", record["averaging"]), Tally.of(
+            runs, "wer", record["averaging"]
+        )
+
     def cell(own: dict[str, Any], runs: list[dict[str, Any]]) -> Cell:
-        metrics: tuple[Metric, ...] = ("cer", "wer")
-        tallies, bases = (
-            [Tally.of(group, metric, record["averaging"]) for metric in metrics]
-            for group in (runs, baseline)
+        cer, wer = tallies(runs)
+        changes: Any = (
+            (None, None) if runs is baseline else map(difference, (cer, wer), tallies(baseline))
         )
-        cer, wer = map(estimate, tallies)
-        cer_change, wer_change = (
-            (None, None) if runs is baseline else map(difference, tallies, bases)
-        )
-        return Cell(label_of(own, names), own, runs, tallies[0], cer, wer, cer_change, wer_change)
+        return Cell(label_of(own, names), own, runs, cer, estimate(cer), estimate(wer), *changes)
 
     return list(map(cell, settings, groups.values()))
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import click
 
-from audex_jax.cli import flags
+from audex_jax.cli import running
 from audex_jax.presets import PRESET_FILE
 from eval.command import evaluate, evaluation_flags
 
 
-@click.command(context_settings=flags.CONTEXT)
+@click.command(context_settings=running.CONTEXT)
 @evaluation_flags
 def command(**given: Any) -> None:
     """Compare settings: give any sampling option several values, as in --cfg 1,1.5,2.
@@ -22,4 +22,4 @@ def command(**given: Any) -> None:
 
 
 if __name__ == "__main__":
-    flags.run(command, "python -m eval.sweep")
+    running.run(command, "python -m eval.sweep")

@@ -92,11 +92,10 @@ class Model:
         for sentence in self._sentences:
             if sentence.ref_audio:
                 try:
-                    self._voices[sentence.id] = self._tts.voice(
-                        sentence.ref_audio, sentence.ref_text
-                    )
+                    voice = self._tts.voice(sentence.ref_audio, sentence.ref_text)
                 except InputError as error:
                     raise InputError(f"{sentence.origin}: {error}") from None
+                self._voices[sentence.id] = voice
 
     def reference(self, sentence: Sentence) -> Audio | None:
         return sentence.ref_audio or several(self._options.get("ref_audio"))[0]
@@ -107,29 +106,24 @@ class Model:
             if missing.isdisjoint(item.path for item in group):
                 continue
             requests = map(self._request, group)
-            for index, outcome in self._tts.speak_as_completed(
-                requests, batch_size=self._batch_size
-            ):
+            outcomes = self._tts.speak_as_completed(requests, batch_size=self._batch_size)
+            for index, outcome in outcomes:
                 if group[index].path in missing:
                     yield group[index], *self._stored(outcome)
 
     def _request(self, item: Item) -> Options:
         request = self._options | item.settings | {"text": item.sentence.text}
         if voice := self._voices.get(item.sentence.id):
-            request |= (
-                dict.fromkeys(VOICE_OPTIONS)
-                | {"instruction": request.get("instruction")}
-                | {"speaker": voice}
-            )
+            request |= {name: None for name in VOICE_OPTIONS if name != "instruction"}
+            request["speaker"] = voice
         return request
 
     def _stored(self, outcome: Speech | AudexError) -> tuple[bytes, dict[str, Any]]:
         rate = self._tts.sample_rate
         if isinstance(outcome, AudexError):
             nothing = np.zeros(0, np.float32)
-            return encode_audio(nothing, rate), _facts(
-                nothing, rate, ["failed", "silent"], error=str(outcome)
-            )
+            facts = _facts(nothing, rate, ["failed", "silent"], error=str(outcome))
+            return encode_audio(nothing, rate), facts
         facts = _facts(outcome.audio, rate, outcome.flags, stop_reason=outcome.stop_reason)
         facts["takes"] = list(map(asdict, outcome.takes))
         return encode_audio(outcome.audio, rate), facts | {"timing": asdict(outcome.timing)}
@@ -180,10 +174,6 @@ class AudioFolder:
             if item.path in missing:
                 samples, rate = read_audio(file := self._files[item.sentence.id])
                 is_wav = file.suffix.lower() == ".wav"
-                yield (
-                    item,
-                    read_bytes(file) if is_wav else encode_audio(samples, rate),
-                    _facts(
-                        samples, rate, flags_of(samples, rate, item.sentence.text, StopReason.EOS)
-                    ),
-                )
+                wav = read_bytes(file) if is_wav else encode_audio(samples, rate)
+                flags = flags_of(samples, rate, item.sentence.text, StopReason.EOS)
+                yield item, wav, _facts(samples, rate, flags)

@@ -72,9 +72,8 @@ class DiT(nn.Module):
         for index in range(config.depth):
             attention = OpenAttention(config.attention, name=f"attention_{index}")
             x += attention(RMSNorm(NORM_EPS, name=f"mixer_norm_{index}")(x))
-            x += MLP(config.mlp, name=f"mlp_{index}")(
-                RMSNorm(NORM_EPS, name=f"feed_forward_norm_{index}")(x)
-            )
+            mlp = MLP(config.mlp, name=f"mlp_{index}")
+            x += mlp(RMSNorm(NORM_EPS, name=f"feed_forward_norm_{index}")(x))
             self.sow("intermediates", "residual", x)
         x = RMSNorm(NORM_EPS, name="norm")(x[:, wanted])
         return Dense(self.out_width, (None, None), bias=True, name="out")(x)
@@ -91,17 +90,15 @@ class FlowLM(nn.Module):
         self.speaker = Dense(width, axes, bias=True)
         self.stop_head = Dense(2, axes, bias=True)
         self.aggregator = DiT(flow.aggregator, width)
-        self.summary_row = parameter(
-            self, "summary", (1, flow.aggregator.width), axes, nn.initializers.zeros
-        )
+        shape = (1, flow.aggregator.width)
+        self.summary_row = parameter(self, "summary", shape, axes, nn.initializers.zeros)
         self.dit = DiT(flow.velocity, flow.latent_width)
         self.time = MLP(MLPConfig(flow.velocity.width, gated=False, bias=True), flow.velocity.width)
         self.condition = Dense(flow.velocity.width, axes, bias=True)
 
     def aggregate(self, patch: Float[Array, "*rows patch L"]) -> Float[Array, "*rows D"]:
-        summary = self.aggregator(
-            self.summary_row, patch.reshape(-1, *patch.shape[-2:]), slice(0, 1)
-        )
+        patches = patch.reshape(-1, *patch.shape[-2:])
+        summary = self.aggregator(self.summary_row, patches, slice(0, 1))
         return summary.reshape(*patch.shape[:-2], -1)
 
     def embed(self, rows: FlowRows) -> Float[Array, "*rows D"]:
@@ -131,10 +128,8 @@ class FlowLM(nn.Module):
         hidden: Float[Array, "B D"],
         history: Float[Array, "B H L"],
     ) -> Float[Array, "B patch L"]:
-        lead, latents = (
-            self.embed_time(time) + self.condition(hidden),
-            jnp.concatenate([history, patch], axis=1),
-        )
+        lead = self.embed_time(time) + self.condition(hidden)
+        latents = jnp.concatenate([history, patch], axis=1)
         return self.dit(lead, latents, slice(-self.flow.patch, None))
 
     def velocity(
@@ -152,8 +147,6 @@ class FlowLM(nn.Module):
     def __call__(self, rows: FlowRows) -> tuple[Float[Array, "B 2"], Float[Array, "2 B patch L"]]:
         """The stop logits after the last row, and the velocity of a zero patch with no history."""
         hidden = self.backbone(self.embed(rows))[0][:, -1]
-        blank = jnp.zeros(
-            (len(hidden), self.flow.history + self.flow.patch, self.flow.latent_width)
-        )
-        history, patch = jnp.split(blank, [self.flow.history], axis=1)
+        history = jnp.zeros((len(hidden), self.flow.history, self.flow.latent_width))
+        patch = jnp.zeros((len(hidden), self.flow.patch, self.flow.latent_width))
         return self.stop_logits(hidden), self.velocity(patch, jnp.zeros(()), hidden, history)

@@ -58,9 +58,8 @@ class HubertLayer(nn.Module):
         heads = self.config.heads
         attention = AttentionConfig(heads, heads, x.shape[-1] // heads, biased=get_args(Projection))
         mlp = MLPConfig(self.config.mlp_width, "gelu", gated=False, bias=True)
-        x = LayerNorm(name="mixer_norm")(
-            x + OpenAttention(attention, name="attention")(x, None, visible)
-        )
+        x += OpenAttention(attention, name="attention")(x, None, visible)
+        x = LayerNorm(name="mixer_norm")(x)
         return LayerNorm(name="feed_forward_norm")(x + MLP(mlp, name="mlp")(x))
 
 
@@ -77,12 +76,10 @@ class Hubert(nn.Module):
             x = Conv(config.channels, taps, stride, padding=0, bias=False, name=f"conv_{index}")(x)
             n_valid = (n_valid - taps) // stride + 1
             x = gelu(ClipNorm(name="clip_norm")(x, n_valid) if index == 0 else x)
-        x = Dense(config.width, (None, None), bias=True, name="projection")(
-            LayerNorm(name="conv_norm")(x)
-        )
-        positions = Conv(
-            config.width, config.position_taps, groups=config.position_groups, name="positions"
-        )
+        x = LayerNorm(name="conv_norm")(x)
+        x = Dense(config.width, (None, None), bias=True, name="projection")(x)
+        groups = config.position_groups
+        positions = Conv(config.width, config.position_taps, groups=groups, name="positions")
         x += gelu(positions(zero_padding(x, n_valid))[:, : x.shape[1]])
 
         states = [LayerNorm(name="norm")(x)]

@@ -50,10 +50,8 @@ class Floor(nn.Module):
         n_valid: Int[Array, " B"] | None,
     ) -> tuple[Float[Array, "B T D"], BackboneState]:
         stack = self.config.floor
-        told = (
-            Embedding(self.config.values, stack.width, name="codes")(code) * is_audio[..., None]
-            + extra
-        )
+        codes = Embedding(self.config.values, stack.width, name="codes")
+        told = codes(code) * is_audio[..., None] + extra
         both = [
             RMSNorm(stack.norm_eps, name="code_norm")(told),
             RMSNorm(stack.norm_eps, name="below_norm")(below),
@@ -119,9 +117,8 @@ class TowerLM(nn.Module):
             after.append(floor_state)
             self.sow("intermediates", "floor_out", hidden)
             if choose and index >= tower.shared_floors:
-                following = following.at[..., 2 + book].set(
-                    choose(book + 1, self.code_head[book](hidden))
-                )
+                code = choose(book + 1, self.code_head[book](hidden))
+                following = following.at[..., 2 + book].set(code)
         return following, tuple(after)
 
     def __call__(
@@ -145,6 +142,5 @@ class TowerLM(nn.Module):
     def _summed_codes(
         self, rows: Int[Array, "*rows 1+K"], first: int, end: int
     ) -> Float[Array, "*rows D"]:
-        return self.codes(
-            rows[..., 1 + first : 1 + end] + self.tower.values * jnp.arange(first, end)
-        ).sum(-2)
+        offsets = self.tower.values * jnp.arange(first, end)
+        return self.codes(rows[..., 1 + first : 1 + end] + offsets).sum(-2)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from modeling.products import look_up, product
@@ -31,6 +32,9 @@ def parameter(
     """Declare a parameter with its logical axes, or fetch it."""
     if module.is_initializing():
         return module.param(name, nn.with_logical_partitioning(init, axes), shape)
+    if module.is_mutable_collection("params"):  # a loader wants its shape, and no random numbers
+        blank = nn.with_logical_partitioning(jnp.zeros, axes)
+        return module.variable("params", name, blank, shape).value
     # `param` would trace the initialiser again to check a shape that the loader has checked.
     return module.get_variable("params", name)
 

@@ -35,9 +35,8 @@ def penalise(logits: Logits, history: History, settings: Settings) -> Logits:
     """Each distinct token of the window is penalised once, however often it occurs."""
     seen = jnp.where(latest(history, settings.repetition_window), history, len(logits))
     values, penalty = logits.at[seen].get(mode="clip"), settings.repetition_penalty
-    return logits.at[seen].set(
-        jnp.where(values > 0, values / penalty, values * penalty), mode="drop"
-    )
+    lowered = jnp.where(values > 0, values / penalty, values * penalty)
+    return logits.at[seen].set(lowered, mode="drop")
 
 
 def restrict(logits: Logits, settings: Settings) -> Logits:

@@ -51,9 +51,8 @@ def solve(
     def advance(patch: Patch, step: tuple[Array, Array, Patch]) -> tuple[Patch, Patch]:
         time, span, kick = step
         told, untold = velocity(patch, time)
-        patch += (
-            span * (told + scale * (told - untold)) + sigma * jnp.sqrt(temperature * span) * kick
-        )
+        guided = told + scale * (told - untold)
+        patch += span * guided + sigma * jnp.sqrt(temperature * span) * kick
         return patch, patch
 
     return jax.lax.scan(advance, start, (times[:-1], jnp.diff(times), kicks.at[-1].set(0)))[1]
@@ -74,9 +73,8 @@ class FlowTask:
         return ()
 
     def init_carry(self, slots: int, capacity: int, plan: Plan) -> History:
-        return jnp.zeros(
-            (slots, self.model.flow.history, self.model.flow.latent_width), jnp.float32
-        )
+        flow = self.model.flow
+        return jnp.zeros((slots, flow.history, flow.latent_width), jnp.float32)
 
     def embed(self, params: Params, rows: FlowRows) -> Float[Array, "B lanes T D"]:
         return call(self.model, params, rows, method="embed")
@@ -108,10 +106,8 @@ class FlowTask:
         plan: Plan,
     ) -> Draw:
         last = jax.tree.map(lambda a: a[:, :, None], row)
-        history, hidden = (
-            self.absorb(params, carry, hidden, last, jnp.ones_like(step)),
-            hidden[:, 0],
-        )
+        history = self.absorb(params, carry, hidden, last, jnp.ones_like(step))
+        hidden = hidden[:, 0]
         shape = (1 + plan.solver_steps, *row.patch.shape[2:])
         noise = jax.vmap(lambda key: jax.random.normal(key, shape), out_axes=1)(keys)
         start = noise[0] if settings.noise is None else settings.noise[jnp.arange(len(step)), step]
@@ -123,12 +119,8 @@ class FlowTask:
         probability = jax.nn.softmax(call(self.model, params, hidden, method="stop_logits"))[:, 1]
         is_finite = jnp.isfinite(patch.sum(axis=(1, 2)) + probability)
         stops = (step >= settings.min_steps) & (probability > settings.stop_threshold)
-        drawn = FlowRows(
-            jnp.full_like(step, NotText.PATCH),
-            patch,
-            jnp.zeros_like(row.speaker[:, 0]),
-            probability,
-        )
+        no_speaker = jnp.zeros_like(row.speaker[:, 0])
+        drawn = FlowRows(jnp.full_like(step, NotText.PATCH), patch, no_speaker, probability)
         return Draw(history, drawn, jnp.select([~is_finite, stops], [Stop.NOT_FINITE, Stop.EOS]))
 
     def surprise(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> Surprise:
@@ -137,15 +129,13 @@ class FlowTask:
         is_patch = (batch.rows.token == NotText.PATCH)[..., None, None]
         latents = jnp.where(is_patch, batch.rows.patch, 0).reshape(slots, -1, flow.latent_width)
         latents = jnp.pad(latents, ((0, 0), (flow.history, 0), (0, 0)))
-        history = latents[
-            :, flow.patch * np.arange(1, length + 1)[:, None] + np.arange(flow.history)
-        ]
+        firsts = flow.patch * np.arange(1, length + 1)
+        history = latents[:, firsts[:, None] + np.arange(flow.history)]
 
         def point(key: PRNGKeyArray, step: Int[Array, ""]) -> tuple[Array, Array]:
             for_start, for_time = jax.random.split(jax.random.fold_in(key, step))
-            return jax.random.normal(
-                for_start, (flow.patch, flow.latent_width)
-            ), jax.random.uniform(for_time)
+            start = jax.random.normal(for_start, (flow.patch, flow.latent_width))
+            return start, jax.random.uniform(for_time)
 
         # Noise depends on the step, and not on the prompt's length or the padding.
         steps = jnp.cumsum(batch.is_drawn[:, 1:], axis=1)
@@ -154,13 +144,10 @@ class FlowTask:
         path = batch.rows.patch[:, 1:] - start
         told = jnp.where(batch.is_null[:, None, None], 0, hidden)
         inputs = (start + time[..., None, None] * path, time, told, history)
-        velocity = call(
-            self.model, params, *(jax.lax.collapse(x, 0, 2) for x in inputs), method="one_velocity"
-        )
+        flat = (jax.lax.collapse(x, 0, 2) for x in inputs)
+        velocity = call(self.model, params, *flat, method="one_velocity").reshape(path.shape)
+        error = jnp.mean((velocity - path) ** 2, axis=(2, 3))
+
         is_last = (steps == steps[:, -1:]) & batch.ends[:, None]
-        stopping = log_probability(
-            call(self.model, params, hidden, method="stop_logits"), is_last.astype(int)
-        )
-        return Surprise(
-            jnp.mean((velocity.reshape(path.shape) - path) ** 2, axis=(2, 3)), -stopping
-        )
+        stop_logits = call(self.model, params, hidden, method="stop_logits")
+        return Surprise(error, -log_probability(stop_logits, is_last.astype(int)))

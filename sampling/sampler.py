@@ -73,9 +73,8 @@ def draw_tokens(
     guided = jax.vmap(filters.guide)(logits, settings.cfg_scale)
     finite = jnp.isfinite(guided.sum(axis=(1, 2)))
     if hook := plan.hooks.logits:  # with one codebook, a hook sees a plain vector
-        guided = hooked(hook, guided[:, 0] if guided.shape[1] == 1 else guided, step).reshape(
-            guided.shape
-        )
+        shown = guided[:, 0] if guided.shape[1] == 1 else guided
+        guided = hooked(hook, shown, step).reshape(guided.shape)
         finite &= ~jnp.isnan(guided).any(axis=(1, 2))
     uniforms = jax.vmap(lambda key: jax.random.uniform(key, (guided.shape[1], 2)))(keys)
     by_codebook = jax.vmap(partial(draw_token, plan=plan, redraw=redraw), (0, 1, 0, 0, None, None))

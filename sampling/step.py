@@ -172,17 +172,15 @@ def decode_step(
 
     rows = jax.tree.map(lambda a: a[:, :, None], cursor.pending)
     backbone, hidden = read(program, params, memory.backbone, rows, running.astype(jnp.int32))
-    keys = jax.vmap(jax.random.fold_in)(
-        jax.random.wrap_key_data(cursor.seed, impl="threefry2x32"), step
-    )
+    seeds = jax.random.wrap_key_data(cursor.seed, impl="threefry2x32")
+    keys = jax.vmap(jax.random.fold_in)(seeds, step)
     settings = hooked(plan.hooks.settings, cursor.settings, step)
     carry, row, stop, log_probability = task.draw(
         params, memory.carry, hidden[:, :, 0], cursor.pending, settings, keys, step, plan
     )
 
-    stop = (
-        jnp.where((stop == Stop.RUNNING) & (step + 1 >= cursor.limit), Stop.LIMIT, stop) * running
-    )
+    is_cut_off = (stop == Stop.RUNNING) & (step + 1 >= cursor.limit)
+    stop = jnp.where(is_cut_off, Stop.LIMIT, stop) * running
     cursor = cursor.replace(
         pending=jax.tree.map(lambda a: jnp.repeat(a[:, None], plan.lanes, axis=1), row),
         step=step + running,
@@ -220,10 +218,7 @@ def decode_block(
             return advance(loop)
         return jax.lax.fori_loop(0, program.burst, lambda _, loop: advance(loop), loop)
 
-    rows = jax.tree.map(
-        lambda a: jnp.zeros((BLOCK_STEPS, slots, *a.shape[2:]), a.dtype), batch[1].pending
-    )
-    start = Block(
-        rows, jnp.zeros((BLOCK_STEPS, slots)), jnp.int32(0), *jnp.zeros((2, slots), jnp.int32)
-    )
+    shape, zeros = (BLOCK_STEPS, slots), jnp.zeros(slots, jnp.int32)
+    rows = jax.tree.map(lambda a: jnp.zeros((*shape, *a.shape[2:]), a.dtype), batch[1].pending)
+    start = Block(rows, jnp.zeros(shape), jnp.int32(0), taken=zeros, stop=zeros)
     return program.placed(jax.lax.while_loop(goes_on, advance_burst, (batch, start)), slots)

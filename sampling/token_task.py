@@ -53,9 +53,8 @@ class TokenTask:
 
     def barred(self, settings: Settings, step: Int[Array, " B"]) -> Bool[Array, "B V"]:
         stops = self.audio_end + self.eos * self.min_steps_bars_eos
-        return (step < settings.min_steps)[:, None] & is_among(
-            jnp.arange(self.lm.vocab_size), stops
-        )
+        is_stop = is_among(jnp.arange(self.lm.vocab_size), stops)
+        return (step < settings.min_steps)[:, None] & is_stop
 
     def draw(
         self,
@@ -79,8 +78,7 @@ class TokenTask:
 
     def surprise(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> Surprise:
         def score(hidden: Float[Array, "B S D"], tokens: Int[Array, "B S"]) -> Float[Array, "B S"]:
-            return -log_probability(
-                call(LanguageModel(self.lm), params, hidden, method="logits"), tokens
-            )
+            logits = call(LanguageModel(self.lm), params, hidden, method="logits")
+            return -log_probability(logits, tokens)
 
         return Surprise(in_spans(score, hidden, batch.rows[:, 1:], self.lm.vocab_size))

@@ -1,6 +1,7 @@
 """Drawing a frame's first code from the backbone, and its other codes from a tower."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -44,11 +45,8 @@ def redraw_repeats(
     """Fish's rule: the prompt counts, and the second draw is random even after a greedy one."""
     recent = filters.latest(history, settings.repetition_aware_window)
     odds, ids = filters.candidates(logits, SECOND_DRAW, Plan(ranked=32, compacts=True))
-    return jnp.where(
-        filters.is_repeated(token, history, recent, settings),
-        ids[filters.pick(odds, uniform)],
-        token,
-    )
+    repeats = filters.is_repeated(token, history, recent, settings)
+    return jnp.where(repeats, ids[filters.pick(odds, uniform)], token)
 
 
 def code_odds(
@@ -79,10 +77,8 @@ class TowerTask:
 
     def init_carry(self, slots: int, capacity: int, plan: Plan) -> TowerCarry:
         tower = self.model.tower
-        floors = tuple(
-            BackboneState.empty(tower.floor, slots, capacity) for _ in range(tower.floors)
-        )
-        return TowerCarry(empty_history(slots, 1, plan), floors)
+        floors = (BackboneState.empty(tower.floor, slots, capacity) for _ in range(tower.floors))
+        return TowerCarry(empty_history(slots, 1, plan), tuple(floors))
 
     def embed(self, params: Params, rows: TowerRows) -> Float[Array, "B lanes T D"]:
         return call(self.model, params, rows.own, method="embed")
@@ -96,9 +92,8 @@ class TowerTask:
         n_valid: Int[Array, " B"],
     ) -> TowerCarry:
         own, following = rows.own[:, 0], rows.following[:, 0]
-        _, floors = call(
-            self.model, params, hidden[:, 0], own, following, carry.floors, n_valid, method="climb"
-        )
+        climb = partial(call, self.model, params, method="climb")
+        _, floors = climb(hidden[:, 0], own, following, carry.floors, n_valid)
         return TowerCarry(remember(carry.history, self._as_candidates(own), n_valid), floors)
 
     def draw(
@@ -130,28 +125,16 @@ class TowerTask:
         def choose(book: int, logits: Float[Array, "B 1 V"]) -> Int[Array, "B 1"]:
             code_logits.append(logits)
             odds, ids = jax.vmap(code_odds)(logits[:, 0, : self.codebook_size], settings)
-            return jnp.take_along_axis(
-                ids, jax.vmap(filters.pick)(odds, uniforms[:, book])[:, None], axis=1
-            )
+            picked = jax.vmap(filters.pick)(odds, uniforms[:, book])
+            return jnp.take_along_axis(ids, picked[:, None], axis=1)
 
-        following, floors = call(
-            self.model,
-            params,
-            hidden,
-            row.own,
-            following,
-            carry.floors,
-            None,
-            choose,
-            method="climb",
-        )
+        climb = partial(call, self.model, params, method="climb")
+        following, floors = climb(hidden, row.own, following, carry.floors, None, choose)
         later = jnp.stack(code_logits, axis=2)
         reasons = [~finite | ~jnp.isfinite(later.sum(axis=(1, 2, 3))), main[:, 0] == END]
         drawn = TowerRows(following[:, 0], jnp.zeros_like(following[:, 0]))
-        stop, likelihood = (
-            jnp.select(reasons, [Stop.NOT_FINITE, Stop.EOS]),
-            self._of_row(logits[:, 0], later, following),
-        )
+        stop = jnp.select(reasons, [Stop.NOT_FINITE, Stop.EOS])
+        likelihood = self._of_row(logits[:, 0], later, following)
         return Draw(TowerCarry(history, floors), drawn, stop, likelihood[:, 0])
 
     def surprise(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> Surprise:
@@ -167,9 +150,7 @@ class TowerTask:
     ) -> Float[Array, "B T"]:
         """The log-probability of each row. The codes beside an end token mean nothing."""
         is_audio = self.model.is_audio(rows)
-        of_codes = jnp.sum(
-            log_probability(later, rows[..., 2:]), axis=-1, where=is_audio[..., None]
-        )
+        of_codes = log_probability(later, rows[..., 2:]).sum(axis=-1, where=is_audio[..., None])
         return log_probability(main, jnp.where(is_audio, 1 + rows[..., 1], END)) + of_codes
 
     def _as_candidates(self, rows: Int[Array | np.ndarray, "B T 1+K"]) -> Int[Array, "B T 1"]:

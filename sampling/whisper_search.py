@@ -50,6 +50,5 @@ def greedy_search(
 
     ids = jnp.full((batch, config.positions), rules.eos).at[:, :prompt_length].set(prompt)
     empty = KVCache.empty(config.attention, batch, config.positions, jnp.float32)
-    return jax.lax.while_loop(
-        goes_on, advance, (jnp.int32(0), ids, [empty] * config.depth, wanted)
-    )[1]
+    start = (jnp.int32(0), ids, [empty] * config.depth, wanted)
+    return jax.lax.while_loop(goes_on, advance, start)[1]

@@ -10,7 +10,7 @@ from tabulate import tabulate
 if not __package__:  # run as a file rather than with -m
     sys.path[0] = str(Path(__file__).parents[1])
 
-from audex_jax.cli import flags
+from audex_jax.cli import flags, running
 from scripts.benchmarks import decoding, quantization, serving, speech
 from scripts.benchmarks.machine import apart, bandwidth
 
@@ -18,7 +18,7 @@ BACKBONES = ("smollm2", "hybrid")
 USUAL = (*BACKBONES, "audex-30b", "outetts-0.6b", "higgs-4b", "ming-16.8b", "drama-3")
 
 
-@click.command(context_settings=flags.CONTEXT)
+@click.command(context_settings=running.CONTEXT)
 @click.argument("names", nargs=-1)
 @click.option("--real", is_flag=True, help="Download an alias's weights, in place of random ones.")
 @click.option("--layers", type=click.IntRange(1), help="Of the backbone. [default: all that fit]")
@@ -54,4 +54,4 @@ def bench(names: tuple[str, ...], **options: Any) -> None:
 
 
 if __name__ == "__main__":
-    flags.run(bench, "bench")
+    running.run(bench, "bench")

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
-from audex_jax.cli import flags
+from audex_jax.cli import running
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
@@ -53,5 +53,5 @@ def write_embedder(path, shape, repeats=1):
 def run_command(command, capsys, *arguments):
     """The exit status, standard output and standard error of a command."""
     with pytest.raises(SystemExit) as stopped:
-        flags.run(command, "command", [str(argument) for argument in arguments])
+        running.run(command, "command", [str(argument) for argument in arguments])
     return stopped.value.code, *capsys.readouterr()

@@ -14,7 +14,7 @@ from helpers import REFERENCE, ROOT, TEXT, run_command
 
 import audex_jax
 from audex_jax.cli import commands
-from audex_jax.presets import read_deploy_config
+from audex_jax.deployment import read_deploy_config
 from audex_jax.text.error_rates import normalise
 from eval import cer, sweep
 

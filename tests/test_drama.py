@@ -14,7 +14,7 @@ import audex_jax
 from audex_jax import InputError, Voice
 from audex_jax.audio.clips import read_audio
 from audex_jax.engine.planning import settings_for
-from audex_jax.engine.runtime import padded
+from audex_jax.engine.sizes import padded
 from audex_jax.families.base import Conditions
 from audex_jax.families.drama import text as texts
 from modeling.backbone import Backbone

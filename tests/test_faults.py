@@ -13,7 +13,7 @@ from helpers import TEXT, run_command, tone
 import eval
 from audex_jax import AudexError, GenerationError, InputError
 from audex_jax.cli import commands
-from audex_jax.engine.planning import bucket
+from audex_jax.engine.sizes import bucket
 from audex_jax.families.base import Conditions
 from eval.protocols import PROTOCOLS
 

@@ -23,7 +23,7 @@ from audex_jax import CheckpointError, InputError
 from audex_jax.audio.clips import read_audio
 from audex_jax.audio.speaker_embedding import filter_banks
 from audex_jax.engine.decoding import Decoding
-from audex_jax.engine.runtime import padded
+from audex_jax.engine.sizes import padded
 from audex_jax.families.base import Conditions
 from audex_jax.families.ming.caption import caption
 from modeling.backbone import Backbone, LanguageModel

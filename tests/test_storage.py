@@ -15,9 +15,9 @@ from helpers import ROOT, TEXT, relative_error, run_command
 import audex_jax
 from audex_jax.checkpoint.storage import Storage
 from audex_jax.cli import commands
+from audex_jax.deployment import read_deploy_config
 from audex_jax.engine import devices, memory
 from audex_jax.engine.caching import size_in_bytes
-from audex_jax.presets import read_deploy_config
 from modeling.products import look_up
 from modeling.quantized import Quantized, as_floats, quantize
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from audex_jax import TTS
-from audex_jax.checkpoint.network import Network, example
+from audex_jax.checkpoint.network import Network, ints
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.engine.jobs import Prompt
 from audex_jax.engine.options import SAMPLER_DEFAULTS, SPEECH_DEFAULTS
@@ -94,8 +94,8 @@ class ToyFamily(Family):
 
     def network(self, name):
         if name == "codec":
-            return Network(DacDecoder(CODEC), (example(1, 1, BOOKS), example(1)), {}, None)
-        return Network(Toy(), (example(1, 1, BOOKS),), {}, None)
+            return Network(DacDecoder(CODEC), (ints(1, 1, BOOKS), ints(1)), {}, None)
+        return Network(Toy(), (ints(1, 1, BOOKS),), {}, None)
 
     def defaults(self, given):
         return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | {"max_steps": 40}

@@ -22,6 +22,5 @@ def levelled(samples: Samples, rate: int) -> Samples:
 def faded(samples: Samples, rate: int) -> Samples:
     length = min(int(FADE_SECONDS * rate), len(samples) // 2)
     ramp = np.linspace(0, 1, length, dtype=np.float32)
-    return samples * np.concatenate(
-        [ramp, np.ones(len(samples) - 2 * length, np.float32), ramp[::-1]]
-    )
+    level = np.ones(len(samples) - 2 * length, np.float32)
+    return samples * np.concatenate([ramp, level, ramp[::-1]])

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from audex_jax.audio.clips import Samples
 
@@ -19,9 +20,7 @@ def sinc_resample(samples: Samples, rate: int, new_rate: int) -> Samples:
     u = np.clip(cutoff * (offsets - np.arange(new)[:, None] / new), -ZERO_CROSSINGS, ZERO_CROSSINGS)
     taps = cutoff * np.sinc(u) * np.cos(np.pi * u / (2 * ZERO_CROSSINGS)) ** 2
 
-    around = np.lib.stride_tricks.sliding_window_view(
-        np.pad(samples, (reach, reach + 1)), len(offsets)
-    )
+    around = sliding_window_view(np.pad(samples, (reach, reach + 1)), len(offsets))
     out = np.empty(-(-len(samples) * new // old), np.float32)
     for start in range(0, len(out), BLOCK):
         before, fraction = np.divmod(np.arange(start, min(start + BLOCK, len(out))) * old, new)

@@ -21,9 +21,8 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 def settled(value: np.ndarray, dtype: DTypeLike | None = None) -> np.ndarray:
     """`value` as from `allocate`, and as `dtype`. It is copied only if it must be."""
     dtype = value.dtype if dtype is None else dtype
-    is_whole = (
-        not isinstance(value.base, np.ndarray) or value.base.nbytes <= value.nbytes + ALIGNMENT
-    )
+    owner = value.base if isinstance(value.base, np.ndarray) else value
+    is_whole = owner.nbytes <= value.nbytes + ALIGNMENT
     is_aligned = value.flags.c_contiguous and not value.ctypes.data % ALIGNMENT
     if value.dtype == dtype and is_aligned and is_whole:
         return value

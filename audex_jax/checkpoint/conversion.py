@@ -35,12 +35,11 @@ def open_conversion(repository: Repository) -> Conversion | None:
     for file in repository.files():  # from a hub, all of it is needed
         repository.file(file)
     folder, codec = repository.folder, manifest.get("codec", str, "")
+    is_copied = codec.split("/")[0] == CODEC and (folder / CODEC).is_dir()
     return Conversion(
         Repository(folder / FILES, repository.name, repository.revision),
         Store(folder / LM),
-        folder / codec
-        if codec.split("/")[0] == CODEC and (folder / CODEC).is_dir()
-        else codec or None,
+        folder / codec if is_copied else codec or None,
         manifest.get("experts", str, "") or None,
         manifest.get("mesh", dict, {}) or None,
     )
@@ -61,9 +60,8 @@ def write_conversion(
     replaced = {(file.name, name) for file, name in places}
 
     def without_replaced(file: SafeTensorsFile) -> dict[str, Any] | None:
-        stored = list(file.handle.keys())
-        kept = [name for name in stored if (file.path.name, name) not in replaced]
-        return None if kept == stored else {name: file.read(name) for name in kept}
+        kept = [name for name in file.names if (file.path.name, name) not in replaced]
+        return None if kept == file.names else {name: file.read(name) for name in kept}
 
     with new_folder(out, outside=repository.folder) as folder:
         copy_files(repository, folder / FILES, without_replaced)

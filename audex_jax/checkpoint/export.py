@@ -2,9 +2,7 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
-import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
@@ -24,30 +22,32 @@ class _Export:
     def __init__(self, lm: Network, params: Params, widens: bool) -> None:
         self._lm, self._tensors, self._widens = lm, lm.open_tensors(), widens
         self._params = flatten_dict(params, sep="/")
-        # For each stored tensor, the parameters in it: a path, a name, and an index in a stack.
-        self._contents: dict[str, list[tuple[str, str, int | None]]] = defaultdict(list)
+        # For each stored tensor, the parameters in it: their paths, and their names for it.
+        self._contents: dict[str, list[tuple[str, str]]] = defaultdict(list)
         for path in lm.parameters:
             source = lm.names[path]
-            for index, name in enumerate(source.names):
+            for name in source.names:
                 for stored in source.stored_names(name):
-                    place = None if isinstance(source.tensors, str) else index
-                    self._contents[stored].append((path, name, place))
+                    self._contents[stored].append((path, name))
         # By the file's name alone, since a release may hold the same shard in two folders.
         places = {name: self._tensors.place(name) for name in self._contents}
         self._names = {(file.name, own): name for name, (file, own) in places.items()}
         self.files = {
-            path: places[name][0] for name, parts in self._contents.items() for path, *_ in parts
+            path: places[name][0] for name, parts in self._contents.items() for path, _ in parts
         }
 
     def __call__(self, file: SafeTensorsFile) -> dict[str, np.ndarray] | None:
-        stored = list(file.handle.keys())
         names = {
             own: self._names.get((file.path.name, own)) or self._original(file, own)
-            for own in stored
+            for own in file.names
         }
         if not any(names.values()):
             return None
-        return {own: self._rebuilt(name) if name else file.read(own) for own, name in names.items()}
+        rebuilt: dict[str, np.ndarray] = {}
+        for name in filter(None, names.values()):
+            if name not in rebuilt:
+                rebuilt |= self._rebuilt(name)
+        return {own: rebuilt[name] if name else file.read(own) for own, name in names.items()}
 
     def _original(self, file: SafeTensorsFile, own: str) -> str | None:
         """Some files repeat a tied table as the head, and other engines read that copy."""
@@ -59,23 +59,17 @@ class _Export:
                 return name
         return None
 
-    def _rebuilt(self, stored: str) -> np.ndarray:
+    def _rebuilt(self, stored: str) -> dict[str, np.ndarray]:
+        """The tensor `stored` and, if it is quantized, the other of its pair."""
         tensors: dict[str, np.ndarray] = {}
-        for path, name, index in self._contents[stored]:
-            source, value = self._lm.names[path], self._params[path]
+        for path, name in self._contents[stored]:
+            source = self._lm.names[path]
+            widens = self._widens and not source.packing
             for part in set(source.stored_names(name)) - set(tensors):
-                own = self._tensors.read(part)
-                tensors[part] = (
-                    own.astype(np.float32) if self._widens and not source.packing else own
-                )
-            write_parameter(
-                tensors, source, name, value if index is None else _one_of(value, index)
-            )
-        return tensors[stored]
-
-
-def _one_of(stack: Any, index: int) -> Any:
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[index], stack)
+                published = self._tensors.read(part)
+                tensors[part] = published.astype(np.float32) if widens else published
+            write_parameter(tensors, source, name, source.part(self._params[path], name))
+        return tensors
 
 
 def export(out: StrPath, repository: Repository, lm: Network, params: Params, dtype: str) -> Path:

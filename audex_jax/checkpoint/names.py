@@ -1,12 +1,15 @@
 """Name tables: where in a checkpoint each parameter is found, and in what form."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Int
+
+from modeling.config import AttentionConfig, BackboneConfig
 
 Shape = tuple[int, ...]
 Rows = slice | Int[np.ndarray, " rows"]
@@ -67,10 +70,12 @@ class Source:
     def stored_names(self, name: str) -> tuple[str, ...]:
         return (name + self.packing.codes, name + self.packing.scales) if self.packing else (name,)
 
-    def paired(self, parameter: Any) -> Iterator[tuple[str, Any]]:
-        """Each tensor's name, with its part of the parameter."""
-        for index, name in enumerate(self.names):
-            yield name, parameter if isinstance(self.tensors, str) else parameter[index]
+    def part(self, parameter: Any, name: str) -> Any:
+        """What the tensor `name` holds of the parameter: all of it, or one matrix of a stack."""
+        if isinstance(self.tensors, str):
+            return parameter
+        index = self.tensors.index(name)
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[index], parameter)
 
     def stored_shapes(self, parameter: Shape) -> dict[str, Shape]:
         shape = self.shape or (parameter if isinstance(self.tensors, str) else parameter[1:])
@@ -122,6 +127,15 @@ def fused(tensor: str, inputs: int, packing: Packing | None = None, **outputs: i
         )
         for (module, size), end in zip(outputs.items(), ends, strict=True)
     }
+
+
+def attention_rows(config: BackboneConfig, index: int = 0) -> dict[str, int]:
+    """The rows of each part of a layer's fused attention matrix, in their stored order."""
+    attention = config.layers[index].mixer
+    assert isinstance(attention, AttentionConfig)
+    queries, keys = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
+    gate = {"gate": queries} if attention.gated else {}
+    return {"query": queries, **gate, "key": keys, "value": keys}
 
 
 def each_expert(pattern: str, experts: int, packing: Packing | None = None) -> NameTable:

@@ -33,8 +33,13 @@ Weights = Tensors | Store
 log = logging.getLogger(__name__)
 
 
-def example(*shape: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, dtype)
+def ints(*shape: int) -> Any:
+    """An input with which to trace a module."""
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+def floats(*shape: int) -> Any:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 @dataclass(frozen=True)
@@ -50,15 +55,20 @@ class Network:
     @cached_property
     def parameters(self) -> dict[str, nn.Partitioned]:
         """Each parameter's shape and logical axes, by path."""
-        variables = jax.eval_shape(lambda *x: self.module.init(jax.random.key(0), *x), *self.inputs)
+        declare = partial(self.module.apply, {}, mutable="params")
+        _, variables = jax.eval_shape(declare, *self.inputs)
         return flatten_dict(variables["params"], sep="/")
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {path: parameter.value.shape for path, parameter in self.parameters.items()}
 
     def stored_shapes(self) -> dict[str, Shape]:
         """Every tensor that the checkpoint must have."""
         return {
             name: shape
-            for path, parameter in self.parameters.items()
-            for name, shape in self.names[path].stored_shapes(parameter.value.shape).items()
+            for path, own in self.shapes.items()
+            for name, shape in self.names[path].stored_shapes(own).items()
         }
 
     def checked_tensors(self) -> Tensors:
@@ -88,8 +98,8 @@ class Network:
         return tensors
 
     def checked_store(self, store: Store) -> Store:
-        for path, parameter in self.parameters.items():
-            if path not in store.forms or store.forms[path].shape != parameter.value.shape:
+        for path, shape in self.shapes.items():
+            if path not in store.forms or store.forms[path].shape != shape:
                 raise CheckpointError(f"{store.origin} has no {path} of the shape in its config")
         return store
 
@@ -102,8 +112,7 @@ class Network:
             return stored_form(weights, self.names[path], shape)
 
         return {
-            path: storage.form_of(path, stored(path, parameter.value.shape))
-            for path, parameter in self.parameters.items()
+            path: storage.form_of(path, stored(path, shape)) for path, shape in self.shapes.items()
         }
 
     def sharding(self, path: str, shape: Shape, mesh: Mesh | AbstractMesh) -> NamedSharding:
@@ -124,7 +133,7 @@ class Network:
         """A user's tree as device arrays, once it is known to have this network's shapes."""
         given = flatten_dict(params, sep="/") if isinstance(params, Mapping) else {}
         try:
-            wanted = {path: parameter.value.shape for path, parameter in self.parameters.items()}
+            wanted = self.shapes
         except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise InputError(f"the config does not describe a model: {error}") from None
         for path, shape in wanted.items():
@@ -132,9 +141,8 @@ class Network:
                 raise InputError(f"params has no {name}/{path}, which the config calls for")
             if (found := np.shape(given[path])) != shape:
                 raise InputError(f"{name}/{path} has shape {list(found)}, expected {list(shape)}")
-        return unflatten_dict(
-            {path: jax.tree.map(jnp.asarray, given[path]) for path in wanted}, sep="/"
-        )
+        arrays = {path: jax.tree.map(jnp.asarray, given[path]) for path in wanted}
+        return unflatten_dict(arrays, sep="/")
 
     def stored_tensors(self, params: Params) -> dict[str, np.ndarray]:
         """`params` as the float32 tensors of a new checkpoint."""
@@ -143,8 +151,8 @@ class Network:
         }
         for path, leaf in flatten_dict(params, sep="/").items():
             source = self.names[path]
-            for name, value in source.paired(np.asarray(leaf)):
-                write_parameter(tensors, source, name, value)
+            for name in source.names:
+                write_parameter(tensors, source, name, source.part(np.asarray(leaf), name))
         return tensors
 
     def _values(self, weights: Weights, storage: Storage) -> Iterator[tuple[str, Any]]:
@@ -154,14 +162,9 @@ class Network:
                     yield path, storage.converted(path, value)
             return
         # The largest go first, so that their passing copies never add to a full memory.
-        shapes = {path: parameter.value.shape for path, parameter in self.parameters.items()}
-        for path in sorted(shapes, key=lambda path: -math.prod(shapes[path])):
-            yield (
-                path,
-                _assembled(
-                    weights, self.names[path], shapes[path], partial(storage.converted, path)
-                ),
-            )
+        for path, shape in sorted(self.shapes.items(), key=lambda item: -math.prod(item[1])):
+            convert = partial(storage.converted, path)
+            yield path, _assembled(weights, self.names[path], shape, convert)
 
     def _placed(self, path: str, storage: Storage, leaf: np.ndarray) -> jax.Array:
         place = self.sharding(path, leaf.shape, storage.mesh) if storage.mesh else storage.device
@@ -171,14 +174,12 @@ class Network:
         return jax.device_put(leaf, place, may_alias=True).block_until_ready()
 
     def _report_replicated(self, mesh: Mesh | AbstractMesh) -> None:
-        whole = {
-            axis
-            for path, box in self.parameters.items()
-            for axis, split in zip(
-                box.names, self.sharding(path, box.value.shape, mesh).spec, strict=True
+        whole = set()
+        for path, shape in self.shapes.items():
+            splits = zip(
+                self.parameters[path].names, self.sharding(path, shape, mesh).spec, strict=True
             )
-            if axis in RULES and split is None
-        }
+            whole |= {axis for axis, split in splits if axis in RULES and split is None}
         if whole:
             log.warning(
                 "A mesh of model=%d does not divide these axes, so they are replicated: %s",

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from audex_jax.checkpoint.names import Shape, Source
@@ -33,18 +32,11 @@ def stored_form(tensors: Tensors | None, source: Source, shape: Shape) -> Any:
     name = source.names[0]
     if not (packing := source.packing):
         return form(name, shape, "BF16")
-    is_packed = packing.kind == "U8"
-    codes, grid = packing.stored_shapes(name, shape).values()
-    scales = form(
-        name + packing.scales, grid[: len(shape)], "F16" if packing.block[0] == 1 else "F32"
-    )
-    return Quantized(
-        form(name + packing.codes, codes, packing.kind),
-        scales,
-        scales if is_packed else None,
-        packing.block,
-        jnp.bfloat16.dtype.name,
-    )
+    codes_shape, grid_shape = packing.stored_shapes(name, shape).values()
+    codes = form(name + packing.codes, codes_shape, packing.kind)
+    usual_grid = "F16" if packing.block[0] == 1 else "F32"
+    grid = form(name + packing.scales, grid_shape[: len(shape)], usual_grid)
+    return Quantized(codes, grid, grid if packing.kind == "U8" else None, packing.block, "bfloat16")
 
 
 def _read(tensors: Tensors, source: Source, name: str) -> Any:

@@ -40,23 +40,18 @@ class Storage:
             raise InputError(f"quantize should be int8, int4 or None, not {self.quantize!r:.40}")
 
     def is_on_host(self, path: str) -> bool:
-        match = ROUTED_EXPERTS.fullmatch(path)
-        return bool(
-            match and self.expert_layers is not None and int(match[1]) >= self.expert_layers
-        )
+        if self.expert_layers is None or not (match := ROUTED_EXPERTS.fullmatch(path)):
+            return False
+        return int(match[1]) >= self.expert_layers
 
     def form_of(self, path: str, stored: Any) -> Any:
         """The shapes and types that `converted` gives for `stored`, which need hold no values."""
-        if not (option := self._quantization(path, stored)):
-            if isinstance(stored, Quantized):
-                return stored.replace(dtype=self._float_type(path, stored))
-            return jax.ShapeDtypeStruct(stored.shape, jnp.dtype(self._float_type(path, stored)))
-        (kind, width), (*rows, columns) = QUANTIZATIONS[option], stored.shape
-        is_packed = kind == "uint8"
-        codes: Any = jax.ShapeDtypeStruct((*rows, columns // (1 + is_packed)), jnp.dtype(kind))
-        grid: Any = jax.ShapeDtypeStruct((*rows, math.ceil(columns / width)), jnp.bfloat16)
         dtype = self._float_type(path, stored)
-        return Quantized(codes, grid, grid if is_packed else None, (1, width), dtype)
+        if option := self._quantization(path, stored):
+            return _quantized.eval_shape(stored, option, dtype)
+        if isinstance(stored, Quantized):
+            return stored.replace(dtype=dtype)
+        return jax.ShapeDtypeStruct(stored.shape, jnp.dtype(dtype))
 
     def converted(self, path: str, stored: np.ndarray | Quantized) -> Any:
         """A parameter in the form in which it is held, on the host."""
@@ -65,15 +60,10 @@ class Storage:
             if isinstance(stored, Quantized):
                 return jax.tree.map(settled, stored).replace(dtype=dtype)
             return settled(stored, jnp.dtype(dtype))
-        kind, width = QUANTIZATIONS[option]
-
-        def quantized(part: Any) -> Quantized:
-            floats = _expand(part) if isinstance(part, Quantized) else part
-            return quantize(floats, kind, (1, width), dtype, jnp.bfloat16)
-
         length, *others = stored.shape
         step = max(WEIGHTS_AT_A_TIME // math.prod(others), 1)
-        return joined((quantized(stored[at : at + step]) for at in range(0, length, step)), length)
+        parts = (stored[at : at + step] for at in range(0, length, step))
+        return joined((_quantized(part, option, dtype) for part in parts), length)
 
     def _float_type(self, path: str, stored: Any) -> str:
         if not path.endswith(MATRIX):
@@ -93,4 +83,7 @@ class Storage:
         return None if is_small_enough else option
 
 
-_expand = jax.jit(as_floats)
+@jax.jit(static_argnums=(1, 2))
+def _quantized(matrix: Any, option: str, dtype: str) -> Quantized:
+    kind, width = QUANTIZATIONS[option]
+    return quantize(as_floats(matrix), kind, (1, width), dtype, jnp.bfloat16)

@@ -65,10 +65,8 @@ class Store:
                 parts = {name: flat.pop(f"{path}/{name}") for name in _parts(form)}
                 if any(parts[name].shape != part.shape for name, part in _parts(form).items()):
                     raise ValueError(f"{path} has another shape than {CONTENTS} says")
-                yield (
-                    path,
-                    form.replace(**parts) if isinstance(form, Quantized) else parts["values"],
-                )
+                value = form.replace(**parts) if isinstance(form, Quantized) else parts["values"]
+                yield path, value
         except Exception as error:  # orbax and its storage layer raise many kinds
             reason = str(error).partition("\n")[0][:200]
             raise CheckpointError(f"{self._folder / ARRAYS} is damaged: {reason}") from None
@@ -87,10 +85,9 @@ def _nested(flat: dict[str, Any]) -> dict[str, Any]:
 
 def _described(value: Any) -> dict[str, Any]:
     arrays = {name: [part.dtype.name, part.shape] for name, part in _parts(value).items()}
-    is_quantized = isinstance(value, Quantized)
-    return {"arrays": arrays} | (
-        {"block": value.block, "dtype": value.dtype} if is_quantized else {}
-    )
+    if not isinstance(value, Quantized):
+        return {"arrays": arrays}
+    return {"arrays": arrays, "block": value.block, "dtype": value.dtype}
 
 
 def _form(fields: dict[str, Any]) -> Any:
@@ -101,6 +98,5 @@ def _form(fields: dict[str, Any]) -> Any:
     if "block" not in fields:
         return parts["values"]
     rows, columns = fields["block"]
-    return Quantized(
-        parts["codes"], parts["scales"], parts.get("minimums"), (rows, columns), fields["dtype"]
-    )
+    codes, scales, minimums = parts["codes"], parts["scales"], parts.get("minimums")
+    return Quantized(codes, scales, minimums, (rows, columns), fields["dtype"])

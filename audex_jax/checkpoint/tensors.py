@@ -56,6 +56,10 @@ class SafeTensorsFile:
             )
             raise CheckpointError(f"{path} is {fault} ({error})") from None
 
+    @property
+    def names(self) -> list[str]:
+        return list(self.handle.keys())
+
     def read(self, name: str) -> np.ndarray:
         # The library has checked the offsets. Its own reader maps the file, which would count
         # against the process's memory, and cannot give NumPy FP8.
@@ -103,7 +107,7 @@ class SafeTensors:
             self._shards = {name: weight_map.get(name, str) for name in weight_map.fields}
         else:
             file = file or SINGLE_FILE
-            self._shards = dict.fromkeys(self._open(file).handle.keys(), file)
+            self._shards = dict.fromkeys(self._open(file).names, file)
 
     @property
     def names(self) -> Collection[str]:

@@ -27,16 +27,10 @@ def write_parameter(
     assert not (source.layout or source.lengths), "only codecs are stored so, and they never change"
     if packing := source.packing:
         kind, grid_type = np.dtype(TYPES[packing.kind]).name, tensors[name + packing.scales].dtype
-        is_packed = isinstance(value, Quantized) and (value.codes.dtype, value.block) == (
-            kind,
-            packing.block,
-        )
-        packed = (
-            value
-            if is_packed
-            else quantize(_floats(value), kind, packing.block, "float32", grid_type)
-        )
-        codes, *grids = jax.device_get(jax.tree.leaves(packed))
+        form = (value.codes.dtype, value.block) if isinstance(value, Quantized) else None
+        if form != (kind, packing.block):
+            value = quantize(_floats(value), kind, packing.block, "float32", grid_type)
+        codes, *grids = jax.device_get(jax.tree.leaves(value))
         parts = {name + packing.codes: codes, name + packing.scales: np.stack(grids, axis=-1)}
     else:
         parts = {name: _floats(value) - np.float32(source.offset)}
@@ -47,10 +41,10 @@ def write_parameter(
 
 def _floats(value: Matrix) -> np.ndarray:
     if isinstance(value, Adapted):
-        return np.asarray(jax.jit(Adapted.merged)(value))
-    return np.asarray(
-        jax.jit(as_floats)(value) if isinstance(value, Quantized) else value, np.float32
-    )
+        value = jax.jit(Adapted.merged)(value)
+    elif isinstance(value, Quantized):
+        value = jax.jit(as_floats)(value)
+    return np.asarray(value, np.float32)
 
 
 def copy_files(repository: Repository, out: Path, rewrite: Rewrite = lambda file: None) -> None:

@@ -6,10 +6,10 @@ from typing import NoReturn
 import click
 
 import audex_jax
-from audex_jax.cli import catalogue, flags, serving, speaking, weights
+from audex_jax.cli import catalogue, running, serving, speaking, weights
 
 
-@click.group(context_settings=flags.CONTEXT)
+@click.group(context_settings=running.CONTEXT)
 @click.version_option(audex_jax.__version__)
 def commands() -> None:
     """LLM speech synthesisers on one JAX engine. To evaluate one, run `python -m eval.cer`."""
@@ -33,4 +33,4 @@ for command in (
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    flags.run(commands, "audex-jax", arguments)
+    running.run(commands, "audex-jax", arguments)

@@ -9,17 +9,20 @@ import click
 import jax
 from jax.sharding import AbstractMesh
 
+from audex_jax.checkpoint.network import Weights
 from audex_jax.checkpoint.storage import Storage
-from audex_jax.cli.flags import storage_flags
+from audex_jax.cli.flags import source_flags, storage_flags
 from audex_jax.engine.devices import mesh_sizes
 from audex_jax.engine.memory import footprint
 from audex_jax.engine.options import VOICE_OPTIONS
 from audex_jax.families import DEFAULT_MODEL, RELEASES
 from audex_jax.families.base import Parts
 from audex_jax.kernel import use_kernel
-from audex_jax.loading import open_model, storage_for
+from audex_jax.loading import OpenModel, open_model, storage_for
 from modeling.axes import MESH_AXES
 from modeling.config import BackboneConfig
+
+SHOWN = ("cfg_scale", "temperature", "top_k", "top_p", "repetition_penalty", "max_steps", "seed")
 
 
 @click.command()
@@ -33,8 +36,7 @@ def models() -> None:
 
 @click.command()
 @click.argument("model", default=DEFAULT_MODEL)
-@click.option("--revision", help="A hub branch, tag or commit.")
-@click.option("--codec", help="A codec that is published separately: a hub id or a folder.")
+@source_flags
 @storage_flags
 def inspect(model: str, revision: str | None, codec: str | None, mesh: Any, **flags: Any) -> None:
     """Show MODEL's sizes, memory and defaults. The language model's weights are not downloaded."""
@@ -46,49 +48,44 @@ def inspect(model: str, revision: str | None, codec: str | None, mesh: Any, **fl
     if repository.revision is None or opened.conversion:  # the headers are free to read
         weights = opened.checked_weights()
         opened.codec.checked_tensors()
-    lm_size, codec_size = (
-        sum(math.prod(box.value.shape) for box in network.parameters.values())
-        for network in (opened.lm, opened.codec)
-    )
-    in_bfloat16, in_float32 = (
-        (footprint(opened.lm, Storage(dtype), weights).device + 4 * codec_size) / 1e6
-        for dtype in ("bfloat16", "float32")
-    )
-    own, on_host = footprint(opened.lm, storage, weights)
-    shown = (
-        "cfg_scale",
-        "temperature",
-        "top_k",
-        "top_p",
-        "repetition_penalty",
-        "max_steps",
-        "seed",
-    )
     facts = {
         "model": f"{repository.name} {repository.revision or ''}".strip(),
         "family": family.name,
         "backbone": _describe(config.lm.backbone),
         "vocabulary": f"{config.lm.vocab_size:,}",
-        "parameters": f"{lm_size:,} in the language model, {codec_size:,} in the codec's decoder",
-        "weights": f"about {in_bfloat16:,.0f} MB in bfloat16, {in_float32:,.0f} MB in float32",
-        "memory": f"{own / 1e6:,.1f} MB per device for the language model"
-        + f", {on_host / 1e6:,.1f} MB more for each in host memory" * bool(on_host)
-        + f", and {footprint(opened.codec, Storage()).device / 1e6:,.1f} MB for the codec",
+        **_sizes(opened, storage, weights),
         "products": use_kernel() if jax.default_backend() == "cpu" else "XLA",
         "audio": f"{audio.sample_rate} Hz, {audio.sample_rate / audio.hop:.4g} frames a second",
         "context": f"{config.max_context:,} tokens",
         "long text": f"in pieces of about {config.piece_chars} characters",
-        "defaults": ", ".join(f"{name} {defaults[name]}" for name in shown if name in defaults),
+        "defaults": ", ".join(f"{name} {defaults[name]}" for name in SHOWN if name in defaults),
         "voices": ", ".join(name for name in defaults if name in VOICE_OPTIONS) or "its own only",
     }
     for name, value in facts.items():
         click.echo(f"{name:<12}{value}")
 
 
+def _sizes(model: OpenModel, storage: Storage, weights: Weights | None) -> dict[str, str]:
+    lm, codec = (sum(map(math.prod, own.shapes.values())) for own in (model.lm, model.codec))
+    codec_megabytes = footprint(model.codec, Storage()).device / 1e6
+
+    def whole(dtype: str) -> str:
+        megabytes = footprint(model.lm, Storage(dtype), weights).device / 1e6 + codec_megabytes
+        return f"{megabytes:,.0f} MB in {dtype}"
+
+    on_device, on_host = footprint(model.lm, storage, weights)
+    memory = f"{on_device / 1e6:,.1f} MB per device for the language model"
+    if on_host:
+        memory += f", {on_host / 1e6:,.1f} MB more for each in host memory"
+    return {
+        "parameters": f"{lm:,} in the language model, {codec:,} in the codec's decoder",
+        "weights": f"about {whole('bfloat16')}, {whole('float32')}",
+        "memory": f"{memory}, and {codec_megabytes:,.1f} MB for the codec",
+    }
+
+
 def _describe(backbone: BackboneConfig) -> str:
-    parts = (
-        part for layer in backbone.layers for part in (layer.mixer, layer.feed_forward) if part
-    )
-    kinds = Counter(type(part).__name__.removesuffix("Config") for part in parts)
+    parts = (part for layer in backbone.layers for part in (layer.mixer, layer.feed_forward))
+    kinds = Counter(type(part).__name__.removesuffix("Config") for part in parts if part)
     listed = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
     return f"{len(backbone.layers)} layers of width {backbone.width}: {listed}"

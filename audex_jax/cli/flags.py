@@ -1,26 +1,20 @@
-"""The flags and the error handling that every command shares, the evaluation's included."""
+"""The flags that commands share, the evaluation's included."""
 
-import io
 import json
-import logging
-import sys
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 import click
 
 import audex_jax
 from audex_jax.checkpoint.storage import DTYPES, QUANTIZATIONS
 from audex_jax.engine import attention
-from audex_jax.engine.devices import claim_gpu_share
 from audex_jax.engine.options import SCALARS
 from audex_jax.families import DEFAULT_MODEL
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
 
 Decorator = Callable[[Any], Any]
 
-CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 HELP = {
     "cfg_scale": "Guidance; none is 1, or 0 for Ming.",
     "temperature": "0 is greedy.",
@@ -83,9 +77,8 @@ def parse_mesh(
     if text is None:
         return None
     try:
-        return {
-            axis.strip(): int(size) for axis, size in (part.split("=") for part in text.split(","))
-        }
+        pairs = (part.split("=") for part in text.split(","))
+        return {axis.strip(): int(size) for axis, size in pairs}
     except ValueError:
         raise click.BadParameter("write it like data=2,model=4") from None
 
@@ -110,6 +103,18 @@ def stacked(*decorators: Decorator) -> Decorator:
     return decorate
 
 
+def output_file(default: str, holds: str = "WAV, FLAC, OGG or MP3.") -> Decorator:
+    return click.option("--output", "-o", default=default, show_default=True, help=holds)
+
+
+def output_folder(holds: str = "A new folder.") -> Decorator:
+    return click.option("--output", "--out", "-o", required=True, metavar="DIR", help=holds)
+
+
+source_flags = stacked(
+    click.option("--revision", help="A hub branch, tag or commit."),
+    click.option("--codec", help="A codec that is published separately: a hub id or a folder."),
+)
 storage_flags = stacked(
     click.option("--dtype", type=click.Choice(DTYPES), default="auto", help="auto is as stored."),
     click.option("--quantize", type=click.Choice(list(QUANTIZATIONS)), help="Shrink the weights."),
@@ -132,8 +137,7 @@ model_flags = stacked(
         show_default=True,
         help="An alias, a hub id or a folder.",
     ),
-    click.option("--revision", help="A hub branch, tag or commit."),
-    click.option("--codec", help="A codec that is published separately: a hub id or a folder."),
+    source_flags,
     click.option("--experts", help="A Drama release whose FP8 experts replace a conversion's."),
     click.option("--adapter", metavar="DIR", help="Apply what a finetune run has learnt."),
     storage_flags,
@@ -181,34 +185,3 @@ def sampling_flags(*, lists: bool = False) -> Decorator:
 def load_model(flags: dict[str, Any]) -> audex_jax.TTS:
     """Load the model that `model_flags` name, and take those flags out of `flags`."""
     return audex_jax.load(flags.pop("model"), **{name: flags.pop(name) for name in MODEL_ARGUMENTS})
-
-
-def _show_warning(message: object, *_: Any, **__: Any) -> None:
-    click.echo(f"warning: {message}", err=True)
-
-
-def run(command: click.Command, name: str, arguments: Sequence[str] | None = None) -> NoReturn:
-    """Run `command`. An error that the user can mend is one line and exit status 2."""
-    claim_gpu_share()
-    handler, logger = logging.StreamHandler(), logging.getLogger("audex_jax")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a transcript may hold any character
-        sys.stdout.reconfigure(errors="backslashreplace")
-    logger.addHandler(handler)
-    logger.propagate = False
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            status = command.main(arguments, name, standalone_mode=False)
-    except click.exceptions.NoArgsIsHelpError as error:
-        click.echo(error.format_message())
-        status = 2
-    except (audex_jax.AudexError, click.ClickException, OSError) as error:
-        message = error.format_message() if isinstance(error, click.ClickException) else str(error)
-        click.echo(f"{name}: error: {' '.join(message.splitlines())}", err=True)
-        status = 2
-    except click.Abort:
-        status = 130
-    finally:
-        logger.removeHandler(handler)
-        logger.propagate = True
-    sys.exit(status or 0)

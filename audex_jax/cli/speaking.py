@@ -7,9 +7,10 @@ import click
 
 from audex_jax import Speech
 from audex_jax.audio.clips import format_of, read_audio
-from audex_jax.cli.flags import load_model, model_flags, sampling_flags, voice_flags
+from audex_jax.cli.flags import load_model, model_flags, output_file, sampling_flags, voice_flags
 from audex_jax.engine.options import SCALARS, checked
 from audex_jax.files import check_writable, decode_text, read_text
+from audex_jax.takes import Take
 from audex_jax.text.splitting import check_text
 
 
@@ -31,22 +32,22 @@ def _save(speech: Speech, output: str) -> None:
         )
     if len(speech.takes) > len(speech.pieces):
         for take in speech.takes:
-            notes = [
-                *take.flags,
-                *([] if take.cer is None else [f"CER {take.cer:.1%}"]),
-                *["kept"] * take.is_kept,
-            ]
-            click.echo(
-                f"  piece {take.piece}, take {take.index}: {take.seconds:.2f} s {', '.join(notes)}"
-            )
+            click.echo(f"  {_describe(take)}")
+
+
+def _describe(take: Take) -> str:
+    notes = list(take.flags)
+    if take.cer is not None:
+        notes.append(f"CER {take.cer:.1%}")
+    if take.is_kept:
+        notes.append("kept")
+    return f"piece {take.piece}, take {take.index}: {take.seconds:.2f} s {', '.join(notes)}"
 
 
 @click.command()
 @click.argument("text", required=False)
 @click.option("--text-file", metavar="FILE", help="Read the text from a file; - is standard input.")
-@click.option(
-    "--output", "-o", default="speech.wav", show_default=True, help="WAV, FLAC, OGG or MP3."
-)
+@output_file("speech.wav")
 @model_flags
 @voice_flags
 @click.option("--judge", help="The Whisper that picks for --best-of. [default: whisper-small]")
@@ -66,9 +67,7 @@ def speak(text: str | None, text_file: str | None, output: str, **flags: Any) ->
 
 @click.command()
 @click.argument("caption")
-@click.option(
-    "--output", "-o", default="sound.wav", show_default=True, help="WAV, FLAC, OGG or MP3."
-)
+@output_file("sound.wav")
 @model_flags
 @sampling_flags()
 def sound(caption: str, output: str, **flags: Any) -> None:
@@ -80,9 +79,7 @@ def sound(caption: str, output: str, **flags: Any) -> None:
 
 @click.command()
 @click.argument("description")
-@click.option(
-    "--output", "-o", default="music.wav", show_default=True, help="WAV, FLAC, OGG or MP3."
-)
+@output_file("music.wav")
 @model_flags
 @sampling_flags()
 def music(description: str, output: str, **flags: Any) -> None:
@@ -108,7 +105,7 @@ def rewrite(text: str, max_steps: int, **flags: Any) -> None:
 @click.option("--max-steps", default=256, show_default=True, help="Most tokens in the reply.")
 @click.option("--temperature", type=float, help="0, the default, is greedy.")
 @click.option("--top-p", type=float, help="The nucleus's mass.")
-@click.option("--seed", type=int)
+@click.option("--seed", type=int, help="The same seed gives the same reply.")
 @model_flags
 def transcribe(audio: str, **flags: Any) -> None:
     """Print what a model that can listen hears in AUDIO."""
@@ -123,7 +120,7 @@ def transcribe(audio: str, **flags: Any) -> None:
 @click.argument("audio")
 @click.option("--text", "--ref-text", "text", help="What is said in the clip.")
 @click.option("--words", metavar="JSON", help="Each word with its start and end, for OuteTTS.")
-@click.option("--output", "-o", default="voice.json", show_default=True)
+@output_file("voice.json", "The voice file.")
 @model_flags
 def voice(audio: str, text: str | None, words: str | None, output: str, **flags: Any) -> None:
     """Turn the clip AUDIO into a voice file, to give as --speaker."""

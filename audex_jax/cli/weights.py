@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import audex_jax
-from audex_jax.cli.flags import load_model, model_flags, voice_flags
+from audex_jax.cli.flags import load_model, model_flags, output_folder, voice_flags
 from audex_jax.files import check_new_folder
 from audex_jax.training.data import read_rows
 from audex_jax.training.finetuning import HELD_OUT
@@ -18,7 +18,7 @@ from audex_jax.training.record import PLOT
 
 @click.command()
 @click.argument("source", metavar="[MODEL]", required=False)
-@click.option("--output", "--out", "-o", required=True, metavar="DIR", help="A new folder.")
+@output_folder()
 @model_flags
 def convert(source: str | None, output: str, **flags: Any) -> None:
     """Save MODEL, quantized or sharded, as a checkpoint that --model opens."""
@@ -28,9 +28,7 @@ def convert(source: str | None, output: str, **flags: Any) -> None:
 
 @click.command()
 @click.argument("manifest")
-@click.option(
-    "--output", "--out", "-o", required=True, metavar="DIR", help="Where to train or resume."
-)
+@output_folder("Where to train or resume.")
 @click.option("--export", metavar="DIR", help="Also write the result in the published layout.")
 @click.option(
     "--validation",
@@ -38,7 +36,7 @@ def convert(source: str | None, output: str, **flags: Any) -> None:
     show_default=True,
     help="A manifest, or a share to hold out.",
 )
-@click.option("--steps", type=int, help=f"[default: {Recipe.steps}]")
+@click.option("--steps", type=int, help=f"Steps of the optimiser. [default: {Recipe.steps}]")
 @click.option("--full", is_flag=True, help="Train all weights, rather than a LoRA.")
 @click.option("--rank", type=int, help=f"Of the LoRA. [default: {Recipe.rank}]")
 @click.option(
@@ -53,11 +51,17 @@ def convert(source: str | None, output: str, **flags: Any) -> None:
 @click.option("--batch-size", type=int, help=f"Rows in one pass. [default: {Recipe.batch_size}]")
 @click.option("--accumulate", type=int, help="Passes in one step. [default: 1]")
 @click.option("--remat", is_flag=True, help="Save memory by computing each layer twice.")
-@click.option("--null-dropout", type=float, help=f"For guided families. [default: {NULL_SHARE}]")
+@click.option(
+    "--null-dropout",
+    type=float,
+    help=f"Share of rows that learn guidance's null condition. [default: {NULL_SHARE}]",
+)
 @click.option(
     "--save-every", type=int, help=f"Steps between checkpoints. [default: {Recipe.save_every}]"
 )
-@click.option("--seed", type=int, help="[default: 0]")
+@click.option(
+    "--seed", type=int, help="Of the order of rows and of the first weights. [default: 0]"
+)
 @model_flags
 @voice_flags
 def finetune(manifest: str, output: str, export: str | None, validation: str, **flags: Any) -> None:
@@ -69,9 +73,8 @@ def finetune(manifest: str, output: str, export: str | None, validation: str, **
     if export:
         check_new_folder(export)
     rows = read_rows(manifest)
-    held_out = (
-        float(validation) if re.fullmatch(r"\d*\.?\d+", validation) else read_rows(validation)
-    )
+    is_share = re.fullmatch(r"\d*\.?\d+", validation)
+    held_out = float(validation) if is_share else read_rows(validation)
     tts = load_model(flags)
     if export:
         tts._check_export(export)
@@ -82,7 +85,7 @@ def finetune(manifest: str, output: str, export: str | None, validation: str, **
 
 
 @click.command()
-@click.option("--output", "--out", "-o", required=True, metavar="DIR", help="A new folder.")
+@output_folder()
 @click.option("--float32", is_flag=True, help="Store float32 where the release has bfloat16.")
 @model_flags
 def export(output: str, float32: bool, **flags: Any) -> None:

@@ -17,13 +17,22 @@ TOLERANCE = 0.05  # bfloat16 stays within a tenth of this, and a wrong layout is
 log = logging.getLogger(__name__)
 
 
-def uses_cudnn(choice: str, backbone: BackboneConfig, dtype: str, mesh: Mesh | None) -> bool:
-    """`auto` falls back where `cudnn` is refused."""
+def check_choice(choice: str, dtype: str, mesh: Mesh | None) -> None:
+    """Refuse what is known to fail before any weight is read."""
     if choice not in CHOICES:
         raise InputError(f"attention should be one of {', '.join(CHOICES)}, not {choice!r:.40}")
+    if choice == "cudnn":
+        _accept(choice, _setup_obstacle(dtype, mesh))
+
+
+def uses_cudnn(choice: str, backbone: BackboneConfig, dtype: str, mesh: Mesh | None) -> bool:
     if choice == "xla":
         return False
-    obstacle = _obstacle(backbone, dtype, mesh)
+    return _accept(choice, _setup_obstacle(dtype, mesh) or _trial_obstacle(backbone))
+
+
+def _accept(choice: str, obstacle: str | None) -> bool:
+    """`auto` falls back where `cudnn` is refused."""
     if obstacle and choice == "cudnn":
         raise InputError(f"cuDNN attention cannot be used: {obstacle}")
     if obstacle:
@@ -31,13 +40,17 @@ def uses_cudnn(choice: str, backbone: BackboneConfig, dtype: str, mesh: Mesh | N
     return not obstacle
 
 
-def _obstacle(backbone: BackboneConfig, dtype: str, mesh: Mesh | None) -> str | None:
+def _setup_obstacle(dtype: str, mesh: Mesh | None) -> str | None:
     if jax.default_backend() != "gpu":
         return "there is no GPU"
     if dtype == "float32":
         return "it does not take float32"
     if mesh and mesh.size > 1:
         return "the heads are sharded"
+    return None
+
+
+def _trial_obstacle(backbone: BackboneConfig) -> str | None:
     for config in {layer.mixer for layer in backbone.layers}:
         if isinstance(config, AttentionConfig):
             try:
@@ -62,12 +75,8 @@ def disagreement(config: AttentionConfig, implementation: str) -> float:
         return jnp.abs(fused - plain).max() / jnp.abs(plain).max()
 
     cache = KVCache(*(normal(2, config.kv_heads, capacity, config.head_dim) for _ in range(2)))
-    gaps = [
-        gap(
-            normal(2, length, config.heads, config.head_dim),
-            cache,
-            np.array([[3], [170]]) + np.arange(length),
-        )
-        for length in (1, 64)
-    ]
+    gaps = []
+    for length in (1, 64):
+        places = np.array([[3], [170]]) + np.arange(length)
+        gaps.append(gap(normal(2, length, config.heads, config.head_dim), cache, places))
     return float(np.max(gaps))

@@ -7,8 +7,7 @@ import numpy as np
 from jaxtyping import Array, PyTree, Shaped
 
 from audex_jax.audio.clips import Samples
-from audex_jax.engine.planning import bucket
-from audex_jax.engine.runtime import padded
+from audex_jax.engine.sizes import bucket, padded
 from audex_jax.errors import GenerationError, InputError
 from modeling.codecs import Codec, CodecConfig
 from modeling.sequences import grow
@@ -64,11 +63,10 @@ class Decoding:
 
     def push(self, frames: Frames, final: bool) -> Samples:
         """The samples that `frames` settle. With `final`, all that remain."""
+        frames = frames.astype(np.int32 if self._codec.config.codebook_size else np.float32)
         parts = []
         for start in range(0, max(len(frames), 1), self._block):
-            part = frames[start : start + self._block].astype(
-                np.int32 if self._codec.config.codebook_size else np.float32
-            )
+            part = frames[start : start + self._block]
             self.frames_taken += len(part)
             if self._state is None or self.frames_taken > self._capacity:
                 self._capacity = bucket(self.frames_taken, FIRST_CAPACITY)

@@ -94,16 +94,14 @@ def _alternatives(storage: Storage, is_cpu: bool) -> Iterator[tuple[str, Storage
 
 
 def _spare_host_bytes() -> float:
-    def number(file: str, key: str = "") -> float:
-        try:
-            lines = Path(file).read_text().splitlines()
-            return float(
-                next(line for line in lines if line.startswith(key))[len(key) :].split()[0]
-            )
-        except (OSError, ValueError, StopIteration):
-            return math.inf
+    kilobytes = sum(_figure_in("/proc/meminfo", key) for key in ("MemAvailable:", "SwapFree:"))
+    container_limit = _figure_in("/sys/fs/cgroup/memory.max")
+    return min(1024 * kilobytes, container_limit)
 
-    system = 1024 * (
-        number("/proc/meminfo", "MemAvailable:") + number("/proc/meminfo", "SwapFree:")
-    )
-    return min(system, number("/sys/fs/cgroup/memory.max"))  # a container may be given less
+
+def _figure_in(file: str, key: str = "") -> float:
+    try:
+        line = next(line for line in Path(file).read_text().splitlines() if line.startswith(key))
+        return float(line.removeprefix(key).split()[0])
+    except (OSError, ValueError, StopIteration):
+        return math.inf

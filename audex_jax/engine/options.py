@@ -90,6 +90,7 @@ VOICE_OPTIONS = (
 )
 KNOWN = (*SCALARS, *VOICE_OPTIONS, "noise")
 
+_ONE_FOR_EACH_TEXT = ("speaker", "ref_text", "ref_audio", "instruction")
 _NOT_THE_SAMPLERS = ("cfg_scale", "codebook_top_k", "sigma", "stop_threshold", "noise")
 SAMPLER_DEFAULTS: Options = {
     **{f.name: f.default for f in fields(Settings) if f.name not in _NOT_THE_SAMPLERS},
@@ -97,6 +98,11 @@ SAMPLER_DEFAULTS: Options = {
 }
 AUDIO_DEFAULTS: Options = {"seed": 0, "split": False, "max_steps_per_char": 0.0, "retries": 0}
 SPEECH_DEFAULTS: Options = AUDIO_DEFAULTS | {"split": True, "best_of": 1}
+CLONING_DEFAULTS: Options = dict.fromkeys(("speaker", "ref_audio", "ref_text"))
+
+
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else POSITIVE_COUNT.check(name, value)
 
 
 def suggestion(word: str, known: Any) -> str:
@@ -133,9 +139,8 @@ def completed(
             f"cfg_scale should be from 1 (no guidance) to 10, not {options['cfg_scale']}"
         )
     vocab_size = logits_shape[-1]
-    low, high, special = (
-        options[f"allowed_{n}"] for n in ("token_min", "token_max", "special_token")
-    )
+    low, high = options["allowed_token_min"], options["allowed_token_max"]
+    special = options["allowed_special_token"]
     if low >= 0 and high >= 0:
         if max(high, special) >= vocab_size:
             name = "allowed_token_max" if high >= vocab_size else "allowed_special_token"
@@ -154,9 +159,7 @@ def one_request_each(texts: Any, options: Mapping[str, Any]) -> list[Options]:
         if name in SCALARS:
             is_spread = isinstance(value, list | tuple | range) or np.ndim(value) == 1
         else:
-            is_spread = name in ("speaker", "ref_text", "ref_audio", "instruction") and isinstance(
-                value, list
-            )
+            is_spread = name in _ONE_FOR_EACH_TEXT and isinstance(value, list)
         values = list(value) if is_spread else [value] * len(requests)
         if len(values) != len(requests):
             raise InputError(f"{name} has {len(values)} values for {len(requests)} texts")

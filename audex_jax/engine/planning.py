@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from audex_jax.engine.options import SCALARS, Options
+from audex_jax.engine.sizes import bucket, padded
 from audex_jax.errors import InputError
 from modeling.backbone import BackboneState
 from sampling.settings import Hooks, Plan, Settings
@@ -17,11 +18,6 @@ ARRAY_TYPES = {float: np.float32, int: np.int32, bool: np.bool_}
 MIN_RANKED, MIN_WINDOW, MIN_NOISE, PROBE_CAPACITY = 32, 64, 64, 512
 
 
-def bucket(size: int, least: int = 1) -> int:
-    """The next power of two, so that many sizes share few programs."""
-    return max(1 << (size - 1).bit_length(), least)
-
-
 def settings_for(options: Options) -> Settings:
     values: dict[str, Any] = {
         f.name: np.array(options.get(f.name, f.default), ARRAY_TYPES[SCALARS[f.name].kind])
@@ -29,9 +25,7 @@ def settings_for(options: Options) -> Settings:
         if f.name in SCALARS
     }
     if (noise := options.get("noise")) is not None:
-        values["noise"] = np.pad(
-            noise, ((0, bucket(len(noise), MIN_NOISE) - len(noise)), (0, 0), (0, 0))
-        )
+        values["noise"] = padded(noise, bucket(len(noise), MIN_NOISE))
     return Settings(**values)
 
 

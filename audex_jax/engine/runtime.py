@@ -1,17 +1,20 @@
 """A backbone's weights on their devices: it makes jobs and reads their prompts."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
+from jaxtyping import PyTree
 
 from audex_jax.engine.caching import BoundedCache, content_digest
 from audex_jax.engine.jobs import Job, Prompt, StopReason
 from audex_jax.engine.options import Options
-from audex_jax.engine.planning import bucket, settings_for
+from audex_jax.engine.planning import settings_for
+from audex_jax.engine.sizes import bucket, padded
 from audex_jax.errors import GenerationError, InputError
 from modeling.quantized import Quantized
 from modeling.weights import MATRIX, Params
@@ -32,11 +35,6 @@ def chunks(start: int, end: int) -> list[tuple[int, int, int]]:
 
 def reading_capacity(length: int) -> int:
     return bucket(length, LONG_CHUNK)
-
-
-def padded(array: np.ndarray, size: int, axis: int = 0) -> np.ndarray:
-    widths = [(0, (size - length) * (at == axis)) for at, length in enumerate(array.shape)]
-    return np.pad(array, widths)
 
 
 def storage_program(program: Program) -> Program:
@@ -104,11 +102,10 @@ class Runtime:
             "limit": np.int32(min(max_steps, room)),
             "running": np.True_,
         }
-        cursor = Cursor(
-            jax.tree.map(lambda rows: rows[:, -1], prompt.rows), settings_for(options), **host
-        )
+        pending = jax.tree.map(lambda rows: rows[:, -1], prompt.rows)
+        cursor = Cursor(pending, settings_for(options), **host)
         at_limit = StopReason.MAX_STEPS if max_steps <= room else StopReason.CONTEXT_LIMIT
-        return Job(program, prompt, jax.tree.map(lambda leaf: leaf[None], cursor), at_limit)
+        return Job(program, prompt, _as_slot(cursor), at_limit)
 
     def read_prompt(
         self, program: Program, prompt: Prompt, head_start: tuple[Memory, int] | None = None
@@ -147,8 +144,11 @@ class Runtime:
         else:
             memory = step.with_capacity(program, earlier, 1, capacity)
         for first, last, size in chunks(start, end):
-            rows = jax.tree.map(lambda a: padded(a, size, axis=1)[None], prompt.span(first, last))  # noqa: B023
-            memory = step.prefill(
-                program, self.params, memory, rows, np.array([last - first], np.int32)
-            )
+            lanes = jax.tree.map(partial(padded, size=size, axis=1), prompt.span(first, last))
+            n_valid = np.array([last - first], np.int32)
+            memory = step.prefill(program, self.params, memory, _as_slot(lanes), n_valid)
         return memory
+
+
+def _as_slot(tree: PyTree) -> Any:
+    return jax.tree.map(lambda leaf: leaf[None], tree)

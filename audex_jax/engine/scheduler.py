@@ -13,8 +13,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from audex_jax.engine.caching import BoundedCache, content_digest, size_in_bytes
 from audex_jax.engine.jobs import Job
 from audex_jax.engine.memory import batch_budget
-from audex_jax.engine.planning import bucket
 from audex_jax.engine.runtime import LONG_CHUNK, Runtime, storage_program
+from audex_jax.engine.sizes import bucket, data_shards, round_up, slots_for
 from audex_jax.engine.timing import timed
 from sampling import step
 from sampling.settings import Stop
@@ -61,9 +61,8 @@ class Batch:
             key = (job.prompt.shared, content_digest(job.prompt.rows))
             memory = self._prompts.get(key, read) if is_kept else read()
             self._make_room(first_capacity(job, len(self.jobs)))
-            self._state = step.seat(
-                self._storage, self._state, (memory, job.cursor), np.int32(slot)
-            )
+            request = (memory, job.cursor)
+            self._state = step.seat(self._storage, self._state, request, np.int32(slot))
             jax.block_until_ready(self._state[1].step)
         self.jobs[slot] = job
 
@@ -123,31 +122,26 @@ class Scheduler:
         if not (self._batch and (self._batch.running or self._waiting[self._batch.program])):
             self._batch = None  # frees its memory before the next one is made
             queue = next(queue for queue in self._waiting.values() if queue)
-            self._batch = Batch(self._runtime, queue[0], self._slots_for(queue))
+            wanted = self._wanted_slots(queue)
+            slots = 1 if wanted == 1 else slots_for(wanted, self._runtime.mesh)
+            self._batch = Batch(self._runtime, queue[0], slots)
         queue = self._waiting[self._batch.program]
         while queue and None in self._batch.jobs:
             self._batch.admit(queue.popleft())
         return self._batch.advance(steps)
 
-    def _slots_for(self, queue: deque[Job]) -> int:
-        """Each `data` shard of a mesh gets the same number of slots."""
-        shards = self._runtime.mesh.shape["data"] if self._runtime.mesh else 1
-        slots = self._wanted_slots(queue, shards)
-        return 1 if slots == 1 else shards * math.ceil(slots / shards)
-
-    def _wanted_slots(self, queue: deque[Job], shards: int) -> int:
+    def _wanted_slots(self, queue: deque[Job]) -> int:
         if self._batch_size or len(queue) == 1:
             return min(bucket(len(queue)), self._batch_size or 1)
         # Any job may run to its limit, and a cache that grows is briefly held twice.
         capacity = bucket(max(len(job.prompt) + job.limit for job in queue))
         slot = step.empty_memory.eval_shape(storage_program(queue[0].program), 1, capacity)
         fitting = batch_budget() // (2 * size_in_bytes(slot))
-        most = min(
-            bucket(len(queue)), shards * min(MAX_DEFAULT_SLOTS, bucket(fitting + 1) // 2 or 1)
-        )
+        each_shard = min(MAX_DEFAULT_SLOTS, bucket(fitting + 1) // 2 or 1)
+        most = min(bucket(len(queue)), each_shard * data_shards(self._runtime.mesh))
         # Even waves, so that the last one does not run mostly empty.
         waves = math.ceil(len(queue) / most)
-        return min(most, 8 * math.ceil(len(queue) / waves / 8))
+        return min(most, round_up(math.ceil(len(queue) / waves), 8))
 
 
 def run_jobs(runtime: Runtime, jobs: list[Job]) -> list[Job]:

@@ -36,9 +36,8 @@ _watching = threading.local()
 def _note_span(event: str, start_time: float, end_time: float, **kwargs: str | int) -> None:
     spans = getattr(_watching, "spans", None)
     if spans is not None and event.startswith("/jax/core/compile/"):
-        while (
-            spans and spans[-1][0] >= start_time
-        ):  # an inner trace is reported before the outer one
+        # An inner trace is reported before the outer one.
+        while spans and spans[-1][0] >= start_time:
             spans.pop()
         spans.append((start_time, end_time))
 

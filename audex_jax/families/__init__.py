@@ -68,11 +68,10 @@ def find_model(source: StrPath, revision: str | None = None) -> Repository:
 
 def open_family(repository: Repository, parts: Parts | None = None) -> Family[Any]:
     parts = parts or Parts()
+    given = [name for name, place in vars(parts).items() if place is not None]
     for family in FAMILIES:
         if family.recognises(repository):
-            if refused := [
-                k for k, v in vars(parts).items() if v is not None and k not in family.parts
-            ]:
+            if refused := [name for name in given if name not in family.parts]:
                 raise InputError(f"{repository.name} does not support {refused[0]}: it has its own")
             return family.open(repository, parts)
     model_type = repository.config().fields.get("model_type")

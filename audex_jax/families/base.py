@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
+from pathlib import PurePosixPath
 from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar
 
 from audex_jax.audio.clips import Audio, Samples
@@ -23,6 +24,8 @@ from modeling.config import LayerConfig, LMConfig
 from modeling.weights import Params
 from sampling.scoring import ScoredTask
 from sampling.step import Rows, Task
+
+PIECE_CHARS = 300  # about 20 s of speech, well within every family's step limit
 
 # From a network's name to its module and parameters, which are loaded when first asked for.
 Loaded = Callable[[str], tuple[Any, Params]]
@@ -57,7 +60,12 @@ class ModelConfig:
         return replace(self, lm=replace(self.lm, backbone=replace(self.lm.backbone, layers=layers)))
 
 
-def read_piece_chars(repository: Repository, default: int) -> int:
+def read_tokenizer(repository: Repository, lm: LMConfig, folder: str = "") -> PromptTokenizer:
+    path = repository.file(str(PurePosixPath(folder, "tokenizer.json")))
+    return PromptTokenizer(path, lm.vocab_size)
+
+
+def read_piece_chars(repository: Repository, default: int = PIECE_CHARS) -> int:
     if not repository.has("config.json"):
         return default
     return repository.config().section("audex_jax").size("piece_chars", default, low=16)
@@ -164,9 +172,8 @@ class Family(ABC, Generic[Config]):
 
     def recording(self, clip: Reference, loaded: Loaded) -> Voice:
         """A clip that is to be scored or learnt, as `rows_of` takes it."""
-        return Voice(
-            self.name, self.encode(clip.at_rate(self.config.codec.sample_rate), loaded), clip.text
-        )
+        samples = clip.at_rate(self.config.codec.sample_rate)
+        return Voice(self.name, self.encode(samples, loaded), clip.text)
 
     def split(self, text: str) -> list[str]:
         return split_text(text, self.config.piece_chars)

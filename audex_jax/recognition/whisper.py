@@ -4,18 +4,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from audex_jax.audio.clips import Audio, Samples, at_rate, is_silent
 from audex_jax.checkpoint.architectures.whisper import read_encoder, read_stack, stack_names
 from audex_jax.checkpoint.config_file import ConfigFile
-from audex_jax.checkpoint.network import Network, example
+from audex_jax.checkpoint.network import Network, floats, ints
 from audex_jax.checkpoint.repository import Repository, open_repository
 from audex_jax.checkpoint.tensors import INDEX, SINGLE_FILE, SafeTensors
 from audex_jax.engine.programs import apply_module, prepare_jax
-from audex_jax.engine.runtime import padded
+from audex_jax.engine.sizes import padded
 from audex_jax.errors import InputError
 from audex_jax.files import StrPath
 from audex_jax.recognition import alignment
@@ -54,11 +53,8 @@ class Whisper:
     """Made by `audex_jax.load_whisper`. The weights are fetched when they are first needed."""
 
     def __init__(self, repository: Repository) -> None:
-        self.name, self.revision, self._repository = (
-            repository.name,
-            repository.revision,
-            repository,
-        )
+        self._repository = repository
+        self.name, self.revision = repository.name, repository.revision
         file = repository.config()
         file.choice("model_type", ("whisper",))
         self._encoder = Encoder(read_encoder(file))
@@ -150,8 +146,8 @@ class Whisper:
     @cached_property
     def _params(self) -> tuple[Params, Params]:
         tensors, encoder = SafeTensors(self._repository), self._encoder.config
-        audio = example(1, encoder.clip_samples, dtype=jnp.float32)
-        encoded = example(1, 1, encoder.stack.width, dtype=jnp.float32)
+        audio = floats(1, encoder.clip_samples)
+        encoded = floats(1, 1, encoder.stack.width)
 
         def load(module: object, inputs: tuple, names: dict, other: str) -> Params:
             network = Network(module, inputs, names, lambda: tensors, (other, "proj_out.weight"))
@@ -162,7 +158,7 @@ class Whisper:
         decoder_names = stack_names(self._decoder.config, "model.decoder.")
         return (
             load(self._encoder, (audio,), encoder_names, "model.decoder.*"),
-            load(self._decoder, (example(1, 1), encoded), decoder_names, "model.encoder.*"),
+            load(self._decoder, (ints(1, 1), encoded), decoder_names, "model.encoder.*"),
         )
 
     def _encode(self, samples: Samples) -> Float[Array, "1 S D"]:
@@ -178,10 +174,8 @@ class Whisper:
 
         eos = self._tokenizer.id("<|endoftext|>")
         rules = SearchRules(eos, suppressed("suppress_tokens"), suppressed("begin_suppress_tokens"))
-        prompts, wanted = (
-            np.tile(np.array(prompt, np.int32), (size, 1)),
-            np.arange(size) < len(parts),
-        )
+        prompts = np.tile(np.array(prompt, np.int32), (size, 1))
+        wanted = np.arange(size) < len(parts)
         ids = greedy_search(
             self._decoder, rules, self._params[1], padded(np.stack(encoded), size), prompts, wanted
         )

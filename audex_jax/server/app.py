@@ -13,10 +13,10 @@ from starlette.requests import ClientDisconnect
 from audex_jax.errors import AudexError
 from audex_jax.server.gate import Gate
 from audex_jax.server.limits import Limits
-from audex_jax.server.protocol import DEFAULT_VOICE
 from audex_jax.server.refusals import RefusalError, response_to
 from audex_jax.server.responses import SpeechResponse
 from audex_jax.server.service import Service
+from audex_jax.server.voices import DEFAULT_VOICE
 
 PAGE = Path(__file__).with_name("page.html")
 
@@ -52,9 +52,15 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
         if name != service.name:
             raise RefusalError(f"this server has {service.name}", "model", 404, "model_not_found")
         return {
-            **{"id": name, "object": "model", "created": started, "owned_by": "audex-jax"},
-            **{"family": tts.family, "sample_rate": tts.sample_rate, "guidance": tts.guidance},
-            **{"defaults": tts.settings(), "limits": service.limits},
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "audex-jax",
+            "family": tts.family,
+            "sample_rate": tts.sample_rate,
+            "guidance": tts.guidance,
+            "defaults": tts.settings(),
+            "limits": service.limits,
         }
 
     @app.get("/v1/audio/voices")

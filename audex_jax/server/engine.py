@@ -11,9 +11,9 @@ from audex_jax.audio.clips import Samples
 from audex_jax.engine.decoding import Decoding
 from audex_jax.engine.jobs import Job
 from audex_jax.engine.scheduler import Batch
+from audex_jax.engine.sizes import slots_for
 from audex_jax.errors import AudexError
 from audex_jax.generation import Utterance
-from audex_jax.scoring import slots_for
 from audex_jax.speech import Speech
 from audex_jax.streaming import Chunks
 
@@ -67,9 +67,8 @@ class Engine:
             self._drop_cancelled()
             self._admit()
             for batch in self._batches:
-                self._guarded(
-                    partial(self._advance, batch), *map(self._running.__getitem__, batch.running)
-                )
+                tickets = [self._running[job] for job in batch.running]
+                self._guarded(partial(self._advance, batch), *tickets)
             if not (self._batches or self._waiting or self._is_closed):
                 self._wake.wait()
 
@@ -111,18 +110,15 @@ class Engine:
                 break
             self._waiting.popleft()
             # Empty slots cost as much as full ones, so a lone request gets a batch of one.
-            is_alone = not own and not any(
-                other.program == job.program for other, _ in self._waiting
-            )
+            is_alone = not own and all(other.program != job.program for other, _ in self._waiting)
             slots = 1 if is_alone else slots_for(self._batch_size, job.program.mesh)
             self._guarded(partial(self._seat, job, ticket, batch, slots), ticket)
         self._batches = [batch for batch in self._batches if batch.running]
 
     def _seat(self, job: Job, ticket: Ticket, batch: Batch | None, slots: int) -> None:
         if batch is None:
-            self._batches.append(
-                batch := Batch(ticket.utterance.runtime, job, slots, keeps_prompts=False)
-            )
+            batch = Batch(ticket.utterance.runtime, job, slots, keeps_prompts=False)
+            self._batches.append(batch)
         batch.admit(job)
         self._running[job] = ticket
 

@@ -46,9 +46,8 @@ class Encoder:
         if not _can_write(name, self.rate):
             raise RefusalError(f"{name} cannot be written at {self.rate} Hz", "sample_rate")
         self._name, self._own_rate = name, own_rate
-        self._resampler = (
-            None if self.rate == own_rate else soxr.ResampleStream(own_rate, self.rate, 1)
-        )
+        is_resampled = self.rate != own_rate
+        self._resampler = soxr.ResampleStream(own_rate, self.rate, 1) if is_resampled else None
         self._header = _open_wav_header(self.rate) if name == "wav" else b""
         self._held: list[Samples] = []
 

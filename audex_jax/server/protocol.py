@@ -3,41 +3,31 @@
 Only the fields named here get through, and none of them can be a path.
 """
 
-import base64
 import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from audex_jax.audio.clips import Audio, decode_audio
 from audex_jax.engine.options import SCALARS, Number, Options, suggestion
 from audex_jax.server.limits import Limits
-from audex_jax.server.refusals import RefusalError
+from audex_jax.server.refusals import RefusalError, typed
+from audex_jax.server.voices import DEFAULT_VOICE, inline_voice, stored_voice
 from audex_jax.voice import Voice
 
-DEFAULT_VOICE = "default"
 SYNONYMS = {
-    **dict.fromkeys(("max_new_tokens", "max_tokens"), "max_steps"),
-    **{"min_tokens": "min_steps", "speaker": "voice", "instruct": "instructions"},
+    "max_new_tokens": "max_steps",
+    "max_tokens": "max_steps",
+    "min_tokens": "min_steps",
+    "speaker": "voice",
+    "instruct": "instructions",
     "lang_code": "language",
 }
 SAMPLING = tuple(name for name in SCALARS if name != "best_of")  # that one needs a judge
 CLONING = ("ref_audio", "ref_text", "ref_words", "references", "speaker_embedding")
 DELIVERY = ("response_format", "sample_rate", "stream", "stream_format")
-FIELDS = (
-    "model",
-    "input",
-    "voice",
-    "instructions",
-    "speed",
-    "language",
-    "task_type",
-    *SAMPLING,
-    *CLONING,
-    *DELIVERY,
-)
-REFERENCE_CLIPS = ("audio_path", "audio", "data")
+SPEECH = ("model", "input", "voice", "instructions", "speed", "language", "task_type")
+FIELDS = (*SPEECH, *SAMPLING, *CLONING, *DELIVERY)
 # What each of vllm-omni's task types cannot do without.
 TASK_NEEDS = {
     "tts": (),
@@ -45,7 +35,6 @@ TASK_NEEDS = {
     "base": ("ref_audio", "ref_frames", "speaker", "speaker_embedding"),
     "voicedesign": ("instruction",),
 }
-MAX_CLIPS = 16
 
 
 @dataclass(frozen=True)
@@ -59,44 +48,42 @@ class SpeechRequest:
 
 def parse(body: bytes, model: str, voices: Mapping[str, Voice], limits: Limits) -> SpeechRequest:
     fields = _fields(body)
-    if _typed(fields, "model", str, model) != model:
-        raise RefusalError(
-            f"there is no model {fields['model']!r:.60}; this server has {model}",
-            "model",
-            404,
-            "model_not_found",
-        )
+    if (asked := typed(fields, "model", str, model)) != model:
+        message = f"there is no model {asked!r:.60}; this server has {model}"
+        raise RefusalError(message, "model", 404, "model_not_found")
     if "input" not in fields:
         raise RefusalError("input is missing", "input")
-    for name in ("input", "instructions", "ref_text"):
-        if (size := len(str(fields.get(name, "")))) > limits.text_characters:
-            raise RefusalError(
-                f"{name} has {size} characters; the limit is {limits.text_characters}", name
-            )
-    if fields.get("speed", 1) != 1:
-        raise RefusalError("speed must be 1: these models have no control of it", "speed")
-    if not re.fullmatch(
-        r"auto|english|en([-_]\w+)?", _typed(fields, "language", str, "auto").lower()
-    ):
-        raise RefusalError(
-            "language cannot be chosen: the model reads it from the text", "language"
-        )
-    if "retries" in fields:
-        Number(int, 0, limits.retries).check("retries", fields["retries"])
+    _check_limits(fields, limits)
+    _check_can_be_honoured(fields)
     options = {name: fields[name] for name in SAMPLING if name in fields}
-    options |= _voice(fields, voices) | _cloning(fields, limits)
+    options |= stored_voice(fields, voices) | inline_voice(fields, limits)
     if fields.get("top_k") == -1:  # vLLM's way to switch it off
         options["top_k"] = 0
     if fields.get("instructions"):
-        options["instruction"] = _typed(fields, "instructions", str | dict)
-    _check_task(_typed(fields, "task_type", str, "tts"), options)
-    rate = (
-        Number(int, 8_000, 192_000).check("sample_rate", fields["sample_rate"])
-        if "sample_rate" in fields
-        else None
-    )
-    kind = _typed(fields, "response_format", str, "wav").lower()
-    return SpeechRequest(_typed(fields, "input", str), options, kind, rate, _stream_format(fields))
+        options["instruction"] = typed(fields, "instructions", str | dict)
+    _check_task(typed(fields, "task_type", str, "tts"), options)
+    if (rate := fields.get("sample_rate")) is not None:
+        rate = Number(int, 8_000, 192_000).check("sample_rate", rate)
+    kind = typed(fields, "response_format", str, "wav").lower()
+    return SpeechRequest(typed(fields, "input", str), options, kind, rate, _stream_format(fields))
+
+
+def _check_limits(fields: Mapping[str, Any], limits: Limits) -> None:
+    most = limits.text_characters
+    for name in ("input", "instructions", "ref_text"):
+        if (size := len(str(fields.get(name, "")))) > most:
+            raise RefusalError(f"{name} has {size} characters; the limit is {most}", name)
+    if "retries" in fields:
+        Number(int, 0, limits.retries).check("retries", fields["retries"])
+
+
+def _check_can_be_honoured(fields: Mapping[str, Any]) -> None:
+    if fields.get("speed", 1) != 1:
+        raise RefusalError("speed must be 1: these models have no control of it", "speed")
+    language = typed(fields, "language", str, "auto").lower()
+    if not re.fullmatch(r"auto|english|en([-_]\w+)?", language):
+        message = "language cannot be chosen: the model reads it from the text"
+        raise RefusalError(message, "language")
 
 
 def _fields(body: bytes) -> dict[str, Any]:
@@ -136,88 +123,19 @@ def _flattened(document: Any) -> Iterator[tuple[str, Any]]:
             yield name, value
             continue
         for key, inner in items(value, name):  # stage_params has an object for each stage
-            yield from (
-                items(inner, name)
-                if name == "stage_params" and isinstance(inner, dict)
-                else [(key, inner)]
-            )
-
-
-def _typed(fields: Mapping[str, Any], name: str, kind: Any, default: Any = None) -> Any:
-    if name in fields and not isinstance(fields[name], kind):
-        raise RefusalError(f"{name} cannot be {json.dumps(fields[name]):.40}", name)
-    return fields.get(name, default)
+            if name == "stage_params" and isinstance(inner, dict):
+                yield from inner.items()
+            else:
+                yield key, inner
 
 
 def _stream_format(fields: Mapping[str, Any]) -> str | None:
-    kind = _typed(fields, "stream_format", str)
+    kind = typed(fields, "stream_format", str)
     if kind not in (None, "audio", "sse"):
         raise RefusalError(
             f"stream_format should be audio or sse, not {kind!r:.40}", "stream_format"
         )
-    return kind or ("audio" if _typed(fields, "stream", bool) else None)
-
-
-def _voice(fields: Mapping[str, Any], voices: Mapping[str, Voice]) -> Options:
-    given = fields.get("voice", DEFAULT_VOICE)
-    name = given.get("id") if isinstance(given, dict) else given
-    if name == DEFAULT_VOICE:
-        return {}
-    if not isinstance(name, str) or name not in voices:
-        raise RefusalError(
-            f"there is no voice {name!r:.60}; use {', '.join([DEFAULT_VOICE, *voices]):.300}",
-            "voice",
-        )
-    return {"speaker": voices[name]}
-
-
-def _cloning(fields: Mapping[str, Any], limits: Limits) -> Options:
-    kinds = {
-        "ref_audio": str | list,
-        "ref_text": str | list,
-        "ref_words": list | dict,
-        "speaker_embedding": list,
-    }
-    options = {name: _typed(fields, name, kind) for name, kind in kinds.items() if name in fields}
-    if references := _typed(fields, "references", list):
-        if {"ref_audio", "ref_text"} & set(options):
-            raise RefusalError("give either references or ref_audio and ref_text", "references")
-        options |= _references(references)
-    if "ref_audio" in options:
-        clips = (
-            options["ref_audio"]
-            if isinstance(options["ref_audio"], list)
-            else [options["ref_audio"]]
-        )
-        if not 0 < len(clips) <= MAX_CLIPS:
-            raise RefusalError(f"give from 1 to {MAX_CLIPS} clips", "ref_audio")
-        options["ref_audio"] = [_clip(clip, limits.clip_samples // len(clips)) for clip in clips]
-    return options
-
-
-def _references(items: list[Any]) -> Options:
-    known = {*REFERENCE_CLIPS, "text", "vq_codes", "media_type"}
-    if not all(isinstance(item, dict) and set(item) <= known for item in items):
-        raise RefusalError(
-            "each of references has a text, and audio_path or vq_codes", "references"
-        )
-    texts = [_typed(item, "text", str | None) for item in items]
-    if len(items) == 1 and items[0].get("vq_codes") is not None:
-        return {"ref_frames": _typed(items[0], "vq_codes", list), "ref_text": texts[0]}
-    clips = [next(filter(None, map(item.get, REFERENCE_CLIPS)), None) for item in items]
-    return {"ref_audio": clips, "ref_text": texts}
-
-
-def _clip(value: Any, max_samples: int) -> Audio:
-    try:
-        encoded = re.sub(r"\Adata:[^,]{0,100};base64,|\s", "", value)
-        data = base64.b64decode(encoded, validate=True)
-    except (TypeError, ValueError):
-        raise RefusalError(
-            "a clip must be inline, as a base64 data URI: the server opens no path or URL",
-            "ref_audio",
-        ) from None
-    return decode_audio(data, "the reference clip", max_samples)
+    return kind or ("audio" if typed(fields, "stream", bool) else None)
 
 
 def _check_task(task: str, options: Options) -> None:

@@ -1,11 +1,14 @@
 """Errors in the shape that OpenAI's clients read."""
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 from fastapi.responses import JSONResponse
 
 from audex_jax.errors import AudexError, GenerationError, InputError
 
+STATUSES = {InputError: 400, GenerationError: 422}
 TYPES = {401: "authentication_error", 429: "rate_limit_error", 503: "server_error"}
 
 
@@ -17,20 +20,18 @@ class RefusalError(AudexError):
         self.param, self.status, self.code = param, status, code
 
 
+def typed(fields: Mapping[str, Any], name: str, kind: Any, default: Any = None) -> Any:
+    """A request's field, which is refused if it is of another kind."""
+    if name in fields and not isinstance(fields[name], kind):
+        raise RefusalError(f"{name} cannot be {json.dumps(fields[name]):.40}", name)
+    return fields.get(name, default)
+
+
 def described(error: AudexError) -> tuple[int, dict[str, Any]]:
     if not isinstance(error, RefusalError):
-        status = (
-            400
-            if isinstance(error, InputError)
-            else 422
-            if isinstance(error, GenerationError)
-            else 503
-        )
+        status = next((code for kind, code in STATUSES.items() if isinstance(error, kind)), 503)
         error = RefusalError(str(error), status=status)
-    # A message may quote the request, in which JSON allows half a surrogate pair.
-    message, param = (
-        own and own.encode(errors="replace").decode()[:500] for own in (str(error), error.param)
-    )
+    message, param = _printable(str(error)), error.param and _printable(error.param)
     kind = TYPES.get(error.status, "invalid_request_error")
     return error.status, {"message": message, "type": kind, "param": param, "code": error.code}
 
@@ -38,3 +39,8 @@ def described(error: AudexError) -> tuple[int, dict[str, Any]]:
 def response_to(error: AudexError) -> JSONResponse:
     status, fields = described(error)
     return JSONResponse({"error": fields}, status, {"Retry-After": "1"} if status == 429 else None)
+
+
+def _printable(text: str) -> str:
+    """A message may quote the request, in which JSON allows half a surrogate pair."""
+    return text.encode(errors="replace").decode()[:500]

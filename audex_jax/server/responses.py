@@ -1,8 +1,8 @@
 """An exchange's events as a response: a whole file, raw chunks or server-sent events."""
 
 import asyncio
-import base64
 import json
+from base64 import b64encode
 from typing import Any
 
 import numpy as np
@@ -66,13 +66,10 @@ class SpeechResponse(Response):
 
         async def write_audio(data: bytes) -> None:
             if data:
-                await write(
-                    _sse("delta", audio=base64.b64encode(data).decode()) if is_sse else data
-                )
+                await write(_sse("delta", audio=b64encode(data).decode()) if is_sse else data)
 
-        headers = self._common | {
-            "Content-Type": "text/event-stream" if is_sse else encoder.media_type
-        }
+        media_type = "text/event-stream" if is_sse else encoder.media_type
+        headers = self._common | {"Content-Type": media_type}
         encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": encoded})
         while isinstance(event, np.ndarray):

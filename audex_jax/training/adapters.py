@@ -45,16 +45,12 @@ def initial(params: Params, recipe: Recipe, mesh: Mesh | None) -> Params:
 
     def factors(path: str) -> dict[str, np.ndarray]:
         *stack, outs, ins = flat[path].shape
-        rank, rng = (
-            min(recipe.rank, outs, ins),
-            np.random.default_rng([recipe.seed, zlib.crc32(path.encode())]),
-        )
+        rank = min(recipe.rank, outs, ins)
+        rng = np.random.default_rng([recipe.seed, zlib.crc32(path.encode())])
         down = rng.standard_normal((*stack, rank, ins), np.float32) * np.float32(ins**-0.5)
         return {"down": down, "up": np.zeros((*stack, outs, rank), np.float32)}
 
-    return _replicated(
-        unflatten_dict({path: factors(path) for path in filter(is_target, matrices)}, sep="/"), mesh
-    )
+    return _replicated({path: factors(path) for path in filter(is_target, matrices)}, mesh)
 
 
 def with_lora(params: Params, factors: Params) -> Params:
@@ -65,22 +61,15 @@ def with_lora(params: Params, factors: Params) -> Params:
 
 def in_dtype(params: Params, dtype: str) -> Params:
     flat = flatten_dict(params, sep="/")
-    return unflatten_dict(
-        {
-            path: value.astype(dtype) if path.endswith(MATRIX) else value
-            for path, value in flat.items()
-        },
-        sep="/",
-    )
+    matrices = {path: value.astype(dtype) for path, value in flat.items() if path.endswith(MATRIX)}
+    return unflatten_dict(flat | matrices, sep="/")
 
 
 def save_adapter(run: Path, trained: Params, is_full: bool, family: str, model: str) -> None:
     with new_folder(run / FOLDER) as folder:
         write_store(folder, trained)
-        kind = "full" if is_full else "lora"
-        write_json(
-            folder / MANIFEST, {"format": FORMAT, "kind": kind, "family": family, "model": model}
-        )
+        fields = {"kind": "full" if is_full else "lora", "family": family, "model": model}
+        write_json(folder / MANIFEST, {"format": FORMAT, **fields})
 
 
 class Adapter:
@@ -99,23 +88,20 @@ class Adapter:
         self._model = fields.get("model")
 
     def check_fits(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        forms = self.store.forms
-        for path in {name.rpartition("/")[0] for name in forms}:
-            down, up = (
-                getattr(forms.get(f"{path}/{half}"), "shape", ()) for half in ("down", "up")
-            )
+        stored = {path: form.shape for path, form in self.store.forms.items()}
+        for path in {name.rpartition("/")[0] for name in stored}:
+            down, up = stored.get(f"{path}/down"), stored.get(f"{path}/up")
             if not (down and up) or (*up[:-1], down[-1]) != shapes.get(path):
                 raise CheckpointError(
                     f"{self.store.origin} was trained on {self._model}, and its {path} does not fit"
                 )
 
     def applied(self, params: Params, mesh: Mesh | None) -> Params:
-        return with_lora(
-            params, _replicated(unflatten_dict(dict(self.store.read()), sep="/"), mesh)
-        )
+        return with_lora(params, _replicated(dict(self.store.read()), mesh))
 
 
-def _replicated(tree: Params, mesh: Mesh | None) -> Params:
+def _replicated(by_path: dict[str, Any], mesh: Mesh | None) -> Params:
+    tree = unflatten_dict(by_path, sep="/")
     return jax.device_put(tree, mesh and NamedSharding(mesh, PartitionSpec()))
 
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 from jax.sharding import Mesh
 
-from audex_jax.engine.planning import bucket
+from audex_jax.engine.sizes import bucket, round_up, slots_for
 from audex_jax.examples import MIN_LENGTH, Example, collated
-from audex_jax.scoring import placed, slots_for
+from audex_jax.scoring import placed
 from audex_jax.training.recipe import Recipe
 from sampling.scoring import Batch
 
@@ -22,7 +22,7 @@ class Batches:
     ) -> None:
         self._examples, self._recipe, self._mesh = examples, recipe, mesh
         self._slots = slots_for(min(recipe.batch_size, len(examples)), mesh)
-        self._longest = LENGTH_STEP * math.ceil(longest / LENGTH_STEP)
+        self._longest = round_up(longest, LENGTH_STEP)
         self._buckets = np.array([self._bucket([own]) for own in examples])
 
     def at(self, step: int) -> list[Example]:
@@ -33,10 +33,8 @@ class Batches:
         rng = np.random.default_rng([recipe.seed, epoch])
         order = rng.permutation(count)
         order = order[np.argsort(self._buckets[order], kind="stable")]
-        members, is_null = (
-            np.array_split(order, groups)[rng.permutation(groups)[turn]],
-            rng.random(count) < recipe.null_dropout,
-        )
+        members = np.array_split(order, groups)[rng.permutation(groups)[turn]]
+        is_null = rng.random(count) < recipe.null_dropout
         return [
             replace(self._examples[index], seed=(recipe.seed, step, index), is_null=is_null[index])
             for index in members

@@ -14,7 +14,8 @@ from audex_jax.errors import InputError
 from audex_jax.files import StrPath, read_json
 from audex_jax.recordings import is_audio
 from audex_jax.speech import Speech
-from audex_jax.text.manifests import find_file, read_records
+from audex_jax.text.manifests import find_file
+from audex_jax.text.records import read_records
 from audex_jax.text.splitting import check_text
 
 Data = StrPath | Iterable[Any]
@@ -37,11 +38,10 @@ def read_rows(data: Data) -> list[Row]:
     rows = []
     for origin, entry in _entries(data):
         try:
-            row = (
-                _from_manifest(origin, entry, Path(str(data)).expanduser().parent)
-                if is_manifest
-                else _from_python(origin, entry)
-            )
+            if is_manifest:
+                row = _from_manifest(origin, entry, Path(str(data)).expanduser().parent)
+            else:
+                row = _from_python(origin, entry)
             if is_audio(row.spoken):
                 read_clip(row.spoken, MAX_ENCODED_SECONDS)
         except InputError as error:
@@ -87,15 +87,13 @@ def _from_manifest(origin: str, record: dict[str, Any], folder: Path) -> Row:
     if "words" in fields:
         options["words"] = _inline_or_file(fields["words"], folder, "file of words")
     if "frames" in fields:
-        return Row(
-            origin, text, _inline_or_file(fields["frames"], folder, "file of frames"), options
-        )
+        frames = _inline_or_file(fields["frames"], folder, "file of frames")
+        return Row(origin, text, frames, options)
     if "audio" in fields:
         return Row(origin, text, find_file(folder, fields["audio"], "audio file"), options)
     name = str(fields.get("id", ""))
-    places = (
-        folder / f"{within}{name}{suffix}" for within in ("", "wavs/") for suffix in ("", *FORMATS)
-    )
+    files = [name + suffix for suffix in ("", *FORMATS)]
+    places = (folder / f"{within}{file}" for within in ("", "wavs/") for file in files)
     if not name or not (clip := next(filter(os.path.isfile, places), None)):
         raise InputError(
             "there is no audio or frames field, and no audio file named by the row's id"

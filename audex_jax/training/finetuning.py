@@ -30,9 +30,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 CHECKPOINTS, HELD_OUT, WARM_UP = "checkpoints", 0.05, 0.05
-Part = tuple[
-    Params, Batch, np.float32
-]  # the frozen weights, a batch, and the rows of its whole step
+# The frozen weights, a batch, and the number of rows in its whole step.
+Part = tuple[Params, Batch, np.float32]
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,11 +72,9 @@ def finetune(
     voice = {name: settings.pop(name) for name in VOICE_OPTIONS if name in settings}
     recipe = Recipe.of(settings, is_guided=tts.guidance is not None)
     folder = check_outside(out, tts._family.repository.folder)
-    taught, held_out = (
-        _examples(tts, rows, voice, progress)
-        for rows in _split(read_rows(data), validation, recipe.seed)
-    )
-    run = _Run(tts, recipe, taught, held_out)
+    taught, held_out = _split(read_rows(data), validation, recipe.seed)
+    prepared = partial(_examples, tts, voice=voice, progress=progress)
+    run = _Run(tts, recipe, prepared(taught), prepared(held_out))
     start = adapters.initial(tts.params["lm"], recipe, tts._placement.mesh)
     with locked_folder(folder, "training run"):
         record = Record(folder, run.identity())
@@ -87,9 +84,8 @@ def finetune(
         if not (folder / adapters.FOLDER).exists():
             adapters.save_adapter(folder, trained, recipe.full, tts.family, tts.name)
     lm = trained if recipe.full else adapters.with_lora(tts.params["lm"], trained)
-    return Finetuned(
-        tts.replace(params={"lm": lm}), folder, record.losses, record.validation_losses
-    )
+    tuned = tts.replace(params={"lm": lm})
+    return Finetuned(tuned, folder, record.losses, record.validation_losses)
 
 
 def _split(rows: list[Row], validation: Data | float, seed: int) -> tuple[list[Row], list[Row]]:
@@ -97,9 +93,8 @@ def _split(rows: list[Row], validation: Data | float, seed: int) -> tuple[list[R
         return rows, read_rows(validation)
     count = math.floor(Number(float, 0, 0.5).check("validation", validation or 0) * len(rows))
     held_out = set(np.random.default_rng(seed).permutation(len(rows))[:count])
-    return [row for n, row in enumerate(rows) if n not in held_out], [
-        rows[n] for n in sorted(held_out)
-    ]
+    taught = [row for index, row in enumerate(rows) if index not in held_out]
+    return taught, [rows[index] for index in sorted(held_out)]
 
 
 def _examples(
@@ -121,9 +116,8 @@ class _Run:
         self, tts: TTS, recipe: Recipe, taught: list[Example], held_out: list[Example]
     ) -> None:
         self._tts, self._recipe, self._taught, self._held_out = tts, recipe, taught, held_out
-        self._batches = Batches(
-            taught, max(map(len, taught + held_out)), recipe, tts._placement.mesh
-        )
+        longest = max(map(len, taught + held_out))
+        self._batches = Batches(taught, longest, recipe, tts._placement.mesh)
         self._frozen = {} if recipe.full else tts.params["lm"]
         self._evaluate = jax.jit(self._loss)
 
@@ -179,13 +173,12 @@ class _Run:
             )
 
     def _loss(self, trained: Params, part: Part) -> tuple[Float[Array, ""], dict[str, Any]]:
-        (frozen, batch, rows), tts = part, self._tts
-        join = (
-            partial(adapters.in_dtype, dtype=tts.dtype)
-            if self._recipe.full
-            else partial(adapters.with_lora, frozen)
-        )
-        return total_loss(tts._family.task, join(trained), batch, self._recipe.remat) / rows, {}
+        frozen, batch, rows = part
+        if self._recipe.full:
+            params = adapters.in_dtype(trained, self._tts.dtype)
+        else:
+            params = adapters.with_lora(frozen, trained)
+        return total_loss(self._tts._family.task, params, batch, self._recipe.remat) / rows, {}
 
     def _parts(self, examples: list[Example]) -> list[Part]:
         rows = np.float32(sum(own.steps for own in examples))

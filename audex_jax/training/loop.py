@@ -49,9 +49,8 @@ def fit(
     with _checkpoints(folder) as checkpoints:
         first = checkpoints.latest_step() or 0
         if first:
-            params, state = checkpoints.restore(
-                first, args=ocp.args.StandardRestore((params, state))
-            )
+            like = ocp.args.StandardRestore((params, state))
+            params, state = checkpoints.restore(first, args=like)
         for done in range(first, steps + 1):
             # Weights are saved only once they have given a finite loss, even the last ones.
             metrics, grads = gradient(params, batch_at(min(done, steps - 1)))
@@ -104,10 +103,8 @@ def _shardings(params: Params, optimizer: optax.GradientTransformation) -> tuple
 def _check_finite(figures: dict[str, float], step: int, checkpoints: ocp.CheckpointManager) -> None:
     for name in ("loss", "gradient"):
         if not math.isfinite(figures[name]):
-            kept = checkpoints.latest_step()
-            outcome = (
-                f"{checkpoints.directory} keeps step {kept}" if kept else "nothing was saved yet"
-            )
+            folder, kept = checkpoints.directory, checkpoints.latest_step()
+            outcome = f"{folder} keeps step {kept}" if kept else "nothing was saved yet"
             raise TrainingError(f"the {name} is {figures[name]} at step {step}; {outcome}")
 
 

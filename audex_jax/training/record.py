@@ -1,12 +1,11 @@
 """A run's folder: what it is for, and its losses so far."""
 
 import io
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from audex_jax.errors import InputError
-from audex_jax.files import check_format, read_json, write_json, write_whole
+from audex_jax.files import check_format, check_resumable, read_json, write_json, write_whole
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -18,7 +17,7 @@ FILE, PLOT = "training.json", "loss.png"
 class Record:
     def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
         """Start or resume in `folder`, which must not hold other work."""
-        self._folder, self._identity = folder, json.loads(json.dumps(identity))
+        self._folder, self._identity = folder, identity
         self.losses: dict[int, float] = {}
         self.validation_losses: dict[int, float] = {}
         if not (file := folder / FILE).exists():
@@ -27,13 +26,7 @@ class Record:
             self.save()
             return
         check_format(earlier := read_json(file), FORMAT, file, "a training run")
-        if changed := [
-            name for name, value in self._identity.items() if earlier.get(name) != value
-        ]:
-            raise InputError(
-                f"{folder} holds a run with other settings (different {', '.join(changed)}); "
-                "choose another folder"
-            )
+        check_resumable(folder, earlier, identity, "a run")
         for name in ("losses", "validation_losses"):
             getattr(self, name).update({int(step): loss for step, loss in earlier[name].items()})
 
@@ -54,9 +47,7 @@ def plot_losses(losses: dict[int, float], validation_losses: dict[int, float]) -
     axes = figure.subplots()
     axes.plot(list(losses), list(losses.values()), linewidth=1, label="training")
     if validation_losses:
-        axes.plot(
-            list(validation_losses), list(validation_losses.values()), "o-", label="validation"
-        )
+        axes.plot(*zip(*validation_losses.items(), strict=True), "o-", label="validation")
     axes.set(xlabel="step", ylabel="loss per row", yscale="log")
     axes.legend(frameon=False)
     return figure

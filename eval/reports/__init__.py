@@ -47,10 +47,8 @@ def write_all(
 
 def _seed_tts_list(chosen: SentenceSet) -> str:
     """The list that seed-tts-eval's scorer takes, with the ids that the WAVs are named by."""
-    lines = []
-    for stem, row in zip(
-        file_stems([s.id for s in chosen.sentences]), chosen.sentences, strict=True
-    ):
+    lines, stems = [], file_stems([sentence.id for sentence in chosen.sentences])
+    for stem, row in zip(stems, chosen.sentences, strict=True):
         reference = [row.ref_text or "", str(row.ref_audio.resolve())] if row.ref_audio else []
         fields = (re.sub(r"[|\r\n]+", " ", field) for field in (stem, *reference, row.text))
         lines.append("|".join(fields) + "\n")

@@ -27,13 +27,12 @@ class Layout:
 
 def lay_out(cells: Sequence[Cell]) -> Layout:
     names = varying([cell.settings for cell in cells])
-    placed = {
-        (
-            label_of(cell.settings, names[1:]) if names[1:] else "",
-            label_of(cell.settings, names[:1]),
-        ): cell
-        for cell in cells
-    }
+    across, down = names[:1], names[1:]
+
+    def place(cell: Cell) -> tuple[str, str]:
+        return label_of(cell.settings, down) if down else "", label_of(cell.settings, across)
+
+    placed = {place(cell): cell for cell in cells}
     # A broken setting would flatten all the rest on a linear scale.
     levels = np.log(np.array([cell.cer.value for cell in cells]) + MIN_SPAN)
     shades = (levels - levels.min()) / max(np.ptp(levels), 1)

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,20 +60,13 @@ def _worst(record: dict[str, Any], cells: Sequence[Cell], folder: Path) -> list[
     firsts = {take["id"]: take for take in reversed(takes)}
     distinct = {(take["id"], take["transcript"]): take for take in reversed(takes)}
     takes = [take for take in takes if distinct[take["id"], take["transcript"]] is take]
-    kept = sorted(
-        takes, key=lambda take: (not take["metrics"]["cer"], firsts[take["id"]] is not take)
-    )
-    protocol, language = protocol_named(record["protocol"]), record["set"]["language"]
-    return [
-        {
-            **take,
-            "changes": list(
-                _changes(*(protocol.words(take[k], language) for k in ("text", "transcript")))
-            ),
-            "wav": base64.b64encode(encode_audio(*read_audio(folder / take["audio"]))).decode(),
-        }
-        for take in sorted(kept[:WORST_SHOWN], key=lambda take: -take["metrics"]["cer"])
-    ]
+    takes.sort(key=lambda take: (not take["metrics"]["cer"], firsts[take["id"]] is not take))
+    shown = sorted(takes[:WORST_SHOWN], key=lambda take: -take["metrics"]["cer"])
+    words = partial(protocol_named(record["protocol"]).words, language=record["set"]["language"])
+    for take in shown:
+        take["changes"] = list(_changes(words(take["text"]), words(take["transcript"])))
+        take["wav"] = base64.b64encode(encode_audio(*read_audio(folder / take["audio"]))).decode()
+    return shown
 
 
 def _changes(wanted: list[str], heard: list[str]) -> Iterator[tuple[str, str]]:

@@ -52,14 +52,9 @@ def footnote(record: dict[str, Any]) -> str:
 def as_text(record: dict[str, Any], cells: Sequence[Cell], verdict: Verdict) -> str:
     lines = [heading(record), "", tabulate(columns(cells), "keys", disable_numparse=True), ""]
     lines += [footnote(record), *[str(verdict)] * (len(cells) > 1)]
-    errors = [
-        utterance["error"] for cell in cells for utterance in cell.utterances if utterance["error"]
-    ]
-    if errors:
+    if errors := [own["error"] for cell in cells for own in cell.utterances if own["error"]]:
         lines.append(
             f"{len(errors)} utterances failed, and stay in the score. The first: {errors[0]}"
         )
-    lines += [
-        f"gate {gate['name']}: {gate['status']} - {gate['reason']}" for gate in record["gates"]
-    ]
+    lines += ["gate {name}: {status} - {reason}".format(**gate) for gate in record["gates"]]
     return "\n".join(lines)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from audex_jax.engine.options import POSITIVE_COUNT
+from audex_jax.engine.options import optional_count
 from audex_jax.errors import InputError
 from audex_jax.files import StrPath
 from audex_jax.text.manifests import Sentence, read_manifest
@@ -56,8 +56,7 @@ def select(
     if distinct:
         first = {row.text: row for row in reversed(rows)}
         rows = [row for row in rows if first[row.text] is row]
-    if limit is not None:
-        rows = rows[: POSITIVE_COUNT.check("limit", limit)]
+    rows = rows[: optional_count("limit", limit)]
     return SentenceSet(name, language or _language_of(rows), tuple(rows))
 
 

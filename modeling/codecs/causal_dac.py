@@ -79,17 +79,16 @@ class CausalDacDecoder(nn.Module):
     def __call__(self, frames: Int[Array, "B T K"]) -> Float[Array, "B T*hop"]:
         """Decode whole clips of equal length in one pass."""
         batch, length, _ = frames.shape
-        return self.push(
-            self.init_state(batch, length), frames, jnp.full(batch, length), jnp.ones(batch, bool)
-        )[1]
+        state = self.init_state(batch, length)
+        _, samples, _ = self.push(state, frames, jnp.full(batch, length), jnp.ones(batch, bool))
+        return samples
 
     @nn.nowrap
     def init_state(self, slots: int, capacity: int) -> CausalDacState:
         stack = self.config.after_quantizer
         context = jnp.zeros((slots, CONTEXT_FRAMES, stack.width), jnp.float32)
-        return CausalDacState(
-            BackboneState.empty(stack, slots, capacity), context, jnp.zeros(slots, jnp.int32)
-        )
+        backbone = BackboneState.empty(stack, slots, capacity)
+        return CausalDacState(backbone, context, jnp.zeros(slots, jnp.int32))
 
     @nn.compact
     def push(
@@ -101,9 +100,8 @@ class CausalDacDecoder(nn.Module):
     ) -> tuple[CausalDacState, Float[Array, "B samples"], Int[Array, " B"]]:
         config = self.config
         x = ResidualQuantizer(config.quantizer, name="quantizer")(frames)
-        hidden, backbone = Backbone(config.after_quantizer, name="stack")(
-            x, state.backbone, n_valid
-        )
+        stack = Backbone(config.after_quantizer, name="stack")
+        hidden, backbone = stack(x, state.backbone, n_valid)
         window, n_window = append(state.context, state.n_context, hidden), state.n_context + n_valid
 
         x = window
@@ -113,14 +111,12 @@ class CausalDacDecoder(nn.Module):
         samples, _ = upsample_to_samples(
             x, n_window * 2**HALVINGS, config.channels, config.strides, causal=True
         )
-        new = take_window(
-            jnp.tanh(samples)[..., None], state.n_context * config.hop, frames.shape[1] * config.hop
-        )
+        samples = jnp.tanh(samples)[..., None]
+        new = take_window(samples, state.n_context * config.hop, frames.shape[1] * config.hop)
 
         dropped = jnp.maximum(n_window - CONTEXT_FRAMES, 0)
-        state = CausalDacState(
-            backbone, take_window(window, dropped, CONTEXT_FRAMES), n_window - dropped
-        )
+        context = take_window(window, dropped, CONTEXT_FRAMES)
+        state = CausalDacState(backbone, context, n_window - dropped)
         return state, new[..., 0], n_valid * config.hop
 
 

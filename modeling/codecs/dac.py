@@ -85,12 +85,11 @@ class ResidualUnits(nn.Module):
     def __call__(
         self, x: Float[Array, "B T C"], n_valid: Int[Array, " B"]
     ) -> Float[Array, "B T C"]:
+        width = x.shape[-1]
         for index, dilation in enumerate(DILATIONS):
             y = zero_padding(Snake(name=f"snake_{index}")(x), n_valid)
-            y = Conv(
-                x.shape[-1], TAPS, dilation=dilation, causal=self.causal, name=f"conv_{index}"
-            )(y)
-            x += Conv(x.shape[-1], 1, name=f"mix_{index}")(Snake(name=f"mix_snake_{index}")(y))
+            y = Conv(width, TAPS, dilation=dilation, causal=self.causal, name=f"conv_{index}")(y)
+            x += Conv(width, 1, name=f"mix_{index}")(Snake(name=f"mix_snake_{index}")(y))
         return x
 
 
@@ -105,9 +104,8 @@ class Codebook(nn.Module):
         self.narrow = Dense(shape[1], (None, None), bias=True)
         self.widen = Dense(config.width, (None, None), bias=True)
         if config.stores_widened:
-            self.widened = parameter(
-                self, "vectors", (self.size, config.width), (None, None), fan_in_normal
-            )
+            wide = (self.size, config.width)
+            self.widened = parameter(self, "vectors", wide, (None, None), fan_in_normal)
 
     def __call__(self, codes: Int[Array, "B T"]) -> Float[Array, "B T D"]:
         codes = jnp.minimum(codes, self.size - 1)

@@ -97,9 +97,8 @@ class SpectralDecoder(nn.Module):
         self.sow("intermediates", "upsampled", x)
         hidden, backbone = self.backbone(x, state.backbone, n_positions)
         self.sow("intermediates", "hidden", hidden)
-        sums = (
-            self._overlapped(self.head(hidden), n_positions).at[:, : OVERLAP - 1].add(state.tails)
-        )
+        sums = self._overlapped(self.head(hidden), n_positions)
+        sums = sums.at[:, : OVERLAP - 1].add(state.tails)
         audio, weight = jnp.split(sums, 2, axis=-1)
         audio = (audio / jnp.maximum(weight, 1e-11)).reshape(len(frames), -1, 1)
 
@@ -108,11 +107,8 @@ class SpectralDecoder(nn.Module):
         samples = take_window(audio, skipped, audio.shape[1] - margin)[..., 0]
         n_samples = jnp.maximum(n_positions * config.stride + margin * final - skipped, 0)
         latest, tails = take_window(queue, n_valid, 2), take_window(sums, n_positions, OVERLAP - 1)
-        return (
-            SpectralDecoderState(backbone, latest, state.n_seen + n_valid, tails),
-            samples,
-            n_samples,
-        )
+        state = SpectralDecoderState(backbone, latest, state.n_seen + n_valid, tails)
+        return state, samples, n_samples
 
     def _upsampled(
         self,
@@ -125,12 +121,8 @@ class SpectralDecoder(nn.Module):
         pooling = self.config.pooling
         places = (np.arange((queue.shape[1] - 1) * pooling) + 0.5) / pooling - 0.5
         before = first[:, None] + np.floor(places).astype(int)
-        left, right = (
-            jnp.take_along_axis(
-                queue, jnp.clip(at, oldest[:, None], newest[:, None])[..., None], axis=1
-            )
-            for at in (before, before + 1)
-        )
+        ends = (jnp.clip(at, oldest[:, None], newest[:, None]) for at in (before, before + 1))
+        left, right = (jnp.take_along_axis(queue, at[..., None], axis=1) for at in ends)
         return left + (places % 1)[:, None].astype(np.float32) * (right - left)
 
     def _overlapped(
@@ -170,13 +162,11 @@ class SpectralEncoder(nn.Module):
 
         groups = hidden.reshape(len(audio), -1, config.pooling, width)
         summary = parameter(self, "summary", (1, 1, width), (None,) * 3, nn.initializers.zeros)
-        groups = jnp.concatenate(
-            [groups, jnp.broadcast_to(summary, groups[:, :, :1].shape)], axis=2
-        )
+        summaries = jnp.broadcast_to(summary, groups[:, :, :1].shape)
+        groups = jnp.concatenate([groups, summaries], axis=2)
         pooled, _ = Backbone(config.pooler, name="pooler")(groups.reshape(len(audio), -1, width))
         self.sow("intermediates", "pooled", pooled)
-        moments = Dense(2 * config.latent_width, axes, bias=True, name="out")(
-            pooled.reshape(groups.shape)[:, :, -1]
-        )
+        summaries = pooled.reshape(groups.shape)[:, :, -1]
+        moments = Dense(2 * config.latent_width, axes, bias=True, name="out")(summaries)
         mean, scale = jnp.split(moments, 2, axis=-1)
         return mean, jax.nn.softplus(scale) + 1e-4

@@ -59,9 +59,8 @@ def attend(
     if visible is not None:
         scores = jnp.where(visible[:, None], scores, -1e30)
     weights = jax.nn.softmax(scores, axis=-1)
-    mixed = cache_product(
-        weights.reshape(*grouped.shape[:3], -1), memory.values, filled, mixes=True
-    )
+    shares = weights.reshape(*grouped.shape[:3], -1)
+    mixed = cache_product(shares, memory.values, filled, mixes=True)
     mixed = mixed.reshape(batch, heads, length, head_dim).swapaxes(1, 2)
     return mixed.reshape(batch, length, -1), weights
 
@@ -99,9 +98,8 @@ def attend_fused(
         implementation=implementation,
         **visible,
     )
-    return (
-        mixed.reshape(grouped.shape).swapaxes(1, 2).reshape(batch, length, -1).astype(jnp.float32)
-    )
+    mixed = mixed.reshape(grouped.shape).swapaxes(1, 2)
+    return mixed.reshape(batch, length, -1).astype(jnp.float32)
 
 
 class Attention(nn.Module):
@@ -120,9 +118,8 @@ class Attention(nn.Module):
         config = self.config
 
         def project(name: str, heads: int, axis: str) -> Float[Array, "B T heads head_dim"]:
-            dense = Dense(
-                heads * config.head_dim, (axis, "embed"), name in config.biased, name=name
-            )
+            has_bias = name in config.biased
+            dense = Dense(heads * config.head_dim, (axis, "embed"), has_bias, name=name)
             return dense(x).reshape(*x.shape[:2], heads, config.head_dim)
 
         queries = project("query", config.heads, "heads")

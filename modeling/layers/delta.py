@@ -96,12 +96,10 @@ def chunked_scan(
     def through_chunk(state: State, chunk: tuple[Array, ...]) -> tuple[State, Array]:
         fresh, recalled, reads, affinity, writes, kept = chunk
         corrections = fresh - contract("bgrtn,bgrpn->bgrtp", recalled, state)
-        y = contract("bgrtn,bgrpn->bgrtp", reads, state) + contract(
-            "bgrts,bgrsp->bgrtp", affinity, corrections
-        )
-        return kept[..., None, None] * state + contract(
-            "bgrtp,bgrtn->bgrpn", corrections, writes
-        ), y
+        y = contract("bgrtn,bgrpn->bgrtp", reads, state)
+        y += contract("bgrts,bgrsp->bgrtp", affinity, corrections)
+        written = contract("bgrtp,bgrtn->bgrpn", corrections, writes)
+        return kept[..., None, None] * state + written, y
 
     reads, writes = decayed(query, decays.since_start), decayed(key, decays.until_end)
     chunks = (fresh, recalled, reads, against_keys(query), writes, decays.since_start[:, :, -1])
@@ -135,10 +133,9 @@ class GatedDelta(nn.Module):
         by_group, key_size = (batch, length, config.groups, -1), config.state_size
         query, key, value = jnp.split(mixed.reshape(by_group), [key_size, 2 * key_size], axis=-1)
 
-        step_bias = parameter(
-            self, "step_bias", (config.heads,), ("groups",), log_uniform(1e-3, 1e-1)
-        )
-        log_rate = parameter(self, "log_rate", (config.heads,), ("groups",), log_uniform(1, 16))
+        by_head = (config.heads,)
+        step_bias = parameter(self, "step_bias", by_head, ("groups",), log_uniform(1e-3, 1e-1))
+        log_rate = parameter(self, "log_rate", by_head, ("groups",), log_uniform(1, 16))
         log_decay = -jnp.exp(log_rate) * jax.nn.softplus(project("step", config.heads) + step_bias)
         strength = jax.nn.sigmoid(project("strength", config.heads))
         # With no decay and no strength a step changes nothing, so padding leaves no trace.

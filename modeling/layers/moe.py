@@ -93,9 +93,8 @@ def run_sharded_experts(config: MoEConfig, stacks: dict[str, Matrix], *routed: A
 
     tokens = PartitionSpec(None if len(routed[0]) % mesh.shape[along] else along)
     specs = (PartitionSpec(across), *[tokens] * len(routed))
-    return jax.shard_map(run_own, mesh=mesh, in_specs=specs, out_specs=tokens, check_vma=False)(
-        stacks, *routed
-    )
+    run = jax.shard_map(run_own, mesh=mesh, in_specs=specs, out_specs=tokens, check_vma=False)
+    return run(stacks, *routed)
 
 
 class ExpertStack(nn.Module):
@@ -132,9 +131,8 @@ class MoE(nn.Module):
             name: ExpertStack((experts, hidden, width), ("expert_mlp", "embed"), name=name)()
             for name in (("gate", "up") if config.expert.gated else ("up",))
         }
-        stacks["down"] = ExpertStack(
-            (experts, width, hidden), ("embed", "expert_mlp"), name="down"
-        )()
+        down = ExpertStack((experts, width, hidden), ("embed", "expert_mlp"), name="down")
+        stacks["down"] = down()
         y = run_sharded_experts(config, stacks, x, chosen, shares)
         if config.shared:
             shared = MLP(config.shared, name="shared")(x)

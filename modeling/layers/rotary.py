@@ -1,6 +1,7 @@
 """Rotary position encoding, and the published ways of stretching it to longer contexts."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,11 @@ Frequencies = Float[np.ndarray, " pairs"]
 
 def base_frequencies(theta: float, width: int) -> Frequencies:
     return theta ** -(np.arange(0, width, 2) / width)
+
+
+def interleaved_rotary(theta: float, width: int, *, rounded: bool = False) -> RotaryConfig:
+    frequencies = tuple(base_frequencies(theta, width).tolist())
+    return RotaryConfig(frequencies, interleaved=True, rounded=rounded)
 
 
 def llama3_frequencies(
@@ -45,9 +51,8 @@ def rotate(
     angles = positions[:, :, None, None] * np.asarray(config.frequencies, np.float32)
     cos, sin = config.amplitude * jnp.cos(angles), config.amplitude * jnp.sin(angles)
     if config.rounded:
-        cos, sin = (
-            jax.lax.reduce_precision(a, exponent_bits=8, mantissa_bits=7) for a in (cos, sin)
-        )
+        to_bfloat16 = partial(jax.lax.reduce_precision, exponent_bits=8, mantissa_bits=7)
+        cos, sin = to_bfloat16(cos), to_bfloat16(sin)
     turning, unturned = x[..., : 2 * pairs], x[..., 2 * pairs :]
     pair_shape, pair_axis = ((pairs, 2), -1) if config.interleaved else ((2, pairs), -2)
     a, b = jnp.unstack(turning.reshape(*x.shape[:-1], *pair_shape), axis=pair_axis)

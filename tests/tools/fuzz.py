@@ -21,10 +21,11 @@ import numpy as np
 
 import audex_jax
 from audex_jax.checkpoint.torch_file import TorchFile
+from audex_jax.deployment import read_deploy_config
 from audex_jax.engine.options import checked
 from audex_jax.families.base import Parts
 from audex_jax.loading import open_model
-from audex_jax.presets import read_deploy_config, read_preset
+from audex_jax.presets import read_preset
 from audex_jax.server.limits import Limits
 from audex_jax.server.protocol import parse
 from audex_jax.text.manifests import read_manifest

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from audex_jax.checkpoint.architectures import llama, nemotron_h, qwen3_5
 from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.checkpoint.names import NameTable
-from audex_jax.checkpoint.network import Network, OpenTensors, example
+from audex_jax.checkpoint.network import Network, OpenTensors, ints
 from audex_jax.checkpoint.repository import Repository
 from modeling.backbone import LanguageModel
 from modeling.config import BackboneConfig, LMConfig
@@ -42,7 +42,7 @@ class Architecture:
         # Some files repeat a tied head, and some have layers for speculative decoding.
         unused = (*unused, "lm_head.weight", "mtp.*")
         module, units = LanguageModel(self.config), whole_units(self.config.backbone)
-        return Network(module, (example(1, 1),), self.names, open_tensors, unused, units)
+        return Network(module, (ints(1, 1),), self.names, open_tensors, unused, units)
 
 
 def read_architecture(file: ConfigFile, stored: Collection[str] = ()) -> Architecture:

@@ -1,7 +1,7 @@
 """Audex's layout, prompts and defaults."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +13,12 @@ from audex_jax.checkpoint.repository import Repository, open_repository
 from audex_jax.checkpoint.tensors import INDEX, SafeTensors
 from audex_jax.engine.decoding import Frames
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.options import AUDIO_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
+from audex_jax.engine.options import (
+    AUDIO_DEFAULTS,
+    SAMPLER_DEFAULTS,
+    SPEECH_DEFAULTS,
+    Options,
+)
 from audex_jax.errors import InputError
 from audex_jax.families.audex import listener, sounds, speech_decoder, template
 from audex_jax.families.base import (
@@ -25,16 +30,16 @@ from audex_jax.families.base import (
     Parts,
     Reference,
     read_piece_chars,
+    read_tokenizer,
 )
 from audex_jax.files import StrPath
-from audex_jax.text.tokenizer import Plain, PromptTokenizer
+from audex_jax.text.tokenizer import Plain
 from audex_jax.voice import Voice
 from modeling.config import MambaConfig
 from sampling.step import Rows, Task
 from sampling.token_task import TokenTask
 
 THINKER_ONLY, FULL = "checkpoint_folder_audiogen", "checkpoint_folder_full"
-PIECE_CHARS = 300  # about half of what the default 2,048 steps can say
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,7 @@ class Audex(Family[ModelConfig]):
 
     @classmethod
     def recognises(cls, repository: Repository) -> bool:
-        has_thinker = any(
-            repository.has(f"{folder}/config.json") for folder in (THINKER_ONLY, FULL)
-        )
+        has_thinker = any(repository.has(f"{own}/config.json") for own in (THINKER_ONLY, FULL))
         return has_thinker or repository.model_type == "nemotron_labs_audex"
 
     @classmethod
@@ -62,13 +65,10 @@ class Audex(Family[ModelConfig]):
         is_listed = repository.has(f"{THINKER_ONLY}/{INDEX}")
         folder = FULL if repository.has(f"{FULL}/config.json") and not is_listed else THINKER_ONLY
         architecture = read_architecture(repository.config(f"{folder}/config.json"))
-        decoder = speech_decoder.read_config(
-            repository.config(f"{speech_decoder.FOLDER}/config.json")
-        )
-        tokenizer = PromptTokenizer(
-            repository.file(f"{folder}/tokenizer.json"), architecture.config.vocab_size
-        )
-        piece_chars = read_piece_chars(repository, PIECE_CHARS)
+        decoder_file = repository.config(f"{speech_decoder.FOLDER}/config.json")
+        decoder = speech_decoder.read_config(decoder_file)
+        tokenizer = read_tokenizer(repository, architecture.config, folder)
+        piece_chars = read_piece_chars(repository)
         return cls(
             repository,
             ModelConfig(architecture.config, decoder, architecture.max_context, piece_chars),
@@ -85,9 +85,8 @@ class Audex(Family[ModelConfig]):
             return listener.network(self.repository, FULL, self.config.lm.backbone.width)
         if name == "codec":
             return speech_decoder.network(self.repository, self.config.codec)
-        return replace(self.architecture, config=self.config.lm).network(
-            lambda: SafeTensors(self.repository, self.folder, siblings=[FULL]), listener.TENSORS
-        )
+        tensors = partial(SafeTensors, self.repository, self.folder, siblings=[FULL])
+        return replace(self.architecture, config=self.config.lm).network(tensors, listener.TENSORS)
 
     @cached_property
     def task(self) -> TokenTask:
@@ -108,9 +107,8 @@ class Audex(Family[ModelConfig]):
         return rows[is_code, None] - self.codes.start
 
     def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> Rows:
-        return np.append(spoken.frames[:, 0] + self.codes.start, self.task.audio_end * ends).astype(
-            np.int32
-        )
+        tokens = spoken.frames[:, 0] + self.codes.start
+        return np.array([*tokens, *self.task.audio_end * ends], np.int32)
 
     def recording(self, clip: Reference, loaded: Loaded) -> Voice:
         raise InputError(

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -13,12 +12,12 @@ from audex_jax.audio.clips import Audio, at_rate, describe
 from audex_jax.checkpoint.architectures import whisper
 from audex_jax.checkpoint.architectures.llama import read_activation
 from audex_jax.checkpoint.names import linears, norms, under
-from audex_jax.checkpoint.network import Network, example
+from audex_jax.checkpoint.network import Network, floats
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.engine.jobs import Prompt
 from audex_jax.engine.programs import apply_module
-from audex_jax.engine.runtime import padded
+from audex_jax.engine.sizes import padded_to_multiple
 from audex_jax.errors import InputError
 from audex_jax.families.audex import template
 from audex_jax.families.base import Loaded
@@ -82,17 +81,15 @@ def network(repository: Repository, folder: str, width: int) -> Network:
     encoder = whisper.read_encoder(file.section("audio_config"))
     activation = read_activation(file, "audio_projector_activation", "relu2")
     projector = MLPConfig(file.size("audio_projector_intermediate_size"), activation, gated=False)
-    config = ListenerConfig(
-        encoder, projector, width, file.positive("audio_projector_norm_eps", 1e-5)
-    )
+    norm_eps = file.positive("audio_projector_norm_eps", 1e-5)
     names = {
         **under("encoder", whisper.stack_names(encoder.stack, "audio_encoder.")),
         **norms("audio_projector.", norm="norm"),
         **under("projector", linears("audio_projector.", up="fc1", down="fc2")),
     }
     return Network(
-        Listener(config),
-        (example(1, encoder.clip_samples, dtype=jnp.float32),),
+        Listener(ListenerConfig(encoder, projector, width, norm_eps)),
+        (floats(1, encoder.clip_samples),),
         names,
         lambda: SafeTensors(repository, folder),
         unused=("backbone.*", "model.*", "lm_head.*", "mtp.*"),
@@ -108,10 +105,8 @@ def prompt(
     samples = samples / max(np.abs(samples).max(), 1)
     module, params = loaded("listener")
     size = module.config.encoder.clip_samples
-    clips = (padded(samples[at : at + size], size)[None] for at in range(0, len(samples), size))
-    heard = np.concatenate(
-        [jax.device_get(apply_module(module, params, clip))[0] for clip in clips]
-    )
+    clips = padded_to_multiple(samples, size).reshape(-1, 1, size)
+    heard = np.hstack([apply_module(module, params, clip) for clip in clips])[0]
 
     before = tokenizer.encode(f"<|im_start|>user\n{template.HEARD_START}")
     asked = Plain((question or template.TRANSCRIBE).strip())

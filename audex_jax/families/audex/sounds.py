@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Int
 
 from audex_jax.checkpoint.architectures.dac import decoder_names
 from audex_jax.checkpoint.config_file import ConfigFile
-from audex_jax.checkpoint.network import Network, example
+from audex_jax.checkpoint.network import Network, ints
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SafeTensors
 from modeling.codecs import CodecConfig
@@ -38,10 +38,9 @@ def read_config(file: ConfigFile) -> DacConfig:
     acoustic = file.section("acoustic_model_config")
     latent_width = acoustic.size("hidden_size")
     both_halves = latent_width + file.section("semantic_model_config").size("hidden_size", 768)
+    width = file.size("codebook_dim", both_halves)
     return DacConfig(
-        QuantizerConfig(
-            CODEBOOKS, file.size("codebook_size"), file.size("codebook_dim", both_halves)
-        ),
+        QuantizerConfig(CODEBOOKS, file.size("codebook_size"), width),
         sample_rate=file.size("sample_rate", 16_000),
         channels=acoustic.size("decoder_hidden_size"),
         strides=acoustic.sizes("upsampling_ratios"),
@@ -51,6 +50,6 @@ def read_config(file: ConfigFile) -> DacConfig:
 
 def network(repository: Repository, config: CodecConfig) -> Network:
     assert isinstance(config, DacConfig)
-    inputs = (example(1, 1, CODEBOOKS), example(1))
+    inputs = (ints(1, 1, CODEBOOKS), ints(1))
     names = decoder_names("", CODEBOOKS, len(config.strides))
     return Network(DacDecoder(config), inputs, names, lambda: SafeTensors(repository), UNUSED)

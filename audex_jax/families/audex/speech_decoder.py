@@ -1,14 +1,22 @@
 """The config and tensor names of Audex's causal speech decoder."""
 
 from audex_jax.checkpoint.config_file import ConfigFile
-from audex_jax.checkpoint.names import NameTable, Source, fused, linears, norms, under
-from audex_jax.checkpoint.network import Network, example
+from audex_jax.checkpoint.names import (
+    NameTable,
+    Source,
+    attention_rows,
+    fused,
+    linears,
+    norms,
+    under,
+)
+from audex_jax.checkpoint.network import Network, ints
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SafeTensors
 from modeling.codecs import CodecConfig
 from modeling.codecs.causal_decoder import CausalDecoder, CausalDecoderConfig
-from modeling.config import AttentionConfig, BackboneConfig, LayerConfig, MLPConfig, RotaryConfig
-from modeling.layers.rotary import base_frequencies
+from modeling.config import AttentionConfig, BackboneConfig, LayerConfig, MLPConfig
+from modeling.layers.rotary import interleaved_rotary
 
 FOLDER = "audex_causal_speech_decoder"
 
@@ -16,11 +24,9 @@ FOLDER = "audex_causal_speech_decoder"
 def read_config(file: ConfigFile) -> CausalDecoderConfig:
     width, heads = file.size("hidden_dim", 2048), file.size("heads", 32)
     file.require_divides(heads, width, "hidden_dim and heads")
-    frequencies = base_frequencies(10_000.0, file.size("pos_meb_dim", 64, high=width // heads))
-    rotary = RotaryConfig(tuple(frequencies.tolist()), interleaved=True)
-    layer = LayerConfig(
-        AttentionConfig(heads, heads, width // heads, rotary), MLPConfig(4 * width, gated=False)
-    )
+    rotary = interleaved_rotary(10_000.0, file.size("pos_meb_dim", 64, high=width // heads))
+    attention = AttentionConfig(heads, heads, width // heads, rotary)
+    layer = LayerConfig(attention, MLPConfig(4 * width, gated=False))
     return CausalDecoderConfig(
         BackboneConfig(width, (layer,) * file.size("depth", 12, high=256), norm_eps=1e-6),
         levels=file.sizes("codebook_levels", low=2) if "codebook_levels" in file else (4,) * 8,
@@ -39,9 +45,8 @@ def names(config: CausalDecoderConfig) -> NameTable:
         layer = norms(at, mixer_norm="att_norm", feed_forward_norm="ffn_norm")
         layer |= under("attention", linears(at, out="att.c_proj"))
         layer |= under("mlp", linears(at, up="mlp.fc1", down="mlp.fc2"))
-        layer |= under(
-            "attention", fused(f"{at}att.c_attn.weight", width, query=width, key=width, value=width)
-        )
+        inputs = fused(f"{at}att.c_attn.weight", width, None, **attention_rows(config.backbone))
+        layer |= under("attention", inputs)
         stack |= under(f"layer_{index}", layer)
     return {
         **under("backbone", stack),
@@ -56,7 +61,7 @@ def network(repository: Repository, config: CodecConfig) -> Network:
     assert isinstance(config, CausalDecoderConfig)
     return Network(
         CausalDecoder(config),
-        (example(1, 1, 1),),
+        (ints(1, 1, 1),),
         names(config),
         lambda: SafeTensors(repository, FOLDER),
         unused=("module.wav_proj.*",),  # only the decoder's own training uses it

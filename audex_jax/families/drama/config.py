@@ -12,9 +12,8 @@ from modeling.config import (
     LayerConfig,
     LMConfig,
     MLPConfig,
-    RotaryConfig,
 )
-from modeling.layers.rotary import base_frequencies
+from modeling.layers.rotary import interleaved_rotary
 from modeling.tower import TowerConfig
 
 SAMPLE_RATE, ENCODER_STRIDES = 44_100, (2, 4, 8, 8)
@@ -31,16 +30,11 @@ def read_lm(file: ConfigFile) -> tuple[LMConfig, TowerConfig]:
     file.choice("speech_template_version", ("reference-bracket-v1",))
     text, tower = file.section("text_config"), file.section("audio_decoder_config")
     lm = LMConfig(qwen3_5.read_backbone(text), text.size("vocab_size"))
-    head_dim, heads, kv_heads = (
-        tower.size("head_dim", high=4096),
-        tower.size("n_head"),
-        tower.size("n_local_heads"),
-    )
+    head_dim = tower.size("head_dim", high=4096)
+    heads, kv_heads = tower.size("n_head"), tower.size("n_local_heads")
     tower.require_divides(kv_heads, heads, "n_head and n_local_heads")
     turned = int(head_dim * min(tower.positive("rotary_percent"), 1))
-    rotary = RotaryConfig(
-        tuple(base_frequencies(tower.positive("rope_base"), turned).tolist()), interleaved=True
-    )
+    rotary = interleaved_rotary(tower.positive("rope_base"), turned)
     # The file says that there is no q/k norm, but the norms are there and are trained.
     attention = AttentionConfig(heads, kv_heads, head_dim, rotary, qk_norm=True, gated=True)
     layer = LayerConfig(attention, MLPConfig(tower.size("intermediate_size")))
@@ -56,25 +50,8 @@ def read_lm(file: ConfigFile) -> tuple[LMConfig, TowerConfig]:
 
 
 def codec_stack(depth: int, width: int, mlp_width: int, window: int) -> BackboneConfig:
-    frequencies = tuple(base_frequencies(10_000.0, CODEC_HEAD_DIM).tolist())
-    rotary, heads = (
-        RotaryConfig(frequencies, interleaved=True, rounded=True),
-        max(width // CODEC_HEAD_DIM, 1),
-    )
+    rotary = interleaved_rotary(10_000.0, CODEC_HEAD_DIM, rounded=True)
+    heads = max(width // CODEC_HEAD_DIM, 1)
     attention = AttentionConfig(heads, heads, CODEC_HEAD_DIM, rotary, window=window)
-    return BackboneConfig(
-        width, (LayerConfig(attention, MLPConfig(mlp_width), scaled=True),) * depth
-    )
-
-
-def attention_rows(config: BackboneConfig, index: int = 0) -> dict[str, int]:
-    """The rows of each part of a layer's fused attention matrix, in their stored order."""
-    attention = config.layers[index].mixer
-    assert isinstance(attention, AttentionConfig)
-    queries, keys = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
-    return {
-        "query": queries,
-        **({"gate": queries} if attention.gated else {}),
-        "key": keys,
-        "value": keys,
-    }
+    layer = LayerConfig(attention, MLPConfig(mlp_width), scaled=True)
+    return BackboneConfig(width, (layer,) * depth)

@@ -4,11 +4,18 @@ from dataclasses import replace
 from functools import cached_property
 
 from audex_jax.checkpoint.architectures import qwen3_5
-from audex_jax.checkpoint.names import NameTable, Packing, Source, each_expert, fused, under
+from audex_jax.checkpoint.names import (
+    NameTable,
+    Packing,
+    Source,
+    attention_rows,
+    each_expert,
+    fused,
+    under,
+)
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import Combined, SafeTensors, Tensors
 from audex_jax.families.drama import converted_codec, release
-from audex_jax.families.drama.config import attention_rows
 from audex_jax.families.drama.converted_codec import named
 from modeling.codecs.causal_dac import CausalDacConfig
 from modeling.config import BackboneConfig, DeltaConfig, LMConfig, MLPConfig, MoEConfig
@@ -33,16 +40,14 @@ class Converted:
         self.file = manifest.section("config")
 
     def lm_tensors(self, lm: LMConfig) -> Tensors:
-        files = [
-            "globals",
-            "tower",
-            *(f"layer{index:02d}" for index in range(len(lm.backbone.layers))),
-        ]
-        parts = {file: SafeTensors(self._repository, file=f"{file}.safetensors") for file in files}
-        return Combined(
-            self._repository.name,
-            parts | ({"release": SafeTensors(self._experts)} if self._experts else {}),
-        )
+        layers = (f"layer{index:02d}" for index in range(len(lm.backbone.layers)))
+        parts = {
+            file: SafeTensors(self._repository, file=f"{file}.safetensors")
+            for file in ("globals", "tower", *layers)
+        }
+        if self._experts:
+            parts["release"] = SafeTensors(self._experts)
+        return Combined(self._repository.name, parts)
 
     def lm_names(self, lm: LMConfig, tower: TowerConfig) -> NameTable:
         table = named("globals/", "weight", embedding="embed_tokens", head="lm_head_cand")
@@ -51,26 +56,10 @@ class Converted:
             table |= under(f"backbone/layer_{index}", self._layer_names(lm.backbone, index))
 
         heads = {f"code_head_{book}": tower.values for book in range(tower.codebooks - 1)}
-        table |= fused("tower/heads", lm.backbone.width, INT8, **heads) | named(
-            "tower/", "weight", codes="codebook_emb"
-        )
-        mlp = tower.floor.layers[0].feed_forward
-        assert isinstance(mlp, MLPConfig)
+        table |= fused("tower/heads", lm.backbone.width, INT8, **heads)
+        table |= named("tower/", "weight", codes="codebook_emb")
         for index in range(tower.floors):
-            at = f"tower/t{index}."
-            layer = (
-                _norm_names(at)
-                | _attention_names(tower.floor, 0, at)
-                | under("mlp", _mlp_names(mlp, tower.floor.width, at))
-            )
-            floor = named(at, "weight", codes="tok_emb") | named(
-                at, "gain", code_norm="enorm", below_norm="hnorm"
-            )
-            floor["merge/weight"] = Source(f"{at}eh_proj", packing=INT8)
-            floor |= under(
-                "backbone", under("layer_0", layer) | named(at, "gain", norm="final_norm")
-            )
-            table |= under(f"floor_{index}", floor)
+            table |= under(f"floor_{index}", _floor_names(tower.floor, f"tower/t{index}."))
         return table
 
     @cached_property
@@ -84,18 +73,13 @@ class Converted:
         return converted_codec.names(config, is_decoder=is_decoder)
 
     def _layer_names(self, config: BackboneConfig, index: int) -> NameTable:
-        at, width, mixer, moe = (
-            f"layer{index:02d}/",
-            config.width,
-            config.layers[index].mixer,
-            config.layers[index].feed_forward,
-        )
+        at, width = f"layer{index:02d}/", config.width
+        mixer, moe = config.layers[index].mixer, config.layers[index].feed_forward
         assert isinstance(moe, MoEConfig) and moe.shared
         if self._experts:
             pattern = f"release/{release.PREFIX}layers.{index}." + "mlp.experts.{}.{}_proj.weight"
-            experts = each_expert(
-                pattern, moe.experts, release.expert_packing(self._experts.config())
-            )
+            packing = release.expert_packing(self._experts.config())
+            experts = each_expert(pattern, moe.experts, packing)
         else:
             experts = qwen3_5.stacked_experts(moe, width, f"{at}moe.gate_up", f"{at}moe.down", INT4)
         gates = Source(f"{at}moe.router", (moe.experts + 1, width))
@@ -108,6 +92,19 @@ class Converted:
         if isinstance(mixer, DeltaConfig):
             return table | under("delta", _delta_names(mixer, width, f"{at}la."))
         return table | _attention_names(config, index, f"{at}attn.")
+
+
+def _floor_names(config: BackboneConfig, prefix: str) -> NameTable:
+    mlp = config.layers[0].feed_forward
+    assert isinstance(mlp, MLPConfig)
+    layer = _norm_names(prefix) | _attention_names(config, 0, prefix)
+    layer |= under("mlp", _mlp_names(mlp, config.width, prefix))
+    return {
+        **named(prefix, "weight", codes="tok_emb"),
+        **named(prefix, "gain", code_norm="enorm", below_norm="hnorm"),
+        "merge/weight": Source(f"{prefix}eh_proj", packing=INT8),
+        **under("backbone", under("layer_0", layer) | named(prefix, "gain", norm="final_norm")),
+    }
 
 
 def _norm_names(prefix: str) -> NameTable:

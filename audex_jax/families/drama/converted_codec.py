@@ -3,7 +3,7 @@
 import numpy as np
 
 from audex_jax.checkpoint.architectures.descript import numbered, shape_of
-from audex_jax.checkpoint.names import Layout, NameTable, Source, fused, under
+from audex_jax.checkpoint.names import Layout, NameTable, Source, attention_rows, fused, under
 from audex_jax.checkpoint.tensors import Tensors
 from audex_jax.families.drama import config as sizes
 from modeling.codecs.causal_dac import HALVINGS, CausalDacConfig
@@ -45,19 +45,9 @@ def names(config: CausalDacConfig, *, is_decoder: bool) -> NameTable:
     table = _quantizer_names(config.quantizer) | _chain_names(len(config.strides), is_decoder)
     for index in range(HALVINGS):
         at = f"{'up' if is_decoder else 'down'}{index}"
-        table |= (
-            _conv(f"double_{index}", at, DOUBLING) if is_decoder else _conv(f"halve_{index}", at)
-        )
-        block = named(f"{at}.cnx.", "bias", conv="dw_b", norm="ln_b") | named(
-            f"{at}.cnx.", "gain", norm="ln_w"
-        )
-        block |= under("mlp", named(f"{at}.cnx.", "weight", up="pw1_w", down="pw2_w"))
-        block |= under("mlp", named(f"{at}.cnx.", "bias", up="pw1_b", down="pw2_b"))
-        block |= {
-            "conv/kernel": Source(f"{at}.cnx.dw_w", layout=DEPTHWISE),
-            "scale": Source(f"{at}.cnx.gamma"),
-        }
-        table |= under(f"refine_{index}", block)
+        resampler, layout = ("double", DOUBLING) if is_decoder else ("halve", CONV)
+        table |= _conv(f"{resampler}_{index}", at, layout)
+        table |= under(f"refine_{index}", _convnext_names(f"{at}.cnx."))
     if is_decoder:
         return table | under("stack", _stack_names(config.after_quantizer, "post."))
     table |= under("encoder_stack", _stack_names(config.encoder_stack, "enc.b3.tr."))
@@ -75,18 +65,25 @@ def _snake(module: str, tensor: str) -> NameTable:
     return {f"{module}/alpha": Source(tensor, layout=FLAT)}
 
 
+def _convnext_names(prefix: str) -> NameTable:
+    return {
+        "conv/kernel": Source(f"{prefix}dw_w", layout=DEPTHWISE),
+        **named(prefix, "bias", conv="dw_b", norm="ln_b"),
+        **named(prefix, "gain", norm="ln_w"),
+        **under("mlp", named(prefix, "weight", up="pw1_w", down="pw2_w")),
+        **under("mlp", named(prefix, "bias", up="pw1_b", down="pw2_b")),
+        "scale": Source(f"{prefix}gamma"),
+    }
+
+
 def _chain_names(blocks: int, is_decoder: bool) -> NameTable:
     side, resampler, layout = ("dec", "up", OVERLAPPING) if is_decoder else ("enc", "down", CONV)
-    table = (
-        _conv("conv_in", f"{side}.in")
-        | _conv("conv_out", f"{side}.out")
-        | _snake("snake_out", f"{side}.out.alpha")
-    )
+    table = _conv("conv_in", f"{side}.in") | _conv("conv_out", f"{side}.out")
+    table |= _snake("snake_out", f"{side}.out.alpha")
     for block in range(blocks):
         at = f"{side}.b{block}."
-        table |= _snake(f"snake_{block}", f"{at}alpha") | _conv(
-            f"resample_{block}", at + resampler, layout
-        )
+        table |= _snake(f"snake_{block}", f"{at}alpha")
+        table |= _conv(f"resample_{block}", at + resampler, layout)
         for n in range(len(DILATIONS)):
             unit = _snake(f"snake_{n}", f"{at}ru{n}.a1") | _conv(f"conv_{n}", f"{at}ru{n}.c1")
             unit |= _snake(f"mix_snake_{n}", f"{at}ru{n}.a2") | _conv(f"mix_{n}", f"{at}ru{n}.c2")
@@ -98,9 +95,8 @@ def _quantizer_names(config: QuantizerConfig) -> NameTable:
     table: NameTable = {}
     ends = np.cumsum(config.sizes).tolist()
     for index, (size, end) in enumerate(zip(config.sizes, ends, strict=True)):
-        book = named(f"vq{index}.", "weight", narrow="in_w") | named(
-            f"vq{index}.", "bias", narrow="in_b"
-        )
+        book = named(f"vq{index}.", "weight", narrow="in_w")
+        book |= named(f"vq{index}.", "bias", narrow="in_b")
         book["entries"] = Source(f"vq{index}.codebook_n")
         book["vectors"] = Source("rvq.table", (ends[-1], config.width), slice(end - size, end))
         table |= under(f"quantizer/codebook_{index}", book)
@@ -112,7 +108,7 @@ def _stack_names(config: BackboneConfig, prefix: str) -> NameTable:
     for index, layer in enumerate(config.layers):
         at, mlp = f"{prefix}l{index}.", layer.feed_forward
         assert isinstance(mlp, MLPConfig)
-        attention = fused(f"{at}wqkv", config.width, None, **sizes.attention_rows(config))
+        attention = fused(f"{at}wqkv", config.width, None, **attention_rows(config))
         entries = {
             **named(at, "gain", mixer_norm="attn_norm", feed_forward_norm="ffn_norm"),
             **under("attention", attention | named(at, "weight", out="wo")),

@@ -2,34 +2,40 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
-import jax.numpy as jnp
 import numpy as np
 
 from audex_jax.audio.clips import Samples
-from audex_jax.checkpoint.network import Network, example
+from audex_jax.checkpoint.network import Network, floats, ints
 from audex_jax.checkpoint.repository import Repository, open_repository
 from audex_jax.engine.decoding import Frames
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.options import SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
+from audex_jax.engine.options import CLONING_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
 from audex_jax.engine.programs import apply_module
-from audex_jax.engine.runtime import padded
+from audex_jax.engine.sizes import padded_to_multiple
 from audex_jax.errors import InputError
-from audex_jax.families.base import Conditions, Family, Loaded, Parts, read_piece_chars
+from audex_jax.families.base import (
+    Conditions,
+    Family,
+    Loaded,
+    Parts,
+    read_piece_chars,
+    read_tokenizer,
+)
 from audex_jax.families.drama import text as texts
 from audex_jax.families.drama.config import DramaConfig, read_lm
 from audex_jax.families.drama.converted import MANIFEST, Converted
 from audex_jax.families.drama.release import Release
-from audex_jax.text.tokenizer import Plain, PromptTokenizer
+from audex_jax.text.tokenizer import Plain
 from audex_jax.voice import Voice
 from modeling.codecs.causal_dac import CausalDacDecoder, CausalDacEncoder
 from modeling.sharding import whole_units
 from modeling.tower import TowerLM
 from sampling.tower_task import TowerRows, TowerTask
 
-MAX_PROMPT_ROWS, PIECE_CHARS, FRAME_BUCKET = 8_192, 300, 16
+MAX_PROMPT_ROWS, FRAME_BUCKET = 8_192, 16
 INSTRUCTION = "convert the provided text to speech"
 END, REPLY = "<|im_end|>\n", "<|im_start|>assistant\n<|voice|>"
 
@@ -56,78 +62,50 @@ class Drama(Family[DramaConfig]):
             )
         layout = Converted(repository, experts) if repository.has(MANIFEST) else Release(repository)
         file, (lm, tower) = layout.file, read_lm(layout.file)
-        tokenizer = PromptTokenizer(repository.file("tokenizer.json"), lm.vocab_size)
-        found = (
-            tokenizer.id_range("<|semantic:{}|>", tower.values).start,
-            tokenizer.id("<|im_end|>"),
-        )
+        tokenizer = read_tokenizer(repository, lm)
+        semantic = tokenizer.id_range("<|semantic:{}|>", tower.values)
+        found = (semantic.start, tokenizer.id("<|im_end|>"))
         if found != (tower.first_audio_token, file.size("eos_token_id", low=0)):
             file.refuse("the tokenizer has other ids for the semantic tokens or for <|im_end|>")
         codec = layout.codec_config()
         if codec.codebooks != tower.codebooks:
             file.refuse(f"num_codebooks is {tower.codebooks}, and the codec has {codec.codebooks}")
         context = file.section("text_config").size("max_position_embeddings", 32_768)
-        config = DramaConfig(lm, codec, context, read_piece_chars(repository, PIECE_CHARS), tower)
+        config = DramaConfig(lm, codec, context, read_piece_chars(repository), tower)
         return cls(repository, config, tokenizer, layout)
 
     def network(self, name: str) -> Network:
         lm, tower, codec, layout = self.config.lm, self.config.tower, self.config.codec, self.layout
         if name == "lm":
-            names, rows, units = (
-                layout.lm_names(lm, tower),
-                example(1, 2, 1 + tower.codebooks),
-                whole_units(lm.backbone),
-            )
-            return Network(
-                self.task.model,
-                (rows,),
-                names,
-                lambda: layout.lm_tensors(lm),
-                ("release/*",),
-                units,
-            )
+            names, rows = layout.lm_names(lm, tower), ints(1, 2, 1 + tower.codebooks)
+            tensors, units = partial(layout.lm_tensors, lm), whole_units(lm.backbone)
+            return Network(self.task.model, (rows,), names, tensors, ("release/*",), units)
         is_decoder = name == "codec"
         module = CausalDacDecoder(codec) if is_decoder else CausalDacEncoder(codec)
-        given = (
-            example(1, 1, codec.codebooks)
-            if is_decoder
-            else example(1, codec.hop, dtype=jnp.float32)
-        )
+        given = ints(1, 1, codec.codebooks) if is_decoder else floats(1, codec.hop)
+        names = layout.codec_names(codec, is_decoder=is_decoder)
         # Its depths were read from these tensors, and the rest of them are the other half's.
-        return Network(
-            module,
-            (given,),
-            layout.codec_names(codec, is_decoder=is_decoder),
-            lambda: layout.codec_tensors,
-            ("*",),
-        )
+        return Network(module, (given,), names, lambda: layout.codec_tensors, unused=("*",))
 
     @cached_property
     def task(self) -> TowerTask:
-        model, size = (
-            TowerLM(self.config.lm, self.config.tower),
-            self.config.codec.quantizer.codebook_size,
-        )
-        return TowerTask(model, self.tokenizer.id("<|im_end|>"), size)
+        model = TowerLM(self.config.lm, self.config.tower)
+        codebook_size = self.config.codec.quantizer.codebook_size
+        return TowerTask(model, self.tokenizer.id("<|im_end|>"), codebook_size)
 
     def defaults(self, given: Options) -> Options:
-        return {
-            **SAMPLER_DEFAULTS,
-            **SPEECH_DEFAULTS,
-            **{
-                "temperature": 1.0,
-                "top_p": 0.9,
-                "top_k": 0,
-                "codebook_top_k": 30,
-                "max_steps": 1024,
-            },
-            **{
-                "repetition_aware_sampling": True,
-                "repetition_aware_window": 16,
-                "compact_sorted_multinomial": True,
-            },
-            **dict.fromkeys(("speaker", "ref_audio", "ref_text", "ref_frames")),
+        own = {
+            "temperature": 1.0,
+            "top_p": 0.9,
+            "top_k": 0,
+            "codebook_top_k": 30,
+            "max_steps": 1024,
+            "repetition_aware_sampling": True,
+            "repetition_aware_window": 16,
+            "compact_sorted_multinomial": True,
+            "ref_frames": None,
         }
+        return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | CLONING_DEFAULTS | own
 
     def prompt(self, text: str, given: Conditions) -> Prompt:
         system = [
@@ -155,9 +133,8 @@ class Drama(Family[DramaConfig]):
         while turns and sum(map(len, turns)) > room:
             turns.pop()
         rows = np.concatenate([shared, *turns, request])
-        return Prompt(
-            TowerRows(rows[None], np.roll(rows, -1, axis=0)[None]), rows[:, 0], len(shared)
-        )
+        following = np.roll(rows, -1, axis=0)
+        return Prompt(TowerRows(rows[None], following[None]), rows[:, 0], len(shared))
 
     def frames(self, rows: TowerRows) -> Frames:
         return np.asarray(rows.own)[rows.own[:, 0] != self.task.eos, 1:]
@@ -175,18 +152,15 @@ class Drama(Family[DramaConfig]):
         return texts.split(text, self.config.piece_chars)
 
     def encode(self, samples: Samples, loaded: Loaded, noise: Any = None) -> Frames:
-        count = math.ceil(len(samples) / (hop := self.config.codec.hop))
-        audio = padded(samples, hop * FRAME_BUCKET * math.ceil(count / FRAME_BUCKET))
-        return np.asarray(apply_module(*loaded("encoder"), audio[None]))[0, :count]
+        hop = self.config.codec.hop
+        frames = apply_module(
+            *loaded("encoder"), padded_to_multiple(samples, hop * FRAME_BUCKET)[None]
+        )
+        return np.asarray(frames)[0, : math.ceil(len(samples) / hop)]
 
     def _asking(self, text: str) -> np.ndarray:
-        pieces = (
-            self._text("<|im_start|>user\n"),
-            self._text(*texts.tagged(text)),
-            self._text(END),
-            self._text(REPLY),
-        )
-        return np.concatenate(pieces)
+        pieces = (["<|im_start|>user\n"], texts.tagged(text), [END], [REPLY])
+        return np.concatenate([self._text(*piece) for piece in pieces])
 
     def _text(self, *parts: str | Plain) -> np.ndarray:
         """Rows for one piece of the prompt. Pieces are tokenized apart, as Fish's code does."""
@@ -194,6 +168,5 @@ class Drama(Family[DramaConfig]):
         return np.pad(ids[:, None], ((0, 0), (0, self.config.tower.codebooks)))
 
     def _audio(self, frames: Frames) -> np.ndarray:
-        return np.hstack([frames[:, :1] + self.config.tower.first_audio_token, frames]).astype(
-            np.int32
-        )
+        tokens = frames[:, :1] + self.config.tower.first_audio_token
+        return np.hstack([tokens, frames]).astype(np.int32)

@@ -11,6 +11,7 @@ from audex_jax.checkpoint.names import (
     NameTable,
     Packing,
     Source,
+    attention_rows,
     centred_norms,
     convolutions,
     fused,
@@ -29,10 +30,9 @@ from modeling.tower import TowerConfig
 
 PREFIX = "model.language_model."
 ENCODER_STACK = "encoder.block.4.block.5."
-FIRST_BOOK, LATER_BOOKS = (
-    "quantizer.semantic_quantizer.quantizers.0.",
-    "quantizer.quantizer.quantizers.{}.",
-)
+EARLIER_STACK, LATER_STACK = "quantizer.pre_module.", "quantizer.post_module."
+FIRST_BOOK = "quantizer.semantic_quantizer.quantizers.0."
+LATER_BOOKS = "quantizer.quantizer.quantizers.{}."
 NORMED = "conv.parametrizations.weight.original"
 
 
@@ -57,9 +57,8 @@ class Release:
 
     def lm_names(self, lm: LMConfig, tower: TowerConfig) -> NameTable:
         audio_tokens = range(tower.first_audio_token, tower.first_audio_token + tower.values)
-        candidates = np.array(
-            [self.file.size("eos_token_id", low=0, high=lm.vocab_size - 1), *audio_tokens]
-        )
+        end = self.file.size("eos_token_id", low=0, high=lm.vocab_size - 1)
+        candidates = np.array([end, *audio_tokens])
         table = qwen3_5.backbone_names(lm.backbone, PREFIX, packing=self._packing) | {
             "embedding/weight": Source(f"{PREFIX}embed_tokens.weight"),
             "head/weight": Source("lm_head.weight", (lm.vocab_size, lm.backbone.width), candidates),
@@ -71,22 +70,7 @@ class Release:
             else:
                 at, codes = f"audio_decoder_mtp.layers.{book}.", "codebook_embedding"
                 table[f"code_head_{book}/weight"] = Source(f"audio_decoder_mtp.heads.{book}.weight")
-            within = f"{at}transformer_layer."
-            layer = _layer_names(tower.floor, within)
-            layer |= centred_norms(
-                within, mixer_norm="attention_norm", feed_forward_norm="ffn_norm"
-            )
-            layer |= under(
-                "attention",
-                centred_norms(f"{within}attention.", query_norm="q_norm", key_norm="k_norm"),
-            )
-            floor = linears(at, codes=codes, merge="eh_proj") | centred_norms(
-                at, code_norm="enorm", below_norm="hnorm"
-            )
-            floor |= under(
-                "backbone", under("layer_0", layer) | centred_norms(at, norm="final_layernorm")
-            )
-            table |= under(f"floor_{index}", floor)
+            table |= under(f"floor_{index}", _floor_names(tower.floor, at, codes))
         return table
 
     @cached_property
@@ -103,46 +87,49 @@ class Release:
         first, narrow = shape_of(file, f"{FIRST_BOOK}codebook.weight", rank=2)
         later = numbered(file, f"{LATER_BOOKS}codebook.weight", rank=2)
         channels, width, _ = shape_of(file, f"decoder.model.0.{NORMED}1")
+        encoder_channels = shape_of(file, f"encoder.block.0.{NORMED}1")[0]
+        count, size = 1 + len(later), later[0][0]
         return CausalDacConfig(
-            QuantizerConfig(
-                1 + len(later), later[0][0], width, narrow, by_cosine=True, first_size=first
-            ),
-            DacEncoderConfig(
-                shape_of(file, f"encoder.block.0.{NORMED}1")[0], sizes.ENCODER_STRIDES, width
-            ),
+            QuantizerConfig(count, size, width, narrow, by_cosine=True, first_size=first),
+            DacEncoderConfig(encoder_channels, sizes.ENCODER_STRIDES, width),
             encoder_stack=stack(ENCODER_STACK, sizes.ENCODER_WINDOW),
-            before_quantizer=stack("quantizer.pre_module.", sizes.QUANTIZER_WINDOW),
-            after_quantizer=stack("quantizer.post_module.", sizes.QUANTIZER_WINDOW),
+            before_quantizer=stack(EARLIER_STACK, sizes.QUANTIZER_WINDOW),
+            after_quantizer=stack(LATER_STACK, sizes.QUANTIZER_WINDOW),
             channels=channels,
             sample_rate=sizes.SAMPLE_RATE,
         )
 
     def codec_names(self, config: CausalDacConfig, *, is_decoder: bool) -> NameTable:
-        chain = "decoder.model." if is_decoder else "encoder.block."
-        table = descript.network_names(
-            chain, len(config.strides), _conv_names, is_decoder=is_decoder
-        )
+        chain, blocks = "decoder.model." if is_decoder else "encoder.block.", len(config.strides)
+        table = descript.network_names(chain, blocks, _conv_names, is_decoder=is_decoder)
+        widths = (config.quantizer.entry_width or 0, config.quantizer.width)
         for index in range(config.codebooks):
             at = LATER_BOOKS.format(index - 1) if index else FIRST_BOOK
-            table |= descript.codebook_names(
-                index, at, config.quantizer.entry_width or 0, config.quantizer.width
-            )
+            table |= descript.codebook_names(index, at, *widths)
+        resampler, stored = ("double", "upsample") if is_decoder else ("halve", "downsample")
         for index in range(HALVINGS):
-            at = f"quantizer.{'up' if is_decoder else 'down'}sample.{index}."
-            table |= convolutions(
-                at, **{f"{'double' if is_decoder else 'halve'}_{index}": "0.conv"}
-            )
+            at = f"quantizer.{stored}.{index}."
+            table |= convolutions(at, **{f"{resampler}_{index}": "0.conv"})
             block = convolutions(at, conv="1.dwconv.conv") | norms(at, norm="1.norm")
             block |= under("mlp", linears(at, up="1.pwconv1", down="1.pwconv2"))
             table |= under(f"refine_{index}", block | {"scale": Source(f"{at}1.gamma")})
         if is_decoder:
-            return table | under(
-                "stack", _stack_names(config.after_quantizer, "quantizer.post_module.")
-            )
+            return table | under("stack", _stack_names(config.after_quantizer, LATER_STACK))
         table |= under("encoder_stack", _stack_names(config.encoder_stack, ENCODER_STACK))
-        return table | under(
-            "stack", _stack_names(config.before_quantizer, "quantizer.pre_module.")
-        )
+        return table | under("stack", _stack_names(config.before_quantizer, EARLIER_STACK))
+
+
+def _floor_names(config: BackboneConfig, prefix: str, codes: str) -> NameTable:
+    at = f"{prefix}transformer_layer."
+    layer = _layer_names(config, at)
+    layer |= centred_norms(at, mixer_norm="attention_norm", feed_forward_norm="ffn_norm")
+    head_norms = centred_norms(f"{at}attention.", query_norm="q_norm", key_norm="k_norm")
+    stack = under("layer_0", layer | under("attention", head_norms))
+    return {
+        **linears(prefix, codes=codes, merge="eh_proj"),
+        **centred_norms(prefix, code_norm="enorm", below_norm="hnorm"),
+        **under("backbone", stack | centred_norms(prefix, norm="final_layernorm")),
+    }
 
 
 def _conv_names(module: str, prefix: str) -> NameTable:
@@ -152,7 +139,7 @@ def _conv_names(module: str, prefix: str) -> NameTable:
 
 def _layer_names(config: BackboneConfig, prefix: str) -> NameTable:
     attention = fused(
-        f"{prefix}attention.wqkv.weight", config.width, None, **sizes.attention_rows(config)
+        f"{prefix}attention.wqkv.weight", config.width, None, **attention_rows(config)
     )
     return {
         **under("attention", attention | linears(prefix, out="attention.wo")),
@@ -164,9 +151,8 @@ def _stack_names(config: BackboneConfig, prefix: str) -> NameTable:
     table = norms(prefix, norm="norm")
     for index in range(len(config.layers)):
         at = f"{prefix}layers.{index}."
-        layer = _layer_names(config, at) | norms(
-            at, mixer_norm="attention_norm", feed_forward_norm="ffn_norm"
-        )
+        layer = _layer_names(config, at)
+        layer |= norms(at, mixer_norm="attention_norm", feed_forward_norm="ffn_norm")
         layer["mixer_scale"] = Source(f"{at}attention_layer_scale.gamma")
         layer["feed_forward_scale"] = Source(f"{at}ffn_layer_scale.gamma")
         table |= under(f"layer_{index}", layer)

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-import jax.numpy as jnp
 import numpy as np
 
 from audex_jax.audio.clips import Samples
@@ -11,10 +10,10 @@ from audex_jax.audio.resampling import sinc_resample
 from audex_jax.checkpoint.architectures import dac
 from audex_jax.checkpoint.architectures.whisper import attention_names
 from audex_jax.checkpoint.names import NameTable, Source, convolutions, linears, norms, under
-from audex_jax.checkpoint.network import Network, OpenTensors, example
+from audex_jax.checkpoint.network import Network, OpenTensors, floats, ints
 from audex_jax.engine.decoding import Frames
 from audex_jax.engine.programs import apply_module
-from audex_jax.engine.runtime import padded
+from audex_jax.engine.sizes import padded, round_up
 from modeling.codecs import CodecConfig, semantic_encoder
 from modeling.codecs.dac import DacConfig, DacDecoder, DacEncoderConfig, QuantizerConfig
 from modeling.codecs.semantic_encoder import SemanticEncoder, SemanticEncoderConfig
@@ -46,9 +45,8 @@ def config_for(codebooks: int, codebook_size: int) -> DacConfig:
 def decoder_network(config: CodecConfig, tensors: OpenTensors) -> Network:
     assert isinstance(config, DacConfig)
     names = dac.decoder_names(PREFIX, config.codebooks, len(STRIDES))
-    return Network(
-        DacDecoder(config), (example(1, 1, config.codebooks), example(1)), names, tensors, OTHERS
-    )
+    inputs = (ints(1, 1, config.codebooks), ints(1))
+    return Network(DacDecoder(config), inputs, names, tensors, OTHERS)
 
 
 def encoder_network(config: CodecConfig, tensors: OpenTensors) -> Network:
@@ -62,7 +60,7 @@ def encoder_network(config: CodecConfig, tensors: OpenTensors) -> Network:
         **dac.quantizer_names(PREFIX, config.codebooks),
     }
     module = SemanticEncoder(SemanticEncoderConfig(ACOUSTIC, hubert, config.quantizer))
-    clip = (example(1, config.sample_rate, dtype=jnp.float32), example(1))
+    clip = (floats(1, config.sample_rate), ints(1))
     return Network(module, clip * 2, names, tensors, OTHERS)
 
 
@@ -74,7 +72,7 @@ def encode(samples: Samples, module: SemanticEncoder, params: Params) -> Frames:
     if ACOUSTIC.frames_in(len(samples)) != count:
         samples = np.pad(samples, hop // 2)
 
-    room = FRAME_BUCKET * math.ceil((count + 2) / FRAME_BUCKET)
+    room = round_up(count + 2, FRAME_BUCKET)
     inputs = []
     for audio, size in ((samples, room * hop), (semantic, room * 2 * HUBERT_HOP)):
         inputs += [padded(audio, size)[None], np.array([len(audio)], np.int32)]
@@ -95,13 +93,9 @@ def _hubert_names(config: HubertConfig, prefix: str) -> NameTable:
     }
     for index in range(config.depth):
         at = f"{prefix}encoder.layers.{index}."
-        layer = {
-            **norms(at, mixer_norm="layer_norm", feed_forward_norm="final_layer_norm"),
-            **under("attention", attention_names(f"{at}attention.")),
-            **under(
-                "mlp", linears(f"{at}feed_forward.", up="intermediate_dense", down="output_dense")
-            ),
-        }
+        mlp = linears(f"{at}feed_forward.", up="intermediate_dense", down="output_dense")
+        layer = norms(at, mixer_norm="layer_norm", feed_forward_norm="final_layer_norm")
+        layer |= under("attention", attention_names(f"{at}attention.")) | under("mlp", mlp)
         table |= under(f"layer_{index}", layer)
     return table
 

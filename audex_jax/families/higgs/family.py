@@ -10,15 +10,22 @@ from audex_jax.audio.clips import Samples
 from audex_jax.checkpoint.architectures import llama
 from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.checkpoint.names import Source
-from audex_jax.checkpoint.network import Network, example
+from audex_jax.checkpoint.network import Network, ints
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SINGLE_FILE, SafeTensors
 from audex_jax.engine.decoding import Frames
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.options import SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
-from audex_jax.families.base import Conditions, Family, Loaded, ModelConfig, Parts, read_piece_chars
+from audex_jax.engine.options import CLONING_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
+from audex_jax.families.base import (
+    Conditions,
+    Family,
+    Loaded,
+    ModelConfig,
+    Parts,
+    read_piece_chars,
+    read_tokenizer,
+)
 from audex_jax.families.higgs import codec, tags
-from audex_jax.text.tokenizer import PromptTokenizer
 from audex_jax.voice import Voice
 from modeling.codebook_lm import NO_CODE, CodebookLM
 from modeling.config import LMConfig
@@ -26,7 +33,7 @@ from modeling.sharding import whole_units
 from sampling.delay_task import DelayTask
 from sampling.step import Rows
 
-CONTEXT, PIECE_CHARS = 8_192, 300
+CONTEXT = 8_192
 REFERENCE_ID = -100  # what upstream's prompt ids hold at each row of codes
 MARKS = 2  # a codebook's beginning and end
 
@@ -48,20 +55,12 @@ class Higgs(Family[ModelConfig]):
             audio.refuse("only checkpoints with use_delay_pattern are supported")
         # Early checkpoints leave theta out, and theirs is not the usual default.
         text = ConfigFile({"model_type": "qwen3", "rope_theta": 1e6} | text.fields, text.origin)
-        lm = LMConfig(
-            llama.read_backbone(text),
-            text.size("vocab_size"),
-            audio.flag("tie_word_embeddings", True),
-        )
-        decoder = codec.config_for(
-            audio.size("num_codebooks", low=2, high=64), audio.size("vocab_size", low=3) - MARKS
-        )
-        tokenizer = PromptTokenizer(repository.file("tokenizer.json"), lm.vocab_size)
-        return cls(
-            repository,
-            ModelConfig(lm, decoder, CONTEXT, read_piece_chars(repository, PIECE_CHARS)),
-            tokenizer,
-        )
+        is_tied = audio.flag("tie_word_embeddings", True)
+        lm = LMConfig(llama.read_backbone(text), text.size("vocab_size"), is_tied)
+        codebooks = audio.size("num_codebooks", low=2, high=64)
+        decoder = codec.config_for(codebooks, audio.size("vocab_size", low=3) - MARKS)
+        config = ModelConfig(lm, decoder, CONTEXT, read_piece_chars(repository))
+        return cls(repository, config, read_tokenizer(repository, lm))
 
     def network(self, name: str) -> Network:
         lm = self.config.lm
@@ -80,28 +79,20 @@ class Higgs(Family[ModelConfig]):
             "codes/weight": Source("tied.embedding.modality_embeddings.0.embedding.weight"),
             "head/weight": Source("tied.head.modality_heads.0.weight"),
         }
-        inputs, unused = (
-            (example(1, 1, self.config.codec.codebooks),),
-            (f"{codec.PREFIX}*", "tied.head.*"),
-        )
+        inputs = (ints(1, 1, self.config.codec.codebooks),)
+        unused = (f"{codec.PREFIX}*", "tied.head.*")
         return Network(self.task.model, inputs, names, tensors, unused, whole_units(lm.backbone))
 
     @cached_property
     def task(self) -> DelayTask:
         decoder = self.config.codec
         assert decoder.codebook_size
-        return DelayTask(
-            CodebookLM(self.config.lm, decoder.codebooks, decoder.codebook_size + MARKS)
-        )
+        values = decoder.codebook_size + MARKS
+        return DelayTask(CodebookLM(self.config.lm, decoder.codebooks, values))
 
     def defaults(self, given: Options) -> Options:
-        own = {"temperature": 0.8, "top_k": 30, "top_p": 0.8, "max_steps": 2048}
-        return (
-            SAMPLER_DEFAULTS
-            | SPEECH_DEFAULTS
-            | own
-            | dict.fromkeys(("speaker", "ref_audio", "ref_text", "ref_frames"))
-        )
+        own = {"temperature": 0.8, "top_k": 30, "top_p": 0.8, "max_steps": 2048, "ref_frames": None}
+        return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | CLONING_DEFAULTS | own
 
     def prompt(self, text: str, given: Conditions) -> Prompt:
         def text_rows(ids: list[int]) -> np.ndarray:

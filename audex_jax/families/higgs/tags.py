@@ -47,8 +47,7 @@ def carried_over(pieces: list[str]) -> list[str]:
     for piece in pieces:
         opening = piece[: len(piece) - len(re.sub(rf"\A(?:\s*{BRACKETED.pattern})*", "", piece))]
         restated = set(LASTING.findall(opening))
-        carried.append(
-            "".join(tag for group, tag in in_force.items() if group not in restated) + piece
-        )
+        inherited = (tag for group, tag in in_force.items() if group not in restated)
+        carried.append("".join(inherited) + piece)
         in_force |= {match[1]: match[0] for match in LASTING.finditer(piece)}
     return carried

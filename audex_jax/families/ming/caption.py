@@ -33,9 +33,8 @@ def caption(instruction: Any, voice_name: str | None) -> str:
     if not isinstance(instruction, str | Mapping | None):
         raise InputError(f"instruction should be text or a dict, not {type(instruction).__name__}")
     given = {"style": instruction} if isinstance(instruction, str) else dict(instruction or {})
-    fields: dict[str, Any] = dict.fromkeys(FIELDS.values()) | {
-        "BGM": dict.fromkeys(BACKGROUND_FIELDS)
-    }
+    fields: dict[str, Any] = dict.fromkeys(FIELDS.values())
+    fields["BGM"] = dict.fromkeys(BACKGROUND_FIELDS)
     for key, value in given.items():
         field = _known(key, FIELDS | {own.lower(): own for own in FIELDS.values()})
         if value is not None:
@@ -63,9 +62,8 @@ def _value(field: str, value: Any) -> str:
 
 def _background(given: Any) -> dict[str, Any]:
     """As upstream, it replaces the whole inner object and keeps the caller's order."""
-    if not isinstance(given, Mapping) or not all(
-        isinstance(v, str | int | float | None) for v in given.values()
-    ):
+    plain = str | int | float | None
+    if not isinstance(given, Mapping) or not all(isinstance(v, plain) for v in given.values()):
         raise InputError(
             f"the instruction's background should be a dict of {', '.join(BACKGROUND_FIELDS)}"
         )

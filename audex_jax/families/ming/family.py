@@ -5,22 +5,21 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
-import jax.numpy as jnp
 import numpy as np
 
 from audex_jax.audio import speaker_embedding
 from audex_jax.audio.clips import Samples
-from audex_jax.checkpoint.network import Network, example
+from audex_jax.checkpoint.network import Network
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.engine.decoding import Frames
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.options import AUDIO_DEFAULTS, SPEECH_DEFAULTS, Options
+from audex_jax.engine.options import AUDIO_DEFAULTS, CLONING_DEFAULTS, SPEECH_DEFAULTS, Options
 from audex_jax.engine.programs import apply_module
-from audex_jax.engine.runtime import padded
+from audex_jax.engine.sizes import padded_to_multiple
 from audex_jax.errors import InputError
 from audex_jax.families.base import (
     Conditions,
@@ -31,25 +30,31 @@ from audex_jax.families.base import (
     Parts,
     Reference,
     read_piece_chars,
+    read_tokenizer,
 )
-from audex_jax.families.ming import checkpoint, prompts
+from audex_jax.families.ming import networks, prompts
 from audex_jax.families.ming.caption import caption
+from audex_jax.families.ming.config import read_flow, read_lm, read_vae
 from audex_jax.text.splitting import with_speakers
-from audex_jax.text.tokenizer import PromptTokenizer
 from audex_jax.voice import Voice, is_name
-from modeling.codecs.spectral_vae import SpectralDecoder, SpectralEncoder, SpectralVaeConfig
+from modeling.codecs.spectral_vae import SpectralVaeConfig
 from modeling.flow_lm import FlowConfig, FlowLM, FlowRows, NotText
-from modeling.sharding import whole_units
 from sampling.flow import FlowTask
 from sampling.step import Task
 from sampling.token_task import TokenTask
 
 SPEAKER_ENCODER = "campplus.onnx"
-PIECE_CHARS, LATENT_BUCKET = 300, 32
+LATENT_BUCKET = 32
 DIALOGUE_TAG = re.compile(r"speaker_\d+:")
 FLOW_DEFAULTS: Options = {
-    **{"cfg_scale": 2.0, "sigma": 0.25, "temperature": 0.0, "solver_steps": 10, "noise": None},
-    **{"max_steps": 200, "min_steps": 4, "stop_threshold": 0.5},
+    "cfg_scale": 2.0,
+    "sigma": 0.25,
+    "temperature": 0.0,
+    "solver_steps": 10,
+    "noise": None,
+    "max_steps": 200,
+    "min_steps": 4,
+    "stop_threshold": 0.5,
 }
 
 
@@ -75,45 +80,20 @@ class Ming(Family[MingConfig]):
     @classmethod
     def open(cls, repository: Repository, parts: Parts) -> Self:
         file = repository.config()
-        lm, vae = checkpoint.read_lm(file), checkpoint.read_vae(file)
-        flow = checkpoint.read_flow(file, vae.latent_width)
-        tokenizer = PromptTokenizer(repository.file("tokenizer.json"), lm.vocab_size)
+        lm, vae = read_lm(file), read_vae(file)
+        flow = read_flow(file, vae.latent_width)
         context = file.section("llm_config").size("max_position_embeddings", 32_768)
-        return cls(
-            repository,
-            MingConfig(lm, vae, context, read_piece_chars(repository, PIECE_CHARS), flow),
-            tokenizer,
-        )
+        config = MingConfig(lm, vae, context, read_piece_chars(repository), flow)
+        return cls(repository, config, read_tokenizer(repository, lm))
 
     def network(self, name: str) -> Network:
-        lm, vae, flow = self.config.lm, self.config.codec, self.config.flow
-
-        def floats(*shape: int) -> Any:
-            return example(*shape, dtype=jnp.float32)
-
-        def tensors() -> SafeTensors:
-            return SafeTensors(self.repository)
-
+        tensors = partial(SafeTensors, self.repository)
         if name == "codec":
-            names, latents = checkpoint.decoder_names(vae), floats(1, 1, vae.latent_width)
-            return Network(
-                SpectralDecoder(vae), (latents,), names, tensors, checkpoint.DECODER_UNUSED
-            )
+            return networks.decoder_network(self.config.codec, tensors)
         if name == "encoder":
-            names, inputs = checkpoint.encoder_names(vae), (floats(1, vae.hop), example(1))
-            return Network(SpectralEncoder(vae), inputs, names, tensors, checkpoint.ENCODER_UNUSED)
-        patch = floats(1, 1, flow.patch, flow.latent_width)
-        rows = FlowRows(example(1, 1), patch, floats(1, 1, flow.speaker_width), floats(1, 1))  # type: ignore[arg-type]
+            return networks.encoder_network(self.config.codec, tensors)
         is_stacked = self.repository.config().section("llm_config").flag("use_grouped_gemm")
-        names = checkpoint.lm_names(lm, flow, is_stacked)
-        return Network(
-            FlowLM(lm, flow),
-            (rows,),
-            names,
-            tensors,
-            checkpoint.LM_UNUSED,
-            whole_units(lm.backbone),
-        )
+        return networks.lm_network(self.task.model, is_stacked, tensors)
 
     @cached_property
     def task(self) -> FlowTask:
@@ -124,22 +104,13 @@ class Ming(Family[MingConfig]):
         return self.config.flow.patch
 
     def defaults(self, given: Options) -> Options:
-        voices = (
-            "speaker",
-            "ref_audio",
-            "ref_text",
-            "ref_frames",
-            "speaker_embedding",
-            "instruction",
-        )
-        return SPEECH_DEFAULTS | FLOW_DEFAULTS | dict.fromkeys(voices)
+        own = dict.fromkeys(("ref_frames", "speaker_embedding", "instruction"))
+        return SPEECH_DEFAULTS | FLOW_DEFAULTS | CLONING_DEFAULTS | own
 
     def checked(self, given: Options) -> Options:
         flow, given = self.config.flow, dict(given)
-        if "speaker_embedding" in given:
-            given["speaker_embedding"] = _floats(
-                given["speaker_embedding"], "speaker_embedding", flow.speaker_width
-            )
+        if (embedding := given.get("speaker_embedding")) is not None:
+            given["speaker_embedding"] = _floats(embedding, "speaker_embedding", flow.speaker_width)
         if "noise" in given:
             given["noise"] = noise = _floats(given["noise"], "noise", flow.patch, flow.latent_width)
             if given.setdefault("max_steps", len(noise)) > len(noise):
@@ -149,15 +120,7 @@ class Ming(Family[MingConfig]):
     def prompt(self, text: str, given: Conditions) -> Prompt:
         speaker, instruction = given.options.get("speaker"), given.options.get("instruction")
         name = speaker if isinstance(speaker, str) and is_name(speaker) else None
-        stored = [
-            _floats(v.embeddings, "the speaker's embedding", self.config.flow.speaker_width)
-            for v in given.voices
-            if v.embeddings is not None
-        ]
-        embeddings = given.options.get("speaker_embedding")
-        slots: list[Any] = [
-            row for rows in (stored if embeddings is None else [embeddings]) for row in rows
-        ]
+        slots = self._embeddings(given)
         # With nothing to fix the voice, the first piece of a long text does so for the rest.
         voices = given.voices or (() if slots or name else given.earlier[:1])
         is_captioned = bool(name or instruction)
@@ -190,15 +153,9 @@ class Ming(Family[MingConfig]):
         return self.unreported(spoken.frames.reshape(-1, patch, spoken.frames.shape[1]))
 
     def recording(self, clip: Reference, loaded: Loaded) -> Voice:
-        samples, step = (
-            clip.at_rate(self.config.codec.sample_rate),
-            self.config.codec.hop * self.frames_per_step,
-        )
-        return Voice(
-            self.name,
-            self.encode(padded(samples, step * math.ceil(len(samples) / step)), loaded),
-            clip.text,
-        )
+        vae = self.config.codec
+        samples = padded_to_multiple(clip.at_rate(vae.sample_rate), vae.hop * self.frames_per_step)
+        return Voice(self.name, self.encode(samples, loaded), clip.text)
 
     def split(self, text: str) -> list[str]:
         pieces = super().split(text)
@@ -212,11 +169,10 @@ class Ming(Family[MingConfig]):
         count = math.ceil(len(samples) / vae.hop)
         if noise is not None and len(noise := _floats(noise, "noise", vae.latent_width)) != count:
             raise InputError(f"noise has {len(noise)} frames, and the clip has {count}")
-        audio = padded(samples, vae.hop * LATENT_BUCKET * math.ceil(count / LATENT_BUCKET))[None]
+        audio = padded_to_multiple(samples, vae.hop * LATENT_BUCKET)[None]
         positions = np.array([math.ceil(len(samples) / vae.stride)], np.int32)
-        mean, deviation = (
-            np.asarray(x)[0, :count] for x in apply_module(*loaded("encoder"), audio, positions)
-        )
+        moments = apply_module(*loaded("encoder"), audio, positions)
+        mean, deviation = (np.asarray(moment)[0, :count] for moment in moments)
         return mean if noise is None else mean + deviation * noise
 
     def voices_from(self, references: Sequence[Reference], loaded: Loaded) -> tuple[Voice, ...]:
@@ -261,18 +217,22 @@ class Ming(Family[MingConfig]):
         frame = prompts.QWEN if self.config.lm.tied_head else prompts.BAILING
         return prompts.build(self.tokenizer, frame, self.config.flow, task, text, **conditions)
 
+    def _embeddings(self, given: Conditions) -> list[Any]:
+        """One for each speaker: those given as an option, or else the voices' own."""
+        if (chosen := given.options.get("speaker_embedding")) is not None:
+            return list(chosen)
+        width = self.config.flow.speaker_width
+        stored = (voice.embeddings for voice in given.voices if voice.embeddings is not None)
+        return [row for rows in stored for row in _floats(rows, "the speaker's embedding", width)]
+
     def _joined(self, voices: Sequence[Voice]) -> tuple[str, np.ndarray] | None:
         if not voices:
             return None
-        if not all(voice.text for voice in voices) or any(
-            len(v.frames) % self.frames_per_step for v in voices
-        ):
-            raise InputError(
-                f"reference latents need a ref_text, and come in patches of {self.frames_per_step}"
-            )
-        return "".join(voice.text for voice in voices), np.concatenate(
-            [voice.frames for voice in voices]
-        )
+        patch = self.frames_per_step
+        if any(not voice.text or len(voice.frames) % patch for voice in voices):
+            raise InputError(f"reference latents need a ref_text, and come in patches of {patch}")
+        transcript = "".join(voice.text for voice in voices)
+        return transcript, np.concatenate([voice.frames for voice in voices])
 
 
 @dataclass(frozen=True)

@@ -62,12 +62,10 @@ def build(
     transcript, latents = reference or ("", np.zeros((0, flow.latent_width), np.float32))
     add(Plain(transcript))
     shared = len(ids)
-    add(
-        Plain(text),
-        *frame.reply,
-        *((Plain(caption), "<|endoftext|>") if caption else ()),
-        "<audio>",
-    )
+    add(Plain(text), *frame.reply)
+    if caption:
+        add(Plain(caption), "<|endoftext|>")
+    add("<audio>")
     patches = latents.reshape(-1, flow.patch, flow.latent_width)
     tokens = np.array(ids + [NotText.PATCH] * len(patches), np.int32)
 
@@ -76,7 +74,6 @@ def build(
         tokens[place] = NotText.BLANK if embedding is None else NotText.SPEAKER
         speakers[place] = 0 if embedding is None else embedding
     patch_rows = np.pad(patches, ((len(ids), 0), (0, 0), (0, 0)))
-    rows = FlowRows(
-        tokens[None], patch_rows[None], speakers[None], np.zeros((1, len(tokens)), np.float32)
-    )
+    no_stops = np.zeros((1, len(tokens)), np.float32)
+    rows = FlowRows(tokens[None], patch_rows[None], speakers[None], no_stops)
     return Prompt(rows, np.array(ids + [tokenizer.id(PATCH)] * len(patches)), shared)

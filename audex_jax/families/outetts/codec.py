@@ -3,7 +3,6 @@
 import math
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
 
 from audex_jax.audio.clips import Samples
@@ -15,12 +14,12 @@ from audex_jax.checkpoint.architectures.descript import (
     shape_of,
 )
 from audex_jax.checkpoint.names import NameTable, under
-from audex_jax.checkpoint.network import Network, example
+from audex_jax.checkpoint.network import Network, floats, ints
 from audex_jax.checkpoint.repository import open_repository
 from audex_jax.checkpoint.torch_file import TorchFile
 from audex_jax.engine.decoding import Frames
 from audex_jax.engine.programs import apply_module
-from audex_jax.engine.runtime import padded
+from audex_jax.engine.sizes import padded_to_multiple
 from audex_jax.errors import CheckpointError
 from audex_jax.files import StrPath
 from modeling.codecs import CodecConfig
@@ -56,10 +55,9 @@ def read_config(file: TorchFile) -> DacConfig:
 
 def decoder_network(config: CodecConfig, file: TorchFile) -> Network:
     assert isinstance(config, DacConfig)
-    names = _quantizer_names(config.quantizer) | network_names(
-        "decoder.model.", len(config.strides), normed_conv, is_decoder=True
-    )
-    inputs = (example(1, 1, CODEBOOKS), example(1))
+    names = network_names("decoder.model.", len(config.strides), normed_conv, is_decoder=True)
+    names |= _quantizer_names(config.quantizer)
+    inputs = (ints(1, 1, CODEBOOKS), ints(1))
     return Network(DacDecoder(config), inputs, names, lambda: file, ("encoder.*", "*.in_proj.*"))
 
 
@@ -67,23 +65,20 @@ def encoder_network(config: CodecConfig, file: TorchFile) -> Network:
     assert isinstance(config, DacConfig)
     strides = _strides(file, "encoder.block.{}.block.4.weight_v")
     channels = shape_of(file, "encoder.block.0.weight_v")[0]
-    module = DacQuantizingEncoder(
-        DacEncoderConfig(channels, strides, config.quantizer.width), config.quantizer
-    )
-    names = _quantizer_names(config.quantizer) | under(
-        "encoder", network_names("encoder.block.", len(strides), normed_conv, is_decoder=False)
-    )
-    inputs = (example(1, 4 * config.hop, dtype=jnp.float32), example(1))
+    encoder = DacEncoderConfig(channels, strides, config.quantizer.width)
+    module = DacQuantizingEncoder(encoder, config.quantizer)
+    chain = network_names("encoder.block.", len(strides), normed_conv, is_decoder=False)
+    names = under("encoder", chain) | _quantizer_names(config.quantizer)
+    inputs = (floats(1, 4 * config.hop), ints(1))
     return Network(module, inputs, names, lambda: file, ("decoder.*",))
 
 
 def encode(samples: Samples, module: DacQuantizingEncoder, params: Params) -> Frames:
     hop = math.prod(module.encoder_config.strides)
-    frames = math.ceil(len(samples) / hop)
-    audio = padded(samples, hop * FRAME_BUCKET * math.ceil(frames / FRAME_BUCKET))[None]
-    return np.asarray(apply_module(module, params, audio, np.array([frames * hop], np.int32)))[
-        0, :frames
-    ]
+    count = math.ceil(len(samples) / hop)
+    audio = padded_to_multiple(samples, hop * FRAME_BUCKET)[None]
+    frames = apply_module(module, params, audio, np.array([count * hop], np.int32))
+    return np.asarray(frames)[0, :count]
 
 
 def _strides(file: TorchFile, pattern: str) -> tuple[int, ...]:
@@ -93,7 +88,6 @@ def _strides(file: TorchFile, pattern: str) -> tuple[int, ...]:
 def _quantizer_names(config: QuantizerConfig) -> NameTable:
     table: NameTable = {}
     for index in range(CODEBOOKS):
-        table |= codebook_names(
-            index, f"quantizer.quantizers.{index}.", config.entry_width or 0, config.width
-        )
+        at = f"quantizer.quantizers.{index}."
+        table |= codebook_names(index, at, config.entry_width or 0, config.width)
     return table

@@ -19,7 +19,7 @@ from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.checkpoint.torch_file import TorchFile
 from audex_jax.engine.decoding import Frames
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.options import SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
+from audex_jax.engine.options import CLONING_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
 from audex_jax.errors import CheckpointError, InputError
 from audex_jax.families.base import (
     Conditions,
@@ -29,11 +29,12 @@ from audex_jax.families.base import (
     Parts,
     Reference,
     read_piece_chars,
+    read_tokenizer,
 )
 from audex_jax.families.outetts import codec, profiles
 from audex_jax.families.outetts.text import join_after, normalise
 from audex_jax.recognition.whisper import Whisper, load_whisper
-from audex_jax.text.tokenizer import Plain, PromptTokenizer
+from audex_jax.text.tokenizer import Plain
 from audex_jax.voice import Voice
 from sampling.step import Rows
 from sampling.token_task import TokenTask
@@ -59,11 +60,9 @@ class OuteTTS(Family[ModelConfig]):
     @classmethod
     def recognises(cls, repository: Repository) -> bool:
         # Nothing in the config says OuteTTS, so the tokenizer has to.
-        vocabulary = (
-            repository.file("tokenizer.json").read_bytes()
-            if repository.has("tokenizer.json")
-            else b""
-        )
+        if not repository.has("tokenizer.json"):
+            return False
+        vocabulary = repository.file("tokenizer.json").read_bytes()
         if b"<|c1_0|>" in vocabulary and b"<|word_start|>" in vocabulary:
             return True
         if b"<|text_start|>" in vocabulary and b"<|audio_start|>" in vocabulary:
@@ -75,22 +74,18 @@ class OuteTTS(Family[ModelConfig]):
     @classmethod
     def open(cls, repository: Repository, parts: Parts) -> Self:
         architecture = read_architecture(repository.config())
-        tokenizer = PromptTokenizer(
-            repository.file("tokenizer.json"), architecture.config.vocab_size
-        )
+        tokenizer = read_tokenizer(repository, architecture.config)
         dac = codec.open_file(parts.codec)
         decoder = codec.read_config(dac)
-        # The vocabulary has one more code than the codebook has rows.
-        codes = tuple(
-            tokenizer.id_range(
-                f"<|c{n}_{{}}|>",
-                decoder.codebook_size + tokenizer.has(f"<|c{n}_{decoder.codebook_size}|>"),
-            )
-            for n in (1, 2)
-        )
-        config = ModelConfig(
-            architecture.config, decoder, CONTEXT, read_piece_chars(repository, PIECE_CHARS)
-        )
+
+        def ids_of(pattern: str) -> range:
+            # The vocabulary has one more code than the codebook has rows.
+            has_spare = tokenizer.has(pattern.format(decoder.codebook_size))
+            return tokenizer.id_range(pattern, decoder.codebook_size + has_spare)
+
+        codes = (ids_of("<|c1_{}|>"), ids_of("<|c2_{}|>"))
+        piece_chars = read_piece_chars(repository, PIECE_CHARS)
+        config = ModelConfig(architecture.config, decoder, CONTEXT, piece_chars)
         return cls(repository, config, tokenizer, architecture, dac, codes)
 
     def network(self, name: str) -> Network:
@@ -98,9 +93,8 @@ class OuteTTS(Family[ModelConfig]):
             return codec.decoder_network(self.config.codec, self.dac)
         if name == "encoder":
             return codec.encoder_network(self.config.codec, self.dac)
-        return replace(self.architecture, config=self.config.lm).network(
-            lambda: SafeTensors(self.repository)
-        )
+        architecture = replace(self.architecture, config=self.config.lm)
+        return architecture.network(lambda: SafeTensors(self.repository))
 
     @cached_property
     def task(self) -> TokenTask:
@@ -108,13 +102,18 @@ class OuteTTS(Family[ModelConfig]):
         return TokenTask(self.config.lm, (eos,), (audio_end,), min_steps_bars_eos=False)
 
     def defaults(self, given: Options) -> Options:
-        return {
-            **SAMPLER_DEFAULTS,
-            **SPEECH_DEFAULTS,
-            **{"temperature": 0.4, "top_k": 40, "top_p": 0.9, "min_p": 0.05, "max_steps": 4096},
-            **{"repetition_penalty": 1.1, "repetition_window": 64, "normalize_loudness": False},
-            **dict.fromkeys(("speaker", "ref_audio", "ref_text", "ref_words")),
+        own = {
+            "temperature": 0.4,
+            "top_k": 40,
+            "top_p": 0.9,
+            "min_p": 0.05,
+            "max_steps": 4096,
+            "repetition_penalty": 1.1,
+            "repetition_window": 64,
+            "normalize_loudness": False,
+            "ref_words": None,
         }
+        return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | CLONING_DEFAULTS | own
 
     def prompt(self, text: str, given: Conditions) -> Prompt:
         voice = next(iter(given.voices), None)
@@ -174,9 +173,8 @@ class OuteTTS(Family[ModelConfig]):
         if clip.words is None:
             text, timed = profiles.aligned_times(self._whisper, samples, clip.text)
         else:
-            text, timed = profiles.given_times(
-                clip.words, clip.text, len(samples) / codec.SAMPLE_RATE
-            )
+            seconds = len(samples) / codec.SAMPLE_RATE
+            text, timed = profiles.given_times(clip.words, clip.text, seconds)
         frames = clip.frames
         if frames is None:
             frames = profiles.encoded(samples, lambda window: self.encode(window, loaded))
@@ -193,8 +191,9 @@ class OuteTTS(Family[ModelConfig]):
             raise InputError("the speaker has no words; make it again from the clip")
         codes = iter(voice.frames.tolist())
         for index, word in enumerate(voice.words, 1):
-            features = [f"<|t_{word.seconds:.2f}|>", f"<|energy_{word.energy}|>"]
-            features += [
+            features = [
+                f"<|t_{word.seconds:.2f}|>",
+                f"<|energy_{word.energy}|>",
                 f"<|spectral_centroid_{word.spectral_centroid}|>",
                 f"<|pitch_{word.pitch}|>",
             ]

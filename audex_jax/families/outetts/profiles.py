@@ -69,10 +69,8 @@ def encoded(samples: Samples, encode: Callable[[Samples], Frames]) -> Frames:
 
 def make_profile(samples: Samples, text: str, timed: Sequence[Timed], frames: Frames) -> Voice:
     # A pause belongs to the word after it.
-    edges = [
-        int(timed[0].start * FRAME_RATE) - EDGE_FRAMES,
-        *(int(w.end * FRAME_RATE) for w in timed),
-    ]
+    edges = [int(time * FRAME_RATE) for time in (timed[0].start, *(word.end for word in timed))]
+    edges[0] -= EDGE_FRAMES
     edges[-1] += EDGE_FRAMES
     edges = np.clip(edges, 0, len(frames)).tolist()
     if edges[0] == edges[-1]:
@@ -81,12 +79,8 @@ def make_profile(samples: Samples, text: str, timed: Sequence[Timed], frames: Fr
     def described(word: Timed, count: int) -> Word:
         sound = samples[int(word.start * SAMPLE_RATE) : int(word.end * SAMPLE_RATE)].astype(float)
         measures = (_energy, _centroid, _pitch) if len(sound) else ()
-        return Word(
-            word.word,
-            count,
-            round(count / FRAME_RATE, 2),
-            *(round(100 * m(sound)) for m in measures),
-        )
+        features = (round(100 * measure(sound)) for measure in measures)
+        return Word(word.word, count, round(count / FRAME_RATE, 2), *features)
 
     words = map(described, timed, np.diff(edges).tolist())
     return Voice("outetts", frames[edges[0] : edges[-1]], text, tuple(words))
