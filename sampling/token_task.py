@@ -1,13 +1,16 @@
 """The task of drawing one token of the language model's own vocabulary at each step."""
 
 from dataclasses import dataclass
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from modeling.backbone import LanguageModel
 from modeling.config import BackboneConfig, LMConfig
 from modeling.weights import Params, call
+from sampling.filters import guide
 from sampling.sampler import History, draw_tokens, empty_history, remember
 from sampling.scoring import Batch, Surprise, in_spans, log_probability
 from sampling.settings import Plan, Settings, Stop
@@ -68,13 +71,17 @@ class TokenTask:
         plan: Plan,
     ) -> Draw:
         carry = remember(carry, row[:, :1, None], jnp.ones_like(step))
-        logits = call(LanguageModel(self.lm), params, hidden, method="logits")
+        head = partial(call, LanguageModel(self.lm), params, method="logits")
+        # The head is linear, so guiding its input gives the guided logits for half the work.
+        logits = head(jax.vmap(guide)(hidden, settings.cfg_scale))
         barred = self.barred(settings, step)[:, None]
-        tokens, finite = draw_tokens(logits[:, :, None], carry, barred, settings, keys, step, plan)
+        one_lane = logits[:, None, None]
+        tokens, finite = draw_tokens(one_lane, carry, barred, settings, keys, step, plan)
         token = tokens[:, 0]
         reasons = [~finite, is_among(token, self.eos), is_among(token, self.audio_end)]
         stop = jnp.select(reasons, [Stop.NOT_FINITE, Stop.EOS, Stop.AUDIO_END])
-        return Draw(carry, token, stop, log_probability(logits[:, 0], token))
+        unguided = logits if plan.lanes == 1 else head(hidden[:, 0])
+        return Draw(carry, token, stop, log_probability(unguided, token))
 
     def surprise(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> Surprise:
         def score(hidden: Float[Array, "B S D"], tokens: Int[Array, "B S"]) -> Float[Array, "B S"]:
