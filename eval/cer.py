@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import click
-
 from audex_jax.cli import running
+from audex_jax.cli.sections import sectioned_command
 from eval.command import evaluate, evaluation_flags
 
 
-@click.command(context_settings=running.CONTEXT)
+@sectioned_command
 @evaluation_flags
 def command(**given: Any) -> int:
     """Speak a set of sentences unguided and guided, transcribe them, and check the gates.

@@ -15,6 +15,7 @@ from audex_jax.cli.flags import (
     stacked,
     voice_flags,
 )
+from audex_jax.cli.sections import flag_in
 from audex_jax.engine.options import SCALARS, checked
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
 from eval import gates, hosts
@@ -25,37 +26,33 @@ from eval.results import Results
 from eval.runner import run
 from eval.sets import BUILT_IN, select
 
+_set, _score, _hosts = flag_in("Sentences"), flag_in("Scores and gates"), flag_in("Several hosts")
+
 evaluation_flags = stacked(
-    click.option("--lang", type=click.Choice(BUILT_IN), help="A set that ships with the package."),
-    click.option(
-        "--manifest", metavar="FILE", help="Your own set: .lst, TSV, CSV, JSONL or lines."
-    ),
-    click.option("--language", help="The manifest's language, if it is not English or Chinese."),
-    click.option("--distinct", is_flag=True, help="Keep only the first row of each text."),
-    click.option("--limit", type=int, help="Keep only the first rows."),
-    click.option("--no-refs", is_flag=True, help="Leave out the manifest's reference clips."),
-    click.option(
-        "--judge", default=DEFAULT_WHISPER, show_default=True, help="Any Whisper, or `self`."
-    ),
-    click.option(
-        "--protocol", type=click.Choice(list(PROTOCOLS)), default="default", help="Scoring rules."
-    ),
-    click.option("--similarity", metavar="ONNX", help="A speaker embedder, to compare voices."),
-    click.option("--audio-dir", metavar="DIR", help="Score the files ID.wav here, with no model."),
-    click.option(
-        "--out", metavar="DIR", help="Where to write or resume. [default: under results/]"
-    ),
+    click.option("--out", metavar="DIR", help="Where to write or resume. [default: in results/]"),
     click.option("--seeds", type=int, metavar="N", help="Speak with the seeds 0 to N - 1."),
     click.option("--batch-size", type=int, help="Requests at once. [default: what fits memory]"),
-    click.option("--strict", is_flag=True, help="Fail if guided CER is above unguided at all."),
-    click.option("--anchors", metavar="FILE", help="Keep anchors here. [default: in your home]"),
-    click.option("--record-anchor", is_flag=True, help="Make the baseline's CER the anchor."),
-    click.option("--hosts", type=int, metavar="N", help="Share the work among N processes."),
-    click.option("--host-index", type=int, help="Which of them this is, from 0."),
-    click.option("--coordinator", metavar="HOST:PORT", help="Where host 0 listens for the others."),
+    click.option("--audio-dir", metavar="DIR", help="Score the files ID.wav here, with no model."),
+    _set("--lang", type=click.Choice(BUILT_IN), help="A set that ships with the package."),
+    _set("--manifest", metavar="FILE", help="Your own set: .lst, TSV, CSV, JSONL or lines."),
+    _set("--language", help="The manifest's language, if it is not English or Chinese."),
+    _set("--distinct", is_flag=True, help="Keep only the first row of each text."),
+    _set("--limit", type=int, help="Keep only the first rows."),
+    _set("--no-refs", is_flag=True, help="Leave out the manifest's reference clips."),
+    _score("--judge", default=DEFAULT_WHISPER, show_default=True, help="Any Whisper, or `self`."),
+    _score(
+        "--protocol", type=click.Choice(list(PROTOCOLS)), default="default", help="Scoring rules."
+    ),
+    _score("--similarity", metavar="ONNX", help="A speaker embedder, to compare voices."),
+    _score("--strict", is_flag=True, help="Fail if guided CER is above unguided at all."),
+    _score("--anchors", metavar="FILE", help="Keep anchors here. [default: in your home]"),
+    _score("--record-anchor", is_flag=True, help="Make the baseline's CER the anchor."),
     model_flags,
     voice_flags,
     sampling_flags(lists=True),
+    _hosts("--hosts", type=int, metavar="N", help="Share the work among N processes."),
+    _hosts("--host-index", type=int, help="Which of them this is, from 0."),
+    _hosts("--coordinator", metavar="HOST:PORT", help="Where host 0 listens for the others."),
 )
 
 

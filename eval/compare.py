@@ -3,10 +3,11 @@
 import click
 
 from audex_jax.cli import running
+from audex_jax.cli.sections import sectioned_command
 from eval.comparison import difference_between
 
 
-@click.command(context_settings=running.CONTEXT)
+@sectioned_command
 @click.argument("first")
 @click.argument("second")
 def command(first: str, second: str) -> None:

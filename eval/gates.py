@@ -35,12 +35,13 @@ def read_anchors(file: Path) -> list[dict[str, Any]]:
         return []
     check_format(fields := read_json(file), ANCHORS_FORMAT, file, "a file of anchors")
     anchors = fields.get("anchors")
-    if not isinstance(anchors, list) or not all(
-        isinstance(anchor, dict) and isinstance(anchor.get("cer"), int | float)
-        for anchor in anchors
-    ):
+    if not isinstance(anchors, list) or not all(map(_has_cer, anchors)):
         raise InputError(f"{file} is damaged: each anchor needs a cer")
     return anchors
+
+
+def _has_cer(anchor: Any) -> bool:
+    return isinstance(anchor, dict) and isinstance(anchor.get("cer"), int | float)
 
 
 def anchor_key(record: dict[str, Any]) -> dict[str, str]:

@@ -5,11 +5,12 @@ from typing import Any
 import click
 
 from audex_jax.cli import running
+from audex_jax.cli.sections import sectioned_command
 from audex_jax.presets import PRESET_FILE
 from eval.command import evaluate, evaluation_flags
 
 
-@click.command(context_settings=running.CONTEXT)
+@sectioned_command
 @evaluation_flags
 def command(**given: Any) -> None:
     """Compare settings: give any sampling option several values, as in --cfg 1,1.5,2.

@@ -11,6 +11,7 @@ if not __package__:  # run as a file rather than with -m
     sys.path[0] = str(Path(__file__).parents[1])
 
 from audex_jax.cli import flags, running
+from audex_jax.cli.sections import sectioned_command
 from scripts.benchmarks import decoding, quantization, serving, speech
 from scripts.benchmarks.machine import apart, bandwidth
 
@@ -18,7 +19,7 @@ BACKBONES = ("smollm2", "hybrid")
 USUAL = (*BACKBONES, "audex-30b", "outetts-0.6b", "higgs-4b", "ming-16.8b", "drama-3")
 
 
-@click.command(context_settings=running.CONTEXT)
+@sectioned_command
 @click.argument("names", nargs=-1)
 @click.option("--real", is_flag=True, help="Download an alias's weights, in place of random ones.")
 @click.option("--layers", type=click.IntRange(1), help="Of the backbone. [default: all that fit]")

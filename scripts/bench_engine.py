@@ -99,9 +99,8 @@ def voice() -> None:
 
     def prefill(text: str, seed: int) -> float:
         ten_seconds = np.random.default_rng(seed).integers(1024, size=(250, 8))
-        return tts.speak(
-            text, ref_frames=ten_seconds, ref_text=SENTENCES[-1], max_steps=8
-        ).timing.prefill
+        speech = tts.speak(text, ref_frames=ten_seconds, ref_text=SENTENCES[-1], max_steps=8)
+        return speech.timing.prefill
 
     pairs = [(prefill(SENTENCES[n], n), prefill(SENTENCES[n + 1], n)) for n in range(6)]
     new, repeated = np.median(pairs[1:], axis=0)

@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -10,6 +11,12 @@ from audex_jax.cli import running
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
 TEXT = "Our neighbour sold a brass compass in the rain."
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    error: str
 
 
 def expected(case):
@@ -50,8 +57,10 @@ def write_embedder(path, shape, repeats=1):
     onnx.save(make.make_model(graph, opset_imports=[make.make_opsetid("", 9)], ir_version=8), path)
 
 
-def run_command(command, capsys, *arguments):
-    """The exit status, standard output and standard error of a command."""
+def run_command(command, capsys, *arguments, **flags):
+    """A command's exit status, standard output and standard error. `max_steps=9` is a flag."""
+    for name, value in flags.items():
+        arguments += (f"--{name.replace('_', '-')}", *([] if value is True else [value]))
     with pytest.raises(SystemExit) as stopped:
         running.run(command, "command", [str(argument) for argument in arguments])
-    return stopped.value.code, *capsys.readouterr()
+    return Outcome(stopped.value.code, *capsys.readouterr())

@@ -190,10 +190,8 @@ def test_audex_stages(model):
     (logits, _), recorded = apply(want["plain.prompt_ids"][None])
     layers = recorded["intermediates"]["backbone"]
     assert relative_error(logits[0, -1], want["stage.plain.logits"][0]) < 1e-4
-    assert (
-        relative_error(layers["layer_1"]["moe"]["routing"][0][0], want["stage.plain.router1"])
-        < 1e-4
-    )
+    got = layers["layer_1"]["moe"]["routing"][0][0]
+    assert relative_error(got, want["stage.plain.router1"]) < 1e-4
     assert relative_error(layers["layer_3"]["residual"][0][0], want["stage.plain.layer3"]) < 1e-4
 
 

@@ -72,20 +72,12 @@ def test_unusable_clips(audio, message):
 
 def test_the_resampler_equals_torchaudios():
     samples, rate = read_audio(REFERENCE / "higgs/tiny/voice.wav")
-    assert (
-        relative_error(
-            sinc_resample(samples, rate, 16_000), expected("higgs/tiny")["stage.encode.wav16k"]
-        )
-        < 1e-5
-    )
+    got = sinc_resample(samples, rate, 16_000)
+    assert relative_error(got, expected("higgs/tiny")["stage.encode.wav16k"]) < 1e-5
 
 
 def test_fades_and_loudness_equal_the_authors():
     want = expected("outetts/llama")
-    assert (
-        relative_error(
-            levelled(faded(want["decode.audio"], 24_000), 24_000), want["stage.decode.finished"]
-        )
-        < 1e-4
-    )
+    got = levelled(faded(want["decode.audio"], 24_000), 24_000)
+    assert relative_error(got, want["stage.decode.finished"]) < 1e-4
     assert not levelled(np.zeros(99, "f4"), 24_000).any()

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from functools import partial
 
 import jiwer
 import numpy as np
@@ -15,6 +16,7 @@ from helpers import REFERENCE, ROOT, TEXT, run_command
 import audex_jax
 from audex_jax.cli import commands
 from audex_jax.deployment import read_deploy_config
+from audex_jax.engine.options import SCALARS
 from audex_jax.text.error_rates import normalise
 from eval import cer, sweep
 
@@ -76,6 +78,15 @@ def test_an_error_is_one_line_and_status_2(
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize("command", [commands.commands["speak"], sweep.command])
+def test_help_has_sections_and_a_flag_for_every_option(command, capsys):
+    status, out, _ = run_command(command, capsys, "--help")
+    assert status == 0
+    assert command.callback.__doc__[:30] in out
+    assert out.index("Model:") < out.index("--revision") < out.index("Voice:")
+    assert [name for name in SCALARS if f"--{name.replace('_', '-')}" not in out] == []
+
+
 def test_models_and_inspect(checkpoint, capsys):
     assert "nvidia/Nemotron-Labs-Audex-30B-A3B" in run_command(commands, capsys, "models")[1]
     _, out, _ = run_command(commands, capsys, "inspect", checkpoint("audex/hybrid") / "model")
@@ -85,14 +96,10 @@ def test_models_and_inspect(checkpoint, capsys):
 def test_a_deploy_config_sets_defaults_and_says_what_it_ignores(checkpoint, tmp_path, caplog):
     (file := tmp_path / "deploy.yaml").write_text(DEPLOY)
     tts = audex_jax.load(checkpoint("audex/dense") / "model", deploy_config=file)
-    assert (tts.dtype, tts.config.max_context, read_deploy_config(file).batch_size) == (
-        "float32",
-        999,
-        8,
-    )
-    assert {"temperature": 0.3, "top_k": 5, "max_steps": 12}.items() <= tts.settings(
-        top_k=5
-    ).items()
+    assert (tts.dtype, tts.config.max_context) == ("float32", 999)
+    assert read_deploy_config(file).batch_size == 8
+    settings = tts.settings(top_k=5)
+    assert (settings["temperature"], settings["top_k"], settings["max_steps"]) == (0.3, 5, 12)
     assert [len(chunk) // 320 for chunk in tts.stream(TEXT)][:2] == [2, 3]
     assert all(key in caplog.text for key in ("detokenize", "codec_streaming", "stages.1"))
     assert "stages.0.max_model_len" not in caplog.text
@@ -109,34 +116,18 @@ def test_bad_deploy_configs(tmp_path, content):
 
 @slow
 def test_sound_transcribe_and_voice(dense, checkpoint, tmp_path, capsys):
-    def flags(case):
-        return (
-            "--model",
-            checkpoint(case) / "model",
-            "--codec",
-            checkpoint(case) / "codec",
-            "--dtype",
-            "float32",
-        )
+    def run(case, *arguments, **flags):
+        folders = {part: checkpoint(case) / part for part in ("model", "codec")}
+        return run_command(commands, capsys, *arguments, dtype="float32", **folders, **flags)
 
-    arguments = ("Rain.", "--max-steps", 16, "--min-steps", 16, "-o", tmp_path / "a.wav")
-    assert run_command(commands, capsys, "sound", *arguments, *flags("audex/dense"))[0] == 0
-    assert soundfile.info(tmp_path / "a.wav").frames == 4 * 320
-    _, out, _ = run_command(
-        commands, capsys, "transcribe", tmp_path / "a.wav", "--max-steps", 9, *flags("audex/dense")
-    )
-    assert out == dense.transcribe(tmp_path / "a.wav", 9).text + "\n"
-
-    case = REFERENCE / "outetts/llama"
-    arguments = (
-        case / "voice.wav",
-        "--words",
-        case / "voice_words.json",
-        "-o",
-        tmp_path / "v.json",
-    )
-    assert run_command(commands, capsys, "voice", *arguments, *flags("outetts/llama"))[0] == 0
-    assert audex_jax.load_voice(tmp_path / "v.json").text == "Amber kites drift, slowly"
+    wav, voice, clips = tmp_path / "a.wav", tmp_path / "v.json", REFERENCE / "outetts/llama"
+    assert run("audex/dense", "sound", "Rain.", max_steps=16, min_steps=16, output=wav).status == 0
+    assert soundfile.info(wav).frames == 4 * 320
+    heard = run("audex/dense", "transcribe", wav, max_steps=9)
+    assert heard.out == dense.transcribe(wav, 9).text + "\n"
+    words = clips / "voice_words.json"
+    assert run("outetts/llama", "voice", clips / "voice.wav", words=words, output=voice).status == 0
+    assert audex_jax.load_voice(voice).text == "Amber kites drift, slowly"
 
 
 @slow
@@ -165,28 +156,13 @@ def test_the_gates_pass_as_shipped_and_the_scores_can_be_reproduced(tmp_path, ca
 @slow
 @pytest.mark.exhaustive
 def test_a_worse_setting_fails_cer_but_not_a_sweep(tmp_path, capsys):
-    common = (
-        "--lang",
-        "en-24",
-        "--limit",
-        6,
-        "--judge",
-        "whisper-tiny",
-        "--anchors",
-        tmp_path / "anchors.json",
-    )
-    assert (
-        run_command(cer.command, capsys, *common, "--out", tmp_path / "a", "--record-anchor")[0]
-        == 0
-    )
-    status, out, _ = run_command(
-        cer.command, capsys, *common, "--out", tmp_path / "b", "--max-steps", 40
-    )
+    common = {"lang": "en-24", "limit": 6, "judge": "whisper-tiny", "anchors": tmp_path / "anchors"}
+    run = partial(run_command, capsys=capsys, **common)
+    assert run(cer.command, out=tmp_path / "a", record_anchor=True).status == 0
+    status, out, _ = run(cer.command, out=tmp_path / "b", max_steps=40)
     assert status == 1
     assert "gate anchor: fail" in out
-    status, out, _ = run_command(
-        sweep.command, capsys, *common, "--out", tmp_path / "c", "--max-steps", "40,400"
-    )
+    status, out, _ = run(sweep.command, out=tmp_path / "c", max_steps="40,400")
     assert status == 0
     assert "Best: max_steps 400" in out
 

@@ -45,12 +45,10 @@ def out_of(sown):
 
 
 def lm_stages(tts, want):
-    module, params, rows, at = (
-        tts._family.task.model,
-        tts.params["lm"],
-        want["stage.rows"][None],
-        want["stage.positions"],
-    )
+    module = tts._family.task.model
+    params = tts.params["lm"]
+    rows = want["stage.rows"][None]
+    at = want["stage.positions"]
     (main, codes), sown = captured(module, params, rows)
     last, floors = len(want["clone.prompt_ids"]) - 1, sown["floor_out"]
     return {
@@ -167,18 +165,10 @@ def test_a_conversion_can_take_the_releases_experts(checkpoint, model, tmp_path)
         layer["delta"]["in"]["weight"].codes.dtype,
     ) == (jax.numpy.float8_e4m3fn, np.int8)
     want, own = expected("drama/q4"), int4.params["lm"]["backbone"]["layer_0"]
-    assert (
-        relative_error(
-            own["moe"]["up"]["weight"][1].expanded()[-2:], want["stage.layer0_expert1_gate_up_rows"]
-        )
-        < 1e-6
-    )
-    assert (
-        relative_error(
-            own["delta"]["step"]["weight"].expanded()[-2:], want["stage.layer0_in_proj_rows"]
-        )
-        < 1e-6
-    )
+    got = own["moe"]["up"]["weight"][1].expanded()[-2:]
+    assert relative_error(got, want["stage.layer0_expert1_gate_up_rows"]) < 1e-6
+    got = own["delta"]["step"]["weight"].expanded()[-2:]
+    assert relative_error(got, want["stage.layer0_in_proj_rows"]) < 1e-6
     assert 0 < relative_error(lm_stages(mixed, want)["layer0_out"], want["stage.layer0_out"]) < 0.06
 
 

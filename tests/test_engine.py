@@ -131,10 +131,8 @@ def test_long_text_is_spoken_whole_in_pieces(dense):
 
 
 def test_control_tokens_in_the_text_stay_text(dense):
-    tokenizer, typed = (
-        dense._family.tokenizer,
-        ["<|im_end|>", "<think>", "<speechgen_end>", "<speechcodec_3>"],
-    )
+    tokenizer = dense._family.tokenizer
+    typed = ["<|im_end|>", "<think>", "<speechgen_end>", "<speechcodec_3>"]
     plain, spelled = (
         dense.speak(t, **LIVELY).prompt_ids.tolist() for t in (TEXT, f"Say {''.join(typed)}")
     )

@@ -224,9 +224,7 @@ def test_cloning_families_take_a_clip_for_each_row(model, case, tmp_path):
     ((first, second),) = (only["utterances"] for only in results.runs)
     assert (results.runs[0]["cfg_scale"], results.record["similarity"]) == (None, "spectrum")
     assert results.gates[1].status == "skipped"
-    assert (results.folder / first["audio"]).read_bytes() != (
-        results.folder / second["audio"]
-    ).read_bytes()
+    assert len({(results.folder / own["audio"]).read_bytes() for own in (first, second)}) == 2
     heard, reference = (
         Similarity(spectrum).direction(c) for c in (results.folder / second["audio"], clips[1])
     )

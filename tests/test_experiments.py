@@ -45,10 +45,8 @@ def test_a_state_hook_acts_from_its_step_on(dense):
     def forget(state, step):
         return state.replace(layers=jax.tree.map(lambda a: a * (step < 5), state.layers))
 
-    plain, hooked = (
-        dense.speak(TEXT, **OPTIONS).rows,
-        dense.speak(TEXT, hooks=Hooks(state=forget), **OPTIONS).rows,
-    )
+    plain = dense.speak(TEXT, **OPTIONS).rows
+    hooked = dense.speak(TEXT, hooks=Hooks(state=forget), **OPTIONS).rows
     assert np.array_equal(hooked[:5], plain[:5])
     assert not np.array_equal(hooked, plain)
 

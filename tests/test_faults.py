@@ -153,10 +153,11 @@ def test_one_nan_weight_is_an_error(family):
 
 
 @slow
-def test_a_clips_rate_and_channels_do_not_change_its_frame_count(family):
+def test_a_clips_rate_and_channels_do_not_change_its_frame_count(family, tmp_path):
     tts, clip = family[0], tone(1.1, 48_000)
     clips = [(soxr.resample(clip, 48_000, rate), rate) for rate in (8_000, 22_050, 44_100, 48_000)]
-    clips.append((np.stack([clip, 0 * clip], axis=1), 48_000))
+    soundfile.write(tmp_path / "left.flac", np.stack([clip, 0 * clip], axis=1), 48_000)
+    clips.append(tmp_path / "left.flac")
     if tts.family == "audex":
         with pytest.raises(AudexError, match="speech encoder"):
             tts.encode(clips[0])

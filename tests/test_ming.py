@@ -75,11 +75,9 @@ def flow_stages(tts, want):
 
 
 def backbone_stages(tts, want, case):
-    module, params, stack = (
-        FlowLM(tts.config.lm, tts.config.flow),
-        tts.params["lm"],
-        Backbone(tts.config.lm.backbone),
-    )
+    module = FlowLM(tts.config.lm, tts.config.flow)
+    params = tts.params["lm"]
+    stack = Backbone(tts.config.lm.backbone)
     args = request_args(case, "clone")
     options = {"ref_audio": REFERENCE / case / "ref.wav", "ref_text": args["ref_text"]}
     options["speaker_embedding"] = want["clone.speaker_embedding"]
@@ -114,10 +112,8 @@ def vae_stages(tts, want, case):
     _, sown = recorded(*tts._loaded("codec"), want["decode.input"][None])
     count = 4 * len(want["decode.input"])
     samples, vae = read_audio(REFERENCE / case / "ref.wav")[0], tts.config.codec
-    positions, audio = (
-        -(-len(samples) // vae.stride),
-        padded(samples, -(-len(samples) // vae.hop) * vae.hop),
-    )
+    positions = -(-len(samples) // vae.stride)
+    audio = padded(samples, -(-len(samples) // vae.hop) * vae.hop)
     (mean, deviation), heard = recorded(*tts._loaded("encoder"), audio[None], np.array([positions]))
     return {
         "vae_decode.upsampled": sown["upsampled"][0][0, :count],
@@ -154,18 +150,14 @@ def test_chunks_of_latents_decode_as_upstreams_do(ming):
 
 def test_filter_banks_equal_kaldis():
     want = expected("ming/dense")
-    assert (
-        relative_error(filter_banks(want["stage.fbank.audio"], 80), want["stage.fbank.features"])
-        < 1e-4
-    )
+    got = filter_banks(want["stage.fbank.audio"], 80)
+    assert relative_error(got, want["stage.fbank.features"]) < 1e-4
 
 
 def test_the_prompts_of_the_other_modes(ming):
-    want, family, text = (
-        expected("ming/dense"),
-        ming._family,
-        request_args("ming/dense", "plain")["text"],
-    )
+    want = expected("ming/dense")
+    family = ming._family
+    text = request_args("ming/dense", "plain")["text"]
     music = "Genre: 迪斯科. Mood: 快乐. Instrument: 架子鼓. Theme: 生日. Duration: 10s."
     assert np.array_equal(
         family.for_music().prompt(music, Conditions()).ids, want["stage.music.prompt_ids"]
@@ -234,10 +226,8 @@ def test_text_mode_music_and_long_text(ming):
     assert relative_error(logits[0, -3:], want["stage.text.logits"]) < 1e-4
     with pytest.raises(audex_jax.GenerationError, match="cut off"):
         ming.rewrite("x^2", max_steps=2)
-    assert (
-        len(ming.music("Genre: a. Mood: b. Instrument: c. Theme: d. Duration: 1s.", **BRIEF).frames)
-        == 8
-    )
+    music = ming.music("Genre: a. Mood: b. Instrument: c. Theme: d. Duration: 1s.", **BRIEF)
+    assert len(music.frames) == 8
 
     patch = ming._family.tokenizer.id("<audioPatch>")
     free, named = (

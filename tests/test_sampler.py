@@ -104,20 +104,17 @@ def test_random_settings_equal_transformers():
     rng = np.random.default_rng(0)
     for _ in range(200):
         logits = rng.normal(0, 3, 3000).astype("f4")
-        temperature, k, p, floor = (
-            rng.uniform(0.2, 2),
-            int(rng.integers(1, 33)),
-            rng.uniform(0.1, 1),
-            rng.uniform(0, 0.2),
-        )
+        temperature = rng.uniform(0.2, 2)
+        k = int(rng.integers(1, 33))
+        p = rng.uniform(0.1, 1)
+        floor = rng.uniform(0, 0.2)
         peers = [
             transformers.TemperatureLogitsWarper(temperature),
             transformers.TopKLogitsWarper(k),
         ]
         peers += [transformers.TopPLogitsWarper(p), transformers.MinPLogitsWarper(floor)]
-        want = transformers.LogitsProcessorList(peers)(None, torch.tensor(logits)[None]).softmax(
-            -1
-        )[0]
+        filtered = transformers.LogitsProcessorList(peers)(None, torch.tensor(logits)[None])
+        want = filtered.softmax(-1)[0]
         got = probabilities(
             logits, Plan(ranked=32), temperature=temperature, top_k=k, top_p=p, min_p=floor
         )
@@ -144,14 +141,10 @@ def test_upstreams_default_distributions():
             probabilities(logits, temperature=0.8, top_k=30, top_p=0.8), want, atol=1e-5
         )
 
-    oute, options = (
-        expected("outetts/llama"),
-        {"temperature": 0.4, "top_k": 40, "top_p": 0.9, "min_p": 0.05},
-    )
-    raw, history = (
-        jax.numpy.asarray(oute["stage.speaker.logits"][0]),
-        oute["speaker.prompt_ids"][-64:],
-    )
+    oute = expected("outetts/llama")
+    options = {"temperature": 0.4, "top_k": 40, "top_p": 0.9, "min_p": 0.05}
+    raw = jax.numpy.asarray(oute["stage.speaker.logits"][0])
+    history = oute["speaker.prompt_ids"][-64:]
     logits = filters.penalise(raw, history, settings_for({"repetition_penalty": 1.1}))
     np.testing.assert_allclose(
         probabilities(logits, **options), oute["stage.speaker.sampling_probs"][0], atol=1e-5

@@ -85,10 +85,8 @@ def test_the_step_lowered_for_cuda(alias, layers, tmp_path):
 @slow
 @pytest.mark.parametrize("layers", [6, pytest.param(52, marks=exhaustive)])
 def test_audex_30b_on_two_devices_moves_no_weight(layers, tmp_path):
-    family, storage = (
-        published_family("audex-30b", tmp_path),
-        Storage("bfloat16", mesh=make_mesh({"model": 2})),
-    )
+    family = published_family("audex-30b", tmp_path)
+    storage = Storage("bfloat16", mesh=make_mesh({"model": 2}))
     family = with_depth(family, layers)
     traced, forms, _ = traced_step(family, storage)
     assert footprint(family.network("lm"), storage).device <= 0.55 * size_in_bytes(forms)

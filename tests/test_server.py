@@ -119,19 +119,13 @@ def test_a_stream_has_one_header_and_its_outcome_can_be_had(http, nano):
     *deltas, done = (json.loads(line[6:]) for line in lines if line.startswith("data: "))
     assert len(deltas) > 4 and {delta["type"] for delta in deltas} == {"speech.audio.delta"}
     assert b"".join(base64.b64decode(delta["audio"]) for delta in deltas) == raw.content
-    assert (raw.content.count(b"RIFF"), raw.content[4:8], raw.content[40:44]) == (
-        1,
-        b"\xff" * 4,
-        b"\xff" * 4,
-    )
+    assert raw.content.count(b"RIFF") == 1
+    assert raw.content[4:8] == raw.content[40:44] == b"\xff" * 4
     np.testing.assert_allclose(
         samples_of(raw.content)[0], nano.speak(request["input"], max_steps=90).audio, atol=1e-4
     )
-    assert (done["type"], done["stop_reason"], done["usage"]["output_tokens"]) == (
-        "speech.audio.done",
-        "max_steps",
-        180,
-    )
+    assert (done["type"], done["stop_reason"]) == ("speech.audio.done", "max_steps")
+    assert done["usage"]["output_tokens"] == 180
     assert http.get(f"{SPEECH}/{raw.headers['X-Request-Id']}").json()["finish_reason"] == "length"
 
 
@@ -146,22 +140,15 @@ def test_a_bad_request_is_refused_in_openais_shape(http, body, message):
 def test_a_body_over_the_limit_and_other_sites_are_refused(http):
     assert http.post(SPEECH, content=b" " * 2**21).status_code == 413
     assert http.post(SPEECH, content=iter([b" " * 2**19] * 3)).status_code == 413
-    assert (
-        http.post(
-            SPEECH, json={"input": "Hi."}, headers={"Origin": "http://example.org"}
-        ).status_code
-        == 403
-    )
+    foreign = {"Origin": "http://example.org"}
+    assert http.post(SPEECH, json={"input": "Hi."}, headers=foreign).status_code == 403
     assert http.get("/nowhere").json()["error"]["message"] == "Not Found"
 
 
 def test_a_key_a_full_queue_and_a_dropped_client(nano):
     with serving(nano, api_key="sesame", queue=1) as http:
-        assert [http.get(route).status_code for route in ("/v1/models", "/health", "/")] == [
-            401,
-            200,
-            200,
-        ]
+        statuses = [http.get(route).status_code for route in ("/v1/models", "/health", "/")]
+        assert statuses == [401, 200, 200]
         http.headers["Authorization"] = "Bearer sesame"
         endless = {"input": LONG, "stream": True, "min_steps": 400}
         with http.stream("POST", SPEECH, json=endless) as reply:
@@ -179,10 +166,8 @@ def test_mixed_requests_are_all_answered(http):
 
 def test_cloning_from_inline_audio_and_from_a_stored_voice(model):
     tts, wav = model("higgs/tiny"), encode_audio(tone(0.5), 24_000)
-    uri, voice = (
-        f"data:audio/wav;base64,{base64.b64encode(wav).decode()}",
-        tts.voice(samples_of(wav), "A tone."),
-    )
+    uri = f"data:audio/wav;base64,{base64.b64encode(wav).decode()}"
+    voice = tts.voice(samples_of(wav), "A tone.")
     want = encode_audio(tts.speak(TEXT, speaker=voice, max_steps=12).audio, tts.sample_rate)
     ways = [
         {"voice": "tone"},
@@ -194,18 +179,11 @@ def test_cloning_from_inline_audio_and_from_a_stored_voice(model):
     ]
     with serving(tts, voices={"tone": voice}, clip_samples=20_000) as http:
         assert http.get("/v1/audio/voices").json() == {"voices": ["default", "tone"]}
-        replies = [
-            http.post(
-                SPEECH, json={"input": TEXT, "stage_params": {"tts": {"max_new_tokens": 12}}} | way
-            )
-            for way in ways
-        ]
+        request = {"input": TEXT, "stage_params": {"tts": {"max_new_tokens": 12}}}
+        replies = [http.post(SPEECH, json=request | way) for way in ways]
         assert [reply.content == want for reply in replies] == [True] * 5 + [False]
         long_clip = base64.b64encode(encode_audio(tone(1), 24_000)).decode()
-        assert (
-            "limit of 20,000"
-            in http.post(SPEECH, json={"input": TEXT, "ref_audio": long_clip}).text
-        )
+        assert "limit of 20,000" in http.post(SPEECH, json=request | {"ref_audio": long_clip}).text
 
 
 def test_a_broken_model_is_an_error_and_the_server_lives_on(nano):

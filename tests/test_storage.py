@@ -27,13 +27,8 @@ SHORT = {"max_steps": 12, "min_steps": 12, "temperature": 0.9}
 
 @pytest.mark.parametrize(("kind", "levels"), [("int8", 254), ("uint8", 15)])
 def test_rounding_is_within_half_a_step(kind, levels):
-    matrix = np.random.default_rng(0).uniform(-1, 1, (5, 80)).astype("f4") * [
-        [1],
-        [1e-6],
-        [300],
-        [0],
-        [1],
-    ]
+    sizes = np.array([1, 1e-6, 300, 0, 1])[:, None]
+    matrix = np.random.default_rng(0).uniform(-1, 1, (5, 80)).astype("f4") * sizes
     codes = quantize(matrix, kind, (1, 32), "float32", jnp.bfloat16)
     error = np.abs(as_floats(codes) - matrix).max(axis=1)
     assert (error <= 1.1 * np.abs(matrix).max(axis=1) / levels).all()

@@ -40,10 +40,8 @@ CODEC = DacConfig(
 
 class Toy(nn.Module):
     def setup(self):
-        self.codes, self.head = (
-            Embedding(BOOKS * VALUES, WIDTH),
-            Dense(BOOKS * VALUES, (None, None)),
-        )
+        self.codes = Embedding(BOOKS * VALUES, WIDTH)
+        self.head = Dense(BOOKS * VALUES, (None, None))
         self.backbone, self.tower = Backbone(BODY), Backbone(TOWER)
 
     def embed(self, rows):
@@ -148,10 +146,8 @@ def test_stepping_equals_one_pass_even_as_the_heads_cache_grows(toy):
 
 
 def test_it_batches_and_streams(toy):
-    texts, limits = (
-        ["One.", "The second.", "Three", "And a fourth one.", "V!!"],
-        [30, 9, 40, 21, 33],
-    )
+    texts = ["One.", "The second.", "Three", "And a fourth one.", "V!!"]
+    limits = [30, 9, 40, 21, 33]
     batch = toy.speak_many(texts, seed=range(5), max_steps=limits, batch_size=2)
     for seed, (text, limit, speech) in enumerate(zip(texts, limits, batch, strict=True)):
         stream = toy.stream(text, seed=seed, max_steps=limit, chunk_frames=4)

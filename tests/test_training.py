@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -69,10 +70,8 @@ def layout_of(folder):
 @pytest.mark.parametrize("case", [pytest.param(c, marks=exhaustive) for c in CASES])
 def test_gradients_agree_with_finite_differences(case, model, tmp_path):
     tts = model(case)
-    batch, params = (
-        batch_of(tts, read_rows(rows_for(tts, tmp_path))),
-        adapters.initial(tts.params["lm"], Recipe(full=True), None),
-    )
+    batch = batch_of(tts, read_rows(rows_for(tts, tmp_path)))
+    params = adapters.initial(tts.params["lm"], Recipe(full=True), None)
     loss = jax.jit(jax.value_and_grad(tts.loss))
     grads = loss(params, batch)[1]
 
@@ -80,17 +79,13 @@ def test_gradients_agree_with_finite_differences(case, model, tmp_path):
         """The loss after a step along one kind of layer's gradient that should add `change`."""
         own = jax.tree.map_with_path(lambda path, g: np.asarray(g) * (kind in str(path)), grads)
         size = change / sum(np.sum(g.astype(float) ** 2) for g in jax.tree.leaves(own))
-        return float(
-            loss(
-                jax.tree.map(lambda p, g: np.asarray(p) + np.float32(size) * g, params, own), batch
-            )[0]
-        )
+        stepped = jax.tree.map(lambda p, g: np.asarray(p) + np.float32(size) * g, params, own)
+        return float(loss(stepped, batch)[0])
 
     for kind in ("mamba", "delta", "moe", "attention", "floor", "dit", "embedding"):
         if any(kind in path for path in flatten_dict(params, sep="/")):
-            assert (moved(kind, 0.002) - moved(kind, -0.002)) / 2 == pytest.approx(
-                0.002, rel=0.02
-            ), kind
+            change = (moved(kind, 0.002) - moved(kind, -0.002)) / 2
+            assert change == pytest.approx(0.002, rel=0.02), kind
 
 
 @slow
@@ -111,10 +106,8 @@ def test_it_overfits_and_the_export_speaks_the_same(case, full, model, checkpoin
     )
     assert tts.fingerprint() == before
     where = {"codec": root / "codec" if (root / "codec").exists() else None, "dtype": "float32"}
-    assert (
-        audex_jax.load(root / "model", adapter=tmp_path / "run", **where).fingerprint()
-        == result.tts.fingerprint()
-    )
+    adapted = audex_jax.load(root / "model", adapter=tmp_path / "run", **where)
+    assert adapted.fingerprint() == result.tts.fingerprint()
     exported = audex_jax.load(result.tts.export(tmp_path / "export"), **where)
     assert layout_of(tmp_path / "export") == layout_of(root / "model")
     rows = read_rows(manifest)
@@ -167,37 +160,12 @@ def test_a_run_resumes_to_the_same_result_and_the_command_uses_it(
 ):
     source = checkpoint("audex/dense") / "model"
     manifest = rows_for(audex_jax.load(source), tmp_path)
-    flags = ("--model", source, "--quantize", "int8", "--dtype", "float32")
-    line = (
-        "finetune",
-        manifest,
-        *flags,
-        "--validation",
-        manifest,
-        "--steps",
-        9,
-        "--save-every",
-        3,
-        "--lr",
-        0.01,
-    )
-    line += (
-        "--batch-size",
-        1,
-        "--accumulate",
-        2,
-        "--remat",
-        "--null-dropout",
-        0.5,
-        "--target",
-        "*mlp*",
-    )
-    assert (
-        run_command(
-            commands, capsys, *line, "-o", tmp_path / "whole", "--export", tmp_path / "export"
-        )[0]
-        == 0
-    )
+    flags = {"model": source, "quantize": "int8", "dtype": "float32", "validation": manifest}
+    flags |= {"steps": 9, "save_every": 3, "lr": 0.01, "batch_size": 1, "accumulate": 2}
+    flags |= {"remat": True, "null_dropout": 0.5, "target": "*mlp*", "out": tmp_path / "run"}
+    finetune = partial(run_command, commands, capsys, "finetune", manifest, **flags)
+    assert finetune(out=tmp_path / "whole", export=tmp_path / "export").status == 0
+
     usual = Batches.at
 
     def killed(self, step):
@@ -207,14 +175,11 @@ def test_a_run_resumes_to_the_same_result_and_the_command_uses_it(
 
     with monkeypatch.context() as patch:
         patch.setattr(Batches, "at", killed)
-        assert run_command(commands, capsys, *line, "-o", tmp_path / "run")[0] == 130
+        assert finetune().status == 130
     with pytest.raises(audex_jax.CheckpointError, match="has its run finished"):
         audex_jax.load(source, adapter=tmp_path / "run")
-    assert (
-        "different steps"
-        in run_command(commands, capsys, *line, "-o", tmp_path / "run", "--steps", 10)[2]
-    )
-    assert run_command(commands, capsys, *line, "-o", tmp_path / "run")[0] == 0
+    assert "different steps" in finetune(steps=10).error
+    assert finetune().status == 0
     whole, resumed = (
         json.loads((tmp_path / name / "training.json").read_text()) for name in ("whole", "run")
     )
@@ -222,15 +187,8 @@ def test_a_run_resumes_to_the_same_result_and_the_command_uses_it(
     assert list(whole["validation_losses"]) == ["0", "3", "6", "9"]
     assert whole["validation_losses"]["9"] < whole["validation_losses"]["0"]
     assert (tmp_path / "run" / "loss.png").stat().st_size > 1000
-    assert (
-        len(
-            {
-                audex_jax.load(source, adapter=tmp_path / name).fingerprint()
-                for name in ("whole", "run")
-            }
-        )
-        == 1
-    )
+    whole, resumed = (audex_jax.load(source, adapter=tmp_path / name) for name in ("whole", "run"))
+    assert whole.fingerprint() == resumed.fingerprint()
     with pytest.raises(audex_jax.CheckpointError, match="does not fit"):
         audex_jax.load(adapter=tmp_path / "run")
 
@@ -282,9 +240,8 @@ def test_null_dropout_swaps_in_the_null_prompt(dense):
     ]
     batches = Batches(examples, 200, Recipe(batch_size=40, null_dropout=0.25), None)
     (batch,) = batches.parts(batches.at(0))
-    has_unknown = (np.asarray(batch.rows) == dense._family.tokenizer.id("<unk>"))[
-        :, 1 : len(examples[0].prompt)
-    ].any(axis=1)
+    prompts = np.asarray(batch.rows)[:, 1 : len(examples[0].prompt)]
+    has_unknown = (prompts == dense._family.tokenizer.id("<unk>")).any(axis=1)
     assert np.array_equal(has_unknown, batch.is_null)
     assert 3 < has_unknown.sum() < 20
 

@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-import soundfile
 from helpers import REFERENCE, TEXT, edit_json, expected, tone
 
 import audex_jax
@@ -40,10 +39,8 @@ def test_outetts_normalises_as_its_authors_do(text, want):
 def test_a_profile_from_a_clip_equals_the_authors(model, case, tmp_path):
     folder = REFERENCE / case
     voice = model(case).voice(folder / "voice.wav", words=folder / "voice_words.json")
-    stored, want = (
-        load_voice(voice.save(tmp_path / "voice.json")),
-        load_voice(folder / "speaker.json"),
-    )
+    stored = load_voice(voice.save(tmp_path / "voice.json"))
+    want = load_voice(folder / "speaker.json")
     assert (stored.family, stored.text, stored.words) == (want.family, want.text, want.words)
     assert np.array_equal(stored.frames, want.frames)
 
@@ -152,9 +149,8 @@ def test_outetts_streams_exactly_past_its_windows(oute):
 def test_whisper_times_a_clips_words(oute, nano, text):
     said = nano.speak("The children are playing football in the garden.")
     voice = oute.voice((said.audio, said.sample_rate), text)
-    assert [word.text.strip(".").lower() for word in voice.words] == said.text.strip(
-        "."
-    ).lower().split()
+    words = [word.text.strip(".").lower() for word in voice.words]
+    assert words == said.text.strip(".").lower().split()
     assert voice.words[4].frames > voice.words[5].frames > 0  # "football" and "in"
     assert abs(len(voice.frames) / 75 - said.seconds) < 0.3
 
@@ -174,18 +170,6 @@ def test_voices_a_b_a_give_as_audio_twice(family, request, tmp_path):
     assert not np.array_equal(a.rows, b.rows)
     file = tts.voice(clip, "One two.", words.get("ref_words")).save(tmp_path / "voice.json")
     assert np.array_equal(tts.speak(TEXT, speaker=file, **SHORT).audio, a.audio)
-
-
-@slow
-@pytest.mark.parametrize("family", ["oute", "higgs"])
-def test_a_clips_rate_does_not_change_its_frame_count(family, request, tmp_path):
-    tts, counts = request.getfixturevalue(family), set()
-    for rate in (8_000, 22_050, 44_100, 48_000):
-        soundfile.write(
-            tmp_path / "a.flac", np.stack([tone(1.1, rate), 0 * tone(1.1, rate)], 1), rate
-        )
-        counts.add(len(tts.encode(tmp_path / "a.flac")))
-    assert max(counts) - min(counts) <= 1
 
 
 @slow

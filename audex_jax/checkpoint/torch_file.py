@@ -110,10 +110,8 @@ class TorchFile:
         self.origin, self._path = str(path), path
         try:
             with zipfile.ZipFile(path) as archive:
-                if (
-                    sum(member.file_size for member in archive.infolist())
-                    > 4 * path.stat().st_size + 2**20
-                ):
+                unpacked = sum(member.file_size for member in archive.infolist())
+                if unpacked > 4 * path.stat().st_size + 2**20:
                     raise ValueError("it unpacks to far more than its size")
                 member = next(name for name in archive.namelist() if name.endswith("data.pkl"))
                 content = dict(_Unpickler(archive, member).load())

@@ -7,9 +7,10 @@ import click
 
 import audex_jax
 from audex_jax.cli import catalogue, running, serving, speaking, weights
+from audex_jax.cli.sections import CONTEXT
 
 
-@click.group(context_settings=running.CONTEXT)
+@click.group(context_settings=CONTEXT)
 @click.version_option(audex_jax.__version__)
 def commands() -> None:
     """LLM speech synthesisers on one JAX engine. To evaluate one, run `python -m eval.cer`."""

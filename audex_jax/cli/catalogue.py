@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh
 from audex_jax.checkpoint.network import Weights
 from audex_jax.checkpoint.storage import Storage
 from audex_jax.cli.flags import source_flags, storage_flags
+from audex_jax.cli.sections import sectioned_command
 from audex_jax.engine.devices import mesh_sizes
 from audex_jax.engine.memory import footprint
 from audex_jax.engine.options import VOICE_OPTIONS
@@ -25,7 +26,7 @@ from modeling.config import BackboneConfig
 SHOWN = ("cfg_scale", "temperature", "top_k", "top_p", "repetition_penalty", "max_steps", "seed")
 
 
-@click.command()
+@sectioned_command
 def models() -> None:
     """List the models that have an alias."""
     for alias, release in RELEASES.items():
@@ -34,7 +35,7 @@ def models() -> None:
         )
 
 
-@click.command()
+@sectioned_command
 @click.argument("model", default=DEFAULT_MODEL)
 @source_flags
 @storage_flags

@@ -8,6 +8,7 @@ import click
 
 import audex_jax
 from audex_jax.checkpoint.storage import DTYPES, QUANTIZATIONS
+from audex_jax.cli.sections import flag_in
 from audex_jax.engine import attention
 from audex_jax.engine.options import SCALARS
 from audex_jax.families import DEFAULT_MODEL
@@ -15,33 +16,42 @@ from audex_jax.recognition.whisper import DEFAULT_WHISPER
 
 Decorator = Callable[[Any], Any]
 
-HELP = {
-    "cfg_scale": "Guidance; none is 1, or 0 for Ming.",
-    "temperature": "0 is greedy.",
-    "top_k": "Candidates kept; 0 keeps all.",
-    "top_p": "The nucleus's mass.",
-    "min_p": "Least probability, relative to the best token's.",
-    "seed": "The same seed gives the same audio.",
-    "max_steps": "Step limit for each piece of the text.",
-    "min_steps": "Steps before the model may stop.",
-    "max_steps_per_char": "Also limit the steps by the text's length; 0 is off.",
-    "repetition_penalty": "1 is none.",
-    "repetition_window": "Tokens that the penalty sees.",
-    "allowed_token_min": "First id that may be drawn.",
-    "allowed_token_max": "Last id that may be drawn.",
-    "allowed_special_token": "One more id that may be drawn.",
-    "repetition_aware_sampling": "Draw again when a token repeats.",
-    "repetition_aware_window": "Tokens in which repeats are counted.",
-    "repetition_aware_threshold": "Repeats that force the second draw.",
-    "compact_sorted_multinomial": "Measure top-p on the mass before top-k.",
-    "codebook_top_k": "Top-k of Drama's later codebooks.",
-    "sigma": "The scale of the noise between Ming's solver steps.",
-    "solver_steps": "Ming's solver steps for each patch.",
-    "stop_threshold": "The probability above which Ming stops.",
-    "retries": "Speak a flagged piece again, up to this many times.",
-    "best_of": "Speak each piece this many times, and keep what the judge hears best.",
-    "split": "Speak long text in pieces.",
-    "normalize_loudness": "Fade and level the audio as OuteTTS's authors do.",
+# The help of each numeric option, under its section's title.
+SAMPLING_HELP = {
+    "Sampling (the defaults are the model's; see `audex-jax inspect`)": {
+        "cfg_scale": "Guidance; none is 1, or 0 for Ming.",
+        "temperature": "0 is greedy.",
+        "top_k": "Candidates kept; 0 keeps all.",
+        "top_p": "The nucleus's mass.",
+        "min_p": "Least probability, relative to the best token's.",
+        "seed": "The same seed gives the same audio.",
+    },
+    "Length and bad takes": {
+        "max_steps": "Step limit for each piece of the text.",
+        "min_steps": "Steps before the model may stop.",
+        "max_steps_per_char": "Also limit the steps by the text's length; 0 is off.",
+        "split": "Speak long text in pieces.",
+        "retries": "Speak a flagged piece again, up to this many times.",
+        "best_of": "Speak each piece this many times, and keep what the judge hears best.",
+    },
+    "Finer control of tokens": {
+        "repetition_penalty": "1 is none.",
+        "repetition_window": "Tokens that the penalty sees.",
+        "allowed_token_min": "First id that may be drawn.",
+        "allowed_token_max": "Last id that may be drawn.",
+        "allowed_special_token": "One more id that may be drawn.",
+        "repetition_aware_sampling": "Draw again when a token repeats.",
+        "repetition_aware_window": "Tokens in which repeats are counted.",
+        "repetition_aware_threshold": "Repeats that force the second draw.",
+        "compact_sorted_multinomial": "Measure top-p on the mass before top-k.",
+    },
+    "For one family": {
+        "codebook_top_k": "Top-k of Drama's later codebooks.",
+        "sigma": "The scale of the noise between Ming's solver steps.",
+        "solver_steps": "Ming's solver steps for each patch.",
+        "stop_threshold": "The probability above which Ming stops.",
+        "normalize_loudness": "Fade and level the audio as OuteTTS's authors do.",
+    },
 }
 MODEL_ARGUMENTS = (
     "codec",
@@ -104,33 +114,34 @@ def stacked(*decorators: Decorator) -> Decorator:
 
 
 def output_file(default: str, holds: str = "WAV, FLAC, OGG or MP3.") -> Decorator:
-    return click.option("--output", "-o", default=default, show_default=True, help=holds)
+    return click.option(
+        "--output", "-o", default=default, show_default=True, metavar="FILE", help=holds
+    )
 
 
 def output_folder(holds: str = "A new folder.") -> Decorator:
     return click.option("--output", "--out", "-o", required=True, metavar="DIR", help=holds)
 
 
+_model, _storage, _voice = flag_in("Model"), flag_in("Memory and devices"), flag_in("Voice")
+
 source_flags = stacked(
-    click.option("--revision", help="A hub branch, tag or commit."),
-    click.option("--codec", help="A codec that is published separately: a hub id or a folder."),
+    _model("--revision", help="A hub branch, tag or commit."),
+    _model("--codec", help="A codec that is published separately: a hub id or a folder."),
 )
 storage_flags = stacked(
-    click.option("--dtype", type=click.Choice(DTYPES), default="auto", help="auto is as stored."),
-    click.option("--quantize", type=click.Choice(list(QUANTIZATIONS)), help="Shrink the weights."),
-    click.option(
-        "--mesh", callback=parse_mesh, metavar="data=N,model=N", help="Shard over devices."
-    ),
-    click.option(
+    _storage("--dtype", type=click.Choice(DTYPES), default="auto", help="auto is as stored."),
+    _storage("--quantize", type=click.Choice(list(QUANTIZATIONS)), help="Shrink the weights."),
+    _storage("--mesh", callback=parse_mesh, metavar="data=N,model=N", help="Shard over devices."),
+    _storage(
         "--device-expert-layers",
         type=int,
         metavar="N",
         help="Keep the experts of all but the first N layers in host memory.",
     ),
 )
-
 model_flags = stacked(
-    click.option(
+    _model(
         "--model",
         "-m",
         default=DEFAULT_MODEL,
@@ -138,48 +149,45 @@ model_flags = stacked(
         help="An alias, a hub id or a folder.",
     ),
     source_flags,
-    click.option("--experts", help="A Drama release whose FP8 experts replace a conversion's."),
-    click.option("--adapter", metavar="DIR", help="Apply what a finetune run has learnt."),
+    _model("--experts", help="A Drama release whose FP8 experts replace a conversion's."),
+    _model("--adapter", metavar="DIR", help="Apply what a finetune run has learnt."),
+    _model("--aligner", default=DEFAULT_WHISPER, help="The Whisper that times words for OuteTTS."),
+    _model("--deploy-config", metavar="YAML", help="Take defaults from a vllm-omni file."),
     storage_flags,
-    click.option("--codec-device", metavar="DEVICE", help="Where the codec runs, such as gpu:1."),
-    click.option(
+    _storage("--codec-device", metavar="DEVICE", help="Where the codec runs, such as gpu:1."),
+    _storage(
         "--attention",
         type=click.Choice(attention.CHOICES),
         default="auto",
         help="auto tries cuDNN.",
     ),
-    click.option("--max-context", type=int, help="Most tokens of prompt and output together."),
-    click.option("--deploy-config", metavar="YAML", help="Take defaults from a vllm-omni file."),
-    click.option(
-        "--aligner",
-        default=DEFAULT_WHISPER,
-        help="The Whisper that times a clip's words for OuteTTS.",
-    ),
+    _storage("--max-context", type=int, help="Most tokens of prompt and output together."),
 )
 _repeatable: dict[str, Any] = {"multiple": True, "callback": _one_or_several}
 voice_flags = stacked(
-    click.option("--speaker", help="A voice file, or one of Ming's built-in names.", **_repeatable),
-    click.option("--ref-audio", metavar="FILE", help="A clip of a voice to clone.", **_repeatable),
-    click.option("--ref-text", help="What is said in that clip.", **_repeatable),
-    click.option("--instruction", callback=_instruction, help="For Ming: a style, or JSON fields."),
+    _voice("--speaker", help="A voice file, or one of Ming's built-in names.", **_repeatable),
+    _voice("--ref-audio", metavar="FILE", help="A clip of a voice to clone.", **_repeatable),
+    _voice("--ref-text", help="What is said in that clip.", **_repeatable),
+    _voice("--instruction", callback=_instruction, help="For Ming: a style, or JSON fields."),
 )
 
 
 def sampling_flags(*, lists: bool = False) -> Decorator:
     """A flag for each numeric option of `speak`. With `lists`, each takes several values."""
 
-    def flag(name: str, kind: type) -> Decorator:
-        dashed = name.replace("_", "-")
+    def flag(section: str, name: str, help: str) -> Decorator:
+        option, kind, dashed = flag_in(section), SCALARS[name].kind, name.replace("_", "-")
         names = ["--cfg"] * (name == "cfg_scale") + [f"--{dashed}"]
         if lists:
             bare: dict[str, Any] = {"is_flag": False, "flag_value": "true"} if kind is bool else {}
-            return click.option(*names, name, type=ListOf(kind), help=HELP[name], **bare)
+            return option(*names, name, type=ListOf(kind), help=help, **bare)
         if kind is bool:
-            return click.option(f"--{dashed}/--no-{dashed}", name, default=None, help=HELP[name])
-        return click.option(*names, name, type=kind, help=HELP[name])
+            return option(f"--{dashed}/--no-{dashed}", name, default=None, help=help)
+        return option(*names, name, type=kind, help=help)
 
-    preset = click.option("--preset", metavar="FILE", help="Options that a sweep wrote.")
-    return stacked(*(flag(name, spec.kind) for name, spec in SCALARS.items()), preset)
+    preset = click.option("--preset", metavar="PATH", help="A sweep's preset, or its folder.")
+    numeric = (flag(title, *own) for title, helps in SAMPLING_HELP.items() for own in helps.items())
+    return stacked(preset, *numeric)
 
 
 def load_model(flags: dict[str, Any]) -> audex_jax.TTS:

@@ -12,8 +12,6 @@ import click
 import audex_jax
 from audex_jax.engine.devices import claim_gpu_share
 
-CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
-
 
 def _show_warning(message: object, *_: Any, **__: Any) -> None:
     click.echo(f"warning: {message}", err=True)

@@ -10,12 +10,13 @@ import click
 
 from audex_jax import Voice, load_voice
 from audex_jax.cli.flags import load_model, model_flags
+from audex_jax.cli.sections import sectioned_command
 from audex_jax.server.limits import Limits
 
 COUNT = click.IntRange(1)
 
 
-@click.command()
+@sectioned_command
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port",

@@ -8,6 +8,7 @@ import click
 from audex_jax import Speech
 from audex_jax.audio.clips import format_of, read_audio
 from audex_jax.cli.flags import load_model, model_flags, output_file, sampling_flags, voice_flags
+from audex_jax.cli.sections import sectioned_command
 from audex_jax.engine.options import SCALARS, checked
 from audex_jax.files import check_writable, decode_text, read_text
 from audex_jax.takes import Take
@@ -44,7 +45,7 @@ def _describe(take: Take) -> str:
     return f"piece {take.piece}, take {take.index}: {take.seconds:.2f} s {', '.join(notes)}"
 
 
-@click.command()
+@sectioned_command
 @click.argument("text", required=False)
 @click.option("--text-file", metavar="FILE", help="Read the text from a file; - is standard input.")
 @output_file("speech.wav")
@@ -65,7 +66,7 @@ def speak(text: str | None, text_file: str | None, output: str, **flags: Any) ->
     _save(load_model(flags).speak(text, **flags), output)
 
 
-@click.command()
+@sectioned_command
 @click.argument("caption")
 @output_file("sound.wav")
 @model_flags
@@ -77,7 +78,7 @@ def sound(caption: str, output: str, **flags: Any) -> None:
     _save(load_model(flags).sound(caption, **flags), output)
 
 
-@click.command()
+@sectioned_command
 @click.argument("description")
 @output_file("music.wav")
 @model_flags
@@ -89,17 +90,17 @@ def music(description: str, output: str, **flags: Any) -> None:
     _save(load_model(flags).music(description, **flags), output)
 
 
-@click.command()
+@sectioned_command
 @click.argument("text")
 @click.option("--max-steps", default=200, show_default=True, help="Most tokens in the result.")
 @model_flags
 def rewrite(text: str, max_steps: int, **flags: Any) -> None:
-    """Print TEXT with its formulas written out as they are said, with Ming."""
+    """Write out TEXT's formulas as they are said, with Ming."""
     check_text(text)
     click.echo(load_model(flags).rewrite(text, max_steps))
 
 
-@click.command()
+@sectioned_command
 @click.argument("audio")
 @click.option("--question", "-q", help="Ask this about the clip, in place of a transcript.")
 @click.option("--max-steps", default=256, show_default=True, help="Most tokens in the reply.")
@@ -116,10 +117,10 @@ def transcribe(audio: str, **flags: Any) -> None:
         click.echo(f"warning: the reply was cut off by {transcript.stop_reason}", err=True)
 
 
-@click.command()
+@sectioned_command
 @click.argument("audio")
 @click.option("--text", "--ref-text", "text", help="What is said in the clip.")
-@click.option("--words", metavar="JSON", help="Each word with its start and end, for OuteTTS.")
+@click.option("--words", metavar="FILE", help="JSON with each word's start and end, for OuteTTS.")
 @output_file("voice.json", "The voice file.")
 @model_flags
 def voice(audio: str, text: str | None, words: str | None, output: str, **flags: Any) -> None:

@@ -9,6 +9,7 @@ import click
 
 import audex_jax
 from audex_jax.cli.flags import load_model, model_flags, output_folder, voice_flags
+from audex_jax.cli.sections import sectioned_command
 from audex_jax.files import check_new_folder
 from audex_jax.training.data import read_rows
 from audex_jax.training.finetuning import HELD_OUT
@@ -16,17 +17,17 @@ from audex_jax.training.recipe import FULL_RATE, LORA_RATE, NULL_SHARE, Recipe
 from audex_jax.training.record import PLOT
 
 
-@click.command()
+@sectioned_command
 @click.argument("source", metavar="[MODEL]", required=False)
 @output_folder()
 @model_flags
 def convert(source: str | None, output: str, **flags: Any) -> None:
-    """Save MODEL, quantized or sharded, as a checkpoint that --model opens."""
+    """Save MODEL, quantized or sharded, for --model to open."""
     check_new_folder(output)
     _report(load_model(flags | {"model": source or flags["model"]}).convert(output))
 
 
-@click.command()
+@sectioned_command
 @click.argument("manifest")
 @output_folder("Where to train or resume.")
 @click.option("--export", metavar="DIR", help="Also write the result in the published layout.")
@@ -65,9 +66,10 @@ def convert(source: str | None, output: str, **flags: Any) -> None:
 @model_flags
 @voice_flags
 def finetune(manifest: str, output: str, export: str | None, validation: str, **flags: Any) -> None:
-    """Train on MANIFEST, whose rows have a text and its audio or frames.
+    """Train a model on the rows of MANIFEST.
 
-    Run the same command again to resume it. Then speak with --adapter DIR.
+    Each row has a text and its audio or frames. Run the same command again to resume it. Then
+    speak with --adapter DIR.
     """
     Recipe.of({field.name: flags[field.name] for field in fields(Recipe)})
     if export:
@@ -84,12 +86,12 @@ def finetune(manifest: str, output: str, export: str | None, validation: str, **
         _report(result.tts.export(export))
 
 
-@click.command()
+@sectioned_command
 @output_folder()
 @click.option("--float32", is_flag=True, help="Store float32 where the release has bfloat16.")
 @model_flags
 def export(output: str, float32: bool, **flags: Any) -> None:
-    """Merge --adapter into --model, in the published layout that other engines read."""
+    """Merge --adapter into --model, for other engines to read."""
     check_new_folder(output)
     _report(load_model(flags).export(output, "float32" if float32 else "auto"))
 

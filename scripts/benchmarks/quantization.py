@@ -34,9 +34,8 @@ def compare() -> None:
         exact = own if exact is None else exact
         divergence = np.sum(np.exp(exact) * (exact - own), axis=1).mean()
         nano = audex_jax.load(dtype=dtype, quantize=quantize)
-        cer = eval.run(
-            nano, "en-24", grid={"cfg_scale": [1.5]}, judge=judge, progress=False
-        ).baseline.cer.value
+        results = eval.run(nano, "en-24", grid={"cfg_scale": [1.5]}, judge=judge, progress=False)
+        cer = results.baseline.cer.value
         rows.append((name, size_in_bytes(lm.params) / 1e6, divergence, f"{cer:.2%}"))
     headers = (
         "form",

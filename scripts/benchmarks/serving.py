@@ -71,10 +71,8 @@ def mixed_requests(url: str, seeds: Iterable[int], guided_share: float = 0.5) ->
             return "refused" if 400 <= status < 500 else f"malformed, but {status}"
         if seed % 10 == 1:
             try:  # either while it waits for a whole file, or after its first chunk
-                long, patience = (
-                    request | {"input": " ".join(TEXTS)},
-                    300 if request["stream_format"] else 0.2,
-                )
+                long = request | {"input": " ".join(TEXTS)}
+                patience = 300 if request["stream_format"] else 0.2
                 with http.stream(
                     "POST", ROUTE, json=long, timeout=httpx.Timeout(300, read=patience)
                 ) as reply:

@@ -109,9 +109,8 @@ class Rows:
         """Whole words that nearly fill `room` with their tokens and frames."""
         frames = np.ceil((self._usual + 0.25) / speedup) if speedup > 1 else self._usual + 0.25
         if rng.random() < 0.05:
-            room = int(
-                rng.integers(min(room, 30), min(room, 120) + 1)
-            )  # people also ask for one word
+            # People also ask for one word.
+            room = int(rng.integers(min(room, 30), min(room, 120) + 1))
         text: Spoken = []
         stop, used = self._spoken("."), 4 + frames[codes.PAUSE]
         earlier: list[str] = []

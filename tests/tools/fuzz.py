@@ -130,14 +130,9 @@ def scramble_json(data, rng):
         return scramble_bytes(data, rng)
 
     def places(node):
-        keys = (
-            node
-            if isinstance(node, dict)
-            else range(min(len(node), 3))
-            if isinstance(node, list)
-            else ()
-        )
-        for key in keys:
+        if not isinstance(node, dict | list):
+            return
+        for key in node if isinstance(node, dict) else range(min(len(node), 3)):
             yield node, key
             yield from places(node[key])
 
@@ -227,10 +222,8 @@ def main(rounds, *checkpoints):
         for number, (file, scramble, read) in enumerate(targets(Path(folder), checkpoints)):
             good = file.read_bytes()
             read(file)
-            for seed in range(
-                int(rounds)
-                // (1 if scramble is scramble_bytes or file.parent == Path(folder) else 4)
-            ):
+            is_quick = file.parent == Path(folder)  # opening a model takes longer
+            for seed in range(int(rounds) // (1 if is_quick else 4)):
                 file.write_bytes(scramble(good, random.Random(f"{number} {seed}")))
                 signal.alarm(SECONDS)
                 try:

@@ -49,10 +49,8 @@ def read_backbone(file: ConfigFile) -> BackboneConfig:
         "full_attention": replace(attention, rotary=rotary, qk_norm=True, gated=True),
         "linear_attention": delta,
     }
-    experts, activation = (
-        file.size("num_experts", high=4096),
-        llama.read_activation(file, "hidden_act", "silu"),
-    )
+    experts = file.size("num_experts", high=4096)
+    activation = llama.read_activation(file, "hidden_act", "silu")
     moe = MoEConfig(
         experts=experts,
         chosen=file.size("num_experts_per_tok", high=experts),
