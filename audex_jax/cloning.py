@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from numbers import Number
 from typing import Any
 
+import numpy as np
+
 from audex_jax.audio.clips import read_clip
 from audex_jax.engine.caching import BoundedCache, content_digest
 from audex_jax.engine.decoding import checked_frames
@@ -51,11 +53,13 @@ class Voices:
         if options.get("ref_words") is not None and "ref_audio" not in given:
             raise InputError("ref_words describes ref_audio, which is missing")
         if "ref_frames" in given:
-            frames = checked_frames(given["ref_frames"], family.config.codec, "ref_frames")
-            return (Voice(family.name, frames, "".join(texts)),)
-        sources = several(*given.values()) if given else []
+            sources = _several_tables(given["ref_frames"])
+        else:
+            sources = several(*given.values()) if given else []
         if len(sources) > family.max_voices:
             raise InputError(f"{family.name} takes {family.max_voices} reference(s) at most")
+        if "ref_frames" in given:
+            return self._from_frames(sources, texts)
         if "ref_audio" in given and sources:
             return self._from_clips(sources, texts, options)
         return tuple(map(self._stored, sources))
@@ -74,11 +78,18 @@ class Voices:
             checked_frames(voice.frames, self._family.config.codec, "the speaker's frames")
         return voice
 
+    def _from_frames(self, tables: list[Any], texts: list[str]) -> tuple[Voice, ...]:
+        family = self._family
+        texts = ["".join(texts)] if len(tables) == 1 else _one_each(texts, len(tables))
+        return tuple(
+            Voice(family.name, checked_frames(table, family.config.codec, "ref_frames"), text)
+            for table, text in zip(tables, texts, strict=True)
+        )
+
     def _from_clips(
         self, clips: list[Any], texts: list[str], options: Options
     ) -> tuple[Voice, ...]:
-        if len(texts) not in (1, len(clips)):
-            raise InputError(f"there are {len(texts)} transcripts for {len(clips)} clips")
+        texts = _one_each(texts, len(clips))
         words = options.get("ref_words")
         if isinstance(words, str | os.PathLike):
             words = read_json(words)
@@ -86,10 +97,26 @@ class Voices:
         audio = [read_clip(clip, self._family.max_reference_seconds) for clip in clips]
         references = [
             Reference(samples, rate, text, words, has_embedding)
-            for (samples, rate), text in zip(audio, texts + [""] * len(clips), strict=False)
+            for (samples, rate), text in zip(audio, texts, strict=True)
         ]
         key = (content_digest(audio), *texts, repr(words), has_embedding)
         return self._kept.get(key, lambda: self._family.voices_from(references, self._loaded))
+
+
+def _several_tables(frames: Any) -> list[Any]:
+    """A list of `[T, codebooks]` tables. One table may itself be a list of lists."""
+    try:
+        is_several = isinstance(frames, list | tuple) and np.ndim(frames[0]) == 2
+    except (IndexError, ValueError):  # empty or ragged, which `checked_frames` reports
+        is_several = False
+    return list(frames) if is_several else [frames]
+
+
+def _one_each(texts: list[str], count: int) -> list[str]:
+    """A lone transcript goes with the first reference."""
+    if len(texts) not in (1, count):
+        raise InputError(f"there are {len(texts)} transcripts for {count} clips")
+    return texts + [""] * (count - len(texts))
 
 
 def _transcript(text: Any) -> str:

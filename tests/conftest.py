@@ -5,10 +5,12 @@ from pathlib import Path
 
 # Before JAX starts: enough devices for a mesh, and no trace left in the user's home.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # which halves the time to compile
 os.environ.setdefault("AUDEX_JAX_CACHE", str(Path(__file__).parents[1] / ".pytest_cache" / "jax"))
 
 import jax
 import pytest
+from filelock import FileLock
 from helpers import REFERENCE
 from hypothesis import settings
 from materialize import materialize
@@ -26,10 +28,29 @@ def own_anchors(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
 
 
+@pytest.fixture
+def optimised():
+    """Compile as users do: for the proofs of exactness, and where running outweighs compiling."""
+    usual = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", usual)
+
+
 @pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
+def checkpoint(tmp_path_factory, worker_id):
     """The folder of a reference case, such as `audex/dense`, with `model` and maybe `codec`."""
-    return cache(lambda case: materialize(REFERENCE / case, tmp_path_factory.mktemp("case")))
+    own = tmp_path_factory.getbasetemp()
+    shared = own if worker_id == "master" else own.parent
+
+    def written(case):
+        folder = shared / case.replace("/", "-")
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                materialize(REFERENCE / case, tmp_path_factory.mktemp("case")).rename(folder)
+        return folder
+
+    return written
 
 
 @pytest.fixture(scope="session")

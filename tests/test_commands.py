@@ -131,7 +131,7 @@ def test_sound_transcribe_and_voice(dense, checkpoint, tmp_path, capsys):
 
 
 @slow
-def test_the_gates_pass_as_shipped_and_the_scores_can_be_reproduced(tmp_path, capsys):
+def test_the_gates_pass_as_shipped_and_the_scores_can_be_reproduced(tmp_path, capsys, optimised):
     status, out, _ = run_command(
         cer.command, capsys, "--lang", "en-24", "--judge", "whisper-tiny", "--out", tmp_path
     )

@@ -19,7 +19,7 @@ MARKS = {"outetts/llama": [], "drama/original": exhaustive, "drama/q4": exhausti
         *(pytest.param(case, MESH, marks=exhaustive, id=f"{case}-mesh") for case in CASES),
     ],
 )
-def test_case(case, mesh):
-    checks = list(conformance.run_case(REFERENCE / case, None, mesh))
+def test_case(case, mesh, checkpoint, optimised):
+    checks = list(conformance.run_case(REFERENCE / case, checkpoint(case), None, mesh))
     assert len(checks) > 15
     assert [(what, detail) for what, ok, detail in checks if not ok] == []

@@ -118,6 +118,20 @@ def test_quantized_weights_stay_quantized(checkpoint, case):
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(params)) <= 1.15 * on_disk
 
 
+def test_ready_frames_can_be_several_references(drama):
+    tables = [np.ones((count, drama.config.codec.codebooks), int) for count in (3, 5)]
+    texts = ["One.", "<|speaker:1|> Two."]
+
+    def prompt(**options):
+        return drama._utterance(drama._family, TEXT, options).next_jobs()[0].prompt.ids
+
+    voices = [audex_jax.Voice("drama", *pair) for pair in zip(tables, texts, strict=True)]
+    as_lists = [table.tolist() for table in tables]
+    assert np.array_equal(prompt(ref_frames=as_lists, ref_text=texts), prompt(speaker=voices))
+    with pytest.raises(InputError, match="3 transcripts for 2"):
+        prompt(ref_frames=tables, ref_text=[*texts, "Three."])
+
+
 def test_partial_fp8_blocks(drama):
     matrix = drama.params["lm"]["backbone"]["layer_0"]["moe"]["down"]["weight"][1].expanded()
     want = expected("drama/small")["stage.layer0_expert1_down_proj_corners"]

@@ -168,7 +168,7 @@ def test_a_clips_rate_and_channels_do_not_change_its_frame_count(family, tmp_pat
 
 
 @slow
-def test_the_judge_counts_words_after_a_long_silence(nano, tmp_path):
+def test_the_judge_counts_words_after_a_long_silence(nano, tmp_path, optimised):
     right, more = (
         nano.speak(text, cfg_scale=1.5).audio for text in (TEXT, "And then she kept on talking.")
     )

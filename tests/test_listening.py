@@ -25,7 +25,7 @@ def whisper():
 
 @slow
 @pytest.mark.parametrize("language", ["en", "de"])
-def test_whisper_equals_transformers(whisper, nano, language):
+def test_whisper_equals_transformers(whisper, nano, language, optimised):
     clips = [nano.speak(text).audio for text in TEXTS]
     processor = transformers.WhisperProcessor.from_pretrained(whisper.name)
     features = processor(clips, sampling_rate=16_000, return_tensors="pt").input_features
@@ -36,7 +36,7 @@ def test_whisper_equals_transformers(whisper, nano, language):
 
 
 @slow
-def test_whisper_hears_past_thirty_seconds_and_invents_nothing_for_silence(whisper, nano):
+def test_whisper_hears_past_30_s_and_invents_nothing_for_silence(whisper, nano, optimised):
     first, second = (nano.speak(text).audio for text in TEXTS[:2])
     audio = np.concatenate([first, np.zeros(31 * 16_000 - len(first), "f4"), second])
     heard = normalise(whisper.transcribe((audio, 16_000)))

@@ -57,8 +57,8 @@ def _references(items: list[Any]) -> Options:
             "each of references has a text, and audio_path or vq_codes", "references"
         )
     texts = [typed(item, "text", str | None) for item in items]
-    if len(items) == 1 and items[0].get("vq_codes") is not None:
-        return {"ref_frames": typed(items[0], "vq_codes", list), "ref_text": texts[0]}
+    if all(item.get("vq_codes") is not None for item in items):
+        return {"ref_frames": [typed(item, "vq_codes", list) for item in items], "ref_text": texts}
     clips = [next(filter(None, map(item.get, REFERENCE_CLIPS)), None) for item in items]
     return {"ref_audio": clips, "ref_text": texts}
 

@@ -76,20 +76,21 @@ def run_request(tts, request: dict, case: Path, arrays) -> Iterator[Check]:
         raise ValueError(f"unknown call {call!r}")
 
 
-def run_case(case: Path, calls: list[str] | None, mesh: dict[str, int] | None) -> Iterator[Check]:
+def run_case(
+    case: Path, root: Path, calls: list[str] | None, mesh: dict[str, int] | None
+) -> Iterator[Check]:
+    """`root` holds the case's checkpoint, as `materialize` writes it."""
     import audex_jax
 
     spec = json.loads((case / "case.json").read_text())
     arrays = np.load(case / "expected.npz")
-    with tempfile.TemporaryDirectory() as folder:
-        root = materialize(case, Path(folder))
-        codec = root / "codec" if (root / "codec").exists() else None
-        tts = audex_jax.load(root / "model", codec=codec, dtype="float32", mesh=mesh)
-        yield "sample_rate", tts.sample_rate == spec["sample_rate"], str(tts.sample_rate)
-        for request in spec["requests"]:
-            if calls is None or request["call"] in calls:
-                for what, ok, detail in guarded(run_request(tts, request, case, arrays)):
-                    yield f"{request['name']} {what}", ok, detail
+    codec = root / "codec" if (root / "codec").exists() else None
+    tts = audex_jax.load(root / "model", codec=codec, dtype="float32", mesh=mesh)
+    yield "sample_rate", tts.sample_rate == spec["sample_rate"], str(tts.sample_rate)
+    for request in spec["requests"]:
+        if calls is None or request["call"] in calls:
+            for what, ok, detail in guarded(run_request(tts, request, case, arrays)):
+                yield f"{request['name']} {what}", ok, detail
 
 
 def guarded(checks: Iterator[Check]) -> Iterator[Check]:
@@ -114,12 +115,11 @@ def main() -> int:
 
     results = []
     for case in options.cases:
-        for what, ok, detail in guarded(run_case(case.resolve(), options.calls, mesh)):
-            print(
-                f"{'ok  ' if ok else 'FAIL'} {case.parent.name}/{case.name} {what}: {detail}",
-                flush=True,
-            )
-            results.append(ok)
+        with tempfile.TemporaryDirectory() as folder:
+            root, name = materialize(case, Path(folder)), f"{case.parent.name}/{case.name}"
+            for what, ok, detail in guarded(run_case(case, root, options.calls, mesh)):
+                print(f"{'ok  ' if ok else 'FAIL'} {name} {what}: {detail}", flush=True)
+                results.append(ok)
     print(f"{sum(results)} of {len(results)} checks hold")
     return 0 if results and all(results) else 1
 

@@ -158,6 +158,12 @@ def read_tensors(path):
     return [file.read(name) for name in list(file.names)[:4]]
 
 
+def copy_or_link(source, target):
+    """Weights are large, and are never among the files that are damaged."""
+    is_weights = source.endswith((".safetensors", "codec.pth"))
+    return Path(target).symlink_to(source) if is_weights else shutil.copy(source, target)
+
+
 def targets(folder, checkpoints):
     """Each file to damage, with how, and its reader."""
 
@@ -191,7 +197,7 @@ def targets(folder, checkpoints):
         lambda path: checked(parse(path.read_bytes(), "m", {}, Limits()).options),
     )
     for number, source in enumerate(checkpoints):
-        root = Path(shutil.copytree(source, folder / str(number)))
+        root = Path(shutil.copytree(source, folder / str(number), copy_function=copy_or_link))
 
         def read_model(_, root=root):
             codec = root / "codec" if (root / "codec").exists() else None

@@ -1,0 +1,59 @@
+"""Files that the first release wrote still open, and its unfinished work can be resumed.
+
+Never write `tests/stored/1` again: a new format gets a new folder beside it.
+"""
+
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from helpers import ROOT
+
+import audex_jax
+import eval
+
+STORED = ROOT / "tests" / "stored" / "1"
+TEXTS = ["Yes.", "No."]
+ROWS = [("Yes.", np.arange(6)[:, None])]
+TRAINING = {"steps": 2, "rank": 1, "targets": "*/layer_3/attention/out/*", "progress": False}
+
+
+def evaluate(tts, out, judge, **arguments):
+    judge.__name__ = "judge"
+    grid = {"temperature": [0, 0.5]}
+    return eval.run(tts, TEXTS, grid=grid, max_steps=8, judge=judge, out=out, **arguments)
+
+
+def test_results_and_their_preset(nano):
+    results = eval.load_results(STORED / "results")
+    assert [cell.label for cell in results.cells] == ["temperature 0", "temperature 0.5"]
+    assert (results.baseline.cer.value, results.baseline.wer.value) == (0.6, 0.5)
+    assert nano.settings(preset=STORED / "results")["max_steps"] == 8
+
+
+def test_an_evaluation_resumes_and_finds_its_anchor(nano, tmp_path):
+    folder = shutil.copytree(STORED / "results", tmp_path / "results")
+    (folder / "results.json").unlink()
+    anchors = STORED / "anchors.json"
+    results = evaluate(nano, folder, lambda *_: pytest.fail("heard again"), anchors=anchors)
+    assert results.runs == eval.load_results(STORED / "results").runs
+    assert results.gates[0].status == "pass"
+
+
+@pytest.mark.slow
+def test_a_state(nano):
+    stored, fresh = nano.load_state(STORED / "state.safetensors"), nano.state(TEXTS[0])
+    for got, want in zip(*map(jax.tree.leaves, (stored.backbone, fresh.backbone)), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4 * np.abs(want).max())
+    assert nano.speak(TEXTS[0], state=stored).stop_reason == "audio_end"
+
+
+@pytest.mark.slow
+def test_an_adapter_and_the_checkpoint_that_it_came_from(nano, tmp_path):
+    adapted = audex_jax.load(dtype="float32", adapter=STORED / "run")
+    assert adapted.fingerprint() == "7db7eb4d9605531d"
+    folder = shutil.copytree(STORED / "run", tmp_path / "run")
+    shutil.rmtree(folder / "adapter")
+    resumed = audex_jax.finetune(nano, ROWS, folder, **TRAINING)
+    assert (resumed.tts.fingerprint(), list(resumed.losses)) == (adapted.fingerprint(), [1, 2])
