@@ -279,12 +279,14 @@ def test_manifests_as_people_write_them(name, content, tmp_path):
         ({"frames": [[10**6]]}, "whole numbers"),
         ({"frames": [[1]] * 10**5}, "max_context"),
         ({"frames": [1], "text": "..."}, "blank"),
+        ({"frames": [1.0, 2.5]}, "whole numbers"),
+        ({"frames": [1], "text": "Padded.\0"}, "should be text"),
         ({}, "no audio or frames"),
     ],
 )
 def test_a_bad_row_is_named_before_training(row, message, model, tmp_path, compiles):
     soundfile.write(tmp_path / "clip.wav", tone(0.1), 24_000)
-    lines = [{"text": "Good.", "frames": [1, 2]}, {"text": "Bad."} | row]
+    lines = [{"text": "Good.", "frames": [1.0, 2.0]}, {"text": "Bad."} | row]
     (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, lines)))
     with pytest.raises(InputError, match=f"line 2: .*{message}"):
         audex_jax.finetune(

@@ -42,23 +42,29 @@ def read_manifest(path: StrPath, *, references: bool = True) -> list[Sentence]:
 
 
 def _sentence(fields: dict[str, Any], number: int, origin: str, folder: Path | None) -> Sentence:
-    def optional(name: str) -> str | None:
-        value = fields.get(name)
-        if name == "id" and isinstance(value, int):
-            return str(value)
-        if not isinstance(value, str | None) or UNPRINTABLE.search(value or ""):
-            raise InputError(f"{name} should be text, not {value!r:.40}")
-        return (value or "").strip() or None
 
-    if "text" not in fields:
-        raise InputError("there is no text field")
-    identifier, text = optional("id") or f"{number:03d}", check_text(optional("text") or "")
-    clip, ref_text = optional("ref_audio"), optional("ref_text")
+    text, identifier = text_of(fields), _optional(fields, "id") or f"{number:03d}"
+    clip, ref_text = _optional(fields, "ref_audio"), _optional(fields, "ref_text")
     if folder is None or not (clip or ref_text):
         return Sentence(identifier, text, origin=origin)
     if not clip:
         raise InputError("there is a reference text but no reference clip")
     return Sentence(identifier, text, find_file(folder, clip, "reference clip"), ref_text, origin)
+
+
+def text_of(fields: dict[str, Any]) -> str:
+    if "text" not in fields:
+        raise InputError("there is no text field")
+    return check_text(_optional(fields, "text") or "")
+
+
+def _optional(fields: dict[str, Any], name: str) -> str | None:
+    value = fields.get(name)
+    if name == "id" and isinstance(value, int):
+        return str(value)
+    if not isinstance(value, str | None) or UNPRINTABLE.search(value or ""):
+        raise InputError(f"{name} should be text, not {value!r:.40}")
+    return (value or "").strip() or None
 
 
 def find_file(folder: Path, name: Any, what: str) -> Path:

@@ -14,7 +14,7 @@ from audex_jax.errors import InputError
 from audex_jax.files import StrPath, read_json
 from audex_jax.recordings import is_audio
 from audex_jax.speech import Speech
-from audex_jax.text.manifests import find_file
+from audex_jax.text.manifests import find_file, text_of
 from audex_jax.text.records import read_records
 from audex_jax.text.splitting import check_text
 
@@ -76,7 +76,7 @@ def _from_python(origin: str, entry: Any) -> Row:
 
 def _from_manifest(origin: str, record: dict[str, Any], folder: Path) -> Row:
     fields = {name: value for name, value in record.items() if name and value not in (None, "")}
-    text, options = check_text(fields.get("text", "")).strip(), {}
+    text, options = text_of(record), {}
     if not {"audio", "frames"} & set(fields) and "ref_text" not in fields and "ref_audio" in fields:
         fields["audio"] = fields.pop("ref_audio")  # `id|text|clip` has no other clip to learn from
     if "ref_audio" in fields:
@@ -88,7 +88,7 @@ def _from_manifest(origin: str, record: dict[str, Any], folder: Path) -> Row:
         options["words"] = _inline_or_file(fields["words"], folder, "file of words")
     if "frames" in fields:
         frames = _inline_or_file(fields["frames"], folder, "file of frames")
-        return Row(origin, text, frames, options)
+        return Row(origin, text, _whole_as_integers(frames), options)
     if "audio" in fields:
         return Row(origin, text, find_file(folder, fields["audio"], "audio file"), options)
     name = str(fields.get("id", ""))
@@ -99,6 +99,16 @@ def _from_manifest(origin: str, record: dict[str, Any], folder: Path) -> Row:
             "there is no audio or frames field, and no audio file named by the row's id"
         )
     return Row(origin, text, clip, options)
+
+
+def _whole_as_integers(frames: Any) -> Any:
+    """Data frames and spreadsheets write the code 12 as 12.0."""
+    try:
+        array = np.asarray(frames)
+    except ValueError:  # ragged, which is reported with the frames' other faults
+        return frames
+    is_whole = array.dtype.kind == "f" and (np.abs(array) < 2**24).all() and not (array % 1).any()
+    return array.astype(np.int32) if is_whole else frames
 
 
 def _inline_or_file(value: Any, folder: Path, what: str) -> Any:
