@@ -1,5 +1,6 @@
 """Presets: the options that a sweep found best, kept in a file."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ def write_preset(path: StrPath, options: Options, **notes: Any) -> Path:
 
 def read_preset(path: StrPath) -> Options:
     """The options in a preset file, or in the preset of a results folder."""
-    file = Path(path) / PRESET_FILE if Path(path).is_dir() else path
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"preset should be a file or a folder, not a {type(path).__name__}")
+    file = Path(path) / PRESET_FILE if Path(path).expanduser().is_dir() else path
     fields = read_json(file)
     check_format(fields, PRESET_FORMAT, file, "a preset")
     options = fields.get("options")

@@ -25,11 +25,14 @@ def evaluate(tts, out, judge, **arguments):
     return eval.run(tts, TEXTS, grid=grid, max_steps=8, judge=judge, out=out, **arguments)
 
 
-def test_results_and_their_preset(nano):
+def test_results_and_their_preset(nano, monkeypatch):
     results = eval.load_results(STORED / "results")
     assert [cell.label for cell in results.cells] == ["temperature 0", "temperature 0.5"]
     assert (results.baseline.cer.value, results.baseline.wer.value) == (0.6, 0.5)
-    assert nano.settings(preset=STORED / "results")["max_steps"] == 8
+    monkeypatch.setenv("HOME", str(STORED))
+    assert nano.settings(preset="~/results")["max_steps"] == 8
+    with pytest.raises(audex_jax.InputError, match="preset should be a file"):
+        nano.settings(preset={"top_k": 3})
 
 
 def test_an_evaluation_resumes_and_finds_its_anchor(nano, tmp_path):
