@@ -15,6 +15,7 @@ from audex_jax.engine.jobs import Job, Prompt
 from audex_jax.engine.runtime import Runtime, reading_capacity, storage_program
 from audex_jax.errors import InputError
 from audex_jax.files import StrPath, check_format, write_whole
+from audex_jax.fingerprints import Fingerprints
 from modeling.backbone import BackboneState
 from sampling.settings import Plan
 from sampling.step import Memory, Program, Task, empty_memory
@@ -75,14 +76,15 @@ def state_after(runtime: Runtime, job: Job, fingerprint: str, *, only_shared: bo
     return State(memory, length, capacity, plan.lanes, plan.window, digest, fingerprint)
 
 
-def load_state(path: StrPath, task: Task, runtime: Runtime, fingerprint: str) -> State:
+def load_state(path: StrPath, task: Task, runtime: Runtime, fingerprints: Fingerprints) -> State:
     try:
         with safe_open(Path(path).expanduser(), framework="numpy") as file:
             header = json.loads((file.metadata() or {}).get("audex_jax", "null"))
             check_format(header, FORMAT, path, "a saved state")
             leaves = [file.get_tensor(str(index)) for index in range(len(file.keys()))]
-        if header["model_fingerprint"] != fingerprint:
+        if header["model_fingerprint"] not in fingerprints:
             raise InputError(f"{path} was saved from a model with other weights or another config")
+        header["model_fingerprint"] = fingerprints.current
         program = runtime.program(task, Plan(lanes=header["lanes"], window=header["window"]))
         empty = empty_memory.eval_shape(storage_program(program), 1, header["capacity"])
         memory = jax.tree.map(

@@ -1,8 +1,6 @@
 """A loaded speech model: the public API."""
 
 import dataclasses
-import hashlib
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -39,6 +37,7 @@ from audex_jax.errors import AudexError, GenerationError, InputError
 from audex_jax.examples import collated
 from audex_jax.families.base import Conditions, Family, Guidance, ModelConfig, Reference
 from audex_jax.files import StrPath, check_new_folder
+from audex_jax.fingerprints import Fingerprinter, Fingerprints
 from audex_jax.generation import Utterance, speak_all
 from audex_jax.networks import OptionalNetworks
 from audex_jax.presets import read_preset
@@ -75,7 +74,7 @@ class TTS:
         self._judges = cache(listener_for)
         self._codec = family.network("codec").module
         self._voices = Voices(family, self._loaded)
-        self._summed: tuple[list[Any], list[int]] = ([], [])  # leaves, and their checksums
+        self._fingerprinter = Fingerprinter()
         self._kept_runtime = Runtime(params["lm"], self._placement, family.config.max_context)
 
     @property
@@ -267,7 +266,7 @@ class TTS:
         return state_after(self._runtime, job, self.fingerprint(), only_shared=text is None)
 
     def load_state(self, path: StrPath) -> State:
-        return load_state(path, self._family.task, self._runtime, self.fingerprint())
+        return load_state(path, self._family.task, self._runtime, self._fingerprints())
 
     def replace(self, params: Any = None, config: ModelConfig | None = None) -> "TTS":
         """A changed model that shares all other weights. `params` holds `lm`, `codec` or both."""
@@ -297,14 +296,7 @@ class TTS:
 
     def fingerprint(self, hooks: Hooks | None = None) -> str:
         """A digest of the weights, the config and any hooks: it differs when one of them does."""
-        leaves = jax.tree.leaves(self._params)
-        if list(map(id, leaves)) != list(map(id, self._summed[0])):
-            sums = [zlib.crc32(np.ascontiguousarray(leaf).view(np.uint8).data) for leaf in leaves]
-            self._summed = (leaves, sums)
-        described: tuple[Any, ...] = (self._summed[1], dataclasses.astuple(self.config))
-        if hooks is not None:
-            described += (plan_for(self._family.task, self.settings(), hooks).hooks_digest,)
-        return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+        return self._fingerprints(hooks).current
 
     def release(self) -> None:
         """Free kept voices, kept states and this process's compiled programs. The weights stay."""
@@ -323,6 +315,12 @@ class TTS:
     @cached_property
     def _sounds(self) -> Family[Any]:
         return self._family.for_sounds()
+
+    def _fingerprints(self, hooks: Hooks | None = None) -> Fingerprints:
+        if hooks is None:
+            return self._fingerprinter.of(self._params, self.config)
+        plan = plan_for(self._family.task, self.settings(), hooks)
+        return self._fingerprinter.of(self._params, self.config, plan.hooks_digest)
 
     def _loaded(self, name: str, family: Family[Any] | None = None) -> tuple[Any, Params]:
         if name == "codec":

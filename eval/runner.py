@@ -4,8 +4,9 @@ import json
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,20 @@ import audex_jax
 from audex_jax.engine.options import optional_count
 from audex_jax.errors import InputError
 from audex_jax.files import StrPath, write_json
+from audex_jax.fingerprints import Fingerprints
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
 from audex_jax.takes import Listen
 from eval import gates, hosts, reports
 from eval.evaluation import Evaluation
 from eval.grid import Grid, make_grid
-from eval.journal import RESULTS_FILE, digest, file_stems, open_journal
+from eval.journal import IDENTITY_FILE, RESULTS_FILE, digest, file_stems, open_journal
 from eval.judges import Embed, Similarity, judge_for
 from eval.protocols import protocol_named
 from eval.results import Results, load_results
 from eval.sets import select
 from eval.systems import AudioFolder, Model, System
+
+Identity = dict[str, Any]
 
 
 def run(
@@ -83,12 +87,13 @@ def run(
     )
     identity, anchors_file = evaluation.identity(), gates.anchors_file(anchors)
     anchor = gates.find_anchor(identity, anchors_file)
-    if out is None and under is not None:
-        (stem,) = file_stems([Path(chosen.name).stem])
-        out = Path(under) / f"{stem}-{digest(json.dumps(identity).encode())[:8]}"
+    place = partial(_place, out, under, chosen.name)
+    if tts is not None:
+        identity = _as_begun(identity, tts._fingerprints(options.get("hooks")), place)
+    out = place(identity)
     if out is None and jax.process_count() > 1:
         raise InputError("on several hosts, give as `out` a folder that they share")
-    folder = Path(tempfile.mkdtemp(prefix="audex-eval-") if out is None else out).expanduser()
+    folder = out or Path(tempfile.mkdtemp(prefix="audex-eval-"))
 
     evaluation.prepare()
     if jax.process_index() > 0:
@@ -105,6 +110,29 @@ def run(
     if out is None:
         weakref.finalize(results, shutil.rmtree, folder, ignore_errors=True)
     return results
+
+
+def _place(
+    out: StrPath | None, under: StrPath | None, name: str, identity: Identity
+) -> Path | None:
+    if out is not None or under is None:
+        return None if out is None else Path(out).expanduser()
+    (stem,) = file_stems([Path(name).stem])
+    return Path(under).expanduser() / f"{stem}-{digest(json.dumps(identity).encode())[:8]}"
+
+
+def _as_begun(
+    identity: Identity, fingerprints: Fingerprints, place: Callable[[Identity], Path | None]
+) -> Identity:
+    """`identity`, with the model's former fingerprint if there is work under that to resume."""
+
+    def with_fingerprint(fingerprint: str) -> Identity:
+        return identity | {"model": identity["model"] | {"fingerprint": fingerprint}}
+
+    folder = place(with_fingerprint(fingerprints.former))
+    return (
+        with_fingerprint(fingerprints.for_work_in(folder / IDENTITY_FILE)) if folder else identity
+    )
 
 
 def _conclude(results: Results, evaluation: Evaluation, anchor: float | None, strict: bool) -> None:

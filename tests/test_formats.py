@@ -3,15 +3,18 @@
 Never write `tests/stored/1` again: a new format gets a new folder beside it.
 """
 
+import dataclasses
 import shutil
 
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, edit_json
 
 import audex_jax
 import eval
+from audex_jax.families.audex import speech_decoder
+from modeling.layers.rotary import interleaved_rotary
 
 STORED = ROOT / "tests" / "stored" / "1"
 TEXTS = ["Yes.", "No."]
@@ -60,3 +63,34 @@ def test_an_adapter_and_the_checkpoint_that_it_came_from(nano, tmp_path):
     shutil.rmtree(folder / "adapter")
     resumed = audex_jax.finetune(nano, ROWS, folder, **TRAINING)
     assert (resumed.tts.fingerprint(), list(resumed.losses)) == (adapted.fingerprint(), [1, 2])
+
+
+@pytest.mark.slow
+def test_work_goes_on_under_a_fingerprint_that_depended_on_the_processor(monkeypatch, tmp_path):
+    def load(in_config):
+        """On a processor where numpy's powers are one bit higher."""
+
+        def rotary(*arguments):
+            config = interleaved_rotary(*arguments)
+            table = config.frequencies
+            table.by_numpy = tuple(np.nextafter(table, 2).tolist())
+            return dataclasses.replace(config, frequencies=table.by_numpy) if in_config else config
+
+        monkeypatch.setattr(speech_decoder, "interleaved_rotary", rotary)
+        return audex_jax.load(dtype="float32")
+
+    before, now = load(in_config=True), load(in_config=False)
+    assert before.fingerprint() != now.fingerprint() == "088fc8b827f49556"
+    state = now.load_state(before.state(TEXTS[0]).save(tmp_path / "state"))
+    assert now.speak(TEXTS[0], state=state).stop_reason == "audio_end"
+
+    begun = evaluate(before, None, lambda *_: "yes", under=tmp_path)
+    for place in ({"out": None, "under": tmp_path}, {"out": begun.folder}):
+        resumed = evaluate(now, judge=lambda *_: pytest.fail("heard again"), **place)
+        assert (resumed.folder, resumed.runs) == (begun.folder, begun.runs)
+    fresh = evaluate(now, tmp_path / "fresh", lambda *_: "yes")
+    assert fresh.record["model"]["fingerprint"] == now.fingerprint()
+
+    run = shutil.copytree(STORED / "run", tmp_path / "run")
+    edit_json(run / "training.json", weights=before.fingerprint())
+    assert list(audex_jax.finetune(now, ROWS, run, **TRAINING).losses) == [1, 2]

@@ -21,7 +21,7 @@ from audex_jax.training import adapters
 from audex_jax.training.batches import Batches
 from audex_jax.training.data import Data, Row, read_rows
 from audex_jax.training.recipe import Recipe
-from audex_jax.training.record import Record, plot_losses
+from audex_jax.training.record import FILE, Record, plot_losses
 from audex_jax.tts import TTS
 from modeling.weights import Params
 from sampling.scoring import Batch, total_loss
@@ -77,7 +77,7 @@ def finetune(
     run = _Run(tts, recipe, prepared(taught), prepared(held_out))
     start = adapters.initial(tts.params["lm"], recipe, tts._placement.mesh)
     with locked_folder(folder, "training run"):
-        record = Record(folder, run.identity())
+        record = Record(folder, run.identity(folder))
         trained = run.train(start, folder, record, progress)
         if recipe.full:
             trained = adapters.in_dtype(trained, tts.dtype)
@@ -121,14 +121,15 @@ class _Run:
         self._frozen = {} if recipe.full else tts.params["lm"]
         self._evaluate = jax.jit(self._loss)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self, folder: Path) -> dict[str, Any]:
         """All that decides the result. Work is resumed only under the same."""
         recipe = {k: v for k, v in asdict(self._recipe).items() if k not in ("remat", "save_every")}
         digests = {
             name: content_digest([(own.rows, own.ends) for own in examples])[:16]
             for name, examples in (("data", self._taught), ("validation", self._held_out))
         }
-        return {"weights": self._tts.fingerprint(), **digests, **recipe}
+        weights = self._tts._fingerprints().for_work_in(folder / FILE)
+        return {"weights": weights, **digests, **recipe}
 
     def train(self, start: Params, folder: Path, record: Record, progress: bool) -> Params:
         import optax  # these are slow to import

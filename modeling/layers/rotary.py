@@ -1,6 +1,7 @@
 """Rotary position encoding, and the published ways of stretching it to longer contexts."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -11,15 +12,24 @@ from jaxtyping import Array, Float, Int
 from modeling.config import RotaryConfig
 
 Frequencies = Float[np.ndarray, " pairs"]
+Stretch = Callable[[Frequencies], Frequencies]
 
 
-def base_frequencies(theta: float, width: int) -> Frequencies:
-    return theta ** -(np.arange(0, width, 2) / width)
+class Table(tuple[float, ...]):
+    """Frequencies whose bits do not depend on the processor, since a fingerprint digests them."""
+
+    by_numpy: tuple[float, ...]  # numpy's last bit does, and stored fingerprints may hold it
+
+
+def frequency_table(theta: float, width: int, stretch: Stretch = np.asarray) -> Table:
+    exponents = -(np.arange(0, width, 2) / width)
+    table = Table(stretch(np.array([math.pow(theta, own) for own in exponents])).tolist())
+    table.by_numpy = tuple(stretch(theta**exponents).tolist())
+    return table
 
 
 def interleaved_rotary(theta: float, width: int, *, rounded: bool = False) -> RotaryConfig:
-    frequencies = tuple(base_frequencies(theta, width).tolist())
-    return RotaryConfig(frequencies, interleaved=True, rounded=rounded)
+    return RotaryConfig(frequency_table(theta, width), interleaved=True, rounded=rounded)
 
 
 def llama3_frequencies(
@@ -31,9 +41,10 @@ def llama3_frequencies(
 
 
 def yarn_frequencies(
-    theta: float, width: int, factor: float, slow: float, fast: float, context: int
+    base: Frequencies, theta: float, factor: float, slow: float, fast: float, context: int
 ) -> Frequencies:
     """As `llama3_frequencies`, but the blend is linear in the pair's index."""
+    width = 2 * len(base)
 
     def pair_that_turns(times: float) -> float:
         return width * math.log(context / (2 * math.pi * times)) / (2 * math.log(theta))
@@ -41,7 +52,7 @@ def yarn_frequencies(
     first = max(math.floor(pair_that_turns(fast)), 0)
     last = min(math.ceil(pair_that_turns(slow)), width - 1)
     slowed = np.clip((np.arange(width // 2) - first) / max(last - first, 1e-3), 0, 1)
-    return base_frequencies(theta, width) * (1 - slowed + slowed / factor)
+    return base * (1 - slowed + slowed / factor)
 
 
 def rotate(

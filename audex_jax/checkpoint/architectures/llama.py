@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import cast, get_args
 
 from audex_jax.checkpoint.config_file import ConfigFile
@@ -68,26 +69,27 @@ def read_rotary(file: ConfigFile, head_dim: int) -> RotaryConfig:
     theta = rope.positive("rope_theta", 10_000.0)
     width = int(head_dim * min(rope.positive("partial_rotary_factor", 1.0), 1))
     rope.require_divides(2, width, "the rotary width")
-    frequencies, amplitude = rotary.base_frequencies(theta, width), 1.0
     kinds = ("default", "linear", "llama3", "yarn")
     kind = rope.choice("rope_type", kinds, rope.get("type", str, "default"))
-    if kind != "default":
-        factor = rope.positive("factor")
-        context = rope.size(
-            "original_max_position_embeddings", file.size("max_position_embeddings")
+    table = partial(rotary.frequency_table, theta, width)
+    if kind == "default":
+        return RotaryConfig(table())
+    factor = rope.positive("factor")
+    if kind == "linear":
+        return RotaryConfig(table(lambda base: base / factor))
+    context = rope.size("original_max_position_embeddings", file.size("max_position_embeddings"))
+    if kind == "llama3":
+        low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+        return RotaryConfig(
+            table(lambda base: rotary.llama3_frequencies(base, factor, low, high, context))
         )
-        if kind == "linear":
-            frequencies = frequencies / factor
-        elif kind == "llama3":
-            low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
-            frequencies = rotary.llama3_frequencies(frequencies, factor, low, high, context)
-        else:
-            if "mscale" in rope or not rope.flag("truncate", True):
-                rope.refuse("yarn with mscale or without truncate is not supported")
-            slow, fast = rope.positive("beta_slow", 1.0), rope.positive("beta_fast", 32.0)
-            frequencies = rotary.yarn_frequencies(theta, width, factor, slow, fast, context)
-            amplitude = rope.positive("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-    return RotaryConfig(tuple(frequencies.tolist()), amplitude=amplitude)
+    if "mscale" in rope or not rope.flag("truncate", True):
+        rope.refuse("yarn with mscale or without truncate is not supported")
+    slow, fast = rope.positive("beta_slow", 1.0), rope.positive("beta_fast", 32.0)
+    return RotaryConfig(
+        table(lambda base: rotary.yarn_frequencies(base, theta, factor, slow, fast, context)),
+        amplitude=rope.positive("attention_factor", 1 + 0.1 * math.log(max(factor, 1))),
+    )
 
 
 def _windows(file: ConfigFile) -> list[int | None]:
