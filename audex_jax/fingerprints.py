@@ -44,7 +44,7 @@ class Fingerprinter:
 
 def _former_fields(value: Any) -> Any:
     if isinstance(value, Table):
-        return value.by_numpy
+        return getattr(value, "by_numpy", value)  # `dataclasses.asdict` does not copy it
     if dataclasses.is_dataclass(value):
         value = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
     return tuple(map(_former_fields, value)) if type(value) is tuple else value

@@ -130,9 +130,9 @@ def _as_begun(
         return identity | {"model": identity["model"] | {"fingerprint": fingerprint}}
 
     folder = place(with_fingerprint(fingerprints.former))
-    return (
-        with_fingerprint(fingerprints.for_work_in(folder / IDENTITY_FILE)) if folder else identity
-    )
+    if folder is None:
+        return identity
+    return with_fingerprint(fingerprints.for_work_in(folder / IDENTITY_FILE))
 
 
 def _conclude(results: Results, evaluation: Evaluation, anchor: float | None, strict: bool) -> None:

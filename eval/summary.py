@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from eval.statistics import Estimate, Tally, difference, estimate
+from eval.statistics import Estimate, Metric, Tally, difference, estimate
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,17 +67,16 @@ def gather(record: dict[str, Any]) -> list[Cell]:
         {k: v for k, v in runs[0]["settings"].items() if k != "seed"} for runs in groups.values()
     ]
     names, baseline = varying(settings), groups[record["baseline"]]
+    tally = partial(Tally.of, averaging=record["averaging"])
 
-    def tallies(runs: list[dict[str, Any]]) -> tuple[Tally, Tally]:
-        return Tally.of(runs, "cer", record["averaging"]), Tally.of(
-            runs, "wer", record["averaging"]
-        )
+    def change(runs: list[dict[str, Any]], metric: Metric) -> Estimate | None:
+        if runs is baseline:
+            return None
+        return difference(tally(runs, metric), tally(baseline, metric))
 
     def cell(own: dict[str, Any], runs: list[dict[str, Any]]) -> Cell:
-        cer, wer = tallies(runs)
-        changes: Any = (
-            (None, None) if runs is baseline else map(difference, (cer, wer), tallies(baseline))
-        )
+        cer, wer = tally(runs, "cer"), tally(runs, "wer")
+        changes = change(runs, "cer"), change(runs, "wer")
         return Cell(label_of(own, names), own, runs, cer, estimate(cer), estimate(wer), *changes)
 
     return list(map(cell, settings, groups.values()))

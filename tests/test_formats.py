@@ -14,6 +14,8 @@ from helpers import ROOT, edit_json
 import audex_jax
 import eval
 from audex_jax.families.audex import speech_decoder
+from audex_jax.fingerprints import Fingerprinter
+from modeling.config import RotaryConfig
 from modeling.layers.rotary import interleaved_rotary
 
 STORED = ROOT / "tests" / "stored" / "1"
@@ -63,6 +65,12 @@ def test_an_adapter_and_the_checkpoint_that_it_came_from(nano, tmp_path):
     shutil.rmtree(folder / "adapter")
     resumed = audex_jax.finetune(nano, ROWS, folder, **TRAINING)
     assert (resumed.tts.fingerprint(), list(resumed.losses)) == (adapted.fingerprint(), [1, 2])
+
+
+def test_a_config_that_went_through_a_dict_keeps_its_fingerprint():
+    rotary = interleaved_rotary(10_000.0, 8)
+    rebuilt = RotaryConfig(**dataclasses.asdict(rotary))
+    assert Fingerprinter().of({}, rebuilt).current == Fingerprinter().of({}, rotary).current
 
 
 @pytest.mark.slow

@@ -42,7 +42,6 @@ def read_manifest(path: StrPath, *, references: bool = True) -> list[Sentence]:
 
 
 def _sentence(fields: dict[str, Any], number: int, origin: str, folder: Path | None) -> Sentence:
-
     text, identifier = text_of(fields), _optional(fields, "id") or f"{number:03d}"
     clip, ref_text = _optional(fields, "ref_audio"), _optional(fields, "ref_text")
     if folder is None or not (clip or ref_text):

@@ -13,12 +13,7 @@ from audex_jax.checkpoint.repository import Repository, open_repository
 from audex_jax.checkpoint.tensors import INDEX, SafeTensors
 from audex_jax.engine.decoding import Frames
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.options import (
-    AUDIO_DEFAULTS,
-    SAMPLER_DEFAULTS,
-    SPEECH_DEFAULTS,
-    Options,
-)
+from audex_jax.engine.options import AUDIO_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
 from audex_jax.errors import InputError
 from audex_jax.families.audex import listener, sounds, speech_decoder, template
 from audex_jax.families.base import (

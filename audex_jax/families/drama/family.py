@@ -153,9 +153,8 @@ class Drama(Family[DramaConfig]):
 
     def encode(self, samples: Samples, loaded: Loaded, noise: Any = None) -> Frames:
         hop = self.config.codec.hop
-        frames = apply_module(
-            *loaded("encoder"), padded_to_multiple(samples, hop * FRAME_BUCKET)[None]
-        )
+        audio = padded_to_multiple(samples, hop * FRAME_BUCKET)[None]
+        frames = apply_module(*loaded("encoder"), audio)
         return np.asarray(frames)[0, : math.ceil(len(samples) / hop)]
 
     def _asking(self, text: str) -> np.ndarray:

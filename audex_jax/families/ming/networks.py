@@ -13,11 +13,7 @@ from audex_jax.checkpoint.names import (
 )
 from audex_jax.checkpoint.network import Network, OpenTensors, floats, ints
 from modeling.codecs.spectral_vae import SpectralDecoder, SpectralEncoder, SpectralVaeConfig
-from modeling.config import (
-    BackboneConfig,
-    LMConfig,
-    MoEConfig,
-)
+from modeling.config import BackboneConfig, LMConfig, MoEConfig
 from modeling.flow_lm import DiTConfig, FlowConfig, FlowLM, FlowRows
 from modeling.sharding import whole_units
 
