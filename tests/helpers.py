@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 import pytest
+from IPython.core.formatters import DisplayFormatter
 
 from audex_jax.cli import running
 
@@ -31,6 +32,11 @@ def request_args(case, name):
 def relative_error(got, want):
     assert np.shape(got) == np.shape(want)
     return np.abs(np.asarray(got) - want).max() / np.abs(want).max()
+
+
+def is_drawn_in_a_notebook(value):
+    shown, _ = DisplayFormatter().format(value)
+    return shown.get("image/png", b"").startswith(b"\x89PNG")
 
 
 def edit_json(path, **changes):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 import soundfile
-from helpers import REFERENCE, run_command, tone, write_embedder
+from helpers import REFERENCE, is_drawn_in_a_notebook, run_command, tone, write_embedder
 
 import eval
 from audex_jax import Hooks, InputError
@@ -65,6 +65,10 @@ def test_the_record(swept, dense):
     assert last["cer"] == sum(u["metrics"]["char_edits"] for u in last["utterances"]) / 48
     stored, _ = soundfile.read(results.folder / last["utterances"][1]["audio"])
     np.testing.assert_allclose(stored, dense.speak(TEXTS[1], **last["settings"]).audio, atol=1e-4)
+
+
+def test_a_notebook_draws_the_heat_map_without_pyplot(swept):
+    assert is_drawn_in_a_notebook(swept[0].heatmap())
 
 
 def test_a_sweep_holds_the_temperature_that_guidance_would_move(dense, tmp_path):

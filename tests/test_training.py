@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import soundfile
 from flax.traverse_util import flatten_dict
-from helpers import TEXT, relative_error, run_command, tone
+from helpers import TEXT, is_drawn_in_a_notebook, relative_error, run_command, tone
 from safetensors import safe_open
 
 import audex_jax
@@ -20,6 +20,7 @@ from audex_jax.training import adapters
 from audex_jax.training.batches import Batches
 from audex_jax.training.data import read_rows
 from audex_jax.training.recipe import Recipe
+from audex_jax.training.record import plot_losses
 
 slow, exhaustive = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
 CASES = ["audex/hybrid", "outetts/qwen3", "higgs/tiny", "ming/dense", "drama/small"]
@@ -209,6 +210,10 @@ def test_accumulating_remat_and_a_mesh_change_no_loss(full, model, checkpoint, t
         ).losses
         assert relative_error(list(got.values()), np.array(list(want.values()))) < 1e-3
         shutil.rmtree(tmp_path / "b" / "adapter")
+
+
+def test_a_notebook_draws_the_losses_without_pyplot():
+    assert is_drawn_in_a_notebook(plot_losses({1: 2.0, 2: 1.0}, {0: 2.5}))
 
 
 @slow

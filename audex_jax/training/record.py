@@ -41,9 +41,9 @@ class Record:
 
 
 def plot_losses(losses: dict[int, float], validation_losses: dict[int, float]) -> "Figure":
-    from matplotlib.figure import Figure  # slow to import
+    from audex_jax.figures import NotebookFigure  # slow to import
 
-    figure = Figure(figsize=(6, 3.5), layout="constrained")
+    figure = NotebookFigure(figsize=(6, 3.5), layout="constrained")
     axes = figure.subplots()
     axes.plot(list(losses), list(losses.values()), linewidth=1, label="training")
     if validation_losses:

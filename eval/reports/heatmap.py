@@ -41,11 +41,11 @@ def lay_out(cells: Sequence[Cell]) -> Layout:
 
 
 def draw(cells: Sequence[Cell]) -> "Figure":
-    from matplotlib.figure import Figure  # slow to import
+    from audex_jax.figures import NotebookFigure  # slow to import
 
     layout = lay_out(cells)
     size = (2 + 1.4 * len(layout.columns), 0.9 + 0.75 * len(layout.rows))
-    figure = Figure(figsize=size, layout="constrained")
+    figure = NotebookFigure(figsize=size, layout="constrained")
     axes = figure.subplots()
     shades = [
         [layout.shades.get((row, column), np.nan) for column in layout.columns]
