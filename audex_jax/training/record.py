@@ -1,6 +1,5 @@
 """A run's folder: what it is for, and its losses so far."""
 
-import io
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +7,7 @@ from audex_jax.errors import InputError
 from audex_jax.files import check_format, check_resumable, read_json, write_json, write_whole
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from audex_jax.figures import NotebookFigure
 
 FORMAT = 1
 FILE, PLOT = "training.json", "loss.png"
@@ -35,12 +34,11 @@ class Record:
         write_json(self._folder / FILE, {"format": FORMAT, **self._identity, **curves})
 
     def save_plot(self) -> None:
-        picture = io.BytesIO()
-        plot_losses(self.losses, self.validation_losses).savefig(picture, format="png", dpi=120)
-        write_whole(self._folder / PLOT, picture.getvalue())
+        figure = plot_losses(self.losses, self.validation_losses)
+        write_whole(self._folder / PLOT, figure.png(dpi=120))
 
 
-def plot_losses(losses: dict[int, float], validation_losses: dict[int, float]) -> "Figure":
+def plot_losses(losses: dict[int, float], validation_losses: dict[int, float]) -> "NotebookFigure":
     from audex_jax.figures import NotebookFigure  # slow to import
 
     figure = NotebookFigure(figsize=(6, 3.5), layout="constrained")

@@ -1,6 +1,5 @@
 """The files that accompany `results.json`."""
 
-import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,8 +37,7 @@ def write_all(
     write_whole(folder / "utterances.csv", spreadsheets.utterances_csv(cells))
     write_whole(folder / PAGE_FILE, page.report_html(record, cells, verdict, folder))
     write_whole(folder / "sentences.lst", _seed_tts_list(chosen))
-    heatmap.draw(cells).savefig(picture := io.BytesIO(), format="png", dpi=150)
-    write_whole(folder / "heatmap.png", picture.getvalue())
+    write_whole(folder / "heatmap.png", heatmap.draw(cells).png(dpi=150))
     if len(cells) > 1:
         notes = {"model": record["model"]["name"], "is_decisive": verdict.is_decisive}
         write_preset(folder / PRESET_FILE, verdict.lowest.settings, **notes)

@@ -9,7 +9,7 @@ import numpy as np
 from eval.summary import Cell, label_of, varying
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from audex_jax.figures import NotebookFigure
 
 # Colours span at least this much CER, so that noise does not look like a finding.
 MIN_SPAN = 0.02
@@ -40,7 +40,7 @@ def lay_out(cells: Sequence[Cell]) -> Layout:
     return Layout(columns, rows, placed, dict(zip(placed, shades.tolist(), strict=True)))
 
 
-def draw(cells: Sequence[Cell]) -> "Figure":
+def draw(cells: Sequence[Cell]) -> "NotebookFigure":
     from audex_jax.figures import NotebookFigure  # slow to import
 
     layout = lay_out(cells)
