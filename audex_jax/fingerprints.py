@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from audex_jax.files import read_bytes
-from modeling.layers.rotary import Table
+from modeling.rotary import Table
 from modeling.weights import Params
 
 

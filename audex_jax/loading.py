@@ -115,7 +115,7 @@ def load_family(
     }
     mesh, backbone = cast(Mesh | None, storage.mesh), family.config.lm.backbone
     is_fused = uses_cudnn(attention, backbone, dtype_of(params["lm"]), mesh)
-    return TTS(family, params, Placement(mesh, codec_device, is_fused), deployment)
+    return TTS(family, params, Placement(mesh, codec_device), deployment)
 
 
 def load_lm(
@@ -149,7 +149,7 @@ def load_lm(
     prepare_jax()
     params = network.load(weights, storage)
     is_fused = uses_cudnn(attention, architecture.config.backbone, dtype_of(params), devices)
-    runtime = Runtime(params, Placement(devices, uses_cudnn=is_fused), architecture.max_context)
+    runtime = Runtime(params, Placement(devices), architecture.max_context)
     return LM(TokenTask(architecture.config, read_eos(repository)), runtime)
 
 

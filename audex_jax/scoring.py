@@ -11,13 +11,14 @@ from audex_jax.engine.sizes import bucket, slots_for
 from audex_jax.errors import GenerationError
 from audex_jax.examples import Example, collated
 from modeling.axes import RULES
-from modeling.weights import COMPILER_OPTIONS, Params
+from modeling.jit import PlatformJit
+from modeling.weights import Params
 from sampling import scoring
 from sampling.scoring import Batch, ScoredTask
 
 DEFAULT_BATCH_SIZE = 8
 
-_surprise = jax.jit(scoring.surprise, static_argnums=0, compiler_options=COMPILER_OPTIONS)
+_surprise = PlatformJit(scoring.surprise, static_argnums=0)
 
 
 def placed(batch: Batch, mesh: Mesh | None) -> Batch:

@@ -16,7 +16,7 @@ from audex_jax.checkpoint.conversion import write_conversion
 from audex_jax.checkpoint.export import export
 from audex_jax.cloning import Voices
 from audex_jax.deployment import Deployment
-from audex_jax.engine.decoding import Decoding, Frames, checked_frames
+from audex_jax.engine.decoding import Decoding, Frames, as_decoded_on, checked_frames
 from audex_jax.engine.jobs import Job, Prompt
 from audex_jax.engine.options import (
     SAMPLER_DEFAULTS,
@@ -49,6 +49,7 @@ from audex_jax.takes import listener_for
 from audex_jax.text.splitting import check_text
 from audex_jax.voice import Voice
 from modeling.adapters import folded
+from modeling.codecs import Codec
 from modeling.weights import Params
 from sampling.scoring import Batch, total_loss
 from sampling.settings import Hooks
@@ -184,7 +185,7 @@ class TTS:
     def decode(self, frames: Any) -> Samples:
         """The codec's audio for `[T, codebooks]` frames."""
         frames = checked_frames(frames, self.config.codec)
-        return Decoding(*self._loaded("codec")).push(frames, final=True)
+        return Decoding(*self._decoder(self._family)).push(frames, final=True)
 
     def encode(self, audio: Audio, noise: Any = None) -> Frames:
         """The codec's frames for a clip."""
@@ -327,6 +328,11 @@ class TTS:
             return self._codec, self._params["codec"]
         return self._optional.get(family or self._family, name)
 
+    def _decoder(self, family: Family[Any]) -> tuple[Codec, Params]:
+        module, params = self._loaded(family.codec_network, family)
+        device = self._placement.codec_device or self._placement.backend
+        return as_decoded_on(device.platform, module, self.dtype), params
+
     def _reply(self, task: Task, prompt: Prompt, what: str, given: Mapping[str, Any]) -> Job:
         """Generate text, greedily unless `given` says otherwise."""
         defaults = SAMPLER_DEFAULTS | {"temperature": 0.0, "max_steps": 256}
@@ -362,7 +368,7 @@ class TTS:
         listen = None
         if options.get("best_of", 1) > 1:
             listen = judge if callable(judge) else self._judges(judge)
-        codec = self._loaded(family.codec_network, family)
+        codec = self._decoder(family)
         return Utterance(
             text, family, self._runtime, codec, program, conditions, state, listen, setup
         )

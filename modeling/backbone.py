@@ -1,6 +1,6 @@
 """The decoder stack that every family shares: `(inputs, state) -> (hidden, state)`."""
 
-from typing import Self
+from typing import Any, Self
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -17,13 +17,14 @@ from modeling.config import (
     MLPConfig,
     RecurrentConfig,
 )
-from modeling.layers.attention import Attention, KVCache
-from modeling.layers.delta import GatedDelta
-from modeling.layers.mamba import Mamba
+from modeling.layers.attention import Attention
 from modeling.layers.mlp import MLP
 from modeling.layers.moe import MoE
 from modeling.layers.norms import RMSNorm
-from modeling.layers.recurrent import RecurrentState
+from modeling.layers.recurrent import GatedDelta, Mamba
+from modeling.ops.attention import KVCache
+from modeling.ops.matmul import matmul_rows
+from modeling.ops.recurrences import RecurrentState
 from modeling.weights import Embedding, parameter
 
 LayerState = KVCache | RecurrentState | None
@@ -53,7 +54,6 @@ class BackboneState(struct.PyTreeNode):
 class Layer(nn.Module):
     config: LayerConfig
     norm_eps: float
-    fused_attention: str | None = None
 
     @nn.compact
     def __call__(
@@ -64,40 +64,43 @@ class Layer(nn.Module):
         positions: Int[Array, "B T"],
         n_valid: Int[Array, " B"],
     ) -> tuple[Float[Array, "B T D"], LayerState]:
-        eps = self.norm_eps
+        eps, width, is_scaled = self.norm_eps, x.shape[-1], self.config.scaled
 
-        def scaled(name: str, y: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
-            if not self.config.scaled:
+        def around(name: str, x: Array) -> dict[str, Any]:
+            """A branch's norm, and the residual if the branch can add it itself."""
+            norm = RMSNorm(eps, name=f"{name}_norm").weights(width)
+            return {"norm": norm, "residual": None if is_scaled else x}
+
+        def joined(name: str, x: Array, y: Array) -> Float[Array, "B T D"]:
+            if not is_scaled:
                 return y
-            return y * parameter(self, name, y.shape[-1:], (None,), nn.initializers.ones)
+            return x + y * parameter(self, f"{name}_scale", (width,), (None,), nn.initializers.ones)
 
         if mixer := self.config.mixer:
-            y = RMSNorm(eps, name="mixer_norm")(x)
             if isinstance(mixer, AttentionConfig):
                 assert not isinstance(state, RecurrentState)
-                attention = Attention(mixer, eps, self.fused_attention, name="attention")
-                y, state = attention(y, state, places, positions)
+                attention = Attention(mixer, eps, name="attention")
+                y, state = attention(x, state, places, positions, **around("mixer", x))
             else:
                 assert not isinstance(state, KVCache)
-                if isinstance(mixer, MambaConfig):
-                    y, state = Mamba(mixer, eps, name="mamba")(y, state, n_valid)
-                else:
-                    y, state = GatedDelta(mixer, eps, name="delta")(y, state, n_valid)
-            x += scaled("mixer_scale", y)
-        if feed_forward := self.config.feed_forward:
-            y = RMSNorm(eps, name="feed_forward_norm")(x)
-            if isinstance(feed_forward, MLPConfig):
-                y = MLP(feed_forward, name="mlp")(y)
-            else:
-                y = MoE(feed_forward, name="moe")(y)
-            x += scaled("feed_forward_scale", y)
+                recurrence = (
+                    Mamba(mixer, eps, name="mamba")
+                    if isinstance(mixer, MambaConfig)
+                    else GatedDelta(mixer, eps, name="delta")
+                )
+                y, state = recurrence(x, state, n_valid, **around("mixer", x))
+            x = joined("mixer", x, y)
+        if config := self.config.feed_forward:
+            feed_forward = (
+                MLP(config, name="mlp") if isinstance(config, MLPConfig) else MoE(config, name="moe")
+            )
+            x = joined("feed_forward", x, feed_forward(x, **around("feed_forward", x)))
         self.sow("intermediates", "residual", x)
         return x, state
 
 
 class Backbone(nn.Module):
     config: BackboneConfig
-    fused_attention: str | None = None
     remat: bool = False  # a gradient computes each layer again, rather than keep what it made
 
     @nn.compact
@@ -124,7 +127,7 @@ class Backbone(nn.Module):
 
         after, kind = [], nn.remat(Layer) if self.remat else Layer
         for index, config in enumerate(self.config.layers):
-            layer = kind(config, self.config.norm_eps, self.fused_attention, name=f"layer_{index}")
+            layer = kind(config, self.config.norm_eps, name=f"layer_{index}")
             x, layer_state = layer(x, state.layers[index], places, positions, n_valid)
             after.append(layer_state)
         hidden = RMSNorm(self.config.norm_eps, name="norm")(x)
@@ -148,6 +151,13 @@ class LanguageModel(nn.Module):
 
     def logits(self, hidden: Float[Array, "*rows D"]) -> Float[Array, "*rows V"]:
         return (self.embedding if self.config.tied_head else self.head).logits(hidden)
+
+    def some_logits(
+        self, hidden: Float[Array, "B D"], rows: range, others: Int[Array, "B N"]
+    ) -> Float[Array, "B V"]:
+        """Right for the tokens in `rows` and in `others`. The rest of the head need not be read."""
+        table = (self.embedding if self.config.tied_head else self.head).table
+        return matmul_rows(hidden, table, rows, others)
 
     def __call__(
         self,

@@ -66,14 +66,14 @@ class DiT(nn.Module):
     def __call__(
         self, lead: Float[Array, "B D"], latents: Float[Array, "B T L"], wanted: slice
     ) -> Float[Array, "B wanted out"]:
-        config = self.config
-        x = Dense(config.width, (None, None), bias=True, name="in")(latents)
+        config, width = self.config, self.config.width
+        x = Dense(width, (None, None), bias=True, name="in")(latents)
         x = jnp.concatenate([jnp.broadcast_to(lead[:, None], x[:, :1].shape), x], axis=1)
         for index in range(config.depth):
             attention = OpenAttention(config.attention, name=f"attention_{index}")
-            x += attention(RMSNorm(NORM_EPS, name=f"mixer_norm_{index}")(x))
+            x = attention.added(x, RMSNorm(NORM_EPS, name=f"mixer_norm_{index}").weights(width))
             mlp = MLP(config.mlp, name=f"mlp_{index}")
-            x += mlp(RMSNorm(NORM_EPS, name=f"feed_forward_norm_{index}")(x))
+            x = mlp(x, RMSNorm(NORM_EPS, name=f"feed_forward_norm_{index}").weights(width), x)
             self.sow("intermediates", "residual", x)
         x = RMSNorm(NORM_EPS, name="norm")(x[:, wanted])
         return Dense(self.out_width, (None, None), bias=True, name="out")(x)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from modeling.products import EXACT
+from modeling.ops.matmul import EXACT
 
 SAMPLE_RATE, WINDOW, HOP = 16_000, 400, 160
 

@@ -10,8 +10,8 @@ from jaxtyping import PyTree
 from modeling.axes import RULES
 from modeling.backbone import BackboneState
 from modeling.config import AttentionConfig, BackboneConfig, RecurrentConfig
-from modeling.layers.attention import KVCache
-from modeling.layers.recurrent import RecurrentState
+from modeling.ops.attention import KVCache
+from modeling.ops.recurrences import RecurrentState
 from modeling.weights import Axes
 
 

@@ -12,16 +12,14 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from modeling.products import look_up, product
+from modeling.ops.linear import Linear, linear
+from modeling.ops.matmul import look_up
 
 Params: TypeAlias = PyTree[Array]
 Axes = tuple[str | None, ...]
 Initializer = Callable[..., Array]
 
 MATRIX = "weight"
-# On a CPU, XLA gathers from a bfloat16 weight by way of float32. Left in a loop, the conversion
-# fuses with the gather; moved out of it, it would copy every expert and the whole embedding.
-COMPILER_OPTIONS = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
 
 fan_in_normal = nn.initializers.variance_scaling(0.5, "fan_in", "normal", in_axis=-1, out_axis=-2)
 
@@ -49,12 +47,18 @@ class Dense(nn.Module):
     bias: bool = False
 
     @nn.compact
-    def __call__(self, x: Float[Array, "*rows I"]) -> Float[Array, "*rows O"]:
-        shape = (self.features, x.shape[-1])
-        y = product(x, parameter(self, MATRIX, shape, self.axes, fan_in_normal))
-        if self.bias:
-            y += parameter(self, "bias", shape[:1], self.axes[:1], nn.initializers.zeros)
-        return y
+    def weights(self, width: int) -> Linear:
+        """For an operation that fuses this layer with others."""
+        shape = (self.features, width)
+        weight = parameter(self, MATRIX, shape, self.axes, fan_in_normal)
+        if not self.bias:
+            return Linear(weight)
+        return Linear(weight, parameter(self, "bias", shape[:1], self.axes[:1], nn.initializers.zeros))
+
+    def __call__(
+        self, x: Float[Array, "*rows I"], residual: Float[Array, "*rows O"] | None = None
+    ) -> Float[Array, "*rows O"]:
+        return linear(x, self.weights(x.shape[-1]), residual)
 
 
 class Embedding(nn.Module):
@@ -69,4 +73,4 @@ class Embedding(nn.Module):
         return look_up(self.table, ids)
 
     def logits(self, hidden: Float[Array, "*rows D"]) -> Float[Array, "*rows V"]:
-        return product(hidden, self.table)
+        return linear(hidden, Linear(self.table))

@@ -69,6 +69,7 @@ class Plan:
     ranked: int = 0  # how many of the best logits are put in order; 0 if no filter needs an order
     window: int = 0  # how many past tokens are kept
     restricts: bool = False
+    codes_only: bool = False  # the allowed range lies among the codec's tokens
     redraws: bool = False
     compacts: bool = False
     records: bool = False  # the log-probability of what is drawn

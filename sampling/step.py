@@ -5,6 +5,7 @@ Prefill reads all of a prompt but its last row, which is the first to be pending
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -15,9 +16,12 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from modeling.backbone import Backbone, BackboneState
 from modeling.config import BackboneConfig
+from modeling.jit import PlatformJit
+from modeling.ops.attention import KVCache
+from modeling.ops.dispatch import Backend, using
 from modeling.sequences import grow
 from modeling.sharding import place_state
-from modeling.weights import COMPILER_OPTIONS, Params, call
+from modeling.weights import Params, call
 from sampling.settings import Plan, Settings, Stop, hooked
 
 BLOCK_STEPS = 64
@@ -80,7 +84,7 @@ class Program:
     plan: Plan
     kv_dtype: str = "float32"
     mesh: Mesh | None = None
-    fused_attention: str | None = None
+    backend: Backend | None = None
     # Steps between looks at whether to go on. On a GPU each look is a round trip to the host.
     burst: int = 1
 
@@ -120,7 +124,15 @@ class Block(struct.PyTreeNode):
 def empty_memory(program: Program, slots: int, capacity: int) -> Memory:
     task, plan = program.task, program.plan
     backbone = BackboneState.empty(task.backbone, slots * plan.lanes, capacity, program.kv_dtype)
-    return program.placed(Memory(backbone, task.init_carry(slots, capacity, plan)), slots)
+
+    def is_cache(node: Any) -> bool:
+        return isinstance(node, KVCache)
+
+    def typed(node: Any) -> Any:
+        return jax.tree.map(lambda a: a.astype(program.kv_dtype), node) if is_cache(node) else node
+
+    carry = jax.tree.map(typed, task.init_carry(slots, capacity, plan), is_leaf=is_cache)
+    return program.placed(Memory(backbone, carry), slots)
 
 
 @jax.jit(static_argnums=(0, 2, 3))
@@ -134,17 +146,17 @@ def read(
 ) -> tuple[BackboneState, Float[Array, "B lanes T D"]]:
     x = program.task.embed(params, rows)
     by_lane = (x.reshape(-1, *x.shape[2:]), state, jnp.repeat(n_valid, x.shape[1]))
-    backbone = Backbone(program.task.backbone, program.fused_attention)
-    hidden, state = call(backbone, params["backbone"], *by_lane)
+    hidden, state = call(Backbone(program.task.backbone), params["backbone"], *by_lane)
     return state, hidden.reshape(x.shape)
 
 
-@jax.jit(static_argnums=0, donate_argnums=2, compiler_options=COMPILER_OPTIONS)
+@partial(PlatformJit, static_argnums=0, donate_argnums=2)
 def prefill(
     program: Program, params: Params, memory: Memory, rows: Rows, n_valid: Int[Array, " B"]
 ) -> Memory:
-    backbone, hidden = read(program, params, memory.backbone, rows, n_valid)
-    carry = program.task.absorb(params, memory.carry, hidden, rows, n_valid)
+    with using(program.backend):
+        backbone, hidden = read(program, params, memory.backbone, rows, n_valid)
+        carry = program.task.absorb(params, memory.carry, hidden, rows, n_valid)
     return program.placed(Memory(backbone, carry), len(n_valid))
 
 
@@ -190,11 +202,19 @@ def decode_step(
     return Memory(backbone, carry), cursor, drawn
 
 
-@jax.jit(static_argnums=0, donate_argnums=2, compiler_options=COMPILER_OPTIONS)
+@partial(PlatformJit, static_argnums=0, donate_argnums=2)
 def decode_block(
-    program: Program, params: Params, batch: tuple[Memory, Cursor], steps: Int[Array, ""]
+    program: Program,
+    params: Params,
+    batch: tuple[Memory, Cursor],
+    steps: Int[Array, ""],
+    earlier_stop: Int[Array, " B"],
 ) -> tuple[tuple[Memory, Cursor], Block]:
-    """Take `steps` steps in whole bursts, at most `BLOCK_STEPS`, or until a slot stops."""
+    """Take `steps` steps in whole bursts, at most `BLOCK_STEPS`, or until a slot stops.
+
+    A block that is queued behind another takes none if a slot stopped in that one.
+    """
+    steps = jnp.where(earlier_stop.any(), 0, steps)
     Loop = tuple[tuple[Memory, Cursor], Block]
     slots = len(batch[1].step)
 
@@ -203,7 +223,8 @@ def decode_block(
 
     def advance(loop: Loop) -> Loop:
         batch, block = loop
-        memory, cursor, drawn = decode_step(program, params, *batch)
+        with using(program.backend):
+            memory, cursor, drawn = decode_step(program, params, *batch)
         kept = jax.tree.map(
             lambda kept, new: kept.at[block.steps].set(new),
             (block.rows, block.log_probabilities),

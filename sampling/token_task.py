@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from modeling.backbone import LanguageModel
 from modeling.config import BackboneConfig, LMConfig
+from modeling.ops.matmul import row_block
 from modeling.weights import Params, call
 from sampling.filters import guide
 from sampling.sampler import History, draw_tokens, empty_history, remember
@@ -29,6 +31,8 @@ class TokenTask:
     eos: tuple[int, ...]
     audio_end: tuple[int, ...] = ()
     min_steps_bars_eos: bool = True
+    codes: range = range(0)  # the codec's tokens
+    draws_only_codes: ClassVar[bool] = False  # and `audio_end`, whatever the request allows
 
     @property
     def backbone(self) -> BackboneConfig:
@@ -37,6 +41,12 @@ class TokenTask:
     @property
     def logits_shape(self) -> tuple[int, ...]:
         return (self.lm.vocab_size,)
+
+    @property
+    def head_rows(self) -> range:
+        """The whole blocks of the head that hold the codes."""
+        block = row_block(self.lm.vocab_size)
+        return range(self.codes.start // block * block, -(-self.codes.stop // block) * block)
 
     def init_carry(self, slots: int, capacity: int, plan: Plan) -> History:
         return empty_history(slots, 1, plan)
@@ -73,7 +83,14 @@ class TokenTask:
         carry = remember(carry, row[:, :1, None], jnp.ones_like(step))
         head = partial(call, LanguageModel(self.lm), params, method="logits")
         # The head is linear, so guiding its input gives the guided logits for half the work.
-        logits = head(jax.vmap(guide)(hidden, settings.cfg_scale))
+        guided = jax.vmap(guide)(hidden, settings.cfg_scale)
+        if (plan.codes_only or self.draws_only_codes) and not (plan.records or plan.hooks.logits):
+            ends = (jnp.full_like(step, end) for end in self.audio_end)
+            others = jnp.stack([jnp.maximum(settings.allowed_special_token, 0), *ends], axis=1)
+            arguments = (guided, self.head_rows, others)
+            logits = call(LanguageModel(self.lm), params, *arguments, method="some_logits")
+        else:
+            logits = head(guided)
         barred = self.barred(settings, step)[:, None]
         one_lane = logits[:, None, None]
         tokens, finite = draw_tokens(one_lane, carry, barred, settings, keys, step, plan)

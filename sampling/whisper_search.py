@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from modeling.layers.attention import KVCache
+from modeling.ops.attention import KVCache
 from modeling.weights import Params, call
 from modeling.whisper import Decoder
 

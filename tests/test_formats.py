@@ -16,7 +16,7 @@ import eval
 from audex_jax.families.audex import speech_decoder
 from audex_jax.fingerprints import Fingerprinter
 from modeling.config import RotaryConfig
-from modeling.layers.rotary import interleaved_rotary
+from modeling.rotary import interleaved_rotary
 
 STORED = ROOT / "tests" / "stored" / "1"
 TEXTS = ["Yes.", "No."]

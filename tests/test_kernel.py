@@ -13,7 +13,7 @@ from helpers import relative_error
 from audex_jax import kernel
 from audex_jax.engine.compiled import cache_folder
 from modeling import native, products
-from modeling.products import cache_product, product
+from modeling.ops.matmul import cache_product, product
 from modeling.quantized import Quantized, as_floats, quantize
 
 pytestmark = pytest.mark.skipif(

@@ -18,7 +18,7 @@ from audex_jax.cli import commands
 from audex_jax.deployment import read_deploy_config
 from audex_jax.engine import devices, memory
 from audex_jax.engine.caching import size_in_bytes
-from modeling.products import look_up
+from modeling.ops.matmul import look_up
 from modeling.quantized import Quantized, as_floats, quantize
 
 slow, exhaustive = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]

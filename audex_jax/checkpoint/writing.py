@@ -13,7 +13,7 @@ from audex_jax.checkpoint.names import Source
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import TYPES, SafeTensorsFile
 from modeling.adapters import Adapted
-from modeling.products import Matrix
+from modeling.ops.matmul import Matrix
 from modeling.quantized import Quantized, as_floats, quantize
 
 # From a file to the tensors that are written in its place, or to None if it stays as it is.

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from audex_jax.errors import InputError
 from modeling.config import AttentionConfig, BackboneConfig
-from modeling.layers.attention import KVCache, attend, attend_fused, causal_mask
+from modeling.ops.attention import KVCache, attend, attend_fused, causal_mask
 
 CHOICES = ("auto", "xla", "cudnn")
 TOLERANCE = 0.05  # bfloat16 stays within a tenth of this, and a wrong layout is far beyond it

@@ -1,6 +1,7 @@
 """Feeding frames to a codec in blocks of a few fixed sizes."""
 
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -10,12 +11,36 @@ from audex_jax.audio.clips import Samples
 from audex_jax.engine.sizes import bucket, padded
 from audex_jax.errors import GenerationError, InputError
 from modeling.codecs import Codec, CodecConfig
+from modeling.ops.dispatch import current_backend, using
 from modeling.sequences import grow
 from modeling.weights import Params
 
 Frames = Shaped[np.ndarray, "T K"]  # codes, or float latents
 
 MIN_BLOCK, MAX_BLOCK, BLOCK_SAMPLES, FIRST_CAPACITY = 32, 128, 2**15, 512
+
+
+@dataclass(frozen=True)
+class InTF32:
+    """A codec whose products and convolutions run on a GPU's tensor cores."""
+
+    exact: Codec
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.exact, name)
+
+    def apply(self, *arguments: Any, **keywords: Any) -> Any:
+        with using(replace(current_backend(), tf32=True)):
+            return self.exact.apply(*arguments, **keywords)
+
+
+def as_decoded_on(platform: str, codec: Codec, lm_dtype: str) -> Codec:
+    """A model that is asked for float32 keeps it throughout."""
+    return cast(Codec, InTF32(codec)) if platform == "gpu" and lm_dtype != "float32" else codec
+
+
+def block_frames(config: CodecConfig, streams: bool = False) -> int:
+    return MIN_BLOCK if streams else min(bucket(BLOCK_SAMPLES // config.hop, MIN_BLOCK), MAX_BLOCK)
 
 
 @jax.jit(static_argnums=(0, 2))
@@ -25,7 +50,7 @@ def _with_capacity(codec: Codec, state: PyTree[Array] | None, capacity: int) -> 
 
 
 @jax.jit(static_argnums=0, donate_argnums=2)
-def _push(codec: Codec, params: Params, *inputs: Any) -> Any:
+def push_block(codec: Codec, params: Params, *inputs: Any) -> Any:
     return codec.apply({"params": params}, *inputs, method="push")
 
 
@@ -54,9 +79,7 @@ class Decoding:
     """One clip on its way through a codec."""
 
     def __init__(self, codec: Codec, params: Params, streams: bool = False) -> None:
-        whole = min(bucket(BLOCK_SAMPLES // codec.config.hop, MIN_BLOCK), MAX_BLOCK)
-        block = MIN_BLOCK if streams else whole
-        self._codec, self._params, self._block = codec, params, block
+        self._codec, self._params, self._block = codec, params, block_frames(codec.config, streams)
         self._state: PyTree[Array] | None = None
         self._capacity = 0
         self.frames_taken = 0
@@ -73,7 +96,7 @@ class Decoding:
                 self._state = _with_capacity(self._codec, self._state, self._capacity)
             is_last = np.array([final and start + self._block >= len(frames)])
             inputs = (padded(part, self._block)[None], np.array([len(part)], np.int32), is_last)
-            self._state, samples, counts = _push(self._codec, self._params, self._state, *inputs)
+            self._state, samples, counts = push_block(self._codec, self._params, self._state, *inputs)
             parts.append(np.asarray(samples)[0, : np.asarray(counts)[0]])
         audio = np.concatenate(parts)
         if not np.isfinite(audio).all():

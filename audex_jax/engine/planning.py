@@ -13,6 +13,7 @@ from audex_jax.errors import InputError
 from modeling.backbone import BackboneState
 from sampling.settings import Hooks, Plan, Settings
 from sampling.step import Task
+from sampling.token_task import TokenTask
 
 ARRAY_TYPES = {float: np.float32, int: np.int32, bool: np.bool_}
 MIN_RANKED, MIN_WINDOW, MIN_NOISE, PROBE_CAPACITY = 32, 64, 64, 512
@@ -46,6 +47,9 @@ def plan_for(task: Task, options: Options, hooks: Hooks | None = None) -> Plan:
         raise InputError(f"a hook cannot change {min(fixed)}; give it as an option")
     if task.logits_shape:
         plan = _token_plan(settings, varied, task.logits_shape[-1])
+        if isinstance(task, TokenTask) and not varied & {"allowed_token_min", "allowed_token_max"}:
+            ends = (int(settings.allowed_token_min), int(settings.allowed_token_max))
+            plan = replace(plan, codes_only=all(end in task.head_rows for end in ends))
     else:
         noise_steps = 0 if settings.noise is None else len(settings.noise)
         plan = Plan(solver_steps=options["solver_steps"], noise_steps=noise_steps)

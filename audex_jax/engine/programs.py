@@ -4,11 +4,10 @@ import jax
 
 from audex_jax.engine.compiled import use_compile_cache
 from audex_jax.kernel import use_kernel
-from modeling.weights import COMPILER_OPTIONS, call
+from modeling.jit import PlatformJit
+from modeling.weights import call
 
-apply_module = jax.jit(
-    call, static_argnums=0, static_argnames="method", compiler_options=COMPILER_OPTIONS
-)
+apply_module = PlatformJit(call, static_argnums=0, static_argnames="method")
 
 
 def prepare_jax() -> None:

@@ -1,6 +1,6 @@
 """A backbone's weights on their devices: it makes jobs and reads their prompts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from audex_jax.engine.options import Options
 from audex_jax.engine.planning import settings_for
 from audex_jax.engine.sizes import bucket, padded
 from audex_jax.errors import GenerationError, InputError
+from modeling.ops.dispatch import Backend, current_backend
 from modeling.quantized import Quantized
 from modeling.weights import MATRIX, Params
 from sampling import step
@@ -60,7 +61,7 @@ class Placement:
 
     mesh: Mesh | None = None
     codec_device: Any = None
-    uses_cudnn: bool = False
+    backend: Backend = field(default_factory=current_backend)
 
 
 class Runtime:
@@ -68,18 +69,20 @@ class Runtime:
         self.params, self.mesh, self.max_context = params, placement.mesh, max_context
         self.prefixes: BoundedCache[Memory] = BoundedCache(KEPT_PREFIX_BYTES)
         self._leaves: list[jax.Array] = []
-        self._uses_cudnn = placement.uses_cudnn
+        self.backend = placement.backend
 
     @property
     def dtype(self) -> str:
         return dtype_of(self.params)
 
     def program(self, task: Task, plan: Plan) -> Program:
-        if jax.default_backend() == "cpu":
+        backend = self.backend
+        if backend.platform == "cpu":
             # A CPU would convert a bfloat16 cache to float32 at every step.
-            return Program(task, plan, "float32", self.mesh)
-        fused = "cudnn" if self._uses_cudnn and self.dtype == "bfloat16" else None
-        return Program(task, plan, self.dtype, self.mesh, fused, ACCELERATOR_BURST)
+            return Program(task, plan, "float32", self.mesh, backend)
+        if self.dtype != "bfloat16":
+            backend = replace(backend, fused_attention=None)
+        return Program(task, plan, self.dtype, self.mesh, backend, ACCELERATOR_BURST)
 
     def room_after(self, prompt: Prompt) -> int:
         if len(prompt) >= self.max_context:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Container
 from functools import partial
 from operator import itemgetter
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +19,7 @@ from audex_jax.engine.sizes import bucket, data_shards, round_up, slots_for
 from audex_jax.engine.timing import timed
 from sampling import step
 from sampling.settings import Stop
-from sampling.step import BLOCK_STEPS, Memory, Program
+from sampling.step import BLOCK_STEPS, Block, Memory, Program
 
 MAX_DEFAULT_SLOTS, KEPT_PROMPT_BYTES = 32, 2**28
 # A new cache has room for a sentence, so most requests finish without it growing. Every step reads
@@ -48,10 +49,16 @@ class Batch:
         with timed("prefill", first.timing):
             memory = step.empty_memory(self._storage, slots, self.capacity)
             self._state = (memory, jax.device_put(idle, replicated))
+        self._no_stop = jax.device_put(np.zeros(slots, np.int32), replicated)
+        self._queued: tuple[Block, int] | None = None
 
     @property
     def running(self) -> list[Job]:
         return [job for job in self.jobs if job]
+
+    @property
+    def is_ahead(self) -> bool:
+        return self._queued is not None
 
     def admit(self, job: Job) -> None:
         slot = self.jobs.index(None)
@@ -70,19 +77,23 @@ class Batch:
         """Free the other jobs' slots. What a free slot goes on drawing is never read."""
         self.jobs = [job if job in jobs else None for job in self.jobs]
 
-    def advance(self, steps: int) -> list[Job]:
-        """Take up to `steps` steps. Returns the jobs that finished."""
-        running = self.running
+    def advance(self, steps: int, *, looks_ahead: bool = False) -> list[Job]:
+        """Take up to `steps` steps. Returns the jobs that finished.
+
+        If it `looks_ahead`, the next block is queued before this one is fetched, so that the device
+        does not wait for the host. Nothing may be admitted while the batch `is_ahead`.
+        """
+        running, burst = self.running, self.program.burst
         with timed("decode", *(job.timing for job in running)):
             longest = max(len(job.prompt) + job.steps for job in running)
-            burst = self.program.burst
             self._make_room(longest + burst - 1)
-            steps = min(steps, BLOCK_STEPS, (self.capacity - longest + 1) // burst * burst)
-            params = self._runtime.params
-            self._state, block = step.decode_block(
-                self.program, params, self._state, np.int32(steps)
-            )
+            block, count = self._queued or self._queue(steps, longest)
+            longest, self._queued = longest + round_up(count, burst), None
+            if looks_ahead and longest + burst - 1 <= self.capacity:
+                self._queued = self._queue(steps, longest, block.stop)
             block = jax.device_get(block)
+            if block.stop.any():  # so the queued block takes no step
+                self._queued = None
         for slot, job in enumerate(self.jobs):
             if job:
                 taken = int(block.taken[slot])
@@ -92,6 +103,14 @@ class Batch:
                 job.stop = Stop(block.stop[slot])
         self.jobs = [job if job and not job.is_done else None for job in self.jobs]
         return [job for job in running if job.is_done]
+
+    def _queue(self, steps: int, longest: int, earlier_stop: Any = None) -> tuple[Block, int]:
+        """A block on its way, and how many steps it was asked for."""
+        burst, params = self.program.burst, self._runtime.params
+        steps = min(steps, BLOCK_STEPS, (self.capacity - longest + 1) // burst * burst)
+        stop = self._no_stop if earlier_stop is None else earlier_stop
+        self._state, block = step.decode_block(self.program, params, self._state, np.int32(steps), stop)
+        return block, steps
 
     def _make_room(self, length: int) -> None:
         if length > self.capacity:
@@ -117,8 +136,11 @@ class Scheduler:
         queue = self._waiting.setdefault(job.program, deque())
         queue.insert(0 if urgent else len(queue), job)
 
-    def advance(self, steps: int = BLOCK_STEPS) -> list[Job]:
-        """Fill the free slots and take up to `steps` steps. Returns the jobs that finished."""
+    def advance(self, steps: int | None = None) -> list[Job]:
+        """Fill the free slots and take a block of steps. Returns the jobs that finished.
+
+        A stream says how many `steps` it wants, and its codec then has the device to itself.
+        """
         if not (self._batch and (self._batch.running or self._waiting[self._batch.program])):
             self._batch = None  # frees its memory before the next one is made
             queue = next(queue for queue in self._waiting.values() if queue)
@@ -126,9 +148,11 @@ class Scheduler:
             slots = 1 if wanted == 1 else slots_for(wanted, self._runtime.mesh)
             self._batch = Batch(self._runtime, queue[0], slots)
         queue = self._waiting[self._batch.program]
-        while queue and None in self._batch.jobs:
+        while queue and None in self._batch.jobs and not self._batch.is_ahead:
             self._batch.admit(queue.popleft())
-        return self._batch.advance(steps)
+        can_admit = bool(queue) and None in self._batch.jobs
+        looks_ahead = steps is None and self._batch.program.burst > 1 and not can_admit
+        return self._batch.advance(steps or BLOCK_STEPS, looks_ahead=looks_ahead)
 
     def _wanted_slots(self, queue: deque[Job]) -> int:
         if self._batch_size or len(queue) == 1:

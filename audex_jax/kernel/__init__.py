@@ -15,7 +15,7 @@ from pathlib import Path
 import jax
 
 from audex_jax.engine.compiled import cache_folder
-from modeling import native
+from modeling.ops import cpu
 
 SOURCES = Path(__file__).parent
 SWITCH = "AUDEX_JAX_KERNEL"
@@ -34,12 +34,12 @@ def use_kernel() -> str:
         return "XLA; the kernel is for x86-64 under Linux or macOS"
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            instructions = register(build(cache_folder("kernel") or Path(scratch)), native.LIBRARY)
+            instructions = register(build(cache_folder("kernel") or Path(scratch)), cpu.LIBRARY)
     except OSError as error:
         log.info("The CPU kernel is not in use: %s", error)
         return f"XLA, since {error}"
-    native.is_registered = True
-    return f"the native kernel ({instructions}) for up to {native.MAX_ROWS} rows, and XLA for more"
+    cpu.is_registered = True
+    return f"the native kernel ({instructions}) for up to {cpu.MAX_ROWS} rows, and XLA for more"
 
 
 def build(folder: Path, processor: str = "native") -> Path:

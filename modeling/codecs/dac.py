@@ -14,7 +14,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from modeling.layers.convolution import Conv, Upsample
-from modeling.products import product
+from modeling.ops.matmul import matmul
 from modeling.sequences import append, take_window, zero_padding
 from modeling.weights import Dense, fan_in_normal, parameter
 
@@ -114,7 +114,7 @@ class Codebook(nn.Module):
         return self.widen(self.table[codes]) if self.config.entry_width else self.table[codes]
 
     def nearest(self, x: Float[Array, "B T D"]) -> Int[Array, "B T"]:
-        closeness = product(self.narrow(x) if self.config.entry_width else x, self.table)
+        closeness = matmul(self.narrow(x) if self.config.entry_width else x, self.table)
         lengths = jnp.linalg.norm(self.table, axis=-1)
         if self.config.by_cosine:
             return jnp.argmax(closeness / lengths.clip(1e-12), axis=-1)

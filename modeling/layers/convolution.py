@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from modeling.products import EXACT
+from modeling.ops.matmul import precision
 from modeling.weights import parameter
 
 _UNSHARDED = (None, None, None)
@@ -35,7 +35,7 @@ class Conv(nn.Module):
             rhs_dilation=(self.dilation,),
             dimension_numbers=("NWC", "OIW", "NWC"),
             feature_group_count=self.groups,
-            precision=EXACT,
+            precision=precision(),
         )
         if self.bias:
             y += parameter(self, "bias", (self.features,), (None,), nn.initializers.zeros)
@@ -56,7 +56,7 @@ class Upsample(nn.Module):
         shape = (channels, self.features, self.taps)
         kernel = parameter(self, "kernel", shape, _UNSHARDED, _kernel_init)
         bias = parameter(self, "bias", (self.features,), (None,), nn.initializers.zeros)
-        y = jnp.einsum("bti,iok->btko", x, kernel, precision=EXACT)
+        y = jnp.einsum("bti,iok->btko", x, kernel, precision=precision())
         if self.taps > self.stride:
             early, late = jnp.split(y, 2, axis=2)
             blank = jnp.zeros_like(early[:, :1])

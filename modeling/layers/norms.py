@@ -5,20 +5,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from modeling.ops.linear import Norm, normed, unit_rms
 from modeling.weights import parameter
-
-
-def unit_rms(x: Float[Array, "*rows D"], eps: float) -> Float[Array, "*rows D"]:
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
 class RMSNorm(nn.Module):
     eps: float
 
     @nn.compact
+    def weights(self, width: int) -> Norm:
+        """For an operation that fuses this norm with what follows it."""
+        return Norm(parameter(self, "gain", (width,), (None,), nn.initializers.ones), self.eps)
+
     def __call__(self, x: Float[Array, "*rows D"]) -> Float[Array, "*rows D"]:
-        gain = parameter(self, "gain", x.shape[-1:], (None,), nn.initializers.ones)
-        return unit_rms(x, self.eps) * gain
+        return normed(x, self.weights(x.shape[-1]))
 
 
 class LayerNorm(nn.Module):

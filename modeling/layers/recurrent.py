@@ -1,89 +1,96 @@
-"""What the recurrent mixers share: their state, their short convolution and their decay."""
-
-from typing import NamedTuple, Self
+"""The recurrent mixers, Mamba-2 and Gated DeltaNet."""
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jaxtyping import Array, Float, Int
 
-from modeling.config import RecurrentConfig
-from modeling.products import EXACT, cache_product
-from modeling.sequences import take_window
-from modeling.weights import Initializer, parameter
+from modeling.config import DeltaConfig, MambaConfig, RecurrentConfig
+from modeling.layers.norms import RMSNorm
+from modeling.ops.delta import DeltaInputs, gated_delta
+from modeling.ops.linear import Norm, input_dtype, linear, project
+from modeling.ops.mamba import mamba
+from modeling.ops.recurrences import RecurrentState, RecurrentWeights
+from modeling.weights import Dense, Initializer, parameter
+
+BY_GROUP = ("groups",)
 
 
-class RecurrentState(struct.PyTreeNode):
-    conv: Float[Array, "B kernel-1 channels"]
-    ssm: Float[Array, "B heads P N"]
+class Mamba(nn.Module):
+    config: MambaConfig
+    norm_eps: float
 
-    @classmethod
-    def empty(cls, config: RecurrentConfig, batch: int) -> Self:
-        channels = config.groups * config.group_conv_width
-        return cls(
-            conv=jnp.zeros((batch, config.conv_kernel - 1, channels), jnp.float32),
-            ssm=jnp.zeros((batch, config.heads, config.head_dim, config.state_size), jnp.float32),
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[Array, "B T D"],
+        state: RecurrentState | None,
+        n_valid: Int[Array, " B"],
+        norm: Norm | None = None,
+        residual: Float[Array, "B T D"] | None = None,
+    ) -> tuple[Float[Array, "B T D"], RecurrentState]:
+        config, (batch, length, width) = self.config, x.shape
+        inner = config.groups * config.group_width
+        features = inner + config.groups * config.group_conv_width + config.heads
+        into = Dense(features, ("groups", "embed"), config.bias, name="in").weights(width)
+        out = Dense(width, ("embed", "groups"), config.bias, name="out").weights(inner)
+        y, state = mamba(
+            project(x, [into], norm)[0].reshape(batch, length, config.groups, -1),
+            state or RecurrentState.empty(config, batch),
+            n_valid,
+            _recurrent_weights(self, config, config.conv_bias),
+            parameter(self, "skip", (config.heads,), BY_GROUP, nn.initializers.ones),
+            Norm(parameter(self, "gain", (inner,), BY_GROUP, nn.initializers.ones), self.norm_eps),
+            config=config,
+            dtype=input_dtype(out.weight),
         )
+        return linear(y, out, residual), state
 
 
-def short_convolution(
-    module: nn.Module,
-    x: Float[Array, "B T C"],
-    earlier: Float[Array, "B K-1 C"],
-    n_valid: Int[Array, " B"],
-    bias: bool,
-) -> tuple[Float[Array, "B T C"], Float[Array, "B K-1 C"]]:
-    """A causal depthwise convolution and SiLU. Also returns the inputs that the next call needs."""
-    length, channels = x.shape[1:]
-    taps, init = earlier.shape[1] + 1, nn.initializers.normal(0.3)
-    kernel = parameter(module, "conv", (channels, taps), ("groups", None), init)
-    rows = jnp.concatenate([earlier, x], axis=1)
-    mixed = sum(rows[:, tap : tap + length] * kernel[:, tap] for tap in range(taps))
-    if bias:
-        mixed += parameter(module, "conv_bias", (channels,), ("groups",), nn.initializers.zeros)
-    return jax.nn.silu(mixed), take_window(rows, n_valid, taps - 1)
+class GatedDelta(nn.Module):
+    config: DeltaConfig
+    norm_eps: float
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[Array, "B T D"],
+        state: RecurrentState | None,
+        n_valid: Int[Array, " B"],
+        norm: Norm | None = None,
+        residual: Float[Array, "B T D"] | None = None,
+    ) -> tuple[Float[Array, "B T D"], RecurrentState]:
+        config, (batch, _, width) = self.config, x.shape
+        channels, inner = config.groups * config.group_conv_width, config.groups * config.group_width
+        sizes = {"in": channels, "gate": inner, "step": config.heads, "strength": config.heads}
+        layers = [
+            Dense(size, ("groups", "embed"), name=name).weights(width) for name, size in sizes.items()
+        ]
+        out = Dense(width, ("embed", "groups"), name="out").weights(inner)
+        y, state = gated_delta(
+            DeltaInputs(*project(x, layers, norm)),
+            state or RecurrentState.empty(config, batch),
+            n_valid,
+            _recurrent_weights(self, config, has_bias=False),
+            RMSNorm(self.norm_eps, name="norm").weights(config.head_dim),
+            config=config,
+            dtype=input_dtype(out.weight),
+        )
+        return linear(y, out, residual), state
 
 
-def log_uniform(low: float, high: float) -> Initializer:
-    return lambda key, shape: jax.random.uniform(
-        key, shape, minval=np.log(low), maxval=np.log(high)
+def _recurrent_weights(module: nn.Module, config: RecurrentConfig, has_bias: bool) -> RecurrentWeights:
+    channels, heads = config.groups * config.group_conv_width, (config.heads,)
+    shape, zeros = (channels, config.conv_kernel), nn.initializers.zeros
+    return RecurrentWeights(
+        parameter(module, "conv", shape, ("groups", None), nn.initializers.normal(0.3)),
+        parameter(module, "conv_bias", shape[:1], BY_GROUP, zeros) if has_bias else None,
+        parameter(module, "step_bias", heads, BY_GROUP, _log_uniform(1e-3, 1e-1)),
+        parameter(module, "log_rate", heads, BY_GROUP, _log_uniform(1, 16)),
     )
 
 
-def contract(spec: str, left: Array, right: Array | np.ndarray) -> Array:
-    return jnp.einsum(spec, left, right, precision=EXACT)
-
-
-def read_out(
-    state: Float[Array, "B G R P N"], by: Float[Array, "B 1 G N"]
-) -> Float[Array, "B G R P"]:
-    batch, groups, heads, size, _ = state.shape
-    entries, filled = state.reshape(batch, groups, heads * size, -1), jnp.full(batch, heads * size)
-    return cache_product(by.swapaxes(1, 2), entries, filled).reshape(state.shape[:-1])
-
-
-def in_chunks(x: Float[Array, "B T ..."], chunk: int) -> Float[Array, "B chunks chunk ..."]:
-    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % chunk)] + [(0, 0)] * (x.ndim - 2))
-    return x.reshape(len(x), -1, chunk, *x.shape[2:])
-
-
-class Decays(NamedTuple):
-    """What is left of a state within each chunk, for G groups of R heads."""
-
-    since_start: Float[Array, "B chunks T G R"]
-    until_end: Float[Array, "B chunks T G R"]
-    between: Float[Array, "B chunks G R T S"]  # from step S to step T, and 0 if S is later
-
-
-def decays_within(log_decay: Float[Array, "B chunks T G R"]) -> Decays:
-    until = np.tri(log_decay.shape[2], dtype=np.float32)
-    after = np.tril(until, -1)
-    # Each span is summed by itself: a difference of running sums loses digits when decay is strong.
-    so_far = jnp.moveaxis(log_decay, 2, -1)[..., None, :] * until
-    return Decays(
-        since_start=jnp.exp(contract("bcugr,tu->bctgr", log_decay, until)),
-        until_end=jnp.exp(contract("bcugr,us->bcsgr", log_decay, after)),
-        between=jnp.exp(contract("bcgrtu,us->bcgrts", so_far, after)) * until,
+def _log_uniform(low: float, high: float) -> Initializer:
+    return lambda key, shape: jax.random.uniform(
+        key, shape, minval=np.log(low), maxval=np.log(high)
     )

@@ -7,17 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from flax.traverse_util import flatten_dict
 
 import audex_jax
-from audex_jax.checkpoint.storage import ROUTED_EXPERTS, Storage
-from audex_jax.engine.caching import size_in_bytes
+from audex_jax.checkpoint.storage import Storage
 from audex_jax.engine.devices import claim_gpu_share, make_mesh
 from audex_jax.engine.memory import footprint, spare_bytes
 from audex_jax.families.base import Family
 from audex_jax.loading import load_family
 from eval.sets import select
-from modeling.config import MoEConfig
+from scripts.benchmarks.floors import step_bytes
 from scripts.benchmarks.machine import peak_bytes
 from scripts.benchmarks.published import TOKENIZERS, RandomTensors, published_family, with_depth
 
@@ -95,24 +93,5 @@ def _figures(tts: audex_jax.TTS, options: dict[str, Any], repeats: int) -> dict[
         "RTF at 8": (timing.total - timing.compile) / sum(speech.seconds for speech in batch),
         "compile, s": compiling,
         "peak, GB": peak_bytes() / 1e9,
-        "bandwidth": rate * _bytes_a_step(tts),
+        "bandwidth": rate * step_bytes(tts._family, tts.params["lm"], 1),
     }
-
-
-def _bytes_a_step(tts: audex_jax.TTS) -> float:
-    """Of the weights that one step must read."""
-    lm, total = tts.config.lm, 0.0
-    for path, leaf in flatten_dict(tts.params["lm"], sep="/").items():
-        share = 1.0
-        if match := ROUTED_EXPERTS.fullmatch(path):
-            moe = lm.backbone.layers[int(match[1])].feed_forward
-            assert isinstance(moe, MoEConfig)
-            share = moe.chosen / moe.experts
-        elif path == "embedding/weight":  # a lookup, unless it is also the head
-            share = lm.tied_head and tts.family in ("audex", "outetts")
-        elif path.endswith("codes/weight"):
-            share = lm.tied_head and tts.family == "higgs"
-        elif path.startswith("dit/"):
-            share = tts.settings()["solver_steps"]
-        total += share * size_in_bytes(leaf)
-    return total

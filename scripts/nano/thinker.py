@@ -13,7 +13,7 @@ from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.families.audex import template
 from audex_jax.training.loop import Metrics
 from modeling.backbone import Backbone
-from modeling.products import product
+from modeling.ops.matmul import matmul
 from modeling.weights import MATRIX, Params
 from scripts.nano import codes
 from scripts.nano.lexicon import MARKERS, MAX_PHONES, VOCAB_SIZE, Lexicon
@@ -114,7 +114,7 @@ class Thinker:
         )
         # Every text token has the same row in the head, so they are one class with their mass.
         text_mass = np.log(VOCAB_SIZE - codes.CODES - 1) * (np.arange(TEXT + 1) == TEXT)
-        logits = product(hidden, self._class_rows(params)) + text_mass
+        logits = matmul(hidden, self._class_rows(params)) + text_mass
         right = jnp.take_along_axis(logits, batch.target[..., None], axis=-1)[..., 0]
         aimed = (1 - batch.smoothing) * right + batch.smoothing * logits.mean(-1)
         surprise = jax.nn.logsumexp(logits, axis=-1) - aimed
@@ -150,7 +150,7 @@ class Thinker:
     def _embed(self, params: Params, ids: Int[np.ndarray, "*rows"]) -> Float[Array, "*rows D"]:
         token = jnp.minimum(ids, self._text_tokens - 1)
         spelling = params["phone"][self._phones[token]].reshape(*ids.shape, -1)
-        text = product(spelling, params["spelling"]) + params["form"][self._forms[token]]
+        text = matmul(spelling, params["spelling"]) + params["form"][self._forms[token]]
         text += params["free"].at[token].get(mode="fill", fill_value=0)
         code = jnp.clip(ids - self._text_tokens, 0, codes.CODES - 1)
         is_text = (ids < self._text_tokens)[..., None]

@@ -16,8 +16,8 @@ from modeling.config import (
     Projection,
     RotaryConfig,
 )
-from modeling.layers import rotary
-from modeling.layers.mlp import ACTIVATIONS
+from modeling import rotary
+from modeling.ops.linear import ACTIVATIONS
 
 MAX_LAYERS = 1024
 

@@ -85,7 +85,8 @@ class Audex(Family[ModelConfig]):
 
     @cached_property
     def task(self) -> TokenTask:
-        return TokenTask(self.config.lm, self.eos, (self.tokenizer.id(template.SPEECH_END),))
+        end = (self.tokenizer.id(template.SPEECH_END),)
+        return TokenTask(self.config.lm, self.eos, end, codes=self.codes)
 
     def defaults(self, given: Options) -> Options:
         # Guided, upstream measured 0.05 best on the dense model and 0.1 on the hybrid.

@@ -23,7 +23,7 @@ UNUSED = ("acoustic_encoder.*", "*semantic*", "fc.*", "fc1.*", "quantizer.*")
 
 @dataclass(frozen=True)
 class SoundTask(TokenTask):
-    codes: range = range(0)
+    draws_only_codes = True
 
     def barred(self, settings: Settings, step: Int[Array, " B"]) -> Bool[Array, "B V"]:
         ids, turn = jnp.arange(self.lm.vocab_size), step[:, None] % CODEBOOKS

@@ -16,7 +16,7 @@ from audex_jax.checkpoint.tensors import SafeTensors
 from modeling.codecs import CodecConfig
 from modeling.codecs.causal_decoder import CausalDecoder, CausalDecoderConfig
 from modeling.config import AttentionConfig, BackboneConfig, LayerConfig, MLPConfig
-from modeling.layers.rotary import interleaved_rotary
+from modeling.rotary import interleaved_rotary
 
 FOLDER = "audex_causal_speech_decoder"
 

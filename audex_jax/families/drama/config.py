@@ -13,7 +13,7 @@ from modeling.config import (
     LMConfig,
     MLPConfig,
 )
-from modeling.layers.rotary import interleaved_rotary
+from modeling.rotary import interleaved_rotary
 from modeling.tower import TowerConfig
 
 SAMPLE_RATE, ENCODER_STRIDES = 44_100, (2, 4, 8, 8)

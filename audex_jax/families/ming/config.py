@@ -16,7 +16,7 @@ from modeling.config import (
     Projection,
 )
 from modeling.flow_lm import DiTConfig, FlowConfig
-from modeling.layers.rotary import interleaved_rotary
+from modeling.rotary import interleaved_rotary
 
 POOLER_DEPTH, SPEAKER_WIDTH = 4, 192
 

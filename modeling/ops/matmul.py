@@ -1,22 +1,23 @@
 """The one product that every matrix goes through: codes, adapters and kernels plug in here."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Int
 
-from modeling import native
 from modeling.adapters import Adapted
+from modeling.ops import cpu
+from modeling.ops.dispatch import current_backend, is_on_host, is_whole, with_derivatives
 from modeling.quantized import Quantized, as_floats
 
 Stored: TypeAlias = Float[Array, "*E O I"] | Quantized
 Matrix: TypeAlias = Stored | Adapted
 Rows: TypeAlias = Float[Array, "*tiles R I"]
-Owners: TypeAlias = Int[Array, " tiles"] | None
+ExpertIds: TypeAlias = Int[Array, " tiles"] | None
 
 # GPUs would otherwise round float32 operands to 10 bits.
 EXACT = jax.lax.Precision.HIGHEST
@@ -27,22 +28,55 @@ MAX_GATHERED_WEIGHTS = 2**27
 MAX_VECTOR_ROWS = 4
 
 
-def product(
-    x: Float[Array, "*rows I"], weight: Matrix, owners: Owners = None
+def precision() -> jax.lax.Precision:
+    """Of float32 products and convolutions."""
+    return jax.lax.Precision.HIGH if current_backend().tf32 else EXACT
+
+
+def matmul(
+    x: Float[Array, "*rows I"], weight: Matrix, expert_ids: ExpertIds = None
 ) -> Float[Array, "*rows O"]:
     """`x @ weight.T`, with operands in the weight's dtype and sums in float32.
 
-    With `owners`, `weight` is a stack, and each tile `x[t]` meets its matrix `owners[t]` alone.
+    If `weight` is a stack, tile `x[t]` meets matrix `expert_ids[t]` alone, or else matrix `t`.
     """
     if isinstance(weight, Adapted):
-        change = product(product(x, weight.down, owners), weight.up, owners)
-        return product(x, weight.base, owners) + change
-    rows = x.reshape(-1, x.shape[-1]) if owners is None else x
-    multiply = _by_kernel if native.suits(rows, weight) and not _is_on_host(weight) else _by_xla
-    return multiply(rows, weight, owners).reshape(*x.shape[:-1], -1)
+        change = matmul(matmul(x, weight.down, expert_ids), weight.up, expert_ids)
+        return matmul(x, weight.base, expert_ids) + change
+    if expert_ids is None and len(weight.shape) > 2:
+        return _contract(x, weight)
+    rows = x.reshape(-1, x.shape[-1]) if expert_ids is None else x
+    multiply = _by_kernel if cpu.suits(rows, weight) and not is_on_host(weight) else _by_xla
+    return multiply(rows, weight, expert_ids).reshape(*x.shape[:-1], -1)
 
 
-def cache_product(
+def row_block(outputs: int) -> int:
+    """`matmul_rows` reads whole blocks of this many rows."""
+    return math.gcd(outputs, 256)
+
+
+def matmul_rows(
+    x: Float[Array, "B I"], weight: Matrix, rows: range, others: Int[Array, "B N"]
+) -> Float[Array, "B O"]:
+    """`matmul` for the outputs in `rows` and in `others`. The rest are finite, and mean nothing."""
+    is_by_row = not isinstance(weight, Quantized) or weight.block[0] == 1
+    if isinstance(weight, Adapted) or not is_by_row or not is_whole(weight):
+        return matmul(x, weight)
+    outputs, batch = weight.shape[0], jnp.arange(len(x))
+    if current_backend().platform == "cpu":  # which would copy a slice, but reads a stack in place
+        size = row_block(outputs)
+        stack = jax.tree.map(lambda leaf: leaf.reshape(-1, size, leaf.shape[-1]), weight)
+        blocks = jnp.arange(rows.start // size, rows.stop // size)
+        tiles = matmul(jnp.broadcast_to(x, (len(blocks), *x.shape)), stack, blocks)
+        inside = tiles.swapaxes(0, 1).reshape(len(x), -1)
+    else:
+        inside = matmul(x, weight[rows.start : rows.stop])
+    outside = matmul(x, weight[others.reshape(-1)]).reshape(len(x), *others.shape)[batch, batch]
+    whole = jnp.zeros((len(x), outputs)).at[batch[:, None], others].set(outside)
+    return whole.at[:, rows.start : rows.stop].set(inside)
+
+
+def cache_matmul(
     rows: Float[Array, "B KV R X"],
     cache: Float[Array, "B KV S D"],
     filled: Int[Array, " B"] | None,
@@ -53,43 +87,43 @@ def cache_product(
 
     Entries past `filled` may be skipped, so the caller masks their scores and gives them no share.
     """
-    if filled is not None and native.suits_cache(rows, cache):
+    if filled is not None and cpu.suits_cache(rows, cache):
         return _cache_by_kernel[mixes](rows, cache, filled)
     return _cache_by_xla(rows, cache, filled, mixes)
 
 
 def look_up(table: Matrix, ids: Int[Array, "*rows"]) -> Float[Array, "*rows I"]:
     if isinstance(table, Adapted):
-        return look_up(table.base, ids) + product(table.up[ids], table.down.T)
+        return look_up(table.base, ids) + matmul(table.up[ids], table.down.T)
     if isinstance(table, Quantized):
         return as_floats(table.rows(ids.reshape(-1))).reshape(*ids.shape, -1)
     return table[ids].astype(jnp.float32)
 
 
 @jax.jit  # so that layers of one shape are traced once
-def _by_xla(rows: Rows, weight: Stored, owners: Owners) -> Float[Array, "*tiles R O"]:
-    if owners is None:
+def _by_xla(rows: Rows, weight: Stored, expert_ids: ExpertIds) -> Float[Array, "*tiles R O"]:
+    if expert_ids is None:
         return _contract(rows, weight)
-    if _is_on_host(weight):
+    if is_on_host(weight):
 
         def run(tile: tuple[Rows, Int[Array, ""]]) -> Array:
             # Only the chosen matrix crosses to the device, and XLA can move a slice but no gather.
             own = jax.tree.map(lambda a: jax.lax.dynamic_index_in_dim(a, tile[1], 0, False), weight)
             return _contract(tile[0], jax.device_put(own, jax.memory.Space.Device))
 
-        return jax.lax.map(run, (rows, owners))
+        return jax.lax.map(run, (rows, expert_ids))
     together = max(MAX_GATHERED_WEIGHTS // (weight.shape[-2] * weight.shape[-1]), 1)
     if len(rows) <= together:
-        return _contract(rows, weight[owners])
+        return _contract(rows, weight[expert_ids])
     # Without the checkpoint, a gradient would keep every tile's copy.
     run_one = jax.checkpoint(lambda tile: _contract(tile[0], weight[tile[1]]))
-    return jax.lax.map(run_one, (rows, owners), batch_size=together)
+    return jax.lax.map(run_one, (rows, expert_ids), batch_size=together)
 
 
 def _contract(rows: Rows, weight: Stored) -> Float[Array, "*tiles R O"]:
     matrix = weight.expanded() if isinstance(weight, Quantized) else weight
     contract = partial(
-        jnp.einsum, "...ri,...oi->...ro", precision=EXACT, preferred_element_type=jnp.float32
+        jnp.einsum, "...ri,...oi->...ro", precision=precision(), preferred_element_type=jnp.float32
     )
     rows = rows.astype(matrix.dtype)
     if rows.shape[-2] > 1 or matrix.dtype == jnp.float32:
@@ -118,41 +152,12 @@ def _cache_by_xla(
     return jax.lax.platform_dependent(rows, cache, cpu=row_by_row, default=contract)
 
 
-def _with_kernel(
-    kernel: Callable[..., Array], by_xla: Callable[..., Array]
-) -> Callable[..., Array]:
-    """`kernel` on a CPU, and `by_xla` on other devices and for derivatives."""
-
-    @jax.custom_jvp
-    def multiply(*operands: Any) -> Array:
-        return jax.lax.platform_dependent(*operands, cpu=kernel, default=by_xla)
-
-    @partial(multiply.defjvp, symbolic_zeros=True)
-    def differentiate(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
-        leaves, structure = jax.tree.flatten(primals)
-        moving = {
-            index: tangent
-            for index, tangent in enumerate(jax.tree.leaves(tangents))
-            if not isinstance(tangent, SymbolicZero)
-        }
-
-        def of_moving(values: dict[int, Array]) -> Array:
-            own = [values.get(index, leaf) for index, leaf in enumerate(leaves)]
-            return by_xla(*jax.tree.unflatten(structure, own))
-
-        return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
-
-    return jax.jit(multiply)
+def _on_cpu(kernel: Callable[..., Array], plain: Callable[..., Array]) -> Callable[..., Array]:
+    return with_derivatives(partial(jax.lax.platform_dependent, cpu=kernel, default=plain), plain)
 
 
-_by_kernel = _with_kernel(native.product, _by_xla)
+_by_kernel = _on_cpu(cpu.matmul, _by_xla)
 _cache_by_kernel = {
-    mixes: _with_kernel(
-        partial(native.cache_product, mixes=mixes), partial(_cache_by_xla, mixes=mixes)
-    )
+    mixes: _on_cpu(partial(cpu.cache_matmul, mixes=mixes), partial(_cache_by_xla, mixes=mixes))
     for mixes in (False, True)
 }
-
-
-def _is_on_host(weight: Stored) -> bool:
-    return jax.typeof(jax.tree.leaves(weight)[0]).memory_space == jax.memory.Space.Host

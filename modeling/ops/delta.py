@@ -5,29 +5,37 @@ Channels are ordered by key head. Below, G is key heads, R value heads for each,
 value and N the size of a key.
 """
 
-import flax.linen as nn
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from modeling.config import DeltaConfig
-from modeling.layers.norms import RMSNorm
-from modeling.layers.recurrent import (
+from modeling.ops.dispatch import operation
+from modeling.ops.linear import Norm, normed
+from modeling.ops.recurrences import (
     RecurrentState,
+    RecurrentWeights,
     contract,
     decays_within,
     in_chunks,
-    log_uniform,
     read_out,
     short_convolution,
 )
 from modeling.sequences import length_mask
-from modeling.weights import Dense, parameter
 
-CHUNK = 64
+CHUNK, KEY_EPS = 64, 1e-6
 
 State = Float[Array, "B G R P N"]
+
+
+class DeltaInputs(NamedTuple):
+    unmixed: Float[Array, "B T channels"]  # each group's query, key and values
+    gate: Float[Array, "B T G*R*P"]
+    step: Float[Array, "B T G*R"]
+    strength: Float[Array, "B T G*R"]
 
 
 def recurrent_step(
@@ -109,47 +117,36 @@ def chunked_scan(
 
 
 def _unit_length(x: Float[Array, "*rows N"]) -> Float[Array, "*rows N"]:
-    return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)
+    return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + KEY_EPS)
 
 
-class GatedDelta(nn.Module):
-    config: DeltaConfig
-    norm_eps: float
-
-    @nn.compact
-    def __call__(
-        self, x: Float[Array, "B T D"], state: RecurrentState | None, n_valid: Int[Array, " B"]
-    ) -> tuple[Float[Array, "B T D"], RecurrentState]:
-        config = self.config
-        batch, length, width = x.shape
-        if state is None:
-            state = RecurrentState.empty(config, batch)
-
-        def project(name: str, features: int) -> Float[Array, "B T features"]:
-            return Dense(features, ("groups", "embed"), name=name)(x)
-
-        unmixed = project("in", config.groups * config.group_conv_width)
-        mixed, conv = short_convolution(self, unmixed, state.conv, n_valid, bias=False)
-        by_group, key_size = (batch, length, config.groups, -1), config.state_size
-        query, key, value = jnp.split(mixed.reshape(by_group), [key_size, 2 * key_size], axis=-1)
-
-        by_head = (config.heads,)
-        step_bias = parameter(self, "step_bias", by_head, ("groups",), log_uniform(1e-3, 1e-1))
-        log_rate = parameter(self, "log_rate", by_head, ("groups",), log_uniform(1, 16))
-        log_decay = -jnp.exp(log_rate) * jax.nn.softplus(project("step", config.heads) + step_bias)
-        strength = jax.nn.sigmoid(project("strength", config.heads))
-        # With no decay and no strength a step changes nothing, so padding leaves no trace.
-        is_valid = length_mask(n_valid, length)[..., None]
-        ssm, y = (recurrent_step if length == 1 else chunked_scan)(
-            state.ssm.reshape(batch, config.groups, -1, *state.ssm.shape[2:]),
-            _unit_length(query) * key_size**-0.5,
-            _unit_length(key),
-            value.reshape(*by_group, config.head_dim),
-            jnp.where(is_valid, strength, 0).reshape(by_group),
-            jnp.where(is_valid, log_decay, 0).reshape(by_group),
-        )
-
-        y = RMSNorm(self.norm_eps, name="norm")(y).reshape(batch, length, -1)
-        y *= jax.nn.silu(project("gate", y.shape[-1]))
-        out = Dense(width, ("embed", "groups"), name="out")(y)
-        return out, RecurrentState(conv, ssm.reshape(state.ssm.shape))
+@operation
+def gated_delta(
+    x: DeltaInputs,
+    state: RecurrentState,
+    n_valid: Int[Array, " B"],
+    weights: RecurrentWeights,
+    norm: Norm,
+    *,
+    config: DeltaConfig,
+    dtype: str,
+) -> tuple[Float[Array, "B T G*R*P"], RecurrentState]:
+    """All between the projections."""
+    batch, length, _ = x.unmixed.shape
+    mixed, conv = short_convolution(x.unmixed, state.conv, n_valid, weights)
+    by_group, key_size = (batch, length, config.groups, -1), config.state_size
+    query, key, value = jnp.split(mixed.reshape(by_group), [key_size, 2 * key_size], axis=-1)
+    log_decay = -jnp.exp(weights.log_rate) * jax.nn.softplus(x.step + weights.step_bias)
+    strength = jax.nn.sigmoid(x.strength)
+    # With no decay and no strength a step changes nothing, so padding leaves no trace.
+    is_valid = length_mask(n_valid, length)[..., None]
+    ssm, y = (recurrent_step if length == 1 else chunked_scan)(
+        state.ssm.reshape(batch, config.groups, -1, *state.ssm.shape[2:]),
+        _unit_length(query) * key_size**-0.5,
+        _unit_length(key),
+        value.reshape(*by_group, config.head_dim),
+        jnp.where(is_valid, strength, 0).reshape(by_group),
+        jnp.where(is_valid, log_decay, 0).reshape(by_group),
+    )
+    y = normed(y, norm).reshape(batch, length, -1) * jax.nn.silu(x.gate)
+    return y.astype(dtype), RecurrentState(conv, ssm.reshape(state.ssm.shape))

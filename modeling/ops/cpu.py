@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from modeling.ops.dispatch import current_backend, is_whole
 from modeling.quantized import Quantized
 
 LIBRARY = "audex"
@@ -37,10 +38,10 @@ def suits_cache(rows: Float[Array, "*tiles R X"], cache: Float[Array, "*tiles S 
     return _can_take(rows, cache) and cache.dtype == jnp.float32 and is_even
 
 
-def product(
+def matmul(
     rows: Float[Array, "*tiles R I"],
     weight: Float[Array, "*E O I"] | Quantized,
-    owners: Int[Array, " tiles"] | None,
+    expert_ids: Int[Array, " tiles"] | None,
     library: str = LIBRARY,
 ) -> Float[Array, "*tiles R O"]:
     stack, *grids = jax.tree.leaves(weight)
@@ -48,14 +49,14 @@ def product(
     return _call(f"{library}_product", (*rows.shape[:-1], weight.shape[-2]))(
         rows.astype(jnp.float32 if grids else stack.dtype),
         stack,
-        *(() if owners is None else (owners.astype(jnp.int32),)),
+        *(() if expert_ids is None else (expert_ids.astype(jnp.int32),)),
         *grids,
         block_rows=np.int64(block[0]),
         block_columns=np.int64(block[1]),
     )
 
 
-def cache_product(
+def cache_matmul(
     rows: Float[Array, "B KV R X"],
     cache: Float[Array, "B KV S D"],
     filled: Int[Array, " B"],
@@ -79,7 +80,5 @@ def _call(target: str, shape: tuple[int, ...]) -> Any:
 
 
 def _can_take(rows: Array, other: Any) -> bool:
-    # The compiler cannot split a foreign call, so it would gather a sharded operand for it.
-    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((rows, other)))
-    is_whole = all(mesh.size <= 1 or mesh.are_all_axes_manual for mesh in meshes)
-    return is_registered and rows.size > 0 and rows.shape[-2] <= MAX_ROWS and is_whole
+    is_few = rows.size > 0 and rows.shape[-2] <= MAX_ROWS
+    return is_registered and current_backend().platform == "cpu" and is_few and is_whole((rows, other))

@@ -55,15 +55,20 @@ def yarn_frequencies(
     return base * (1 - slowed + slowed / factor)
 
 
+def cos_and_sin(angles: Float[Array, "*shape"], config: RotaryConfig) -> tuple[Array, Array]:
+    cos, sin = config.amplitude * jnp.cos(angles), config.amplitude * jnp.sin(angles)
+    if not config.rounded:
+        return cos, sin
+    to_bfloat16 = partial(jax.lax.reduce_precision, exponent_bits=8, mantissa_bits=7)
+    return to_bfloat16(cos), to_bfloat16(sin)
+
+
 def rotate(
     x: Float[Array, "B T H D"], positions: Int[Array, "B T"], config: RotaryConfig
 ) -> Float[Array, "B T H D"]:
     pairs = len(config.frequencies)
     angles = positions[:, :, None, None] * np.asarray(config.frequencies, np.float32)
-    cos, sin = config.amplitude * jnp.cos(angles), config.amplitude * jnp.sin(angles)
-    if config.rounded:
-        to_bfloat16 = partial(jax.lax.reduce_precision, exponent_bits=8, mantissa_bits=7)
-        cos, sin = to_bfloat16(cos), to_bfloat16(sin)
+    cos, sin = cos_and_sin(angles, config)
     turning, unturned = x[..., : 2 * pairs], x[..., 2 * pairs :]
     pair_shape, pair_axis = ((pairs, 2), -1) if config.interleaved else ((2, pairs), -2)
     a, b = jnp.unstack(turning.reshape(*x.shape[:-1], *pair_shape), axis=pair_axis)

@@ -1,0 +1,1 @@
+"""Which device and which kernels a model runs on, and the checks behind that choice."""

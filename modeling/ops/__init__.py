@@ -1,0 +1,1 @@
+"""What layers compute. Each operation has one plain definition, and may have kernels."""

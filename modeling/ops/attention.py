@@ -1,0 +1,150 @@
+"""Grouped-query attention, with its norms, RoPE and KV cache."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from modeling.config import AttentionConfig, RotaryConfig
+from modeling.ops.dispatch import current_backend, operation
+from modeling.ops.linear import Norm, normed
+from modeling.ops.matmul import cache_matmul
+from modeling.rotary import rotate
+
+
+class Projected(NamedTuple):
+    queries: Float[Array, "B T H D"]
+    keys: Float[Array, "B T KV D"]
+    values: Float[Array, "B T KV D"]
+    gate: Float[Array, "B T H D"] | None = None
+
+
+class KVCache(struct.PyTreeNode):
+    keys: Float[Array, "B KV capacity D"]
+    values: Float[Array, "B KV capacity D"]
+
+    @classmethod
+    def empty(cls, config: AttentionConfig, batch: int, capacity: int, dtype: DTypeLike) -> Self:
+        shape = (batch, config.kv_heads, capacity, config.head_dim)
+        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+    @classmethod
+    def of(cls, keys: Float[Array, "B T KV D"], values: Float[Array, "B T KV D"]) -> Self:
+        return cls(keys.swapaxes(1, 2), values.swapaxes(1, 2))
+
+    def written(self, new: Self, places: Int[Array, "B T"]) -> Self:
+        """A copy with `new` at `places`. Only padding may lie past the capacity: it is dropped."""
+
+        def write(head: Array, entries: Array, at: Array) -> Array:
+            return head.at[at].set(entries.astype(head.dtype), mode="drop", unique_indices=True)
+
+        # Given one index for all heads, XLA would copy a lone row's cache at every step.
+        by_head = jnp.broadcast_to(places[:, None], new.keys.shape[:3])
+        write_all = jax.vmap(jax.vmap(write))
+        return jax.tree.map(lambda old, entries: write_all(old, entries, by_head), self, new)
+
+
+def attend(
+    queries: Float[Array, "B T H D"],
+    memory: KVCache,
+    visible: Bool[Array, "B queries S"] | None = None,
+    filled: Int[Array, " B"] | None = None,
+) -> tuple[Float[Array, "B T H*D"], Float[Array, "B H T S"]]:
+    """Scaled dot-product attention: the mixed values, and the weights that mixed them.
+
+    `visible` has a row for each query, or one for all. Nothing past `filled` may be visible.
+    """
+    batch, length, heads, head_dim = queries.shape
+    kv_heads = memory.keys.shape[1]
+    # Queries that share a KV head become rows of one product, so the cache is read once.
+    grouped = queries.swapaxes(1, 2).reshape(batch, kv_heads, -1, head_dim) * head_dim**-0.5
+    scores = cache_matmul(grouped, memory.keys, filled).reshape(batch, heads, length, -1)
+    if visible is not None:
+        scores = jnp.where(visible[:, None], scores, -1e30)
+    weights = jax.nn.softmax(scores, axis=-1)
+    shares = weights.reshape(*grouped.shape[:3], -1)
+    mixed = cache_matmul(shares, memory.values, filled, mixes=True)
+    mixed = mixed.reshape(batch, heads, length, head_dim).swapaxes(1, 2)
+    return mixed.reshape(batch, length, -1), weights
+
+
+def causal_mask(
+    places: Int[Array, "B T"], capacity: int, window: int | None = None
+) -> Bool[Array, "B T capacity"]:
+    distance = places[:, :, None] - jnp.arange(capacity)
+    return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+
+
+def attend_fused(
+    queries: Float[Array, "B T H D"],
+    cache: KVCache,
+    places: Int[Array, "B T"],
+    window: int | None,
+    implementation: Any,
+) -> Float[Array, "B T H*D"]:
+    """Causal attention by a library's kernel, which never forms the weights."""
+    batch, length, _, head_dim = queries.shape
+    kv_heads, capacity = cache.keys.shape[1:3]
+    # With each KV head as a batch row of its own, the cache is already in the library's layout.
+    keys, values = (x.reshape(-1, capacity, 1, head_dim) for x in (cache.keys, cache.values))
+    grouped = queries.reshape(batch, length, kv_heads, -1, head_dim).swapaxes(1, 2)
+    places = jnp.repeat(places, kv_heads, axis=0)
+    visible: dict[str, Any]
+    if length == 1 and window is None:  # only the part of the cache that is filled is read
+        visible = {"key_value_seq_lengths": jnp.minimum(places[:, 0] + 1, capacity)}
+    else:
+        visible = {"mask": causal_mask(places, capacity, window)[:, None]}
+    mixed = jax.nn.dot_product_attention(
+        jax.lax.collapse(grouped, 0, 2).astype(keys.dtype),
+        keys,
+        values,
+        implementation=implementation,
+        **visible,
+    )
+    mixed = mixed.reshape(grouped.shape).swapaxes(1, 2)
+    return mixed.reshape(batch, length, -1).astype(jnp.float32)
+
+
+def positioned(
+    x: Float[Array, "B T H D"],
+    positions: Int[Array, "B T"],
+    rotary: RotaryConfig | None,
+    norm: Norm | None = None,
+) -> Float[Array, "B T H D"]:
+    """Queries or keys, ready to be compared."""
+    x = normed(x, norm)
+    return rotate(x, positions, rotary) if rotary else x
+
+
+@operation
+def causal_attention(
+    x: Projected,
+    cache: KVCache | None,
+    places: Int[Array, "B T"],
+    positions: Int[Array, "B T"],
+    norms: tuple[Norm | None, Norm | None],
+    *,
+    config: AttentionConfig,
+) -> tuple[Float[Array, "B T H*D"], KVCache]:
+    """Write the new keys and values at `places`, and attend to the cache up to there."""
+    queries = positioned(x.queries, positions, config.rotary, norms[0])
+    new = KVCache.of(positioned(x.keys, positions, config.rotary, norms[1]), x.values)
+    cache = new if cache is None else cache.written(new, places)
+    if implementation := current_backend().fused_attention:
+        mixed = attend_fused(queries, cache, places, config.window, implementation)
+    else:
+        visible = causal_mask(places, cache.keys.shape[2], config.window)
+        mixed, _ = attend(queries, cache, visible, places[:, -1] + 1)
+    return mixed if x.gate is None else mixed * jax.nn.sigmoid(x.gate).reshape(mixed.shape), cache
+
+
+@operation
+def bidirectional_attention(
+    x: Projected, *, rotary: RotaryConfig | None, dtype: str
+) -> Float[Array, "B T H*D"]:
+    positions = jnp.arange(x.queries.shape[1])[None]
+    queries, keys = (positioned(own, positions, rotary) for own in (x.queries, x.keys))
+    return attend(queries, KVCache.of(keys, x.values))[0].astype(dtype)

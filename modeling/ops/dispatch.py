@@ -1,0 +1,101 @@
+"""How an operation chooses between its plain definition and a GPU kernel."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial, wraps
+from importlib import import_module
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What a program is traced for."""
+
+    platform: str
+    kernels: frozenset[str] = frozenset()  # the names of the GPU kernels that may run
+    interpret: bool = False  # run them on the CPU, in Pallas's interpreter
+    fused_attention: str | None = None  # an implementation of `jax.nn.dot_product_attention`
+    tf32: bool = False  # float32 products may round their operands to 10 bits
+
+
+class Kernel(NamedTuple):
+    run: Callable[..., Any]
+    # Given `run`'s arguments, the name under which such a call is checked. None if it does not fit.
+    variant: Callable[..., str | None]
+
+
+_chosen = jax.make_user_context(None)  # JAX's caches of traces are keyed on it
+
+
+@contextmanager
+def using(backend: Backend | None) -> Iterator[None]:
+    with _chosen(backend):
+        yield
+
+
+def current_backend() -> Backend:
+    return _chosen.value or Backend(jax.default_backend())
+
+
+def operation(plain: Callable[P, T]) -> Callable[P, T]:
+    """Let the `Kernel` of the same name in `gpu/` stand in for `plain`, where it is allowed to.
+
+    Positional arguments are trees of arrays, and keywords are static.
+    """
+    module = plain.__module__.replace(".ops.", ".ops.gpu.")
+
+    @cache  # so that layers of one shape are traced once
+    def differentiable(kernel: Kernel, **static: Any) -> Callable[..., T]:
+        return with_derivatives(partial(kernel.run, **static), partial(plain, **static))
+
+    @wraps(plain)
+    def run(*operands: P.args, **static: P.kwargs) -> T:
+        allowed = current_backend().kernels
+        if allowed and is_whole(operands) and not is_on_host(operands):
+            kernel = getattr(import_module(module), plain.__name__)  # Pallas is slow to import
+            if kernel.variant(*operands, **static) in allowed:
+                return differentiable(kernel, **static)(*operands)
+        return plain(*operands, **static)
+
+    return run
+
+
+def with_derivatives(kernel: Callable[..., T], plain: Callable[..., T]) -> Callable[..., T]:
+    """`kernel`, with the derivatives of `plain`."""
+    # The kernel runs outside the rule, since JAX cannot update an array in place inside one.
+    attach = jax.custom_jvp(lambda result, operands: result)
+
+    @partial(attach.defjvp, symbolic_zeros=True)
+    def differentiate(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+        leaves, structure = jax.tree.flatten(primals[1])
+        moving = {
+            index: tangent
+            for index, tangent in enumerate(jax.tree.leaves(tangents[1]))
+            if not isinstance(tangent, SymbolicZero)
+        }
+
+        def of_moving(values: dict[int, jax.Array]) -> T:
+            own = [values.get(index, leaf) for index, leaf in enumerate(leaves)]
+            return plain(*jax.tree.unflatten(structure, own))
+
+        return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
+
+    return jax.jit(lambda *operands: attach(kernel(*jax.lax.stop_gradient(operands)), operands))
+
+
+def is_whole(operands: Any) -> bool:
+    """The compiler cannot split a foreign call, so it would gather a sharded operand for one."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands))
+    return all(mesh.size <= 1 or mesh.are_all_axes_manual for mesh in meshes)
+
+
+def is_on_host(operands: Any) -> bool:
+    spaces = (jax.typeof(leaf).memory_space for leaf in jax.tree.leaves(operands))
+    return jax.memory.Space.Host in spaces

@@ -1,0 +1,119 @@
+"""Running each token through the experts that it chose."""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from modeling.config import MoEConfig
+from modeling.ops.dispatch import current_backend, is_on_host, operation
+from modeling.ops.linear import activated
+from modeling.ops.matmul import ExpertIds, Matrix, matmul
+
+MIN_TILE_ROWS, MAX_TILE_ROWS = 8, 128
+# Up to so many rows, multiplying takes a GPU no longer than reading the weights does.
+ROUND_ROWS = 128
+
+
+class Experts(NamedTuple):
+    """Stacks with one matrix for each expert."""
+
+    inner: Sequence[Matrix]  # `up`, or `gate` and `up`
+    down: Matrix
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return self.down.shape[0]
+
+
+@operation
+def run_experts(
+    x: Float[Array, "N D"],
+    experts: Experts,
+    top_k_ids: Int[Array, "N K"],
+    routing_weights: Float[Array, "N K"],
+    *,
+    config: MoEConfig,
+) -> Float[Array, "N D"]:
+    """What `experts` add to each token. An id outside them, held by another device, adds nothing."""
+    ids = jnp.clip(top_k_ids, 0, experts.count - 1)
+    run = partial(_run_tiles, experts, config)
+    if ids.size <= config.experts:  # a decode step: hardly any tokens share an expert
+        outputs = run(jnp.repeat(x, ids.shape[1], axis=0)[:, None], ids.reshape(-1))
+    elif current_backend().platform == "cpu" or is_on_host(experts):
+        outputs = _in_tiles(run, x, ids, experts.count)
+    elif len(x) <= ROUND_ROWS:
+        everyone = run(jnp.broadcast_to(x, (experts.count, *x.shape)), None)
+        outputs = everyone[ids, jnp.arange(len(x))[:, None]]
+    else:
+        outputs = _in_rounds(run, x, top_k_ids, experts.count)
+    return weighted_sum(outputs.reshape(*ids.shape, -1), routing_weights, ids == top_k_ids)
+
+
+def weighted_sum(
+    outputs: Float[Array, "N K D"], weights: Float[Array, "N K"], is_held: Bool[Array, "N K"]
+) -> Float[Array, "N D"]:
+    outputs = jnp.where(is_held[..., None], outputs, 0) * weights[..., None]
+    return reduce(jnp.add, jnp.unstack(outputs, axis=1))  # these adds fuse; a reduction does not
+
+
+def _run_tiles(
+    experts: Experts, config: MoEConfig, tiles: Float[Array, "tiles rows D"], ids: ExpertIds
+) -> Float[Array, "tiles rows D"]:
+    """Each tile through its expert. With no `ids` there is a tile for each expert, in order."""
+    inner = [matmul(tiles, stack, ids) for stack in experts.inner]
+    return matmul(activated(inner, config.expert.activation), experts.down, ids)
+
+
+def _arrivals(ids: Int[Array, " pairs"], experts: int) -> tuple[Array, Int[Array, " E"]]:
+    """How many earlier pairs chose each pair's expert, and how many chose each expert."""
+    so_far = jnp.cumsum(ids[:, None] == jnp.arange(experts), axis=0)
+    return so_far[jnp.arange(len(ids)), ids] - 1, so_far[-1]
+
+
+def _in_tiles(
+    run: partial[Array], x: Float[Array, "N D"], top_k_ids: Int[Array, "N K"], experts: int
+) -> Float[Array, "N*K D"]:
+    """Tokens grouped by expert, in short tiles that each fetch their own matrix."""
+    ids, pairs = top_k_ids.reshape(-1), top_k_ids.size
+    rows = min(max(pairs // (2 * experts), MIN_TILE_ROWS), MAX_TILE_ROWS)
+    tile_count = (pairs + experts * (rows - 1)) // rows  # enough for the worst routing
+    turn, loads = _arrivals(ids, experts)
+    tiles_each = -(-loads // rows)
+    ends = jnp.cumsum(tiles_each)
+    place = (ends - tiles_each)[ids] * rows + turn
+    token = jnp.arange(pairs) // top_k_ids.shape[1]
+    tokens = jnp.zeros(tile_count * rows, int).at[place].set(token, unique_indices=True)
+    expert_ids = jnp.sum(jnp.arange(tile_count)[:, None] >= ends[:-1], axis=1)
+    out = run(x[tokens].reshape(tile_count, rows, -1), expert_ids)
+    return out.reshape(tile_count * rows, -1)[place]
+
+
+def _in_rounds(
+    run: partial[Array], x: Float[Array, "N D"], top_k_ids: Int[Array, "N K"], experts: int
+) -> Float[Array, "N*K D"]:
+    """Every expert takes its next tokens in one batched product, until the busiest has none.
+
+    On a GPU, XLA would copy each tile's matrix. A whole stack it reads where it lies.
+    """
+    ids = top_k_ids.reshape(-1)
+    token = jnp.arange(len(ids)) // top_k_ids.shape[1]
+    turn, loads = _arrivals(ids, experts)
+    is_held = (ids >= 0) & (ids < experts)
+
+    def serve(outputs: Array, first: Int[Array, ""]) -> Array:
+        is_served = is_held & (turn >= first) & (turn < first + ROUND_ROWS)
+        place = jnp.where(is_served, ids * ROUND_ROWS + turn - first, experts * ROUND_ROWS)
+        tokens = jnp.zeros(experts * ROUND_ROWS, int).at[place].set(token, mode="drop")
+        out = run(x[tokens].reshape(experts, ROUND_ROWS, -1), None)
+        return outputs + out.reshape(len(tokens), -1).at[place].get(mode="fill", fill_value=0)
+
+    @jax.checkpoint  # or a gradient would keep every round's activations
+    def advance(outputs: Array, first: Int[Array, ""]) -> tuple[Array, None]:
+        return jax.lax.cond(first < loads.max(), serve, lambda own, _: own, outputs, first), None
+
+    firsts = jnp.arange(0, len(x), ROUND_ROWS)
+    return jax.lax.scan(advance, jnp.zeros((len(ids), x.shape[1])), firsts)[0]

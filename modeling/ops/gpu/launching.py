@@ -1,0 +1,83 @@
+"""Launching a kernel, on a card or in the interpreter, and keeping its loads in flight."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Int
+
+from modeling.ops.dispatch import current_backend
+
+Ref: TypeAlias = Any  # to global or shared memory
+Index: TypeAlias = Int[Array, ""] | int
+T = TypeVar("T")
+
+MULTIPROCESSORS = 132  # of an H100
+MIN_BLOCKS = 128  # the power of two that nearly fills them
+
+
+def launch(
+    body: Callable[..., None],
+    name: str,
+    grid: Mapping[str, int],
+    outputs: Any,
+    scratch: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """A block is one warpgroup. `body` gets the inputs, the outputs, and the scratch by name."""
+    return plgpu.kernel(
+        body,
+        out_type=outputs,
+        scratch_types=scratch or {},
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        kernel_name=name,
+        # The kernels state their layouts, which Mosaic's inference cannot always solve for.
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        interpret=plgpu.InterpretGPUParams() if current_backend().interpret else None,
+    )
+
+
+def prefetch(steps: Index, barriers: Ref, fetch: Callable[[Index, Index], None]) -> None:
+    """Start the first loads of `pipelined`."""
+    pl.loop(0, jnp.minimum(barriers.shape[0], steps))(lambda step: fetch(step, step))
+
+
+def pipelined(
+    steps: Index,
+    barriers: Ref,
+    fetch: Callable[[Index, Index], None],
+    consume: Callable[[Index, Index, T], T],
+    carry: T,
+) -> T:
+    """Run `consume(step, slot, carry)` on what `fetch(step, slot)` loads, a slot for each barrier.
+
+    A slot is filled again one step after its use, so a step may leave its products running.
+    """
+    stages = barriers.shape[0]
+
+    def advance(step: Index, carry: T) -> T:
+        slot, ahead = jax.lax.rem(step, stages), step + stages - 1
+        plgpu.barrier_wait(barriers.at[slot])
+        carry = consume(step, slot, carry)
+        pl.when((step > 0) & (ahead < steps))(lambda: fetch(ahead, jax.lax.rem(ahead, stages)))
+        return carry
+
+    return jax.lax.fori_loop(0, steps, advance, carry)
+
+
+def array_of(*shape: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def round_up(size: int, step: int) -> int:
+    return size + -size % step
+
+
+def padded(array: Array, *sizes: int, value: float = 0) -> Array:
+    """With its last axes grown to `sizes`."""
+    shape = (*array.shape[: -len(sizes)], *sizes)
+    widths = [(0, new - old) for old, new in zip(array.shape, shape, strict=True)]
+    return array if shape == array.shape else jnp.pad(array, widths, constant_values=value)

@@ -1,0 +1,60 @@
+"""A decode step of Mamba-2."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float, Int
+
+from modeling.config import MambaConfig
+from modeling.ops.dispatch import Kernel
+from modeling.ops.gpu.launching import Index, Ref
+from modeling.ops.gpu.recurrences import Block, fits, recurrent_step
+from modeling.ops.gpu.registers import each_column, each_row, load
+from modeling.ops.linear import Norm
+from modeling.ops.recurrences import RecurrentState, RecurrentWeights
+
+
+def _step(
+    projected: Float[Array, "B 1 G features"],
+    state: RecurrentState,
+    n_valid: Int[Array, " B"],
+    weights: RecurrentWeights,
+    skip: Float[Array, " heads"],
+    norm: Norm,
+    *,
+    config: MambaConfig,
+    dtype: str,
+) -> tuple[Float[Array, "B 1 G*R*P"], RecurrentState]:
+    inner, keys = config.group_width, config.state_size
+
+    def unmixed(inputs: Any, row: Index, group: Index) -> Ref:
+        return inputs[0].at[row, 0, group, pl.ds(inner, config.group_conv_width)]
+
+    def update(block: Block, inputs: Any, state: Array, is_valid: Array) -> tuple[Array, Array]:
+        (projected, skip, _), layout = inputs, block.layout
+        x, write, read = block.mixed_values(0), block.mixed_keys(inner), block.mixed_keys(inner + keys)
+        logit = projected[block.row, 0, block.group, inner + config.group_conv_width + block.member]
+        step = jnp.where(is_valid, jnp.clip(block.step(logit), *config.step_limits), 0)
+        state *= block.decay(step)
+        state += each_row(x * step, keys, layout) * each_column(write, block.size, layout)
+        y = jnp.sum(state * each_column(read, block.size, layout), axis=1)
+        return state, y + skip[block.head] * x
+
+    def finish(row: Index, group: Index, inputs: Any, y: Ref, out: Ref) -> None:
+        projected, _, norm = inputs
+        gain = load(norm.gain.at[pl.ds(group * inner, inner)])
+        gated = load(y) * jax.nn.silu(load(projected.at[row, 0, group, :inner]))
+        scale = jax.lax.rsqrt(jnp.sum(gated * gated) / inner + norm.eps)
+        out[...] = (gated * scale * gain).astype(dtype)
+
+    inputs = (projected, skip, norm)
+    return recurrent_step("mamba", update, finish, unmixed, inputs, state, n_valid, weights, config, dtype)
+
+
+def _variant(projected: Array, *_: Any, config: MambaConfig, **__: Any) -> str | None:
+    return "mamba" if projected.shape[1] == 1 and fits(config) else None
+
+
+mamba = Kernel(_step, _variant)

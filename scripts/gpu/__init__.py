@@ -1,0 +1,1 @@
+"""Compiling for an H100 with no card, and checking on one."""
