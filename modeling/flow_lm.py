@@ -15,6 +15,7 @@ from modeling.config import AttentionConfig, LMConfig, MLPConfig
 from modeling.layers.attention import OpenAttention
 from modeling.layers.mlp import MLP
 from modeling.layers.norms import RMSNorm
+from modeling.ops.linear import linear_then_mlp
 from modeling.weights import Dense, Embedding, parameter
 
 TIME_FEATURES, NORM_EPS = 256, 1e-6
@@ -70,10 +71,13 @@ class DiT(nn.Module):
         x = Dense(width, (None, None), bias=True, name="in")(latents)
         x = jnp.concatenate([jnp.broadcast_to(lead[:, None], x[:, :1].shape), x], axis=1)
         for index in range(config.depth):
-            attention = OpenAttention(config.attention, name=f"attention_{index}")
-            x = attention.added(x, RMSNorm(NORM_EPS, name=f"mixer_norm_{index}").weights(width))
-            mlp = MLP(config.mlp, name=f"mlp_{index}")
-            x = mlp(x, RMSNorm(NORM_EPS, name=f"feed_forward_norm_{index}").weights(width), x)
+            first, second = (
+                RMSNorm(NORM_EPS, name=f"{name}_norm_{index}").weights(width)
+                for name in ("mixer", "feed_forward")
+            )
+            mixed, out = OpenAttention(config.attention, name=f"attention_{index}").mixed(x, first)
+            inner, down = MLP(config.mlp, name=f"mlp_{index}").weights(width)
+            x = linear_then_mlp(mixed, out, x, inner, down, second, activation=config.mlp.activation)
             self.sow("intermediates", "residual", x)
         x = RMSNorm(NORM_EPS, name="norm")(x[:, wanted])
         return Dense(self.out_width, (None, None), bias=True, name="out")(x)
@@ -132,21 +136,24 @@ class FlowLM(nn.Module):
         latents = jnp.concatenate([history, patch], axis=1)
         return self.dit(lead, latents, slice(-self.flow.patch, None))
 
+    def leads(self, times: Float[Array, " steps"], hidden: Float[Array, "B D"]) -> Float[Array, "steps 2*B D"]:
+        """The solver's first row at each time: with `hidden`, and with zeros in its place."""
+        both = jnp.concatenate([hidden, jnp.zeros_like(hidden)])
+        return self.embed_time(times)[:, None] + self.condition(both)
+
     def velocity(
         self,
         patch: Float[Array, "B patch L"],
-        time: Float[Array, ""],
-        hidden: Float[Array, "B D"],
+        lead: Float[Array, "2*B D"],
         history: Float[Array, "B H L"],
     ) -> Float[Array, "2 B patch L"]:
-        """With `hidden`, and with zeros in its place."""
-        both = jnp.concatenate([hidden, jnp.zeros_like(hidden)])
-        patches, histories = (jnp.tile(x, (2, 1, 1)) for x in (patch, history))
-        return self.one_velocity(patches, time, both, histories).reshape(2, *patch.shape)
+        latents = jnp.tile(jnp.concatenate([history, patch], axis=1), (2, 1, 1))
+        return self.dit(lead, latents, slice(-self.flow.patch, None)).reshape(2, *patch.shape)
 
     def __call__(self, rows: FlowRows) -> tuple[Float[Array, "B 2"], Float[Array, "2 B patch L"]]:
         """The stop logits after the last row, and the velocity of a zero patch with no history."""
         hidden = self.backbone(self.embed(rows))[0][:, -1]
         history = jnp.zeros((len(hidden), self.flow.history, self.flow.latent_width))
         patch = jnp.zeros((len(hidden), self.flow.patch, self.flow.latent_width))
-        return self.stop_logits(hidden), self.velocity(patch, jnp.zeros(()), hidden, history)
+        lead = self.leads(jnp.zeros(1), hidden)[0]
+        return self.stop_logits(hidden), self.velocity(patch, lead, history)

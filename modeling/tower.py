@@ -103,12 +103,13 @@ class TowerLM(nn.Module):
         tower, after = self.tower, []
         unseen = self._summed_codes(rows, 1 + tower.backbone_codebooks, tower.codebooks)
         extra: Array | float = unseen * self.is_audio(rows)[..., None]
+        columns, is_audio = list(jnp.unstack(following, axis=-1)), self.is_audio(following)
         for index, floor in enumerate(self.floor):
             book = max(index - tower.shared_floors, 0)
             hidden, floor_state = floor(
                 hidden,
-                following[..., 1 + book],
-                self.is_audio(following),
+                columns[1 + book],
+                is_audio,
                 extra,
                 state[index] if state else None,
                 n_valid,
@@ -117,9 +118,8 @@ class TowerLM(nn.Module):
             after.append(floor_state)
             self.sow("intermediates", "floor_out", hidden)
             if choose and index >= tower.shared_floors:
-                code = choose(book + 1, self.code_head[book](hidden))
-                following = following.at[..., 2 + book].set(code)
-        return following, tuple(after)
+                columns[2 + book] = choose(book + 1, self.code_head[book](hidden))
+        return jnp.stack(columns, axis=-1), tuple(after)
 
     def __call__(
         self, rows: Int[Array, "B T 1+K"]

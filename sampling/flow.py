@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -36,8 +37,9 @@ def time_grid(steps: int) -> Float[np.ndarray, " steps+1"]:
 
 
 def solve(
-    velocity: Callable[[Patch, Float[Array, ""]], Float[Array, "2 B patch L"]],
+    velocity: Callable[[Patch, Float[Array, "2*B D"]], Float[Array, "2 B patch L"]],
     start: Patch,
+    leads: Float[Array, "steps 2*B D"],
     kicks: Float[Array, "steps B patch L"],
     settings: Settings,
 ) -> Float[Array, "steps B patch L"]:
@@ -49,13 +51,13 @@ def solve(
     times = jnp.asarray(time_grid(len(kicks)))
 
     def advance(patch: Patch, step: tuple[Array, Array, Patch]) -> tuple[Patch, Patch]:
-        time, span, kick = step
-        told, untold = velocity(patch, time)
+        lead, span, kick = step
+        told, untold = velocity(patch, lead)
         guided = told + scale * (told - untold)
         patch += span * guided + sigma * jnp.sqrt(temperature * span) * kick
         return patch, patch
 
-    return jax.lax.scan(advance, start, (times[:-1], jnp.diff(times), kicks.at[-1].set(0)))[1]
+    return jax.lax.scan(advance, start, (leads, jnp.diff(times), kicks.at[-1].set(0)))[1]
 
 
 @dataclass(frozen=True)
@@ -112,11 +114,14 @@ class FlowTask:
         noise = jax.vmap(lambda key: jax.random.normal(key, shape), out_axes=1)(keys)
         start = noise[0] if settings.noise is None else settings.noise[jnp.arange(len(step)), step]
 
-        def velocity(patch: Patch, time: Float[Array, ""]) -> Float[Array, "2 B patch L"]:
-            return call(self.model, params, patch, time, hidden, history, method="velocity")
+        apply = partial(call, self.model, params)
+        leads = apply(time_grid(plan.solver_steps)[:-1], hidden, method="leads")
 
-        patch = solve(velocity, start, noise[1:], settings)[-1]
-        probability = jax.nn.softmax(call(self.model, params, hidden, method="stop_logits"))[:, 1]
+        def velocity(patch: Patch, lead: Float[Array, "2*B D"]) -> Float[Array, "2 B patch L"]:
+            return apply(patch, lead, history, method="velocity")
+
+        patch = solve(velocity, start, leads, noise[1:], settings)[-1]
+        probability = jax.nn.softmax(apply(hidden, method="stop_logits"))[:, 1]
         is_finite = jnp.isfinite(patch.sum(axis=(1, 2)) + probability)
         stops = (step >= settings.min_steps) & (probability > settings.stop_threshold)
         no_speaker = jnp.zeros_like(row.speaker[:, 0])

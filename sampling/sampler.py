@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from modeling.ops.top_k import pick, relative_odds
 from modeling.sequences import take_window
 from sampling import filters
 from sampling.settings import Plan, Settings, hooked
@@ -34,7 +35,7 @@ def redraw_unfiltered(
     """audio.cpp's rule: only generated tokens count, and the second draw has no filter."""
     generated = filters.latest(history, jnp.minimum(settings.repetition_aware_window, step))
     repeats = filters.is_repeated(token, history, generated, settings) & (settings.temperature > 0)
-    return jnp.where(repeats, filters.pick(filters.relative_odds(logits, settings), uniform), token)
+    return jnp.where(repeats, pick(relative_odds(logits, settings.temperature), uniform), token)
 
 
 def draw_token(
@@ -53,9 +54,7 @@ def draw_token(
     logits = jnp.where(barred, -jnp.inf, logits)
     if plan.restricts:
         logits = filters.restrict(logits, settings)
-    odds, ids = filters.candidates(logits, settings, plan)
-    best = ids[0] if plan.ranked else logits.argmax()
-    token = jnp.where(settings.temperature > 0, ids[filters.pick(odds, uniforms[0])], best)
+    token = filters.draw(logits, uniforms[0], settings, plan)
     return redraw(logits, history, token, uniforms[1], settings, step) if plan.redraws else token
 
 

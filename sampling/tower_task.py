@@ -1,7 +1,7 @@
 """Drawing a frame's first code from the backbone, and its other codes from a tower."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from modeling.backbone import BackboneState
 from modeling.config import BackboneConfig
+from modeling.ops.top_k import Filters, sample_top_k
 from modeling.tower import TowerLM, TowerState
 from modeling.weights import Params, call
 from sampling import filters
@@ -20,7 +21,7 @@ from sampling.settings import Plan, Settings, Stop
 from sampling.step import Draw
 
 END = 0  # among the candidates for the main token; the first codebook's values follow it
-SECOND_DRAW = Settings(temperature=1.0, top_k=30, top_p=0.95, compact_sorted_multinomial=True)
+SECOND_DRAW = Filters(temperature=1.0, top_k=30, top_p=0.95, min_p=0.0, before_top_k=True)
 
 
 class TowerRows(NamedTuple):
@@ -44,21 +45,15 @@ def redraw_repeats(
 ) -> Int[Array, ""]:
     """Fish's rule: the prompt counts, and the second draw is random even after a greedy one."""
     recent = filters.latest(history, settings.repetition_aware_window)
-    odds, ids = filters.candidates(logits, SECOND_DRAW, Plan(ranked=32, compacts=True))
+    second = sample_top_k(logits, uniform, SECOND_DRAW, count=32, keeps_crossing=True)
     repeats = filters.is_repeated(token, history, recent, settings)
-    return jnp.where(repeats, ids[filters.pick(odds, uniform)], token)
+    return jnp.where(repeats, second, token)
 
 
-def code_odds(
-    logits: filters.Logits, settings: Settings
-) -> tuple[Float[Array, " V"], Int[Array, " V"]]:
+def draw_code(logits: filters.Logits, uniform: Float[Array, ""], settings: Settings) -> Int[Array, ""]:
     """Top-p is measured before top-k. The code that crosses it is dropped, unless it is best."""
-    values, ids = filters.rank(logits, len(logits))
-    odds, rank = filters.relative_odds(values, settings), jnp.arange(len(logits))
-    in_top_k = (rank < settings.codebook_top_k) | (settings.codebook_top_k <= 0)
-    in_nucleus = (jnp.cumsum(odds) <= settings.top_p * odds.sum()) | (settings.top_p >= 1)
-    is_kept = in_top_k & in_nucleus & (odds >= settings.min_p) & (settings.temperature > 0)
-    return jnp.where(is_kept | (rank == 0), odds, 0), ids
+    own = Filters(settings.temperature, settings.codebook_top_k, settings.top_p, settings.min_p, True)
+    return sample_top_k(logits, uniform, own, count=len(logits), keeps_crossing=False)
 
 
 @dataclass(frozen=True)
@@ -120,18 +115,18 @@ class TowerTask:
         token = jnp.where(main == END, self.eos, tower.first_audio_token + first)
         following = jnp.zeros_like(row.own).at[..., 0].set(token).at[..., 1].set(first)
         uniforms = jax.vmap(lambda key: jax.random.uniform(key, (tower.codebooks,)))(code_keys)
-        code_logits = []
+        uniforms, code_logits = jnp.unstack(uniforms, axis=1), []
 
         def choose(book: int, logits: Float[Array, "B 1 V"]) -> Int[Array, "B 1"]:
             code_logits.append(logits)
-            odds, ids = jax.vmap(code_odds)(logits[:, 0, : self.codebook_size], settings)
-            picked = jax.vmap(filters.pick)(odds, uniforms[:, book])
-            return jnp.take_along_axis(ids, picked[:, None], axis=1)
+            drawable = logits[:, 0, : self.codebook_size]
+            return jax.vmap(draw_code)(drawable, uniforms[book], settings)[:, None]
 
         climb = partial(call, self.model, params, method="climb")
         following, floors = climb(hidden, row.own, following, carry.floors, None, choose)
         later = jnp.stack(code_logits, axis=2)
-        reasons = [~finite | ~jnp.isfinite(later.sum(axis=(1, 2, 3))), main[:, 0] == END]
+        total = reduce(jnp.add, code_logits)  # which fuses, where summing `later` would not
+        reasons = [~finite | ~jnp.isfinite(total.sum(axis=(1, 2))), main[:, 0] == END]
         drawn = TowerRows(following[:, 0], jnp.zeros_like(following[:, 0]))
         stop = jnp.select(reasons, [Stop.NOT_FINITE, Stop.EOS])
         likelihood = self._of_row(logits[:, 0], later, following)

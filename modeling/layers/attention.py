@@ -15,7 +15,7 @@ from modeling.ops.attention import (
     causal_mask,
     positioned,
 )
-from modeling.ops.linear import Norm, input_dtype, linear, project
+from modeling.ops.linear import Linear, Norm, input_dtype, project
 from modeling.weights import Dense
 
 
@@ -87,15 +87,14 @@ class OpenAttention(nn.Module):
         self.sow("intermediates", "attention", weights)
         return self.out(mixed)
 
-    def added(self, x: Float[Array, "B T D"], norm: Norm) -> Float[Array, "B T D"]:
-        """`x + self(norm(x))`, by operations that have kernels."""
+    def mixed(self, x: Float[Array, "B T D"], norm: Norm) -> tuple[Float[Array, "B T D"], Linear]:
+        """Self-attention up to the output layer, and that layer, for an operation to fuse."""
         width = x.shape[-1]
         layers = [own.weights(width) for own in (self.query, self.key, self.value)]
         projected = Projected(*map(self._by_head, project(x, layers, norm)))
         out = self.out.weights(width)
         dtype = input_dtype(out.weight)
-        mixed = bidirectional_attention(projected, rotary=self.config.rotary, dtype=dtype)
-        return linear(mixed, out, x)
+        return bidirectional_attention(projected, rotary=self.config.rotary, dtype=dtype), out
 
     def _by_head(self, x: Float[Array, "B T D"]) -> Float[Array, "B T heads head_dim"]:
         return x.reshape(*x.shape[:2], self.config.heads, -1)

@@ -12,10 +12,13 @@ from modeling.config import MoEConfig
 from modeling.ops.dispatch import current_backend, is_on_host, operation
 from modeling.ops.linear import activated
 from modeling.ops.matmul import ExpertIds, Matrix, matmul
+from modeling.quantized import Quantized
 
 MIN_TILE_ROWS, MAX_TILE_ROWS = 8, 128
 # Up to so many rows, multiplying takes a GPU no longer than reading the weights does.
 ROUND_ROWS = 128
+# For one row at a time XLA reads codes where they lie. For more it would expand the whole stack.
+MAX_QUANTIZED_TOKENS = 512
 
 
 class Experts(NamedTuple):
@@ -41,9 +44,12 @@ def run_experts(
     """What `experts` add to each token. An id outside them, held by another device, adds nothing."""
     ids = jnp.clip(top_k_ids, 0, experts.count - 1)
     run = partial(_run_tiles, experts, config)
-    if ids.size <= config.experts:  # a decode step: hardly any tokens share an expert
+    is_on_gpu = current_backend().platform != "cpu" and not is_on_host(experts)
+    is_quantized = isinstance(getattr(experts.down, "base", experts.down), Quantized)
+    is_few = ids.size <= config.experts  # so hardly any tokens share an expert
+    if is_few or (is_on_gpu and is_quantized and len(x) <= MAX_QUANTIZED_TOKENS):
         outputs = run(jnp.repeat(x, ids.shape[1], axis=0)[:, None], ids.reshape(-1))
-    elif current_backend().platform == "cpu" or is_on_host(experts):
+    elif not is_on_gpu:
         outputs = _in_tiles(run, x, ids, experts.count)
     elif len(x) <= ROUND_ROWS:
         everyone = run(jnp.broadcast_to(x, (experts.count, *x.shape)), None)

@@ -90,6 +90,22 @@ def mlp(
     return linear(activated(project(x, inner, norm), activation), down, residual)
 
 
+@operation
+def linear_then_mlp(
+    x: Float[Array, "*rows I"],
+    layer: Linear,
+    residual: Float[Array, "*rows D"],
+    inner: Sequence[Linear],
+    down: Linear,
+    norm: Norm,
+    *,
+    activation: Activation,
+) -> Float[Array, "*rows D"]:
+    """A transformer block from its attention's output on."""
+    y = linear(x, layer, residual)
+    return mlp(y, inner, down, norm, y, activation=activation)
+
+
 def _joins(weights: Sequence[Matrix]) -> bool:
     """On a GPU, XLA reads joined matrices where they lie. A CPU or a mesh would copy them."""
     is_alike = all(isinstance(own, jax.Array) and own.dtype == weights[0].dtype for own in weights)  # type: ignore[union-attr]

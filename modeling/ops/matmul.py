@@ -112,6 +112,8 @@ def _by_xla(rows: Rows, weight: Stored, expert_ids: ExpertIds) -> Float[Array, "
             return _contract(tile[0], jax.device_put(own, jax.memory.Space.Device))
 
         return jax.lax.map(run, (rows, expert_ids))
+    if rows.shape[1] == 1 and current_backend().platform == "gpu":  # the gather fuses
+        return jax.checkpoint(lambda rows, weight: _contract(rows, weight[expert_ids]))(rows, weight)
     together = max(MAX_GATHERED_WEIGHTS // (weight.shape[-2] * weight.shape[-1]), 1)
     if len(rows) <= together:
         return _contract(rows, weight[expert_ids])
@@ -126,6 +128,11 @@ def _contract(rows: Rows, weight: Stored) -> Float[Array, "*tiles R O"]:
         jnp.einsum, "...ri,...oi->...ro", precision=precision(), preferred_element_type=jnp.float32
     )
     rows = rows.astype(matrix.dtype)
+    is_few = isinstance(weight, Quantized) and rows.shape[-2] <= MAX_VECTOR_ROWS
+    if is_few and current_backend().platform == "gpu":
+        # XLA expands codes on the fly in a reduction, but makes a copy for the tensor cores.
+        left, right = rows[..., None, :, :], matrix[..., None, :]
+        return (left.astype(jnp.float32) * right.astype(jnp.float32)).sum(-1).swapaxes(-1, -2)
     if rows.shape[-2] > 1 or matrix.dtype == jnp.float32:
         return contract(rows, matrix)
 

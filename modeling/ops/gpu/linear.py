@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,84 +19,139 @@ from modeling.ops.gpu.operands import (
     COLUMN_STEP,
     MMA_ROWS,
     ROW_STEP,
+    common_format,
     format_of,
     tiled,
-    common_format,
     unpacking_order,
 )
-from modeling.ops.gpu.registers import Layout, each_column, each_row, filled, layout_of, load, store, vector_layout
+from modeling.ops.gpu.registers import (
+    WARPS,
+    Layout,
+    each_column,
+    each_row,
+    filled,
+    layout_of,
+    load,
+    store,
+    vector_layout,
+)
 from modeling.ops.linear import Linear, Norm, normed
 
 FEW_ROWS, MANY_ROWS = 8, 512
 MAX_OUTPUTS = 2**15  # beside the reading of a vocabulary's head, fusing saves nothing
 # Every block norms its rows again. Past this many values, a launch of its own costs less.
 MAX_NORMED_VALUES = 40 * 1024
+MAX_MEASURED_VALUES = 12 * 1024  # whose loads are in flight at once
+
+
+class Extras(NamedTuple):
+    """What a launch does beside its products.
+
+    A norm can also be divided between two launches. The first is given `next_gain`, and adds two
+    outputs: its own times that gain, and each tile's sums of squares. The second is given those
+    `squares`, and scales its products by them.
+    """
+
+    norm: Norm | None = None
+    residual: Float[Array, "R O"] | None = None
+    next_gain: Float[Array, " O"] | None = None
+    squares: Float[Array, "tiles R"] | None = None
 
 
 def _fused(
     x: Float[Array, "*rows I"],
     layers: Sequence[Linear],
-    norm: Norm | None = None,
-    residual: Float[Array, "*rows O"] | None = None,
+    extras: Extras,
     activation: Activation | None = None,
     dtype: Any = jnp.float32,
 ) -> list[Float[Array, "*rows _"]]:
     """An output for each layer or, with an `activation`, one for them all."""
     lead, width = x.shape[:-1], x.shape[-1]
     sizes = [layer.weight.shape[0] for layer in layers][: 1 if activation else None]
-    layers = [_tiled(layer) for layer in layers]
-    weight, x = layers[0].weight, x.reshape(-1, width)
-    rows = _tile_rows(len(x), format_of(weight))
-    if norm and (rows * width > MAX_NORMED_VALUES or len(x) >= MANY_ROWS or format_of(weight) == "int4"):
-        x, norm = normed(x, norm).astype(weight.dtype), None
-    elif rows > MMA_ROWS:
-        x = x.astype(weight.dtype)
+    layers, x = [_tiled(layer) for layer in layers], x.reshape(-1, width)
+    weight, form = layers[0].weight, format_of(layers[0].weight)
+    rows = _tile_rows(len(x), form)
+    if extras.norm and extras.squares is None:
+        if rows * width > MAX_NORMED_VALUES or len(x) >= MANY_ROWS or form == "int4":
+            x, extras = normed(x, extras.norm).astype(weight.dtype), extras._replace(norm=None)
+        else:
+            gain = padded(extras.norm.gain, weight.shape[1])
+            extras = extras._replace(norm=extras.norm.replace(gain=gain))
+    if extras.residual is not None:
+        residual = extras.residual.reshape(len(x), -1)
+        extras = extras._replace(residual=padded(residual, weight.shape[0]))
     x = unpacking_order(padded(x, weight.shape[1]), weight)
-
     groups = [layers] if activation else [[layer] for layer in layers]
-    row_tiles = pl.cdiv(len(x), rows)
-    stages_x = bool(norm or len(x) % ROW_STEP) or x.dtype != jnp.bfloat16 or format_of(weight) == "float32"
-    tiling = Tiling.of(x, [own.weight for own in layers], len(groups[0]), rows, row_tiles, stages_x)
+    x = x.astype(weight.dtype) if rows > MMA_ROWS else x
+    results = _launch(x, groups, extras, rows, width, activation, dtype)
+    outputs = [y[:, :size].reshape(*lead, size) for y, size in zip(results, sizes, strict=False)]
+    return outputs + results[len(sizes) :]
+
+
+def _launch(
+    x: Float[Array, "R I"],
+    groups: Sequence[Sequence[Linear]],
+    extras: Extras,
+    rows: int,
+    width: int,
+    activation: Activation | None,
+    dtype: Any,
+) -> list[Array]:
+    """A block makes one tile of one group's output. `width` leaves out the padding of `x`."""
+    weights, row_tiles = [own.weight for group in groups for own in group], pl.cdiv(len(x), rows)
+    norms_x = extras.norm is not None and extras.squares is None
+    is_ready = x.dtype == weights[0].dtype == "bfloat16" and len(x) % ROW_STEP == 0 and not norms_x
+    tiling = Tiling.of(x, weights, len(groups[0]), rows, row_tiles, stages_x=not is_ready)
+    size = tiling.weight.rows
     outputs = [array_of(len(x), group[0].weight.shape[0], dtype=dtype) for group in groups]
-    starts = list(accumulate((own.shape[1] // tiling.weight.rows for own in outputs), initial=0))
+    starts = list(accumulate((own.shape[1] // size for own in outputs), initial=0))
+    if extras.next_gain is not None:
+        outputs += [array_of(*outputs[0].shape, dtype=jnp.bfloat16), array_of(starts[1], len(x))]
     scratch = tiling.scratch()
-    if norm:
+    if norms_x:
         scratch["scales"] = plgpu.SMEM((tiling.x.rows,), jnp.float32)
         scratch["gain"] = plgpu.SMEM((tiling.steps * tiling.x.columns,), jnp.float32)
-        norm = norm.replace(gain=padded(norm.gain, x.shape[1]))
-    if residual is not None:
-        residual = padded(residual.reshape(len(x), -1), outputs[0].shape[1])
 
-    def body(x: Ref, groups: Any, norm: Any, residual: Ref, *outputs: Ref, **scratch: Any) -> None:
+    def body(x: Ref, groups: Any, extras: Any, *outputs: Ref, **scratch: Any) -> None:
         block = jax.lax.axis_index("outputs")
         # The last tile overlaps the one before it, and writes the same values there.
         first_row = jnp.minimum(jax.lax.axis_index("rows") * rows, x.shape[0] - rows)
-        own_rows = pl.ds(first_row if stages_x else pl.multiple_of(first_row, ROW_STEP), rows)
-        prepare = norm and partial(_norming, x.at[own_rows], norm, width, tiling, scratch)
+        own_rows = pl.ds(pl.multiple_of(first_row, ROW_STEP) if is_ready else first_row, rows)
+        prepare = partial(_norming, x.at[own_rows], extras.norm, width, tiling, scratch)
 
         def run(group: Sequence[Linear], output: Ref, start: int) -> None:
-            first = pl.multiple_of((block - start) * tiling.weight.rows, ROW_STEP)
-            columns, weights = pl.ds(first, tiling.weight.rows), [own.weight for own in group]
-            sums = tiling.multiply(x.at[own_rows], weights, first, scratch, prepare)
+            first = pl.multiple_of((block - start) * size, ROW_STEP)
+            columns, weights = pl.ds(first, size), [layer.weight for layer in group]
+            sums = tiling.multiply(x.at[own_rows], weights, first, scratch, prepare if norms_x else None)
             layout = plgpu.Layout.WGMMA
             if rows < MMA_ROWS:  # a few threads hold the rows that count, so deal those out again
-                layout = layout_of(rows, tiling.weight.rows, 4)
+                layout = layout_of(rows, size, 4)
                 sums = [load(own.at[:rows], layout) for own in shared(sums, scratch)]
+
+            def by_column(vector: Ref) -> Float[Array, "rows size"]:
+                return each_column(load(vector.at[columns], layout.reduce(0)), rows, layout)
+
+            if extras.squares is not None:
+                tiles = range(extras.squares.shape[0])
+                squares = sum(load(extras.squares.at[n, own_rows], layout.reduce(1)) for n in tiles)
+                scales = each_row(jax.lax.rsqrt(squares / width + extras.norm.eps), size, layout)
+                sums = [own * scales for own in sums]
             for index, layer in enumerate(group):
                 if layer.bias is not None:
-                    bias = load(layer.bias.at[columns], layout.reduce(0))
-                    sums[index] += each_column(bias, rows, layout)
+                    sums[index] += by_column(layer.bias)
             y = activated(sums, activation)
-            if residual is not None:
-                y += load(residual.at[own_rows, columns], layout)
+            if extras.residual is not None:
+                y += load(extras.residual.at[own_rows, columns], layout)
             output[own_rows, columns] = y.astype(output.dtype)
+            if extras.next_gain is not None:
+                outputs[1][own_rows, columns] = (y * by_column(extras.next_gain)).astype(jnp.bfloat16)
+                outputs[2][block, own_rows] = jnp.sum(y * y, axis=1)
 
         for group, output, start, end in zip(groups, outputs, starts, starts[1:], strict=False):
             pl.when((block >= start) & (block < end))(partial(run, group, output, start))
 
     grid = {"outputs": starts[-1], "rows": row_tiles}
-    results = launch(body, "linear", grid, outputs, scratch)(x, groups, norm, residual)
-    return [y[:, :size].reshape(*lead, size) for y, size in zip(results, sizes, strict=True)]
+    return list(launch(body, "linear", grid, outputs, scratch)(x, groups, extras))
 
 
 def _tile_rows(count: int, form: str | None) -> int:
@@ -114,16 +169,14 @@ def _tiled(layer: Linear) -> Linear:
 def _norming(x: Ref, norm: Any, width: int, tiling: Tiling, scratch: dict[str, Any]) -> Prepare:
     """Measure the rows of `x`, and give the function that norms a tile of them."""
     (rows, size), columns = x.shape, tiling.x.columns
-    # Several spans' loads are in flight at once, as far as the registers allow.
     spans = (n for n in range(size, 0, -COLUMN_STEP) if size % n == 0)
-    span = next((n for n in spans if round_up(rows, 4) * n <= 12288), COLUMN_STEP)
+    span = next((n for n in spans if round_up(rows, WARPS) * n <= MAX_MEASURED_VALUES), COLUMN_STEP)
     layout = layout_of(rows, span, 4)
 
     def add_squares(index: Index, total: Float[Array, " rows"]) -> Float[Array, " rows"]:
         return total + jnp.square(load(x.at[:, pl.ds(index * span, span)], layout)).sum(axis=1)
 
-    gain = load(norm.gain)
-    zeros = filled((rows,), 0.0, layout.reduce(1))
+    gain, zeros = load(norm.gain), filled((rows,), 0.0, layout.reduce(1))
     squares = jax.lax.fori_loop(0, size // span, add_squares, zeros)
     store(scratch["scales"].at[:rows], jax.lax.rsqrt(squares / width + norm.eps))
     scratch["gain"][:size] = gain
@@ -138,6 +191,42 @@ def _norming(x: Ref, norm: Any, width: int, tiling: Tiling, scratch: dict[str, A
     return change
 
 
+def _project(x: Array, layers: Sequence[Linear], norm: Norm | None = None) -> list[Array]:
+    return _fused(x, layers, Extras(norm))
+
+
+def _linear(x: Array, layer: Linear, residual: Array | None = None) -> Array:
+    return _fused(x, [layer], Extras(residual=residual))[0]
+
+
+def _mlp(
+    x: Array,
+    inner: Sequence[Linear],
+    down: Linear,
+    norm: Norm | None,
+    residual: Array | None,
+    squares: Array | None = None,
+    *,
+    activation: Activation,
+) -> Array:
+    (hidden,) = _fused(x, inner, Extras(norm, squares=squares), activation, down.weight.dtype)
+    return _linear(hidden, down, residual)
+
+
+def _linear_then_mlp(
+    x: Array,
+    layer: Linear,
+    residual: Array,
+    inner: Sequence[Linear],
+    down: Linear,
+    norm: Norm,
+    *,
+    activation: Activation,
+) -> Array:
+    y, gained, squares = _fused(x, [layer], Extras(residual=residual, next_gain=norm.gain))
+    return _mlp(gained.reshape(y.shape), inner, down, norm, y, squares, activation=activation)
+
+
 def _variant(x: Float[Array, "*rows I"], layers: Sequence[Linear]) -> str | None:
     form = common_format([layer.weight for layer in layers], ROW_STEP)
     is_head = form in ("bfloat16", "float32") and layers[0].weight.shape[0] > MAX_OUTPUTS
@@ -148,22 +237,16 @@ def _variant(x: Float[Array, "*rows I"], layers: Sequence[Linear]) -> str | None
     return f"linear/{form}/{rows}_rows"
 
 
-def _mlp(
-    x: Float[Array, "*rows I"],
-    inner: Sequence[Linear],
-    down: Linear,
-    norm: Norm | None,
-    residual: Float[Array, "*rows O"] | None,
-    *,
-    activation: Activation,
-) -> Float[Array, "*rows O"]:
-    (hidden,) = _fused(x, inner, norm, None, activation, down.weight.dtype)
-    return _fused(hidden, [down], None, residual)[0]
+def _divided_norm_variant(
+    x: Array, layer: Linear, residual: Array, inner: Sequence[Linear], down: Linear, *_: Any, **__: Any
+) -> str | None:
+    """Fewer rows are normed by the launch that multiplies them."""
+    variant = _variant(x, [layer, *inner, down])
+    is_whole = layer.weight.shape[0] % COLUMN_STEP == 0
+    return variant if is_whole and variant in ("linear/bfloat16/many_rows", "linear/int8/many_rows") else None
 
 
-project = Kernel(_fused, lambda x, layers, *_: _variant(x, layers))
-linear = Kernel(
-    lambda x, layer, residual=None: _fused(x, [layer], None, residual)[0],
-    lambda x, layer, *_: _variant(x, [layer]),
-)
+project = Kernel(_project, lambda x, layers, *_: _variant(x, layers))
+linear = Kernel(_linear, lambda x, layer, *_: _variant(x, [layer]))
 mlp = Kernel(_mlp, lambda x, inner, down, *_, **__: _variant(x, [*inner, down]))
+linear_then_mlp = Kernel(_linear_then_mlp, _divided_norm_variant)
