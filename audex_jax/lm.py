@@ -16,6 +16,7 @@ from audex_jax.engine.sizes import padded
 from audex_jax.errors import InputError
 from modeling.backbone import LanguageModel
 from modeling.config import LMConfig
+from modeling.ops.dispatch import using
 from modeling.weights import Params
 from sampling.settings import Plan
 from sampling.step import empty_memory
@@ -44,7 +45,8 @@ class LM:
         parts = []
         for first, last, size in chunks(0, len(ids)):
             chunk, n_valid = padded(ids[first:last], size)[None], np.array([last - first], np.int32)
-            logits, state = apply_module(module, self.params, chunk, state, n_valid)
+            with using(program.backend):
+                logits, state = apply_module(module, self.params, chunk, state, n_valid)
             parts.append(np.asarray(logits)[0, : last - first])
         return np.concatenate(parts)
 

@@ -10,6 +10,7 @@ from typing import Any, cast
 import jax
 from jax.sharding import Mesh
 
+from audex_jax.backend.selection import check_choices, choose_backend, devices_of
 from audex_jax.checkpoint.architectures import read_architecture, read_eos
 from audex_jax.checkpoint.conversion import Conversion, open_conversion
 from audex_jax.checkpoint.network import Network, Weights
@@ -18,12 +19,11 @@ from audex_jax.checkpoint.storage import Storage
 from audex_jax.checkpoint.store import Store
 from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.deployment import Deployment, read_deploy_config
-from audex_jax.engine.attention import check_choice, uses_cudnn
 from audex_jax.engine.devices import MeshLike, claim_gpu_share, find_device, make_mesh, mesh_sizes
 from audex_jax.engine.memory import Footprint, check_fit, footprint
 from audex_jax.engine.options import MAX_COUNT, Number, optional_count
 from audex_jax.engine.programs import prepare_jax
-from audex_jax.engine.runtime import Placement, Runtime, dtype_of
+from audex_jax.engine.runtime import Placement, Runtime
 from audex_jax.families import DEFAULT_MODEL, find_model, open_family
 from audex_jax.families.base import Family, Parts
 from audex_jax.files import StrPath
@@ -52,6 +52,7 @@ def load(
     device_expert_layers: int | None = None,
     attention: str = "auto",
     adapter: StrPath | None = None,
+    kernels: str = "auto",
 ) -> TTS:
     """Load a speech model by alias, hub id or folder. Its family is read from its files.
 
@@ -75,12 +76,12 @@ def load(
     context = max_context or deployment.max_context or family.config.max_context
     family = replace(family, config=replace(family.config, max_context=context), aligner=aligner)
     storage = replace(storage, dtype=deployment.dtype if dtype == "auto" else dtype, mesh=devices)
-    check_choice(attention, storage.dtype, devices)
+    check_choices(kernels, attention, storage.dtype, devices)
     if codec_device is None and devices:
         codec_device = devices.devices.flat[0]
 
     def check_memory(weights: Weights | None) -> None:
-        first = _first_device(devices)
+        first = devices_of(devices)[0]
         beside = footprint(model.codec, Storage()).device * (codec_device in (None, first))
         check_fit(family.repository.name, storage, _sizes(model.lm, weights, beside), first)
 
@@ -93,7 +94,7 @@ def load(
     weights = model.checked_weights(trained.store if trained and trained.is_full else None)
     check_memory(weights)
     lm, decoder = (model.lm, weights), (model.codec, codec_weights)
-    tts = load_family(family, lm, decoder, storage, attention, codec_device, deployment)
+    tts = load_family(family, lm, decoder, storage, kernels, attention, codec_device, deployment)
     if trained and not trained.is_full:
         tts.params["lm"] = trained.applied(tts.params["lm"], devices)
     return tts
@@ -104,6 +105,7 @@ def load_family(
     lm: tuple[Network, Weights],
     codec: tuple[Network, Weights],
     storage: Storage,
+    kernels: str = "auto",
     attention: str = "auto",
     codec_device: Any = None,
     deployment: Deployment | None = None,
@@ -114,8 +116,8 @@ def load_family(
         "lm": lm[0].load(lm[1], storage),
     }
     mesh, backbone = cast(Mesh | None, storage.mesh), family.config.lm.backbone
-    is_fused = uses_cudnn(attention, backbone, dtype_of(params["lm"]), mesh)
-    return TTS(family, params, Placement(mesh, codec_device), deployment)
+    backend = choose_backend(kernels, attention, params["lm"], backbone, mesh)
+    return TTS(family, params, Placement(mesh, codec_device, backend), deployment)
 
 
 def load_lm(
@@ -127,15 +129,16 @@ def load_lm(
     revision: str | None = None,
     device_expert_layers: int | None = None,
     attention: str = "auto",
+    kernels: str = "auto",
 ) -> LM:
     """Load a language model alone, from a folder or hub id as transformers saves it."""
     storage = storage_for(dtype, quantize, device_expert_layers)
     devices, repository = make_mesh(mesh), open_repository(source, revision)
     storage = replace(storage, mesh=devices)
-    check_choice(attention, dtype, devices)
+    check_choices(kernels, attention, dtype, devices)
 
     def check_memory(network: Network, weights: Weights | None) -> None:
-        check_fit(repository.name, storage, _sizes(network, weights), _first_device(devices))
+        check_fit(repository.name, storage, _sizes(network, weights), devices_of(devices)[0])
 
     # The config alone shows an unknown type, or a size that cannot fit, before any download.
     from_config = read_architecture(repository.config())
@@ -148,8 +151,8 @@ def load_lm(
     check_memory(network, weights)
     prepare_jax()
     params = network.load(weights, storage)
-    is_fused = uses_cudnn(attention, architecture.config.backbone, dtype_of(params), devices)
-    runtime = Runtime(params, Placement(devices), architecture.max_context)
+    backend = choose_backend(kernels, attention, params, architecture.config.backbone, devices)
+    runtime = Runtime(params, Placement(devices, backend=backend), architecture.max_context)
     return LM(TokenTask(architecture.config, read_eos(repository)), runtime)
 
 
@@ -201,7 +204,3 @@ def _sizes(lm: Network, weights: Weights | None, beside: int = 0) -> Callable[[S
         return own._replace(device=own.device + beside)
 
     return size_of
-
-
-def _first_device(mesh: Mesh | None) -> Any:
-    return mesh.devices.flat[0] if mesh else jax.local_devices()[0]

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from audex_jax import scoring
 from audex_jax.audio.clips import MAX_ENCODED_SECONDS, Audio, Samples, read_clip
+from audex_jax.backend.selection import describe
 from audex_jax.checkpoint.conversion import write_conversion
 from audex_jax.checkpoint.export import export
 from audex_jax.cloning import Voices
@@ -101,6 +102,11 @@ class TTS:
     @property
     def dtype(self) -> str:
         return self._runtime.dtype
+
+    @property
+    def backend(self) -> str:
+        """The devices and the kernels that run the language model, in words."""
+        return describe(self._placement.backend, self._placement.mesh)
 
     @property
     def sample_rate(self) -> int:

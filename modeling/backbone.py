@@ -92,7 +92,9 @@ class Layer(nn.Module):
             x = joined("mixer", x, y)
         if config := self.config.feed_forward:
             feed_forward = (
-                MLP(config, name="mlp") if isinstance(config, MLPConfig) else MoE(config, name="moe")
+                MLP(config, name="mlp")
+                if isinstance(config, MLPConfig)
+                else MoE(config, name="moe")
             )
             x = joined("feed_forward", x, feed_forward(x, **around("feed_forward", x)))
         self.sow("intermediates", "residual", x)

@@ -77,7 +77,9 @@ class DiT(nn.Module):
             )
             mixed, out = OpenAttention(config.attention, name=f"attention_{index}").mixed(x, first)
             inner, down = MLP(config.mlp, name=f"mlp_{index}").weights(width)
-            x = linear_then_mlp(mixed, out, x, inner, down, second, activation=config.mlp.activation)
+            x = linear_then_mlp(
+                mixed, out, x, inner, down, second, activation=config.mlp.activation
+            )
             self.sow("intermediates", "residual", x)
         x = RMSNorm(NORM_EPS, name="norm")(x[:, wanted])
         return Dense(self.out_width, (None, None), bias=True, name="out")(x)
@@ -136,7 +138,9 @@ class FlowLM(nn.Module):
         latents = jnp.concatenate([history, patch], axis=1)
         return self.dit(lead, latents, slice(-self.flow.patch, None))
 
-    def leads(self, times: Float[Array, " steps"], hidden: Float[Array, "B D"]) -> Float[Array, "steps 2*B D"]:
+    def leads(
+        self, times: Float[Array, " steps"], hidden: Float[Array, "B D"]
+    ) -> Float[Array, "steps 2*B D"]:
         """The solver's first row at each time: with `hidden`, and with zeros in its place."""
         both = jnp.concatenate([hidden, jnp.zeros_like(hidden)])
         return self.embed_time(times)[:, None] + self.condition(both)

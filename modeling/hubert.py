@@ -12,8 +12,8 @@ from modeling.config import AttentionConfig, MLPConfig, Projection
 from modeling.layers.attention import OpenAttention
 from modeling.layers.convolution import Conv
 from modeling.layers.mlp import MLP
-from modeling.ops.linear import ACTIVATIONS
 from modeling.layers.norms import LayerNorm
+from modeling.ops.linear import ACTIVATIONS
 from modeling.sequences import length_mask, zero_padding
 from modeling.weights import Dense, parameter
 

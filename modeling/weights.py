@@ -53,7 +53,9 @@ class Dense(nn.Module):
         weight = parameter(self, MATRIX, shape, self.axes, fan_in_normal)
         if not self.bias:
             return Linear(weight)
-        return Linear(weight, parameter(self, "bias", shape[:1], self.axes[:1], nn.initializers.zeros))
+        return Linear(
+            weight, parameter(self, "bias", shape[:1], self.axes[:1], nn.initializers.zeros)
+        )
 
     def __call__(
         self, x: Float[Array, "*rows I"], residual: Float[Array, "*rows O"] | None = None

@@ -9,11 +9,11 @@ from jaxtyping import Array, Float, Int
 from modeling import mel
 from modeling.config import AttentionConfig, MLPConfig
 from modeling.layers.attention import Attention, OpenAttention
-from modeling.ops.attention import KVCache
 from modeling.layers.convolution import Conv
 from modeling.layers.mlp import MLP
-from modeling.ops.linear import ACTIVATIONS
 from modeling.layers.norms import LayerNorm, RMSNorm
+from modeling.ops.attention import KVCache
+from modeling.ops.linear import ACTIVATIONS
 from modeling.weights import Embedding, parameter
 
 SAMPLES_PER_POSITION = 2 * mel.HOP

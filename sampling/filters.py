@@ -44,7 +44,9 @@ def restrict(logits: Logits, settings: Settings) -> Logits:
     return jnp.where(allowed | (low < 0) | (high < 0), logits, -jnp.inf)
 
 
-def draw(logits: Logits, uniform: Float[Array, ""], settings: Settings, plan: Plan) -> Int[Array, ""]:
+def draw(
+    logits: Logits, uniform: Float[Array, ""], settings: Settings, plan: Plan
+) -> Int[Array, ""]:
     """Greedy choice, or temperature, top-k, top-p and min-p."""
     if plan.ranked:
         own = filters_of(settings, plan)
@@ -56,4 +58,6 @@ def draw(logits: Logits, uniform: Float[Array, ""], settings: Settings, plan: Pl
 
 def filters_of(settings: Settings, plan: Plan) -> Filters:
     before_top_k = settings.compact_sorted_multinomial if plan.compacts else None
-    return Filters(settings.temperature, settings.top_k, settings.top_p, settings.min_p, before_top_k)
+    return Filters(
+        settings.temperature, settings.top_k, settings.top_p, settings.min_p, before_top_k
+    )

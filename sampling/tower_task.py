@@ -50,9 +50,13 @@ def redraw_repeats(
     return jnp.where(repeats, second, token)
 
 
-def draw_code(logits: filters.Logits, uniform: Float[Array, ""], settings: Settings) -> Int[Array, ""]:
+def draw_code(
+    logits: filters.Logits, uniform: Float[Array, ""], settings: Settings
+) -> Int[Array, ""]:
     """Top-p is measured before top-k. The code that crosses it is dropped, unless it is best."""
-    own = Filters(settings.temperature, settings.codebook_top_k, settings.top_p, settings.min_p, True)
+    own = Filters(
+        settings.temperature, settings.codebook_top_k, settings.top_p, settings.min_p, True
+    )
     return sample_top_k(logits, uniform, own, count=len(logits), keeps_crossing=False)
 
 
@@ -115,12 +119,12 @@ class TowerTask:
         token = jnp.where(main == END, self.eos, tower.first_audio_token + first)
         following = jnp.zeros_like(row.own).at[..., 0].set(token).at[..., 1].set(first)
         uniforms = jax.vmap(lambda key: jax.random.uniform(key, (tower.codebooks,)))(code_keys)
-        uniforms, code_logits = jnp.unstack(uniforms, axis=1), []
+        code_logits = []
 
         def choose(book: int, logits: Float[Array, "B 1 V"]) -> Int[Array, "B 1"]:
             code_logits.append(logits)
             drawable = logits[:, 0, : self.codebook_size]
-            return jax.vmap(draw_code)(drawable, uniforms[book], settings)[:, None]
+            return jax.vmap(draw_code)(drawable, uniforms[:, book], settings)[:, None]
 
         climb = partial(call, self.model, params, method="climb")
         following, floors = climb(hidden, row.own, following, carry.floors, None, choose)

@@ -7,11 +7,14 @@ import onnx
 import pytest
 from IPython.core.formatters import DisplayFormatter
 
+from audex_jax.backend.selection import jax_obstacle
 from audex_jax.cli import running
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
 TEXT = "Our neighbour sold a brass compass in the rain."
+
+needs_new_jax = pytest.mark.skipif(bool(jax_obstacle()), reason=f"GPU kernels: {jax_obstacle()}")
 
 
 class Outcome(NamedTuple):

@@ -195,16 +195,6 @@ def test_audex_stages(model):
     assert relative_error(layers["layer_3"]["residual"][0][0], want["stage.plain.layer3"]) < 1e-4
 
 
-@pytest.mark.parametrize("tokens", [1, 70])
-@pytest.mark.parametrize("crowded", [False, True])
-def test_dispatch_gives_each_token_its_experts(tokens, crowded):
-    rng = np.random.default_rng(0)
-    x, weights = rng.normal(size=(tokens, 5)), jnp.asarray(rng.normal(size=(8, 5, 5)))
-    chosen = np.array([[7, 0] if crowded else rng.permutation(8)[:2] for _ in range(tokens)])
-    got = jax.jit(lambda x, c: moe.dispatch(lambda rows, e: rows @ weights[e], x, c, 8))(x, chosen)
-    assert relative_error(got, np.einsum("nd,nkde->nke", x, np.asarray(weights)[chosen])) < 1e-5
-
-
 @pytest.mark.parametrize("tokens", [1, 256])
 def test_unchosen_experts_cost_almost_nothing(tokens):
     layer = moe.MoE(MoEConfig(experts=128, chosen=6, expert=MLPConfig(512, "relu2", gated=False)))

@@ -21,7 +21,7 @@ from modeling.backbone import Backbone
 from modeling.codecs.dac import ResidualQuantizer
 from modeling.quantized import Quantized
 from modeling.weights import call
-from sampling.tower_task import code_odds, redraw_repeats
+from sampling.tower_task import draw_code, redraw_repeats
 
 slow = pytest.mark.slow
 
@@ -197,8 +197,9 @@ def test_a_conversion_can_take_the_releases_experts(checkpoint, model, tmp_path)
     ],
 )
 def test_the_later_codebooks_nucleus(options, kept):
-    odds, ids = code_odds(np.log([0.40, 0.25, 0.15, 0.10, 0.06, 0.04]), settings_for(options))
-    assert np.asarray(ids)[np.asarray(odds) > 0].tolist() == kept
+    logits, uniforms = np.log([0.40, 0.25, 0.15, 0.10, 0.06, 0.04]), np.arange(100) / 100
+    drawn = jax.vmap(draw_code, (None, 0, None))(logits, uniforms, settings_for(options))
+    assert np.unique(drawn).tolist() == kept
 
 
 def test_a_repeat_is_drawn_again_at_temperature_one_even_when_greedy():

@@ -193,9 +193,11 @@ def test_release_frees_programs_and_prefixes_but_keeps_the_weights(dense, compil
 def test_the_step_donates_its_state_and_never_widens_all_experts(checkpoint):
     tts = audex_jax.load(checkpoint("audex/hybrid") / "model", dtype="bfloat16")
     batch = Batch(tts._runtime, tts._utterance(tts._family, TEXT, {}).next_jobs()[0], slots=1)
-    compiled = step.decode_block.lower(
-        batch.program, tts.params["lm"], batch._state, np.int32(1)
-    ).compile()
+    compiled = (
+        step.decode_block.on("cpu")
+        .lower(batch.program, tts.params["lm"], batch._state, np.int32(1), np.zeros(1, np.int32))
+        .compile()
+    )
     state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(batch._state[0]))
     assert compiled.memory_analysis().alias_size_in_bytes >= state_bytes
     entry = compiled.as_text().partition("\nENTRY")[2]

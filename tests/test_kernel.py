@@ -12,8 +12,8 @@ from helpers import relative_error
 
 from audex_jax import kernel
 from audex_jax.engine.compiled import cache_folder
-from modeling import native, products
-from modeling.ops.matmul import cache_product, product
+from modeling.ops import cpu
+from modeling.ops.matmul import _by_xla, cache_matmul, matmul
 from modeling.quantized import Quantized, as_floats, quantize
 
 pytestmark = pytest.mark.skipif(
@@ -37,7 +37,7 @@ def normal(*shape):
 def library(request, tmp_path_factory):
     """This processor's build and, if that is a wider one, the build for AVX2."""
     if request.param == "native":
-        return native.LIBRARY
+        return cpu.LIBRARY
     if "AVX2" in kernel.use_kernel():
         pytest.skip("this processor's own build is the one for AVX2")
     kernel.register(
@@ -55,14 +55,12 @@ def test_it_equals_float64_and_xla(library, form):
         rows = normal(2, count, 160)
         given = rows.astype(jnp.bfloat16) if form == "bfloat16" else rows
         want = given.astype(float) @ exact.swapaxes(1, 2)
-        assert native.suits(rows, stack)
-        got = jax.jit(native.product, static_argnums=3)(rows, stack, owners, library)
+        assert cpu.suits(rows, stack)
+        got = jax.jit(cpu.matmul, static_argnums=3)(rows, stack, owners, library)
         assert relative_error(got, want) < (1e-4 if form.startswith("int") else 1e-6)
     is_coarser = is_rounded and isinstance(stack, Quantized)  # XLA rounds the expanded weights too
-    assert relative_error(got, products._by_xla(rows, stack, owners)) < (
-        1e-2 if is_coarser else 1e-6
-    )
-    alone = native.product(jnp.asarray(rows[0, :1]), stack[2], None, library)
+    assert relative_error(got, _by_xla(rows, stack, owners)) < (1e-2 if is_coarser else 1e-6)
+    alone = cpu.matmul(jnp.asarray(rows[0, :1]), stack[2], None, library)
     assert np.array_equal(alone[0], got[0, 0]), "a row's result depends on its neighbours"
 
 
@@ -73,7 +71,7 @@ def test_nan_is_not_swallowed(form):
     weight = FORMS[form](matrix)
     if form == "fp8":  # in a code, rather than in its scale
         weight = weight.replace(scales=jnp.ones_like(weight.scales))
-    out = np.asarray(product(rows, weight))
+    out = np.asarray(matmul(rows, weight))
     assert np.isnan(out[0, 5]) and np.isnan(out[1]).all() and np.isfinite(out[0, 16:]).all()
 
 
@@ -81,20 +79,18 @@ def test_a_cache_is_read_as_far_as_it_is_filled(library):
     cache, filled = normal(3, 2, 48, 80), np.array([0, 21, 99])
     seen = cache * (np.arange(48) < filled[:, None])[:, None, :, None]
     for mixes, rows in ((False, normal(3, 2, 3, 80)), (True, normal(3, 2, 3, 48))):
-        got = native.cache_product(jnp.asarray(rows), jnp.asarray(cache), filled, mixes, library)
-        assert relative_error(got, cache_product(rows, seen, None, mixes=mixes)) < 1e-6
+        got = cpu.cache_matmul(jnp.asarray(rows), jnp.asarray(cache), filled, mixes, library)
+        assert relative_error(got, cache_matmul(rows, seen, None, mixes=mixes)) < 1e-6
 
 
 def test_gradients_pass_through_it_and_leave_codes_alone():
     rows, matrix = normal(2, 64), normal(9, 64)
-    assert "ffi_call" in str(jax.make_jaxpr(product)(rows, matrix))
-    by_rows, by_matrix = jax.grad(lambda x, w: product(x, w).sum(), (0, 1))(rows, matrix)
+    assert "ffi_call" in str(jax.make_jaxpr(matmul)(rows, matrix))
+    by_rows, by_matrix = jax.grad(lambda x, w: matmul(x, w).sum(), (0, 1))(rows, matrix)
     assert relative_error(by_rows, np.tile(matrix.sum(0), (2, 1))) < 1e-6
     assert relative_error(by_matrix, np.tile(rows.sum(0), (9, 1))) < 1e-6
     codes = FORMS["int8"](matrix)
-    by_rows, frozen = jax.grad(lambda x, w: product(x, w).sum(), (0, 1), allow_int=True)(
-        rows, codes
-    )
+    by_rows, frozen = jax.grad(lambda x, w: matmul(x, w).sum(), (0, 1), allow_int=True)(rows, codes)
     assert relative_error(by_rows[0], np.sum(as_floats(codes), 0)) < 1e-2
     assert not frozen.scales.any()
 

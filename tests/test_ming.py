@@ -54,14 +54,17 @@ def flow_stages(tts, want):
     start, hidden, history = (
         want[f"stage.flow.{name}"][None] for name in ("y0", "cond", "history")
     )
-    velocity, sown = recorded(module, params, start, 0.375, hidden, history, method="velocity")
+    leads, _ = recorded(
+        module, params, np.r_[0.375, flow.time_grid(10)[:-1]], hidden, method="leads"
+    )
+    velocity, sown = recorded(module, params, start, leads[0], history, method="velocity")
 
     @jax.jit
     def solve(kicks, settings):
-        def field(patch, time):
-            return module.apply({"params": params}, patch, time, hidden, history, method="velocity")
+        def field(patch, lead):
+            return module.apply({"params": params}, patch, lead, history, method="velocity")
 
-        return flow.solve(field, start, kicks[:, None], settings)[:, 0]
+        return flow.solve(field, start, leads[1:], kicks[:, None], settings)[:, 0]
 
     kicks = want["stage.flow.sde_noise"]
     return {

@@ -8,18 +8,18 @@ import transformers
 from helpers import expected
 
 from audex_jax.engine.planning import settings_for
+from modeling.ops import top_k
 from sampling import filters
 from sampling.sampler import draw_token
 from sampling.settings import Plan
 
 LOGITS = np.log([0.40, 0.25, 0.15, 0.10, 0.06, 0.04]).astype("f4")
-candidates = jax.jit(filters.candidates, static_argnums=2)
+candidates = jax.jit(top_k.candidates, static_argnums=2)
 
 
-def probabilities(logits, plan=None, **options):
-    odds, ids = candidates(
-        logits, settings_for(options), plan or Plan(ranked=len(logits), compacts=True)
-    )
+def probabilities(logits, **options):
+    own = filters.filters_of(settings_for(options), Plan(compacts=True))
+    odds, ids = candidates(logits, own, len(logits))
     return np.bincount(ids, odds, len(logits)) / np.sum(odds)
 
 
@@ -122,14 +122,16 @@ def test_random_settings_equal_transformers():
 
 
 def test_min_p_alone_needs_no_order():
-    np.testing.assert_allclose(
-        probabilities(LOGITS[::-1], Plan(), min_p=0.3)[3:], [0.1875, 0.3125, 0.5], atol=1e-5
+    uniforms, settings = (np.arange(160, dtype="f4") + 0.5) / 160, settings_for({"min_p": 0.3})
+    drawn = jax.vmap(lambda uniform: filters.draw(LOGITS[::-1], uniform, settings, Plan()))(
+        uniforms
     )
+    assert (np.bincount(drawn) / 160).tolist() == [0, 0, 0, 0.1875, 0.3125, 0.5]
 
 
 def test_ranking_by_blocks_equals_a_stable_sort():
     logits = np.random.default_rng(0).normal(size=20_001).round(1).astype("f4")  # many ties
-    assert filters.rank(logits, 64)[1].tolist() == np.argsort(-logits, kind="stable")[:64].tolist()
+    assert top_k.rank(logits, 64)[1].tolist() == np.argsort(-logits, kind="stable")[:64].tolist()
 
 
 def test_upstreams_default_distributions():

@@ -11,8 +11,9 @@ from flax.traverse_util import unflatten_dict
 from helpers import TEXT, relative_error
 
 import audex_jax
+from audex_jax.backend import attention
 from audex_jax.checkpoint.storage import ROUTED_EXPERTS, Storage
-from audex_jax.engine import attention, runtime
+from audex_jax.engine import runtime
 from audex_jax.engine.caching import size_in_bytes
 from audex_jax.engine.devices import make_mesh
 from audex_jax.engine.memory import footprint
@@ -20,13 +21,14 @@ from audex_jax.engine.planning import plan_for
 from audex_jax.engine.runtime import ACCELERATOR_BURST, Placement, Runtime
 from audex_jax.families.base import Conditions
 from modeling.config import AttentionConfig
+from modeling.ops.dispatch import Backend
 from sampling import step
 from scripts.benchmarks.published import published_family, with_depth
 
 slow, exhaustive = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
 
 
-def traced_step(family, storage):
+def traced_step(family, storage, platform="gpu"):
     """The decode block as an accelerator would run it, with its weights' forms and its state."""
     network, options = family.network("lm"), family.defaults({})
     forms = network.forms(storage)
@@ -40,11 +42,14 @@ def traced_step(family, storage):
 
     params = unflatten_dict({path: placed(path) for path in forms}, sep="/")
     plan = plan_for(family.task, options)
-    program = step.Program(family.task, plan, "bfloat16", storage.mesh, burst=ACCELERATOR_BURST)
+    program = step.Program(
+        family.task, plan, "bfloat16", storage.mesh, Backend(platform), ACCELERATOR_BURST
+    )
     prompt = family.prompt(TEXT, Conditions(options=options))
     cursor = Runtime({}, Placement(), 4096).job(program, prompt, options).cursor
     state = (step.empty_memory.eval_shape(program, 1, 512), cursor)
-    return step.decode_block.trace(program, params, state, np.int32(64)), forms, state
+    arguments = (program, params, state, np.int32(64), np.zeros(1, np.int32))
+    return step.decode_block.on(platform).trace(*arguments), forms, state
 
 
 def shape_text(shape):
@@ -88,7 +93,7 @@ def test_audex_30b_on_two_devices_moves_no_weight(layers, tmp_path):
     family = published_family("audex-30b", tmp_path)
     storage = Storage("bfloat16", mesh=make_mesh({"model": 2}))
     family = with_depth(family, layers)
-    traced, forms, _ = traced_step(family, storage)
+    traced, forms, _ = traced_step(family, storage, "cpu")
     assert footprint(family.network("lm"), storage).device <= 0.55 * size_in_bytes(forms)
     compiled = traced.lower().compile()
     assert compiled.memory_analysis().argument_size_in_bytes <= 0.55 * size_in_bytes(forms)
@@ -136,7 +141,9 @@ def test_bursts_and_fused_attention_draw_what_single_steps_do(dense, monkeypatch
     monkeypatch.setattr(
         runtime.Runtime,
         "program",
-        lambda *given: replace(usual(*given), burst=4, fused_attention="xla"),
+        lambda *given: replace(
+            usual(*given), burst=4, backend=Backend("cpu", fused_attention="xla")
+        ),
     )
     for got, want in zip(dense.speak_many([TEXT] * 3, batch_size=2, **options), plain, strict=True):
         assert np.array_equal(got.rows, want.rows)

@@ -6,7 +6,7 @@ from typing import NoReturn
 import click
 
 import audex_jax
-from audex_jax.cli import catalogue, running, serving, speaking, weights
+from audex_jax.cli import catalogue, doctor, running, serving, speaking, weights
 from audex_jax.cli.sections import CONTEXT
 
 
@@ -25,6 +25,7 @@ for command in (
     speaking.voice,
     catalogue.models,
     catalogue.inspect,
+    doctor.doctor,
     weights.convert,
     weights.finetune,
     weights.export,

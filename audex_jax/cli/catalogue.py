@@ -9,6 +9,8 @@ import click
 import jax
 from jax.sharding import AbstractMesh
 
+from audex_jax.backend.hardware import cpu_fallback, device_names
+from audex_jax.backend.selection import card_obstacle, jax_obstacle
 from audex_jax.checkpoint.network import Weights
 from audex_jax.checkpoint.storage import Storage
 from audex_jax.cli.flags import source_flags, storage_flags
@@ -55,7 +57,8 @@ def inspect(model: str, revision: str | None, codec: str | None, mesh: Any, **fl
         "backbone": _describe(config.lm.backbone),
         "vocabulary": f"{config.lm.vocab_size:,}",
         **_sizes(opened, storage, weights),
-        "products": use_kernel() if jax.default_backend() == "cpu" else "XLA",
+        "device": cpu_fallback() or device_names(jax.local_devices()),
+        "products": use_kernel() if jax.default_backend() == "cpu" else _gpu_products(),
         "audio": f"{audio.sample_rate} Hz, {audio.sample_rate / audio.hop:.4g} frames a second",
         "context": f"{config.max_context:,} tokens",
         "long text": f"in pieces of about {config.piece_chars} characters",
@@ -64,6 +67,13 @@ def inspect(model: str, revision: str | None, codec: str | None, mesh: Any, **fl
     }
     for name, value in facts.items():
         click.echo(f"{name:<12}{value}")
+
+
+def _gpu_products() -> str:
+    obstacle = card_obstacle(jax.local_devices()[0]) or jax_obstacle()
+    if obstacle:
+        return f"XLA and none of our kernels: {obstacle}"
+    return "the GPU kernels that pass their checks; see `audex-jax doctor`"
 
 
 def _sizes(model: OpenModel, storage: Storage, weights: Weights | None) -> dict[str, str]:

@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 import audex_jax
+from audex_jax.backend import attention, selection
 from audex_jax.checkpoint.storage import DTYPES, QUANTIZATIONS
 from audex_jax.cli.sections import flag_in
-from audex_jax.engine import attention
 from audex_jax.engine.options import SCALARS
 from audex_jax.families import DEFAULT_MODEL
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
@@ -67,6 +67,7 @@ MODEL_ARGUMENTS = (
     "device_expert_layers",
     "attention",
     "adapter",
+    "kernels",
 )
 
 
@@ -161,6 +162,12 @@ model_flags = stacked(
         default="auto",
         help="auto tries cuDNN.",
     ),
+    _storage(
+        "--kernels",
+        type=click.Choice(selection.CHOICES),
+        default="auto",
+        help="auto uses the GPU kernels that pass a check on the card.",
+    ),
     _storage("--max-context", type=int, help="Most tokens of prompt and output together."),
 )
 _repeatable: dict[str, Any] = {"multiple": True, "callback": _one_or_several}
@@ -190,6 +197,14 @@ def sampling_flags(*, lists: bool = False) -> Decorator:
     return stacked(preset, *numeric)
 
 
-def load_model(flags: dict[str, Any]) -> audex_jax.TTS:
+def load_model(flags: dict[str, Any], *, quietly: bool = False) -> audex_jax.TTS:
     """Load the model that `model_flags` name, and take those flags out of `flags`."""
-    return audex_jax.load(flags.pop("model"), **{name: flags.pop(name) for name in MODEL_ARGUMENTS})
+    tts = audex_jax.load(flags.pop("model"), **{name: flags.pop(name) for name in MODEL_ARGUMENTS})
+    if not quietly:
+        say_backend(tts)
+    return tts
+
+
+def say_backend(tts: audex_jax.TTS, *, err: bool = False) -> None:
+    """A command whose output is for other programs to read says this on standard error."""
+    click.echo(f"Device: {tts.backend}", err=err)

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from audex_jax import Voice, load_voice
-from audex_jax.cli.flags import load_model, model_flags
+from audex_jax.cli.flags import load_model, model_flags, say_backend
 from audex_jax.cli.sections import sectioned_command
 from audex_jax.server.limits import Limits
 
@@ -81,13 +81,14 @@ def serve(
     stored, folder = _voices_in(voices), Path(flags["model"]).expanduser()
     name = name or (folder.resolve().name if folder.is_dir() else flags["model"])
     with _bound(host, port) as listener:  # a port that is taken fails before the model loads
-        tts = load_model(flags)
+        tts = load_model(flags, quietly=True)
         limits = Limits(
             text_characters=max_text,
             queue=max_queue,
             batch=batch_size or tts._deployment.batch_size or Limits.batch,
         )
         with closing(Service(tts, name, stored, limits)) as service:
+            say_backend(tts, err=True)
             if warm_up:
                 click.echo("Compiling ...", err=True)
                 service.warm_up()

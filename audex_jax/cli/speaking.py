@@ -7,7 +7,14 @@ import click
 
 from audex_jax import Speech
 from audex_jax.audio.clips import format_of, read_audio
-from audex_jax.cli.flags import load_model, model_flags, output_file, sampling_flags, voice_flags
+from audex_jax.cli.flags import (
+    load_model,
+    model_flags,
+    output_file,
+    sampling_flags,
+    say_backend,
+    voice_flags,
+)
 from audex_jax.cli.sections import sectioned_command
 from audex_jax.engine.options import SCALARS, checked
 from audex_jax.files import check_writable, decode_text, read_text
@@ -97,7 +104,9 @@ def music(description: str, output: str, **flags: Any) -> None:
 def rewrite(text: str, max_steps: int, **flags: Any) -> None:
     """Write out TEXT's formulas as they are said, with Ming."""
     check_text(text)
-    click.echo(load_model(flags).rewrite(text, max_steps))
+    tts = load_model(flags, quietly=True)
+    click.echo(tts.rewrite(text, max_steps))
+    say_backend(tts, err=True)
 
 
 @sectioned_command
@@ -110,9 +119,10 @@ def rewrite(text: str, max_steps: int, **flags: Any) -> None:
 @model_flags
 def transcribe(audio: str, **flags: Any) -> None:
     """Print what a model that can listen hears in AUDIO."""
-    clip = read_audio(audio)
-    transcript = load_model(flags).transcribe(clip, **flags)
+    clip, tts = read_audio(audio), load_model(flags, quietly=True)
+    transcript = tts.transcribe(clip, **flags)
     click.echo(transcript.text)
+    say_backend(tts, err=True)
     if transcript.stop_reason.is_cut_off:
         click.echo(f"warning: the reply was cut off by {transcript.stop_reason}", err=True)
 

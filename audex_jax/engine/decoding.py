@@ -96,7 +96,9 @@ class Decoding:
                 self._state = _with_capacity(self._codec, self._state, self._capacity)
             is_last = np.array([final and start + self._block >= len(frames)])
             inputs = (padded(part, self._block)[None], np.array([len(part)], np.int32), is_last)
-            self._state, samples, counts = push_block(self._codec, self._params, self._state, *inputs)
+            self._state, samples, counts = push_block(
+                self._codec, self._params, self._state, *inputs
+            )
             parts.append(np.asarray(samples)[0, : np.asarray(counts)[0]])
         audio = np.concatenate(parts)
         if not np.isfinite(audio).all():

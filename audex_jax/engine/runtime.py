@@ -55,6 +55,11 @@ def dtype_of(params: Params) -> str:
     return "bfloat16" if any(matrix.dtype == "bfloat16" for matrix in matrices) else "float32"
 
 
+def kv_dtype_on(platform: str, dtype: str) -> str:
+    """A CPU would convert a bfloat16 cache to float32 at every step."""
+    return "float32" if platform == "cpu" else dtype
+
+
 @dataclass(frozen=True)
 class Placement:
     """Where and how a model runs."""
@@ -76,13 +81,11 @@ class Runtime:
         return dtype_of(self.params)
 
     def program(self, task: Task, plan: Plan) -> Program:
-        backend = self.backend
-        if backend.platform == "cpu":
-            # A CPU would convert a bfloat16 cache to float32 at every step.
-            return Program(task, plan, "float32", self.mesh, backend)
-        if self.dtype != "bfloat16":
+        backend, kv_dtype = self.backend, kv_dtype_on(self.backend.platform, self.dtype)
+        if kv_dtype != "bfloat16" and backend.fused_attention == "cudnn":
             backend = replace(backend, fused_attention=None)
-        return Program(task, plan, self.dtype, self.mesh, backend, ACCELERATOR_BURST)
+        burst = 1 if backend.platform == "cpu" else ACCELERATOR_BURST
+        return Program(task, plan, kv_dtype, self.mesh, backend, burst)
 
     def room_after(self, prompt: Prompt) -> int:
         if len(prompt) >= self.max_context:

@@ -109,7 +109,9 @@ class Batch:
         burst, params = self.program.burst, self._runtime.params
         steps = min(steps, BLOCK_STEPS, (self.capacity - longest + 1) // burst * burst)
         stop = self._no_stop if earlier_stop is None else earlier_stop
-        self._state, block = step.decode_block(self.program, params, self._state, np.int32(steps), stop)
+        self._state, block = step.decode_block(
+            self.program, params, self._state, np.int32(steps), stop
+        )
         return block, steps
 
     def _make_room(self, length: int) -> None:

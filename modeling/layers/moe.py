@@ -68,7 +68,9 @@ class MoE(nn.Module):
         down = ExpertStack((count, width, hidden), ("embed", "expert_mlp"), name="down")()
         shared = config.shared and MLP(config.shared, name="shared").weights(width)
         if shared and config.shared_gate:
-            routers.append(parameter(self, "shared_gate", (1, width), (None, "embed"), fan_in_normal))
+            routers.append(
+                parameter(self, "shared_gate", (1, width), (None, "embed"), fan_in_normal)
+            )
 
         dtype = input_dtype(*inner, *(layer.weight for layer in (shared[0] if shared else ())))
         x, (logits, *gates) = router_logits(inputs.reshape(-1, width), routers, norm, dtype=dtype)

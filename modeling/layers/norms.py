@@ -1,8 +1,6 @@
 """Normalisation layers."""
 
 import flax.linen as nn
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from modeling.ops.linear import Norm, normed, unit_rms

@@ -61,10 +61,14 @@ class GatedDelta(nn.Module):
         residual: Float[Array, "B T D"] | None = None,
     ) -> tuple[Float[Array, "B T D"], RecurrentState]:
         config, (batch, _, width) = self.config, x.shape
-        channels, inner = config.groups * config.group_conv_width, config.groups * config.group_width
+        channels, inner = (
+            config.groups * config.group_conv_width,
+            config.groups * config.group_width,
+        )
         sizes = {"in": channels, "gate": inner, "step": config.heads, "strength": config.heads}
         layers = [
-            Dense(size, ("groups", "embed"), name=name).weights(width) for name, size in sizes.items()
+            Dense(size, ("groups", "embed"), name=name).weights(width)
+            for name, size in sizes.items()
         ]
         out = Dense(width, ("embed", "groups"), name="out").weights(inner)
         y, state = gated_delta(
@@ -79,7 +83,9 @@ class GatedDelta(nn.Module):
         return linear(y, out, residual), state
 
 
-def _recurrent_weights(module: nn.Module, config: RecurrentConfig, has_bias: bool) -> RecurrentWeights:
+def _recurrent_weights(
+    module: nn.Module, config: RecurrentConfig, has_bias: bool
+) -> RecurrentWeights:
     channels, heads = config.groups * config.group_conv_width, (config.heads,)
     shape, zeros = (channels, config.conv_kernel), nn.initializers.zeros
     return RecurrentWeights(

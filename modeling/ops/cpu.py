@@ -81,4 +81,6 @@ def _call(target: str, shape: tuple[int, ...]) -> Any:
 
 def _can_take(rows: Array, other: Any) -> bool:
     is_few = rows.size > 0 and rows.shape[-2] <= MAX_ROWS
-    return is_registered and current_backend().platform == "cpu" and is_few and is_whole((rows, other))
+    return (
+        is_registered and current_backend().platform == "cpu" and is_few and is_whole((rows, other))
+    )

@@ -61,7 +61,7 @@ def operation(plain: Callable[P, T]) -> Callable[P, T]:
         if allowed and is_whole(operands) and not is_on_host(operands):
             kernel = getattr(import_module(module), plain.__name__)  # Pallas is slow to import
             if kernel.variant(*operands, **static) in allowed:
-                return differentiable(kernel, **static)(*operands)
+                return differentiable(kernel, **static)(*operands)  # type: ignore[arg-type]
         return plain(*operands, **static)
 
     return run

@@ -41,7 +41,7 @@ def run_experts(
     *,
     config: MoEConfig,
 ) -> Float[Array, "N D"]:
-    """What `experts` add to each token. An id outside them, held by another device, adds nothing."""
+    """What `experts` add to each token. An id that another device holds adds nothing."""
     ids = jnp.clip(top_k_ids, 0, experts.count - 1)
     run = partial(_run_tiles, experts, config)
     is_on_gpu = current_backend().platform != "cpu" and not is_on_host(experts)

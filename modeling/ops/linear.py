@@ -109,4 +109,6 @@ def linear_then_mlp(
 def _joins(weights: Sequence[Matrix]) -> bool:
     """On a GPU, XLA reads joined matrices where they lie. A CPU or a mesh would copy them."""
     is_alike = all(isinstance(own, jax.Array) and own.dtype == weights[0].dtype for own in weights)  # type: ignore[union-attr]
-    return current_backend().platform == "gpu" and len(weights) > 1 and is_alike and is_whole(weights)
+    return (
+        current_backend().platform == "gpu" and len(weights) > 1 and is_alike and is_whole(weights)
+    )

@@ -77,7 +77,9 @@ def mamba(
     """All between the two projections. A group's features are its gate, x, B, C and steps."""
     (batch, length, groups, _), inner = projected.shape, config.group_width
     gate, unmixed, step = jnp.split(projected, [inner, inner + config.group_conv_width], axis=-1)
-    mixed, conv = short_convolution(unmixed.reshape(batch, length, -1), state.conv, n_valid, weights)
+    mixed, conv = short_convolution(
+        unmixed.reshape(batch, length, -1), state.conv, n_valid, weights
+    )
     x, write, read = jnp.split(
         mixed.reshape(unmixed.shape), [inner, inner + config.state_size], axis=-1
     )
@@ -97,6 +99,8 @@ def mamba(
         ssm, y = chunked_scan(ssm, *driving, config.chunk)
     y += skip.reshape(groups, -1, 1) * x
 
-    y = unit_rms(y.reshape(gate.shape) * jax.nn.silu(gate), norm.eps) * norm.gain.reshape(groups, -1)
+    y = unit_rms(y.reshape(gate.shape) * jax.nn.silu(gate), norm.eps) * norm.gain.reshape(
+        groups, -1
+    )
     after = RecurrentState(conv, ssm.reshape(state.ssm.shape))
     return y.reshape(batch, length, -1).astype(dtype), after

@@ -113,7 +113,9 @@ def _by_xla(rows: Rows, weight: Stored, expert_ids: ExpertIds) -> Float[Array, "
 
         return jax.lax.map(run, (rows, expert_ids))
     if rows.shape[1] == 1 and current_backend().platform == "gpu":  # the gather fuses
-        return jax.checkpoint(lambda rows, weight: _contract(rows, weight[expert_ids]))(rows, weight)
+        return jax.checkpoint(lambda rows, weight: _contract(rows, weight[expert_ids]))(
+            rows, weight
+        )
     together = max(MAX_GATHERED_WEIGHTS // (weight.shape[-2] * weight.shape[-1]), 1)
     if len(rows) <= together:
         return _contract(rows, weight[expert_ids])

@@ -65,7 +65,7 @@ def rank(logits: Logits, count: int) -> tuple[Float[Array, " count"], Int[Array,
 
 
 def shortlist(logits: Logits, count: int) -> tuple[Float[Array, " N"], Int[Array, " count"]]:
-    """The best `count` lie in the `count` blocks with the greatest maxima, which are quick to find."""
+    """The best `count` lie in the `count` blocks whose maxima are greatest. Those are few."""
     padded = jnp.pad(logits, (0, -len(logits) % RANKING_BLOCK), constant_values=-jnp.inf)
     blocks = padded.reshape(-1, RANKING_BLOCK)
     best_blocks = jnp.sort(jax.lax.top_k(blocks.max(axis=1), count)[1])

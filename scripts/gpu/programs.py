@@ -1,5 +1,7 @@
 """The programs that the engine runs for a model, from shapes alone."""
 
+import re
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -36,6 +38,15 @@ class Inspected:
     def launches(self) -> list[hlo.Launch]:
         return hlo.launches(self.text, self.expert_share)
 
+    def costliest(self) -> list[tuple[float, float, str, str]]:
+        """The modelled milliseconds and launches in a step, by what runs and what it makes."""
+        totals: dict[tuple[str, str], Any] = defaultdict(lambda: np.zeros(2))
+        for own in self.launches:
+            key = own.op.kernel or own.op.name.partition(".")[0], re.sub("{.*?}", "", own.op.shape)
+            totals[key] += np.array([1e3 * own.seconds, 1]) * own.times / self.steps
+        rows = [(ms, count, name, shape[:60]) for (name, shape), (ms, count) in totals.items()]
+        return sorted(rows, reverse=True)
+
     def figures(self) -> dict[str, float]:
         """For one step."""
         launches = self.launches
@@ -64,7 +75,9 @@ class Abstract(NamedTuple):
     @classmethod
     def of(cls, family: Family[Any], params: Params, backend: Backend, **given: Any) -> "Abstract":
         options = family.checked(checked(given))
-        options = completed(options, family.defaults(options), family.name, family.task.logits_shape)
+        options = completed(
+            options, family.defaults(options), family.name, family.task.logits_shape
+        )
         runtime = Runtime(params, Placement(backend=backend), family.config.max_context)
         program = runtime.program(family.task, plan_for(family.task, options))
         prompt = family.prompt("Any text.", Conditions(options=options, lanes=program.plan.lanes))
@@ -95,7 +108,9 @@ class Abstract(NamedTuple):
     def codec(self) -> Inspected:
         """For one block of a clip's frames."""
         config, params = self.family.config.codec, shapes_of(self.family, "codec", Storage())
-        codec = decoding.as_decoded_on("gpu", self.family.network("codec").module, self.runtime.dtype)
+        codec = decoding.as_decoded_on(
+            "gpu", self.family.network("codec").module, self.runtime.dtype
+        )
         state = jax.eval_shape(partial(codec.init_state, 1, CAPACITY))
         shape = (1, decoding.block_frames(config), config.codebooks)
         frames = np.zeros(shape, np.int32 if config.codebook_size else np.float32)

@@ -55,7 +55,7 @@ CONFIG: dict[str, Any] = {
 }
 
 
-def curriculum(progress: float, rng: np.random.Generator) -> tuple[int, int]:
+def curriculum(progress: float, rng: np.random.Generator) -> tuple[Any, Any]:
     """A row length and a speed-up. Fast speech fits more words in a batch, so it comes first."""
     if progress < 0.22:
         return rng.choice((64, 128, 256)), rng.choice((8, 3))
@@ -66,7 +66,7 @@ def curriculum(progress: float, rng: np.random.Generator) -> tuple[int, int]:
     return rng.choice((128, 256, 512, 768, 1536), p=(0.1, 0.46, 0.27, 0.14, 0.03)), 1
 
 
-def echo_curriculum(progress: float, rng: np.random.Generator) -> tuple[int, int]:
+def echo_curriculum(progress: float, rng: np.random.Generator) -> tuple[Any, Any]:
     if progress < 0.8 and rng.random() < 0.6:
         return rng.choice((128, 256), p=(0.4, 0.6)), 3
     return rng.choice((128, 256, 512, 768), p=(0.05, 0.3, 0.45, 0.2)), 1

@@ -7,6 +7,7 @@ from typing import cast, get_args
 
 from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.checkpoint.names import NameTable, Source, linears, norms, under
+from modeling import rotary
 from modeling.config import (
     Activation,
     AttentionConfig,
@@ -16,7 +17,6 @@ from modeling.config import (
     Projection,
     RotaryConfig,
 )
-from modeling import rotary
 from modeling.ops.linear import ACTIVATIONS
 
 MAX_LAYERS = 1024

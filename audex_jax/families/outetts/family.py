@@ -100,7 +100,9 @@ class OuteTTS(Family[ModelConfig]):
     def task(self) -> TokenTask:
         eos, audio_end = self.tokenizer.id("<|im_end|>"), self.tokenizer.id("<|audio_end|>")
         codes = range(min(own.start for own in self.codes), max(own.stop for own in self.codes))
-        return TokenTask(self.config.lm, (eos,), (audio_end,), min_steps_bars_eos=False, codes=codes)
+        return TokenTask(
+            self.config.lm, (eos,), (audio_end,), min_steps_bars_eos=False, codes=codes
+        )
 
     def defaults(self, given: Options) -> Options:
         own = {

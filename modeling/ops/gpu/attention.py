@@ -6,14 +6,14 @@ blocks divide the filled part of the cache, and their results are joined by thei
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from modeling.config import AttentionConfig, RotaryConfig
 from modeling.ops.attention import KVCache, Projected
@@ -42,7 +42,15 @@ from modeling.ops.gpu.operands import (
     term_count,
     transposed,
 )
-from modeling.ops.gpu.registers import each_column, each_row, filled, indices, layout_of, load, store
+from modeling.ops.gpu.registers import (
+    each_column,
+    each_row,
+    filled,
+    indices,
+    layout_of,
+    load,
+    store,
+)
 from modeling.ops.linear import Norm
 
 KEYS = 64  # in a tile
@@ -77,15 +85,23 @@ def _decode(
 ) -> tuple[Float[Array, "B 1 H*D"], KVCache]:
     batch, kv_heads, capacity, head_dim = cache.keys.shape
     size, group = round_up(head_dim, COLUMN_STEP), config.heads // kv_heads
-    columns, dtype, terms = math.gcd(size, MAX_VALUE_COLUMNS), cache.keys.dtype, term_count(cache.keys.dtype)
+    columns, dtype, terms = (
+        math.gcd(size, MAX_VALUE_COLUMNS),
+        cache.keys.dtype,
+        term_count(cache.keys.dtype),
+    )
     blocks = batch * kv_heads * size // columns
     splits = min(max(MIN_BLOCKS // blocks, 1), capacity // KEYS)
-    stages = min(3 if terms == 1 and size <= MAX_VALUE_COLUMNS else 2, pl.cdiv(capacity // KEYS, splits))
+    stages = min(
+        3 if terms == 1 and size <= MAX_VALUE_COLUMNS else 2, pl.cdiv(capacity // KEYS, splits)
+    )
     streams = [Stream(KEYS, n, terms, (n, dtype) if terms > 1 else None) for n in (size, columns)]
     x, cache, norms = jax.tree.map(lambda a: padded(a, size), (x, cache, norms))
     x = jax.tree.map(lambda a: a.reshape(batch, kv_heads, -1, size), x)
 
-    def body(x: Any, caches: Any, where: Any, norms: Any, out: Ref, lse: Ref, **scratch: Any) -> None:
+    def body(
+        x: Any, caches: Any, where: Any, norms: Any, out: Ref, lse: Ref, **scratch: Any
+    ) -> None:
         row, head, split, part = map(jax.lax.axis_index, ("row", "head", "split", "part"))
         x, caches = jax.tree.map(lambda ref: ref.at[row, head], (x, caches))
         own_columns, barriers = pl.ds(part * columns, columns), scratch["barriers"]
@@ -125,7 +141,7 @@ def _decode(
                 def _(cache: Ref = caches[index], strip: Array = strip) -> None:
                     cache[pl.ds(start + at, ROW_STEP)] = strip
 
-        def consume(step: Index, slot: Index, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        def consume(step: Index, slot: Index, carry: Any) -> tuple[Array, Array, Array]:
             peak, mass, mixed = carry
             start = (first + step) * KEYS
             pl.when((place >= start) & (place < start + KEYS))(lambda: write(start, slot))
@@ -172,7 +188,9 @@ def _decode(
     }
     grid = {"row": batch, "head": kv_heads, "split": splits, "part": size // columns}
     shape, refs = (splits, batch, kv_heads, group), jax.tree.map(jax.new_ref, cache)
-    run = launch(body, "decode_attention", grid, (array_of(*shape, size), array_of(*shape)), scratch)
+    run = launch(
+        body, "decode_attention", grid, (array_of(*shape, size), array_of(*shape)), scratch
+    )
     parts, lse = run(x, refs, (places, positions, rope.frequencies(config.rotary, size)), norms)
     cache = jax.tree.map(lambda ref: jax.freeze(ref)[..., :head_dim], refs)
     return _joined(parts, lse)[..., :head_dim].reshape(batch, 1, -1), cache
@@ -184,13 +202,14 @@ def _strip(vector: Ref) -> Float[Array, "8 D"]:
     return each_column(load(vector, layout.reduce(0)), ROW_STEP, layout)
 
 
-def _joined(parts: Float[Array, "splits *heads D"], lse: Float[Array, "splits *heads"]) -> Array:
+def _joined(parts: Float[Array, "splits ... D"], lse: Float[Array, "splits ..."]) -> Array:
     """Written out split by split, which XLA makes one launch."""
     if len(parts) == 1:
         return parts[0]
-    peak = jax.tree.reduce(jnp.maximum, list(lse))
+    peak = reduce(jnp.maximum, lse)
     odds = [jnp.exp(own - peak)[..., None] for own in lse]
-    return sum(part * own for part, own in zip(parts, odds, strict=True)) / sum(odds)
+    shares = [part * own for part, own in zip(parts, odds, strict=True)]
+    return reduce(jnp.add, shares) / reduce(jnp.add, odds)
 
 
 def _decode_variant(x: Projected, cache: Any, *_: Any, config: AttentionConfig) -> str | None:
@@ -210,7 +229,11 @@ def _bidirectional(
     x = jax.tree.map(lambda a: padded(a, size).reshape(batch, length, -1), x)
 
     def body(x: Any, table: Any, out: Ref, **scratch: Any) -> None:
-        own = (jax.lax.axis_index("row"), slice(None), pl.ds(jax.lax.axis_index("head") * size, size))
+        own = (
+            jax.lax.axis_index("row"),
+            slice(None),
+            pl.ds(jax.lax.axis_index("head") * size, size),
+        )
         queries, keys, values = (load(ref.at[own]) for ref in x[:3])
         table, turning = jax.tree.map(load, table), scratch["turning"]
         queries = rope.rotated(queries, table, rotary, turning) * head_dim**-0.5
@@ -229,7 +252,8 @@ def _bidirectional(
         out[own] = load(scratch["mixed"].at[:length]).astype(dtype)
 
     terms = [swizzled(KEYS, size)] * term_count(jnp.float32)
-    scratch = dict.fromkeys(("queries", "keys", "values", "odds"), terms) | {
+    scratch = {
+        **dict.fromkeys(("queries", "keys", "values", "odds"), terms),
         "turning": rope.scratch(length, size, rotary),
         "mixed": plgpu.SMEM((KEYS, size), jnp.float32),
     }

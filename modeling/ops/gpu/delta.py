@@ -37,9 +37,15 @@ def _step(
 
         def unit_length(offset: int) -> Float[Array, "size N"]:
             own = block.mixed_keys(offset)
-            return each_column(own * jax.lax.rsqrt(jnp.sum(own * own) + KEY_EPS), block.size, layout)
+            return each_column(
+                own * jax.lax.rsqrt(jnp.sum(own * own) + KEY_EPS), block.size, layout
+            )
 
-        query, key, value = unit_length(0) * keys**-0.5, unit_length(keys), block.mixed_values(2 * keys)
+        query, key, value = (
+            unit_length(0) * keys**-0.5,
+            unit_length(keys),
+            block.mixed_values(2 * keys),
+        )
         state *= block.decay(jnp.where(is_valid, block.step(x.step[at]), 0))
         strength = jnp.where(is_valid, jax.nn.sigmoid(x.strength[at]), 0)
         state += each_row(strength * (value - jnp.sum(state * key, axis=1)), keys, layout) * key
@@ -53,7 +59,9 @@ def _step(
             own = own * jax.lax.rsqrt(jnp.sum(own * own) / values + norm.eps) * load(norm.gain)
             out[pl.ds(start, values)] = (own * jax.nn.silu(gate)).astype(dtype)
 
-    return recurrent_step("delta", update, finish, unmixed, (x, norm), state, n_valid, weights, config, dtype)
+    return recurrent_step(
+        "delta", update, finish, unmixed, (x, norm), state, n_valid, weights, config, dtype
+    )
 
 
 def _variant(x: DeltaInputs, *_: Any, config: DeltaConfig, **__: Any) -> str | None:

@@ -92,9 +92,12 @@ def _grouped(
     tiling = Tiling.of(x, stacks, len(stacks), rows, groups, stages_x=True)
 
     def body(x: Ref, stacks: Any, ids: Ref, places: Ref, out: Ref, **scratch: Any) -> None:
-        group, first = jax.lax.axis_index("group"), jax.lax.axis_index("outputs") * tiling.weight.rows
+        group, first = (
+            jax.lax.axis_index("group"),
+            jax.lax.axis_index("outputs") * tiling.weight.rows,
+        )
         expert = ids[group] if is_by_pair else group
-        start, size = group, 1
+        start, size = group, jnp.int32(1)
         is_wanted = (expert >= 0) & (expert < experts)
         if places is not None:
             others = load(ids)
@@ -107,7 +110,9 @@ def _grouped(
             at = start + tile * rows
             own = jax.tree.map(lambda stack: stack.at[expert], stacks)
             source = x if x.shape[0] == 1 else x.at[pl.ds(at, rows)]
-            sums = shared(tiling.multiply(source, own, pl.multiple_of(first, ROW_STEP), scratch), scratch)
+            sums = shared(
+                tiling.multiply(source, own, pl.multiple_of(first, ROW_STEP), scratch), scratch
+            )
 
             @pl.loop(0, jnp.minimum(size - tile * rows, rows))
             def _(row: Index) -> None:

@@ -1,18 +1,19 @@
 """Launching a kernel, on a card or in the interpreter, and keeping its loads in flight."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from modeling.ops.dispatch import current_backend
 
 Ref: TypeAlias = Any  # to global or shared memory
-Index: TypeAlias = Int[Array, ""] | int
+Index: TypeAlias = Any  # a whole number, traced or not
 T = TypeVar("T")
 
 MULTIPROCESSORS = 132  # of an H100
@@ -27,6 +28,8 @@ def launch(
     scratch: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """A block is one warpgroup. `body` gets the inputs, the outputs, and the scratch by name."""
+    if current_backend().interpret and jax.sharding.get_abstract_mesh().size > 1:
+        _mend_interpreter()
     return plgpu.kernel(
         body,
         out_type=outputs,
@@ -38,6 +41,20 @@ def launch(
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=plgpu.InterpretGPUParams() if current_backend().interpret else None,
     )
+
+
+@cache
+def _mend_interpreter() -> None:
+    """JAX looks for leaked barriers on every device as soon as the first one ends a kernel."""
+    from jax._src.pallas.mosaic_gpu.interpret.shared_memory import GPUSharedMemory
+
+    look = GPUSharedMemory.assert_no_barriers_allocated
+
+    def look_when_all_have_ended(memory: Any) -> None:
+        memory.barrier.wait()
+        look(memory)
+
+    GPUSharedMemory.assert_no_barriers_allocated = look_when_all_have_ended  # type: ignore[method-assign, assignment]
 
 
 def prefetch(steps: Index, barriers: Ref, fetch: Callable[[Index, Index], None]) -> None:

@@ -1,9 +1,10 @@
 """Linear layers in one launch: norm, products, bias, activation and residual."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -36,8 +37,9 @@ from modeling.ops.gpu.registers import (
     vector_layout,
 )
 from modeling.ops.linear import Linear, Norm, normed
+from modeling.ops.matmul import Stored
 
-FEW_ROWS, MANY_ROWS = 8, 512
+FEW_ROWS, MANY_ROWS, STRIP_COLUMNS = 8, 512, 16
 MAX_OUTPUTS = 2**15  # beside the reading of a vocabulary's head, fusing saves nothing
 # Every block norms its rows again. Past this many values, a launch of its own costs less.
 MAX_NORMED_VALUES = 40 * 1024
@@ -55,7 +57,7 @@ class Extras(NamedTuple):
     norm: Norm | None = None
     residual: Float[Array, "R O"] | None = None
     next_gain: Float[Array, " O"] | None = None
-    squares: Float[Array, "tiles R"] | None = None
+    squares: Float[Array, "row_tiles tiles rows"] | None = None
 
 
 def _fused(
@@ -69,14 +71,14 @@ def _fused(
     lead, width = x.shape[:-1], x.shape[-1]
     sizes = [layer.weight.shape[0] for layer in layers][: 1 if activation else None]
     layers, x = [_tiled(layer) for layer in layers], x.reshape(-1, width)
-    weight, form = layers[0].weight, format_of(layers[0].weight)
+    weight = cast(Stored, layers[0].weight)
+    form = format_of(weight)
     rows = _tile_rows(len(x), form)
-    if extras.norm and extras.squares is None:
+    if (norm := extras.norm) and extras.squares is None:
         if rows * width > MAX_NORMED_VALUES or len(x) >= MANY_ROWS or form == "int4":
-            x, extras = normed(x, extras.norm).astype(weight.dtype), extras._replace(norm=None)
+            x, extras = normed(x, norm).astype(weight.dtype), extras._replace(norm=None)
         else:
-            gain = padded(extras.norm.gain, weight.shape[1])
-            extras = extras._replace(norm=extras.norm.replace(gain=gain))
+            extras = extras._replace(norm=norm.replace(gain=padded(norm.gain, weight.shape[1])))
     if extras.residual is not None:
         residual = extras.residual.reshape(len(x), -1)
         extras = extras._replace(residual=padded(residual, weight.shape[0]))
@@ -98,7 +100,8 @@ def _launch(
     dtype: Any,
 ) -> list[Array]:
     """A block makes one tile of one group's output. `width` leaves out the padding of `x`."""
-    weights, row_tiles = [own.weight for group in groups for own in group], pl.cdiv(len(x), rows)
+    weights = [cast(Stored, own.weight) for group in groups for own in group]
+    row_tiles = pl.cdiv(len(x), rows)
     norms_x = extras.norm is not None and extras.squares is None
     is_ready = x.dtype == weights[0].dtype == "bfloat16" and len(x) % ROW_STEP == 0 and not norms_x
     tiling = Tiling.of(x, weights, len(groups[0]), rows, row_tiles, stages_x=not is_ready)
@@ -106,23 +109,38 @@ def _launch(
     outputs = [array_of(len(x), group[0].weight.shape[0], dtype=dtype) for group in groups]
     starts = list(accumulate((own.shape[1] // size for own in outputs), initial=0))
     if extras.next_gain is not None:
-        outputs += [array_of(*outputs[0].shape, dtype=jnp.bfloat16), array_of(starts[1], len(x))]
-    scratch = tiling.scratch()
+        outputs.append(array_of(*outputs[0].shape, dtype=jnp.bfloat16))
+        outputs.append(array_of(row_tiles, starts[1], rows))
+    scratch, overlap = tiling.scratch(), row_tiles * rows - len(x)
+    if overlap:
+        strip = size if rows < MMA_ROWS else math.gcd(size, STRIP_COLUMNS)
+        scratch["strip"] = plgpu.SMEM((rows, strip), jnp.float32)
     if norms_x:
         scratch["scales"] = plgpu.SMEM((tiling.x.rows,), jnp.float32)
         scratch["gain"] = plgpu.SMEM((tiling.steps * tiling.x.columns,), jnp.float32)
 
     def body(x: Ref, groups: Any, extras: Any, *outputs: Ref, **scratch: Any) -> None:
-        block = jax.lax.axis_index("outputs")
-        # The last tile overlaps the one before it, and writes the same values there.
-        first_row = jnp.minimum(jax.lax.axis_index("rows") * rows, x.shape[0] - rows)
+        block, row_tile = jax.lax.axis_index("outputs"), jax.lax.axis_index("rows")
+        first_row = jnp.minimum(row_tile * rows, x.shape[0] - rows)
         own_rows = pl.ds(pl.multiple_of(first_row, ROW_STEP) if is_ready else first_row, rows)
         prepare = partial(_norming, x.at[own_rows], extras.norm, width, tiling, scratch)
+
+        def write(out: Ref, y: Float[Array, "rows size"]) -> None:
+            # The last tile may start inside the one before it, and leaves it the shared rows.
+            @pl.when(not overlap or row_tile < row_tiles - 1)
+            def _() -> None:
+                out[...] = y.astype(out.dtype)
+
+            if overlap:
+                last = partial(_store_from, overlap, out, y, scratch["strip"])
+                pl.when(row_tile == row_tiles - 1)(last)
 
         def run(group: Sequence[Linear], output: Ref, start: int) -> None:
             first = pl.multiple_of((block - start) * size, ROW_STEP)
             columns, weights = pl.ds(first, size), [layer.weight for layer in group]
-            sums = tiling.multiply(x.at[own_rows], weights, first, scratch, prepare if norms_x else None)
+            sums = tiling.multiply(
+                x.at[own_rows], weights, first, scratch, prepare if norms_x else None
+            )
             layout = plgpu.Layout.WGMMA
             if rows < MMA_ROWS:  # a few threads hold the rows that count, so deal those out again
                 layout = layout_of(rows, size, 4)
@@ -132,8 +150,8 @@ def _launch(
                 return each_column(load(vector.at[columns], layout.reduce(0)), rows, layout)
 
             if extras.squares is not None:
-                tiles = range(extras.squares.shape[0])
-                squares = sum(load(extras.squares.at[n, own_rows], layout.reduce(1)) for n in tiles)
+                tiles = (extras.squares.at[row_tile, n] for n in range(extras.squares.shape[1]))
+                squares = sum(load(tile, layout.reduce(1)) for tile in tiles)
                 scales = each_row(jax.lax.rsqrt(squares / width + extras.norm.eps), size, layout)
                 sums = [own * scales for own in sums]
             for index, layer in enumerate(group):
@@ -142,16 +160,23 @@ def _launch(
             y = activated(sums, activation)
             if extras.residual is not None:
                 y += load(extras.residual.at[own_rows, columns], layout)
-            output[own_rows, columns] = y.astype(output.dtype)
+            write(output.at[own_rows, columns], y)
             if extras.next_gain is not None:
-                outputs[1][own_rows, columns] = (y * by_column(extras.next_gain)).astype(jnp.bfloat16)
-                outputs[2][block, own_rows] = jnp.sum(y * y, axis=1)
+                write(outputs[1].at[own_rows, columns], y * by_column(extras.next_gain))
+                outputs[2][row_tile, block] = jnp.sum(y * y, axis=1)
 
         for group, output, start, end in zip(groups, outputs, starts, starts[1:], strict=False):
             pl.when((block >= start) & (block < end))(partial(run, group, output, start))
 
     grid = {"outputs": starts[-1], "rows": row_tiles}
     return list(launch(body, "linear", grid, outputs, scratch)(x, groups, extras))
+
+
+def _store_from(first_row: int, out: Ref, y: Float[Array, "rows size"], strip: Ref) -> None:
+    """Registers cannot be sliced by rows, so they pass through shared memory."""
+    for start in range(0, y.shape[1], columns := strip.shape[1]):
+        strip[...] = y if y.shape == strip.shape else y[:, start : start + columns]
+        out[first_row:, start : start + columns] = load(strip.at[first_row:]).astype(out.dtype)
 
 
 def _tile_rows(count: int, form: str | None) -> int:
@@ -209,7 +234,8 @@ def _mlp(
     *,
     activation: Activation,
 ) -> Array:
-    (hidden,) = _fused(x, inner, Extras(norm, squares=squares), activation, down.weight.dtype)
+    dtype = cast(Stored, down.weight).dtype
+    (hidden,) = _fused(x, inner, Extras(norm, squares=squares), activation, dtype)
     return _linear(hidden, down, residual)
 
 
@@ -238,12 +264,22 @@ def _variant(x: Float[Array, "*rows I"], layers: Sequence[Linear]) -> str | None
 
 
 def _divided_norm_variant(
-    x: Array, layer: Linear, residual: Array, inner: Sequence[Linear], down: Linear, *_: Any, **__: Any
+    x: Array,
+    layer: Linear,
+    residual: Array,
+    inner: Sequence[Linear],
+    down: Linear,
+    *_: Any,
+    **__: Any,
 ) -> str | None:
     """Fewer rows are normed by the launch that multiplies them."""
     variant = _variant(x, [layer, *inner, down])
     is_whole = layer.weight.shape[0] % COLUMN_STEP == 0
-    return variant if is_whole and variant in ("linear/bfloat16/many_rows", "linear/int8/many_rows") else None
+    return (
+        variant
+        if is_whole and variant in ("linear/bfloat16/many_rows", "linear/int8/many_rows")
+        else None
+    )
 
 
 project = Kernel(_project, lambda x, layers, *_: _variant(x, layers))

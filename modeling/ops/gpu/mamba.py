@@ -34,7 +34,11 @@ def _step(
 
     def update(block: Block, inputs: Any, state: Array, is_valid: Array) -> tuple[Array, Array]:
         (projected, skip, _), layout = inputs, block.layout
-        x, write, read = block.mixed_values(0), block.mixed_keys(inner), block.mixed_keys(inner + keys)
+        x, write, read = (
+            block.mixed_values(0),
+            block.mixed_keys(inner),
+            block.mixed_keys(inner + keys),
+        )
         logit = projected[block.row, 0, block.group, inner + config.group_conv_width + block.member]
         step = jnp.where(is_valid, jnp.clip(block.step(logit), *config.step_limits), 0)
         state *= block.decay(step)
@@ -50,7 +54,9 @@ def _step(
         out[...] = (gated * scale * gain).astype(dtype)
 
     inputs = (projected, skip, norm)
-    return recurrent_step("mamba", update, finish, unmixed, inputs, state, n_valid, weights, config, dtype)
+    return recurrent_step(
+        "mamba", update, finish, unmixed, inputs, state, n_valid, weights, config, dtype
+    )
 
 
 def _variant(projected: Array, *_: Any, config: MambaConfig, **__: Any) -> str | None:

@@ -73,10 +73,12 @@ class Tiling:
         most = min(MAX_TILE_WEIGHTS // outputs // terms, width)
         most = min(most, (MAX_STAGED_ROWS // terms if stages_x else MAX_TILE_WEIGHTS) // rows)
         columns = next((n for n in (256, 128) if n <= most), COLUMN_STEP)
-        packed = columns // (1 + (is_quantized and weight.is_packed))
+        packed = columns // (1 + getattr(weight, "is_packed", False))
         streams = (
             Stream(rows, columns, terms, (columns, x.dtype) if stages_x else None, MMA_ROWS),
-            Stream(outputs, columns, terms, (packed, codes_of(weight).dtype) if stages_weight else None),
+            Stream(
+                outputs, columns, terms, (packed, codes_of(weight).dtype) if stages_weight else None
+            ),
         )
         steps = pl.cdiv(width, columns)
         tilings = [cls(*streams, count, steps, n) for n in range(min(steps, MAX_STAGES), 0, -1)]
@@ -124,7 +126,9 @@ class Tiling:
             if self.x.staged_from:
                 layout = layout_of(self.x.rows, COLUMN_STEP, 16 // x.dtype.itemsize)
                 values = load(scratch["inputs"][0].at[slot], layout)
-                self.x.stage(scratch["inputs"], step, change(values, step, layout) if change else values)
+                self.x.stage(
+                    scratch["inputs"], step, change(values, step, layout) if change else values
+                )
             for weight, own in pairs if self.weight.staged_from else ():
                 if isinstance(weight, Quantized):
                     values = dequantized(own[0].at[slot], weight, first_output, step * columns)

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from modeling.ops.gpu.launching import Index, Ref, padded, round_up
+from modeling.ops.gpu.launching import Index, Ref, padded
 from modeling.ops.gpu.registers import each_row, layout_of, load, load_column
 from modeling.ops.matmul import Stored
 from modeling.quantized import Quantized
@@ -28,7 +28,7 @@ FORMATS = {"int8": "int8", "uint8": "int4", "float8_e4m3fn": "fp8"}
 
 
 def swizzled(*shape: int) -> Any:
-    transforms = (plgpu.TilingTransform((ROW_STEP, COLUMN_STEP)), plgpu.SwizzleTransform(128))
+    transforms = (plgpu.TilingTransform((ROW_STEP, COLUMN_STEP)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
     return plgpu.SMEM(shape, jnp.bfloat16, transforms=transforms)
 
 
@@ -102,7 +102,7 @@ class Stream:
 def format_of(weight: Any) -> str | None:
     """The name of a weight's storage, if the kernels read it."""
     if not isinstance(weight, Quantized):
-        name = weight.dtype.name if isinstance(weight, jax.Array) else None
+        name = getattr(getattr(weight, "dtype", None), "name", None)  # an adapted one has none
         return name if name in ("bfloat16", "float32") else None
     rows, columns = weight.block
     is_tiled = (rows == 1 or rows % 128 == 0) and columns in (32, 64, 128)[: 3 - weight.is_packed]
@@ -118,7 +118,7 @@ def common_format(weights: Sequence[Any], row_step: int) -> str | None:
     return forms.pop()[0] if len(forms) == 1 and is_small else None
 
 
-def tiled(weight: Stored, outputs: int, width: int) -> Stored:
+def tiled(weight: Any, outputs: int, width: int) -> Stored:
     """Padded to `outputs` by `width`."""
     if not isinstance(weight, Quantized):
         return padded(weight, outputs, width)
@@ -135,7 +135,7 @@ def codes_of(weight: Any) -> Ref:
 def dequantized(
     codes: Ref, weight: Quantized, first_row: Index, first_column: Index
 ) -> Float[Array, "rows columns"]:
-    """A tile of `codes`, as `Quantized.expanded` gives it, but in the order of `unpacking_order`."""
+    """A tile of `codes`, as `Quantized.expanded` gives it, but in `unpacking_order`."""
     (rows, size), (block_rows, block_columns) = codes.shape, weight.block
     columns = size * (1 + weight.is_packed)
     span = min(block_columns, columns) // (1 + weight.is_packed)
@@ -145,7 +145,9 @@ def dequantized(
         block = jnp.minimum(block, grid.shape[1] - 1)  # past the edge, the activations are zero
         if block_rows > 1:
             return grid[jax.lax.div(first_row, block_rows), block].astype(jnp.float32)
-        return each_row(load_column(grid.at[pl.ds(first_row, rows)], block, layout.reduce(1)), span, layout)
+        return each_row(
+            load_column(grid.at[pl.ds(first_row, rows)], block, layout.reduce(1)), span, layout
+        )
 
     for index in range(size // span):
         own = load(codes.at[:, pl.ds(index * span, span)], layout)

@@ -25,7 +25,9 @@ MAX_HELD = 32  # values of the state, or of a group's channels, in each thread
 class Block:
     """The part of a step that a block of the first launch works on."""
 
-    def __init__(self, config: RecurrentConfig, size: int, unmixed: Any, window: Ref, weights: Any) -> None:
+    def __init__(
+        self, config: RecurrentConfig, size: int, unmixed: Any, window: Ref, weights: Any
+    ) -> None:
         self.row, self.head = jax.lax.axis_index("row"), jax.lax.axis_index("head")
         self.group = jax.lax.div(self.head, config.heads_per_group)
         self.member = jax.lax.rem(self.head, config.heads_per_group)
@@ -103,14 +105,20 @@ def recurrent_step(
 
     shape = (batch, config.groups, config.group_width)
     grid = {"row": batch, "head": config.heads, "part": config.head_dim // size}
-    y = launch(first, f"{name}_state", grid, array_of(*shape))(inputs, state.conv, n_valid, weights, ssm)
+    y = launch(first, f"{name}_state", grid, array_of(*shape))(
+        inputs, state.conv, n_valid, weights, ssm
+    )
     grid = {"row": batch, "group": config.groups}
-    y = launch(second, f"{name}_norm", grid, array_of(*shape, dtype=dtype))(inputs, y, n_valid, window)
+    y = launch(second, f"{name}_norm", grid, array_of(*shape, dtype=dtype))(
+        inputs, y, n_valid, window
+    )
     return y.reshape(batch, 1, -1), RecurrentState(jax.freeze(window), jax.freeze(ssm))
 
 
 def fits(config: RecurrentConfig) -> bool:
-    held = [size // math.gcd(size, THREADS) for size in (config.group_width, config.group_conv_width)]
+    held = [
+        size // math.gcd(size, THREADS) for size in (config.group_width, config.group_conv_width)
+    ]
     return max(*held, 4 * config.state_size // math.gcd(config.state_size, LANES)) <= MAX_HELD
 
 

@@ -23,10 +23,14 @@ def frequencies(config: RotaryConfig | None, size: int) -> Float[np.ndarray, " s
     if config is None:
         return None
     own = np.asarray(config.frequencies, np.float32)
-    return np.pad(own.repeat(2) if config.interleaved else np.tile(own, 2), (0, size - 2 * len(own)))
+    return np.pad(
+        own.repeat(2) if config.interleaved else np.tile(own, 2), (0, size - 2 * len(own))
+    )
 
 
-def table_at(position: Int[Array, ""], frequencies: Ref, rows: int, config: RotaryConfig | None) -> Table:
+def table_at(
+    position: Int[Array, ""], frequencies: Ref, rows: int, config: RotaryConfig | None
+) -> Table:
     if config is None:
         return None
     layout = layout_of(rows, *frequencies.shape)
@@ -42,7 +46,8 @@ def table_from_start(rows: int, size: int, config: RotaryConfig | None) -> Table
     if config is None:
         return None
     with jax.ensure_compile_time_eval():
-        return cos_and_sin(jnp.arange(rows)[:, None] * frequencies(config, size), config)
+        angles = jnp.arange(rows)[:, None] * np.asarray(frequencies(config, size))
+        return cos_and_sin(angles, config)
 
 
 def scratch(rows: int, size: int, config: RotaryConfig | None) -> Any:

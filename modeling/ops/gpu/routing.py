@@ -12,7 +12,15 @@ from jaxtyping import Array, Float, Int
 from modeling.config import MoEConfig
 from modeling.ops.dispatch import Kernel
 from modeling.ops.gpu.launching import Ref, array_of, launch
-from modeling.ops.gpu.registers import each_column, filled, indices, layout_of, load, store, warp_layout
+from modeling.ops.gpu.registers import (
+    each_column,
+    filled,
+    indices,
+    layout_of,
+    load,
+    store,
+    warp_layout,
+)
 from modeling.ops.linear import Norm
 
 MAX_TOKENS = 32  # each reads the whole router, from the L2 cache

@@ -89,7 +89,7 @@ def _sample_top_k(
 
 
 def _greatest(holds: Callable[[Array], Array], least: int, bits: int) -> Int[Array, ""]:
-    """The greatest number from `least` for which `holds`, given that it does for all smaller ones."""
+    """The greatest number from `least` for which `holds`, as it does for all smaller ones."""
 
     def refine(index: Int[Array, ""], found: Int[Array, ""]) -> Int[Array, ""]:
         higher = found ^ (1 << (bits - 1 - index))

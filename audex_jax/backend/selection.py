@@ -1,0 +1,112 @@
+"""Choosing the kernels that a model runs with."""
+
+import logging
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from audex_jax.backend import attention as cudnn
+from audex_jax.backend.catalogue import kernels_for
+from audex_jax.backend.hardware import cpu_fallback, device_names
+from audex_jax.backend.verdicts import verdicts_on
+from audex_jax.engine.runtime import dtype_of, kv_dtype_on
+from audex_jax.errors import InputError
+from audex_jax.kernel import use_kernel
+from modeling.config import BackboneConfig
+from modeling.ops.dispatch import Backend
+from modeling.weights import Params
+
+CHOICES = ("auto", "off", "interpret")
+OLDEST_JAX, HOPPER = (0, 11, 2), "9.0"
+
+log = logging.getLogger(__name__)
+
+
+def check_choices(kernels: str, attention: str, dtype: str, mesh: Mesh | None) -> None:
+    """Refuse what is known to fail, and warn of an idle card, before any weight is read."""
+    if not isinstance(kernels, str) or kernels not in CHOICES:
+        raise InputError(f"kernels should be one of {', '.join(CHOICES)}, not {kernels!r:.40}")
+    if kernels == "interpret" and (obstacle := jax_obstacle()):
+        raise InputError(f"the GPU kernels cannot be interpreted: {obstacle}")
+    cudnn.check_choice(attention, dtype, mesh)
+    _warn_of_fallback()
+
+
+def jax_obstacle() -> str | None:
+    if jax.__version_info__ >= OLDEST_JAX:
+        return None
+    oldest = ".".join(map(str, OLDEST_JAX))
+    return f"they need JAX {oldest} or later, and so Python 3.12, and this is JAX {jax.__version__}"
+
+
+def card_obstacle(device: Any) -> str | None:
+    if getattr(device, "compute_capability", None) == HOPPER:
+        return None
+    return f"they are for Hopper cards such as the H100, and this is {device_names([device])}"
+
+
+def choose_backend(
+    kernels: str, attention: str, params: Params, backbone: BackboneConfig, mesh: Mesh | None
+) -> Backend:
+    device, dtype = devices_of(mesh)[0], dtype_of(params)
+    names: Sequence[str] = ()
+    if kernels == "interpret":
+        names = usable_kernels(params, device.platform, attention)
+    elif kernels == "auto" and not card_obstacle(device):
+        if obstacle := jax_obstacle():
+            _warn_once(f"The GPU kernels are not in use: {obstacle}")
+        else:
+            names = _passing(device, usable_kernels(params, device.platform, attention))
+    library = "cudnn" if cudnn.uses_cudnn(attention, backbone, dtype, mesh) else None
+    return Backend(device.platform, frozenset(names), kernels == "interpret", library)
+
+
+def usable_kernels(params: Params, platform: str, attention: str = "auto") -> list[str]:
+    """An `attention` that is asked for by name also takes the decode steps."""
+    names = kernels_for(params, kv_dtype_on(platform, dtype_of(params)))
+    return [name for name in names if attention == "auto" or not name.startswith("attention/")]
+
+
+def devices_of(mesh: Mesh | None) -> list[Any]:
+    return list(mesh.devices.flat) if mesh else jax.local_devices()[:1]
+
+
+def describe(backend: Backend, mesh: Mesh | None) -> str:
+    """The devices and the kernels, in a line."""
+    devices = devices_of(mesh)
+    if backend.kernels:
+        kinds = ", ".join(sorted({name.partition("/")[0] for name in backend.kernels}))
+        kernels = f"the {'interpreted ' * backend.interpret}GPU kernels for {kinds}"
+    elif backend.platform == "cpu":
+        kernels = use_kernel()
+    else:
+        obstacle = card_obstacle(devices[0]) or jax_obstacle() or "they are off or were turned down"
+        kernels = f"XLA and none of our kernels: {obstacle}"
+    return f"{device_names(devices)}, with {'cuDNN and ' * bool(backend.fused_attention)}{kernels}"
+
+
+def _passing(device: Any, names: Sequence[str]) -> list[str]:
+    verdicts = verdicts_on(device, names)
+    faults = {n: own for n, own in verdicts.items() if own.outcome in ("failed", "unchecked")}
+    if faults:
+        name, first = next(iter(faults.items()))
+        others = f" and {len(faults) - 1} more" * (len(faults) > 1)
+        _warn_once(
+            f"XLA takes the place of the GPU kernel {name} ({first}){others}; "
+            "`audex-jax doctor` lists them"
+        )
+    return [name for name, verdict in verdicts.items() if verdict.outcome == "faster"]
+
+
+@cache
+def _warn_of_fallback() -> None:
+    if notice := cpu_fallback():
+        log.warning(notice)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)

@@ -1,0 +1,92 @@
+"""Compile a released model's programs for an H100, with no card and no weights, and count them."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+import jax
+from tabulate import tabulate
+
+from audex_jax.backend.selection import usable_kernels
+from audex_jax.checkpoint.storage import QUANTIZATIONS, Storage
+from audex_jax.cli import flags, running
+from audex_jax.cli.sections import sectioned_command
+from audex_jax.files import write_whole
+from modeling.ops.dispatch import Backend
+from scripts.benchmarks.published import TOKENIZERS, published_family, with_depth
+from scripts.gpu import h100
+from scripts.gpu.programs import CAPACITY, Abstract, shapes_of
+
+PROGRAMS = ("decode", "prefill", "codec")
+COLUMNS = {
+    "launches": ("launches", 1),
+    "read_bytes": ("MB read", 1e6),
+    "written_bytes": ("MB written", 1e6),
+    "temporary_bytes": ("MB of temporaries", 1e6),
+    "floor_bytes": ("floor, MB", 1e6),
+    "modelled_ms": ("modelled ms", 1),
+}
+
+
+@sectioned_command
+@click.argument("alias", type=click.Choice(list(TOKENIZERS)), metavar="ALIAS")
+@click.option("--slots", type=click.IntRange(1), default=1, help="Requests in the batch.")
+@click.option("--cfg", "cfg_scale", type=float, help="Guidance. [default: the model's]")
+@click.option("--quantize", type=click.Choice(list(QUANTIZATIONS)), help="Shrink the weights.")
+@click.option(
+    "--kernels", type=click.Choice(("auto", "off")), default="auto", help="auto takes them all."
+)
+@click.option("--layers", type=click.IntRange(1), help="Of the backbone. [default: all]")
+@click.option("--only", type=click.Choice(PROGRAMS), multiple=True, help="Leave the others out.")
+@click.option("--top", type=click.IntRange(0), default=0, help="List the costliest launches.")
+@flags.output_folder("Where to write the programs and summary.json.")
+def compile_gpu(output: str, only: tuple[str, ...], top: int, **request: Any) -> None:
+    """Write the programs that the engine would run for ALIAS on an H100, and their counts."""
+    if not jax.config.values["jax_platforms"]:
+        jax.config.update("jax_platforms", "cpu")  # a card that is there is left alone
+    h100.check_installed()
+    (folder := Path(output).expanduser()).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as configs:
+        model = abstract_model(Path(configs), **{k: v for k, v in request.items() if k != "slots"})
+        click.echo(f"Device: {h100.NAME}, compiled for and not run; kernels {request['kernels']}")
+        summary = request | {
+            "jax": jax.__version__,
+            "cache": CAPACITY,
+            "steps": model.program.burst,
+        }
+        for name in only or PROGRAMS:
+            program = model.decode(request["slots"]) if name == "decode" else getattr(model, name)()
+            write_whole(folder / f"{name}.hlo", program.text)
+            summary[name] = program.figures()
+            if top:
+                headers = (f"{name}, modelled ms", "launches", "what", "output")
+                click.echo(tabulate(program.costliest()[:top], headers, floatfmt=".3f") + "\n")
+    write_whole(folder / "summary.json", json.dumps(summary, indent=1))
+    rows = [
+        [name, *(summary[name][key] / unit for key, (_, unit) in COLUMNS.items())]
+        for name in only or PROGRAMS
+    ]
+    headers = ("program", *(title for title, _ in COLUMNS.values()))
+    click.echo(tabulate(rows, headers, "github", floatfmt=",.1f"))
+
+
+def abstract_model(
+    configs: Path,
+    alias: str,
+    cfg_scale: float | None = None,
+    quantize: str | None = None,
+    kernels: str = "auto",
+    layers: int | None = None,
+) -> Abstract:
+    family = published_family(alias, configs)
+    family = with_depth(family, layers) if layers else family
+    params = shapes_of(family, "lm", Storage("bfloat16", quantize))
+    names = usable_kernels(params, "gpu") if kernels == "auto" else ()
+    backend = Backend("gpu", frozenset(names), fused_attention="cudnn")
+    return Abstract.of(family, params, backend, cfg_scale=cfg_scale)
+
+
+if __name__ == "__main__":
+    running.run(compile_gpu, "compile_gpu")
