@@ -15,6 +15,8 @@ from jaxtyping import Array, Bool, Float, Int
 from modeling.backbone import Backbone, BackboneState
 from modeling.config import BackboneConfig, LMConfig
 from modeling.layers.norms import RMSNorm
+from modeling.ops.linear import Norm, normed
+from modeling.ops.matmul import matmul
 from modeling.weights import Dense, Embedding
 
 TowerState = tuple[BackboneState, ...]
@@ -52,12 +54,18 @@ class Floor(nn.Module):
         stack = self.config.floor
         codes = Embedding(self.config.values, stack.width, name="codes")
         told = codes(code) * is_audio[..., None] + extra
-        both = [
-            RMSNorm(stack.norm_eps, name="code_norm")(told),
-            RMSNorm(stack.norm_eps, name="below_norm")(below),
+        gains = [
+            RMSNorm(stack.norm_eps, name=name).weights(stack.width).gain
+            for name in ("code_norm", "below_norm")
         ]
-        x = Dense(stack.width, (None, "embed"), name="merge")(jnp.concatenate(both, axis=-1))
+        both = normed(_paired(told, below), Norm(_paired(*gains), stack.norm_eps))
+        x = Dense(stack.width, (None, "embed"), name="merge")(both.reshape(*below.shape[:2], -1))
         return Backbone(stack, name="backbone")(x, state, n_valid)
+
+
+def _paired(first: Float[Array, "*rows D"], second: Array) -> Float[Array, "*rows 2 D"]:
+    """A stack that fuses with what reads it, so that two norms are one launch on a GPU."""
+    return jnp.where(jnp.arange(2)[:, None] == 0, first[..., None, :], second[..., None, :])
 
 
 class TowerLM(nn.Module):
@@ -118,7 +126,9 @@ class TowerLM(nn.Module):
             after.append(floor_state)
             self.sow("intermediates", "floor_out", hidden)
             if choose and index >= tower.shared_floors:
-                columns[2 + book] = choose(book + 1, self.code_head[book](hidden))
+                # Not `linear`: XLA's own product takes in the norm before it, and saves a launch.
+                head = self.code_head[book].weights(hidden.shape[-1]).weight
+                columns[2 + book] = choose(book + 1, matmul(hidden, head))
         return jnp.stack(columns, axis=-1), tuple(after)
 
     def __call__(

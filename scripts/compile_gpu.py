@@ -14,11 +14,13 @@ from audex_jax.checkpoint.storage import QUANTIZATIONS, Storage
 from audex_jax.cli import flags, running
 from audex_jax.cli.sections import sectioned_command
 from audex_jax.files import write_whole
+from modeling.config import AttentionConfig
 from modeling.ops.dispatch import Backend
 from scripts.benchmarks.published import TOKENIZERS, published_family, with_depth
 from scripts.gpu import h100
 from scripts.gpu.programs import CAPACITY, Abstract, shapes_of
 
+MAX_CUDNN_HEAD = 128  # JAX allows wider heads only once it has seen the card
 PROGRAMS = ("decode", "prefill", "codec")
 COLUMNS = {
     "launches": ("launches", 1),
@@ -84,7 +86,10 @@ def abstract_model(
     family = with_depth(family, layers) if layers else family
     params = shapes_of(family, "lm", Storage("bfloat16", quantize))
     names = usable_kernels(params, "gpu") if kernels == "auto" else ()
-    backend = Backend("gpu", frozenset(names), fused_attention="cudnn")
+    mixers = [layer.mixer for layer in family.config.lm.backbone.layers]
+    widest = max((own.head_dim for own in mixers if isinstance(own, AttentionConfig)), default=0)
+    library = "cudnn" if widest <= MAX_CUDNN_HEAD else None
+    backend = Backend("gpu", frozenset(names), fused_attention=library)
     return Abstract.of(family, params, backend, cfg_scale=cfg_scale)
 
 
