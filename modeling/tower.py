@@ -16,7 +16,6 @@ from modeling.backbone import Backbone, BackboneState
 from modeling.config import BackboneConfig, LMConfig
 from modeling.layers.norms import RMSNorm
 from modeling.ops.linear import Norm, normed
-from modeling.ops.matmul import matmul
 from modeling.weights import Dense, Embedding
 
 TowerState = tuple[BackboneState, ...]
@@ -126,9 +125,7 @@ class TowerLM(nn.Module):
             after.append(floor_state)
             self.sow("intermediates", "floor_out", hidden)
             if choose and index >= tower.shared_floors:
-                # Not `linear`: XLA's own product takes in the norm before it, and saves a launch.
-                head = self.code_head[book].weights(hidden.shape[-1]).weight
-                columns[2 + book] = choose(book + 1, matmul(hidden, head))
+                columns[2 + book] = choose(book + 1, self.code_head[book](hidden))
         return jnp.stack(columns, axis=-1), tuple(after)
 
     def __call__(

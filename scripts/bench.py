@@ -30,6 +30,7 @@ USUAL = (*BACKBONES, "audex-30b", "outetts-0.6b", "higgs-4b", "ming-16.8b", "dra
 @click.option("--dtype", type=click.Choice(("bfloat16", "float32")), default="bfloat16")
 @click.option("--quantize", type=click.Choice(("int8", "int4")))
 @click.option("--mesh", callback=flags.parse_mesh, metavar="data=N,model=N")
+@click.option("--kernels", type=click.Choice(("auto", "off")), default="auto")
 def bench(names: tuple[str, ...], **options: Any) -> None:
     """Benchmark each of NAMES, or by default both backbones and all five families.
 

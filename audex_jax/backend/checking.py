@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -23,15 +24,15 @@ class Measurement(NamedTuple):
     speedup: float  # the geometric mean
 
 
-def repeated(trial: Trial, backend: Backend, calls: int = CALLS) -> Any:
+def repeated(trial: Trial, backend: Backend) -> Any:
     def run(*operands: Any) -> list[Any]:
         results = []
-        for index in range(calls):
+        for index in range(CALLS):
             with using(backend):
                 result = trial.call(*operands)
             # Or XLA would merge the calls, or run them side by side.
             operands, result = jax.lax.optimization_barrier((operands, result))
-            if trial.has_state and index + 1 < calls:
+            if trial.has_state and index + 1 < CALLS:
                 operands, result = (operands[0], result[1], *operands[2:]), result[0]
             results.append(result)
         return results
@@ -42,10 +43,15 @@ def repeated(trial: Trial, backend: Backend, calls: int = CALLS) -> Any:
 def measure(name: str) -> Measurement:
     platform, errors, speedups = jax.default_backend(), [], []
     backends = Backend(platform), Backend(platform, frozenset([name]), interpret=platform == "cpu")
-    for make in KERNELS[name]:
-        trial = make()
+    trials = [make() for make in KERNELS[name]]
+    with ThreadPoolExecutor() as pool:  # compiling takes most of the time, and releases the GIL
+        pairs = [
+            [pool.submit(repeated(trial, own).lower(*trial.operands).compile) for own in backends]
+            for trial in trials
+        ]
+    for trial, pair in zip(trials, pairs, strict=True):
         operands = jax.device_put(trial.operands)
-        plain, kernel = (repeated(trial, backend, CALLS) for backend in backends)
+        plain, kernel = (program.result() for program in pair)
         want, got = plain(*operands), kernel(*operands)
         speedups.append(_seconds(plain, operands) / _seconds(kernel, operands))
         for own in (got, kernel(*operands)):  # a race may spare the first run

@@ -6,9 +6,11 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
 from filelock import FileLock
 from tqdm import tqdm
@@ -60,39 +62,51 @@ def _digest(device: Any) -> str:
 
 def _checked(device: Any, names: list[str]) -> Iterator[tuple[str, Verdict]]:
     """A kernel that ends its process is turned down, and a new process takes the rest."""
-    while names:
-        lines, cause = _run_checker(device, names)
-        if "ready" not in lines:
-            yield from ((name, Verdict("unchecked", cause)) for name in names)
+    waiting = list(names)
+    while waiting:
+        has_started = False
+        with tempfile.TemporaryFile("w+", errors="replace") as errors:
+            with _checker(device, waiting, errors) as child:
+                for line in child.stdout or ():
+                    has_started |= line.strip() == "ready"
+                    if line.startswith("measured "):
+                        yield waiting.pop(0), _judged(*json.loads(line.partition(" ")[2]))
+            errors.seek(0)
+            cause = _cause(errors.read().splitlines(), child.returncode)
+        if not has_started:
+            yield from ((name, Verdict("unchecked", cause)) for name in waiting)
             return
-        measured = [line.partition(" ")[2] for line in lines if line.startswith("measured ")]
-        verdicts = [_judged(*json.loads(line)) for line in measured]
-        verdicts.append(
-            Verdict("unchecked" if "out of memory" in cause.lower() else "failed", cause)
-        )
-        yield from zip(names, verdicts, strict=False)
-        names = names[len(verdicts) :]
+        if waiting:
+            is_crowded = "out of memory" in cause.lower()
+            yield waiting.pop(0), Verdict("unchecked" if is_crowded else "failed", cause)
 
 
-def _run_checker(device: Any, names: list[str]) -> tuple[list[str], str]:
-    """What it printed, and why it ended early if it did."""
+@contextmanager
+def _checker(device: Any, names: list[str], errors: IO[str]) -> Iterator[subprocess.Popen[str]]:
     command = [*CHECKER, device.platform, str(device.local_hardware_id), str(TIME_LIMIT), *names]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(sys.path),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         "JAX_TRACEBACK_FILTERING": "off",
     }
-    late = f"it took over {TIME_LIMIT} s"
-    try:
-        limit = TIME_LIMIT * (2 + len(names))  # in case the child's own watchdog fails
-        run = subprocess.run(command, capture_output=True, env=environment, timeout=limit)
-    except (subprocess.TimeoutExpired, OSError) as error:
-        return [], str(error) if isinstance(error, OSError) else late
-    out, errors = (own.decode(errors="replace").splitlines() for own in (run.stdout, run.stderr))
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=errors, env=environment, errors="replace"
+    ) as child:
+        watchdog = threading.Timer(TIME_LIMIT * (2 + len(names)), child.kill)  # should its own fail
+        watchdog.start()
+        try:
+            yield child
+            child.wait()
+        finally:
+            watchdog.cancel()
+            child.kill()
+
+
+def _cause(errors: list[str], status: int) -> str:
     if any(line.startswith("Timeout (") for line in errors):
-        return out, late
+        return f"it took over {TIME_LIMIT} s"
     raised = [line for line in errors if "Error" in line.partition(":")[0] and line[0] != " "]
-    return out, raised[-1][:200] if raised else f"its process ended with status {run.returncode}"
+    return raised[-1][:200] if raised else f"its process ended with status {status}"
 
 
 def _judged(error: float, speedup: float) -> Verdict:

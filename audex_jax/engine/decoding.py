@@ -36,7 +36,8 @@ class InTF32:
 
 def as_decoded_on(platform: str, codec: Codec, lm_dtype: str) -> Codec:
     """A model that is asked for float32 keeps it throughout."""
-    return cast(Codec, InTF32(codec)) if platform == "gpu" and lm_dtype != "float32" else codec
+    may_round = getattr(codec, "tolerates_tf32", False) and lm_dtype != "float32"
+    return cast(Codec, InTF32(codec)) if platform == "gpu" and may_round else codec
 
 
 def block_frames(config: CodecConfig, streams: bool = False) -> int:

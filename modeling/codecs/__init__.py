@@ -26,7 +26,10 @@ class CodecConfig(Protocol):
 
 
 class Codec(Protocol):
-    """A Linen module that decodes a stream exactly. Whole decoding is `push` with `final` set."""
+    """A Linen module that decodes a stream exactly. Whole decoding is `push` with `final` set.
+
+    A class sets `tolerates_tf32` if that rounding keeps its audio within 50 dB of float32.
+    """
 
     @property
     def config(self) -> CodecConfig: ...

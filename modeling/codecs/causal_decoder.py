@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -43,6 +44,7 @@ class CausalDecoderState(struct.PyTreeNode):
 
 class CausalDecoder(nn.Module):
     config: CausalDecoderConfig
+    tolerates_tf32: ClassVar[bool] = True
 
     def setup(self) -> None:
         width, axes = self.config.backbone.width, (None, None)

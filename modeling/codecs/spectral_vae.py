@@ -1,6 +1,7 @@
 """A VAE of windowed causal transformers, whose decoder ends in an inverse STFT."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -55,6 +56,7 @@ class SpectralDecoderState(struct.PyTreeNode):
 
 class SpectralDecoder(nn.Module):
     config: SpectralVaeConfig
+    tolerates_tf32: ClassVar[bool] = True
 
     def setup(self) -> None:
         config, size = self.config, OVERLAP * self.config.stride

@@ -28,17 +28,19 @@ def measure(name: str, flags: dict[str, Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         if name in TOKENIZERS and not flags["real"]:
             family = published_family(name, Path(folder))
-            tts = _random_model(family, flags)
+            tts = random_model(family, flags)
             kept, depth = (len(own.config.lm.backbone.layers) for own in (tts, family))
             layers = f"{kept} of {depth}, random"
         else:
-            tts = audex_jax.load(name, **{key: flags[key] for key in ("dtype", "quantize", "mesh")})
+            passed = ("dtype", "quantize", "mesh", "kernels")
+            tts = audex_jax.load(name, **{key: flags[key] for key in passed})
             layers = f"{len(tts.config.lm.backbone.layers)}, real"
-        options = _forced(tts, flags["seconds"])
+        print(f"{name}: {tts.backend}", flush=True)
+        options = forced(tts, flags["seconds"])
         return {"model": name, "layers": layers, **_figures(tts, options, flags["repeats"])}
 
 
-def _random_model(family: Family[Any], flags: dict[str, Any]) -> audex_jax.TTS:
+def random_model(family: Family[Any], flags: dict[str, Any]) -> audex_jax.TTS:
     storage = Storage(flags["dtype"], flags["quantize"], make_mesh(flags["mesh"]))
     device, depth = jax.local_devices()[0], len(family.config.lm.backbone.layers)
     first, whole = (
@@ -50,10 +52,11 @@ def _random_model(family: Family[Any], flags: dict[str, Any]) -> audex_jax.TTS:
     )
     family = with_depth(family, flags["layers"] or fitting)
     lm, codec = family.network("lm"), family.network("codec")
-    return load_family(family, (lm, RandomTensors(lm)), (codec, RandomTensors(codec)), storage)
+    networks = (lm, RandomTensors(lm)), (codec, RandomTensors(codec))
+    return load_family(family, *networks, storage, flags["kernels"])
 
 
-def _forced(tts: audex_jax.TTS, seconds: float) -> dict[str, Any]:
+def forced(tts: audex_jax.TTS, seconds: float) -> dict[str, Any]:
     """Options under which even random weights give about so many seconds of frames."""
     family, codec = tts._family, tts.config.codec
     frames = seconds * codec.sample_rate / codec.hop
