@@ -4,6 +4,7 @@ from functools import cache
 from pathlib import Path
 
 # Before JAX starts: enough devices for a mesh, and no trace left in the user's home.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # which halves the time to compile
 os.environ.setdefault("AUDEX_JAX_CACHE", str(Path(__file__).parents[1] / ".pytest_cache" / "jax"))

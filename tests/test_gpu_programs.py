@@ -1,0 +1,90 @@
+"""The programs that an H100 would run, compiled with no card, and the command for a real one."""
+
+import json
+import re
+import subprocess
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import ROOT, needs_new_jax, run_command
+
+from audex_jax.backend import checking, trials
+from audex_jax.backend.catalogue import KERNELS
+from audex_jax.backend.hardware import PLUGINS, installed
+from modeling.ops.dispatch import Backend
+from scripts.gpu import check, h100, hlo
+
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+needs_cuda = pytest.mark.skipif(
+    not installed(PLUGINS), reason="needs the extra `cuda`, but no card"
+)
+
+# For the flags of `compile_gpu`, each program's launches and bytes written, with JAX 0.11.2.
+COUNTS = json.loads((ROOT / "tests" / "gpu_counts.json").read_text())
+
+
+@slow
+@needs_new_jax
+@needs_cuda
+@pytest.mark.skipif(jax.__version__ != COUNTS["jax"], reason="the counts are of another XLA")
+@pytest.mark.parametrize("flags", COUNTS["programs"])
+def test_launches_and_bytes_written_do_not_grow(flags, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "0")
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    recorded = COUNTS["programs"][flags]
+    command = [sys.executable, "-m", "scripts.compile_gpu", *flags.split(), "--out", tmp_path]
+    command += [f"--only={name}" for name in recorded]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    spills = set(re.findall(r"(\d+) bytes spill", run.stdout + run.stderr))
+    assert spills == (set() if "--kernels off" in flags else {"0"})
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    for name, (launches, written) in recorded.items():
+        own = summary[name]
+        assert 0 < own["launches"] <= launches and own["written_bytes"] <= written, (name, own)
+        assert own["floor_bytes"] > 0 and (tmp_path / f"{name}.hlo").exists()
+
+
+@slow
+@exhaustive
+@needs_new_jax
+@needs_cuda
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_cards_check_reaches_its_kernel_and_compiles(name, optimised, monkeypatch, capfd):
+    def zeros(_, *shape, scale=1.0, dtype=jnp.float32):
+        return jnp.zeros(shape, dtype)
+
+    monkeypatch.setattr(trials.Operands, "normal", zeros)
+    monkeypatch.setattr(checking, "CALLS", 2)
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    for make in KERNELS[name]:
+        trial = make()
+        for kernels in ({name}, set()):
+            program = checking.repeated(trial, Backend("gpu", frozenset(kernels)))
+            text = h100.compiled(program, arguments=trial.operands).as_text()
+            assert any(own.op.kernel for own in hlo.launches(text)) == bool(kernels)
+    assert set(re.findall(r"(\d+) bytes spill", "".join(capfd.readouterr()))) == {"0"}
+
+
+def test_the_check_of_a_card_goes_on_with_what_failed_or_had_no_time(monkeypatch, capsys, tmp_path):
+    def part(name, code):
+        return check.Part(name, ("-c", f"print('{name}', file=open(r'{ran}', 'a')); {code}"))
+
+    ran, rows = tmp_path / "ran", [{"model": "m", "kernels": "on", "RTF at 1": 0.125}]
+    parts = [
+        part("kernels", "print('  router  faster: 2')"),
+        part("conformance/a", "exit('too far')"),
+        part("speed/m", f"print({json.dumps(rows)!r})"),
+    ]
+    monkeypatch.setattr(check, "all_parts", lambda layers: parts)
+    monkeypatch.setattr(check, "apart", lambda function: ("H100", 3e12))
+    run = partial(run_command, check.gpu_check, capsys, out=tmp_path)
+    assert run(minutes=0).status == 1 and not ran.exists()
+    assert run().status == 1 and "too far" in (tmp_path / "report.md").read_text()
+    parts[1] = part("conformance/a", "pass")
+    assert run().status == 0 and "0.125" in (tmp_path / "report.md").read_text()
+    assert ran.read_text().split() == ["kernels", "conformance/a", "speed/m", "conformance/a"]
+    parts[0] = part("kernels", "print('  router  failed: wrong')")
+    assert run("kernels", again=True).status == 1
