@@ -41,9 +41,9 @@ def test_a_request_does_not_depend_on_its_neighbours(dense):
 def test_a_finished_slot_goes_to_the_next_request(dense, monkeypatch):
     steps, advance = [], Batch.advance
 
-    def counting(batch, limit):
+    def counting(batch, limit, **rest):
         job = batch.running[0]
-        before, finished = job.steps, advance(batch, limit)
+        before, finished = job.steps, advance(batch, limit, **rest)
         steps.append(job.steps - before)
         return finished
 
@@ -79,7 +79,9 @@ def test_the_default_temperature_follows_guidance_and_the_model(dense, model):
 
 def test_the_first_audio_follows_the_fifth_speech_token(dense, monkeypatch):
     drawn, advance = [], Batch.advance
-    monkeypatch.setattr(Batch, "advance", lambda batch, n: drawn.append(n) or advance(batch, n))
+    monkeypatch.setattr(
+        Batch, "advance", lambda batch, n, **_: drawn.append(n) or advance(batch, n)
+    )
     stream = dense.stream(**request_args("audex/dense", "long"), split=False, chunk_frames=10)
     assert (len(next(stream)), sum(drawn)) == (320, 5)
     assert stream.speech is None

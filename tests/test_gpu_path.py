@@ -31,8 +31,9 @@ def as_on_a_gpu(tts):
 
 
 def assert_same_frames(got, want):
-    assert len(want.rows) and len(got.rows) == len(want.rows)
-    np.testing.assert_allclose(got.rows, want.rows, atol=1e-3)  # Ming's are floats
+    for own, right in zip(jax.tree.leaves(got.rows), jax.tree.leaves(want.rows), strict=True):
+        assert len(own) == len(right) > 0
+        np.testing.assert_allclose(own, right, atol=1e-3)  # Ming's are floats
 
 
 def in_floats(matrix):
@@ -126,6 +127,7 @@ def test_a_few_steps_through_the_kernels(case, model):
 
 
 @slow
+@exhaustive
 @needs_new_jax
 def test_from_text_to_cer_through_the_kernels(capsys, tmp_path):
     flags = {"lang": "en-24", "limit": 1, "max_steps": 2, "judge": "whisper-tiny"}

@@ -17,9 +17,9 @@ LOGITS = np.log([0.40, 0.25, 0.15, 0.10, 0.06, 0.04]).astype("f4")
 candidates = jax.jit(top_k.candidates, static_argnums=2)
 
 
-def probabilities(logits, **options):
+def probabilities(logits, count=None, **options):
     own = filters.filters_of(settings_for(options), Plan(compacts=True))
-    odds, ids = candidates(logits, own, len(logits))
+    odds, ids = candidates(logits, own, count or len(logits))
     return np.bincount(ids, odds, len(logits)) / np.sum(odds)
 
 
@@ -115,9 +115,7 @@ def test_random_settings_equal_transformers():
         peers += [transformers.TopPLogitsWarper(p), transformers.MinPLogitsWarper(floor)]
         filtered = transformers.LogitsProcessorList(peers)(None, torch.tensor(logits)[None])
         want = filtered.softmax(-1)[0]
-        got = probabilities(
-            logits, Plan(ranked=32), temperature=temperature, top_k=k, top_p=p, min_p=floor
-        )
+        got = probabilities(logits, 32, temperature=temperature, top_k=k, top_p=p, min_p=floor)
         np.testing.assert_allclose(got, want, atol=1e-5)
 
 

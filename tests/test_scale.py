@@ -22,6 +22,7 @@ from audex_jax.engine.runtime import ACCELERATOR_BURST, Placement, Runtime
 from audex_jax.families.base import Conditions
 from modeling.config import AttentionConfig
 from modeling.ops.dispatch import Backend
+from modeling.quantized import Quantized
 from sampling import step
 from scripts.benchmarks.published import published_family, with_depth
 
@@ -82,7 +83,10 @@ def test_the_step_lowered_for_cuda(alias, layers, tmp_path):
     for path, form in matrices.items():
         if ROUTED_EXPERTS.fullmatch(path):
             assert not any(f"<{shape_text(form.shape)}x" in line for line in products), path
-            assert any(f"x{shape_text(form.shape[1:])}xbf16>" in line for line in products), path
+            if isinstance(form, Quantized):  # codes are expanded inside a sum, not for a product
+                assert f"<{shape_text(form.shape)}xbf16>" not in text, path
+            else:
+                assert any(f"x{shape_text(form.shape[1:])}xbf16>" in own for own in products), path
         if math.prod(form.shape) >= 2**20 and form.shape not in precise:
             assert f"<{shape_text(form.shape)}xf32>" not in text, path
 
