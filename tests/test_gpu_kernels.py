@@ -201,6 +201,12 @@ def test_top_k_draws_the_same_tokens(size, count, keeps_crossing):
     assert len(set(check(trials.top_k(24, size, count, keeps_crossing)).tolist())) > 12
 
 
+def test_a_call_that_needs_too_much_shared_memory_takes_the_plain_path():
+    fitting, too_wide = (trials.projection("float32", 1, n, (8,)) for n in (2048, 40_960))
+    assert "mpmd_map" in str(traced(*fitting[:2], INTERPRETED).jaxpr)
+    assert "mpmd_map" not in str(traced(*too_wide[:2], INTERPRETED).jaxpr)
+
+
 def test_a_kernel_has_the_plain_definitions_gradients():
     trial = trials.feed_forward("float32", 2, 16, MLPConfig(8))
     gradient = jax.grad(lambda *operands: jnp.sum(trial.call(*operands) ** 2), (0, 1, 2))

@@ -1,7 +1,7 @@
 """How an operation chooses between its plain definition and a GPU kernel."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial, wraps
 from importlib import import_module
@@ -29,6 +29,10 @@ class Kernel(NamedTuple):
     run: Callable[..., Any]
     # Given `run`'s arguments, the name under which such a call is checked. None if it does not fit.
     variant: Callable[..., str | None]
+
+
+class DoesNotFitError(Exception):
+    """A kernel found, while it was traced, that this call needs more than a block may have."""
 
 
 _chosen = jax.make_user_context(None)  # JAX's caches of traces are keyed on it
@@ -61,7 +65,8 @@ def operation(plain: Callable[P, T]) -> Callable[P, T]:
         if allowed and is_whole(operands) and not is_on_host(operands):
             kernel = getattr(import_module(module), plain.__name__)  # Pallas is slow to import
             if kernel.variant(*operands, **static) in allowed:
-                return differentiable(kernel, **static)(*operands)  # type: ignore[arg-type]
+                with suppress(DoesNotFitError):
+                    return differentiable(kernel, **static)(*operands)  # type: ignore[arg-type]
         return plain(*operands, **static)
 
     return run

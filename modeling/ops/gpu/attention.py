@@ -95,7 +95,10 @@ def _decode(
     stages = min(
         3 if terms == 1 and size <= MAX_VALUE_COLUMNS else 2, pl.cdiv(capacity // KEYS, splits)
     )
-    streams = [Stream(KEYS, n, terms, (n, dtype) if terms > 1 else None) for n in (size, columns)]
+    streams = [
+        Stream(KEYS, n, terms, (n, dtype) if terms > 1 else None, staged_slots=1)
+        for n in (size, columns)
+    ]
     x, cache, norms = jax.tree.map(lambda a: padded(a, size), (x, cache, norms))
     x = jax.tree.map(lambda a: a.reshape(batch, kv_heads, -1, size), x)
 

@@ -1,5 +1,6 @@
 """Launching a kernel, on a card or in the interpreter, and keeping its loads in flight."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, TypeAlias, TypeVar
@@ -10,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from modeling.ops.dispatch import current_backend
+from modeling.ops.dispatch import DoesNotFitError, current_backend
 
 Ref: TypeAlias = Any  # to global or shared memory
 Index: TypeAlias = Any  # a whole number, traced or not
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 MULTIPROCESSORS = 132  # of an H100
 MIN_BLOCKS = 128  # the power of two that nearly fills them
+MAX_SHARED_BYTES = 223 * 1024  # a block may have 227 KB, and barriers and reductions need some
 
 
 def launch(
@@ -28,6 +30,8 @@ def launch(
     scratch: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """A block is one warpgroup. `body` gets the inputs, the outputs, and the scratch by name."""
+    if shared_bytes(scratch) > MAX_SHARED_BYTES:
+        raise DoesNotFitError(name)
     if current_backend().interpret and jax.sharding.get_abstract_mesh().size > 1:
         _mend_interpreter()
     return plgpu.kernel(
@@ -43,18 +47,28 @@ def launch(
     )
 
 
+def shared_bytes(scratch: Any) -> int:
+    buffers = (own for own in jax.tree.leaves(scratch) if hasattr(own, "dtype"))
+    return sum(math.prod(own.shape) * jnp.dtype(own.dtype).itemsize for own in buffers)
+
+
 @cache
 def _mend_interpreter() -> None:
-    """JAX looks for leaked barriers on every device as soon as the first one ends a kernel."""
-    from jax._src.pallas.mosaic_gpu.interpret.shared_memory import GPUSharedMemory
+    """JAX resets and inspects every device's state when the first one ends a block or a kernel."""
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
-    look = GPUSharedMemory.assert_no_barriers_allocated
+    def in_step(callback: Callable[..., Any]) -> Callable[..., Any]:
+        def when_all_have_ended(token: Any) -> Any:
+            barrier = gpu_callbacks._get_shared_memory().barrier
+            barrier.wait()
+            callback(token=token)
+            barrier.wait()
+            return token
 
-    def look_when_all_have_ended(memory: Any) -> None:
-        memory.barrier.wait()
-        look(memory)
+        return when_all_have_ended
 
-    GPUSharedMemory.assert_no_barriers_allocated = look_when_all_have_ended  # type: ignore[method-assign, assignment]
+    for name in ("cluster_finished", "_assert_no_barriers_allocated"):
+        setattr(gpu_callbacks, name, in_step(getattr(gpu_callbacks, name)))
 
 
 def prefetch(steps: Index, barriers: Ref, fetch: Callable[[Index, Index], None]) -> None:

@@ -34,6 +34,7 @@ from modeling.ops.matmul import Stored
 from modeling.quantized import Quantized
 
 SHARED_BYTES = 104 * 1024  # two blocks fit a multiprocessor, so one's start hides the other's end
+MAX_TILE_BYTES = 192 * 1024  # where three stages need more than that; a norm's gain comes on top
 MAX_STAGES, MAX_TILE_WEIGHTS, MAX_STAGED_ROWS = 8, 8192, 5120
 
 Prepare = Callable[[Float[Array, "rows columns"], Index, Layout], Float[Array, "rows columns"]]
@@ -72,17 +73,20 @@ class Tiling:
 
         most = min(MAX_TILE_WEIGHTS // outputs // terms, width)
         most = min(most, (MAX_STAGED_ROWS // terms if stages_x else MAX_TILE_WEIGHTS) // rows)
-        columns = next((n for n in (256, 128) if n <= most), COLUMN_STEP)
-        packed = columns // (1 + getattr(weight, "is_packed", False))
-        streams = (
-            Stream(rows, columns, terms, (columns, x.dtype) if stages_x else None, MMA_ROWS),
-            Stream(
-                outputs, columns, terms, (packed, codes_of(weight).dtype) if stages_weight else None
-            ),
-        )
-        steps = pl.cdiv(width, columns)
-        tilings = [cls(*streams, count, steps, n) for n in range(min(steps, MAX_STAGES), 0, -1)]
-        return next(own for own in tilings if own.bytes <= SHARED_BYTES or own.stages <= 3)
+
+        def in_steps_of(columns: int) -> Self:
+            packed = columns // (1 + getattr(weight, "is_packed", False))
+            landing = (packed, codes_of(weight).dtype) if stages_weight else None
+            streams = (
+                Stream(rows, columns, terms, (columns, x.dtype) if stages_x else None, MMA_ROWS),
+                Stream(outputs, columns, terms, landing),
+            )
+            steps = pl.cdiv(width, columns)
+            each = [cls(*streams, count, steps, n) for n in range(min(steps, MAX_STAGES), 0, -1)]
+            return next(own for own in each if own.bytes <= SHARED_BYTES or own.stages <= 3)
+
+        wide = (in_steps_of(columns) for columns in (256, 128) if columns <= most)
+        return next((own for own in wide if own.bytes <= MAX_TILE_BYTES), in_steps_of(COLUMN_STEP))
 
     @property
     def bytes(self) -> int:

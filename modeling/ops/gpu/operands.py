@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from modeling.ops.gpu.launching import Index, Ref, padded
+from modeling.ops.gpu.launching import Index, Ref, padded, shared_bytes
 from modeling.ops.gpu.registers import each_row, layout_of, load, load_column
 from modeling.ops.matmul import Stored
 from modeling.quantized import Quantized
@@ -63,15 +63,15 @@ class Stream:
     terms: int
     staged_from: tuple[int, Any] | None  # how many columns land, and of which type
     window: int = 0  # how many rows a product reads, if that is more than a tile has
+    staged_slots: int = 2  # one is enough if a step waits for its products
 
     def bytes(self, stages: int) -> int:
-        buffers = jax.tree.leaves(self.scratch(stages))
-        return sum(math.prod(own.shape) * jnp.dtype(own.dtype).itemsize for own in buffers)
+        return shared_bytes(self.scratch(stages))
 
     def scratch(self, stages: int) -> tuple[Any, list[Any]]:
         # Tiles lie end to end, and a window runs on into the next ones. Those rows of the
         # product are never read, and a lone row costs 8 rows of memory rather than 64.
-        slots = min(stages, 2) if self.staged_from else stages
+        slots = min(stages, self.staged_slots) if self.staged_from else stages
         rows = (slots - 1) * self.rows + max(self.rows, self.window)
         tiles = [swizzled(rows, self.columns) for _ in range(self.terms)]
         if not self.staged_from:
@@ -88,10 +88,11 @@ class Stream:
         plgpu.copy_gmem_to_smem(source, self.landed(scratch, slot, 0, source.shape[0]), barrier)
 
     def stage(self, scratch: Any, step: Index, values: Float[Array, "rows columns"]) -> None:
-        store_terms(self._rows_at(scratch[1], jax.lax.rem(step, 2), self.rows), values)
+        slot = jax.lax.rem(step, self.staged_slots)
+        store_terms(self._rows_at(scratch[1], slot, self.rows), values)
 
     def operand(self, scratch: Any, step: Index, slot: Index) -> list[Ref]:
-        slot = jax.lax.rem(step, 2) if self.staged_from else slot
+        slot = jax.lax.rem(step, self.staged_slots) if self.staged_from else slot
         return self._rows_at(scratch[1], slot, max(self.rows, self.window))
 
     def _rows_at(self, tiles: list[Ref], slot: Index, count: int) -> list[Ref]:
