@@ -7,19 +7,28 @@
 Only the names exported here are public.
 """
 
+from audex_jax.api.lm import LM
+from audex_jax.api.loading import load, load_lm
+from audex_jax.api.tts import TTS
+from audex_jax.common.errors import (
+    AudexError,
+    CheckpointError,
+    GenerationError,
+    InputError,
+    TrainingError,
+)
+from audex_jax.common.timing import Timing
+from audex_jax.data.voices import Voice, load_voice
 from audex_jax.engine.jobs import StopReason
-from audex_jax.engine.timing import Timing
-from audex_jax.errors import AudexError, CheckpointError, GenerationError, InputError, TrainingError
-from audex_jax.lm import LM
-from audex_jax.loading import load, load_lm
+from audex_jax.engine.loop import Chunk, Engine, Failed, Finished
+from audex_jax.families import register_family
+from audex_jax.families.base import Family
 from audex_jax.recognition.whisper import Whisper, load_whisper
-from audex_jax.speech import Speech, Transcript
-from audex_jax.state import State
-from audex_jax.streaming import SpeechStream
-from audex_jax.takes import Take
+from audex_jax.synthesis.speech import Speech, Transcript
+from audex_jax.synthesis.state import State
+from audex_jax.synthesis.streaming import SpeechStream
+from audex_jax.synthesis.takes import Take
 from audex_jax.training.finetuning import Finetuned, finetune
-from audex_jax.tts import TTS
-from audex_jax.voice import Voice, load_voice
 from sampling.settings import Hooks
 
 __version__ = "0.1.0"
@@ -28,7 +37,12 @@ __all__ = [
     "TTS",
     "AudexError",
     "CheckpointError",
+    "Chunk",
+    "Engine",
+    "Failed",
+    "Family",
     "Finetuned",
+    "Finished",
     "GenerationError",
     "Hooks",
     "InputError",
@@ -47,4 +61,5 @@ __all__ = [
     "load_lm",
     "load_voice",
     "load_whisper",
+    "register_family",
 ]

@@ -16,7 +16,7 @@ from audex_jax.cli.flags import (
     voice_flags,
 )
 from audex_jax.cli.sections import flag_in
-from audex_jax.engine.options import SCALARS, checked
+from audex_jax.options.schema import SCALARS, checked
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
 from eval import gates, hosts
 from eval.judges import SELF

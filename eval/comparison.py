@@ -5,8 +5,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from audex_jax.errors import InputError
-from audex_jax.files import StrPath
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import StrPath
 from eval.results import Results, load_results
 from eval.statistics import Estimate, Metric, Tally, difference
 from eval.summary import Cell

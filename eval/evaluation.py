@@ -4,7 +4,7 @@ import json
 import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any, cast
 
@@ -12,13 +12,13 @@ import jax
 from tqdm import tqdm
 
 import audex_jax
-from audex_jax.audio.clips import Audio, read_audio
-from audex_jax.errors import InputError
-from audex_jax.files import read_bytes
-from audex_jax.recognition.whisper import BATCH_SIZE
+from audex_jax.audio.clips import Audio
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import read_bytes
 from eval.grid import Grid
 from eval.journal import Journal, digest, file_stems
 from eval.judges import Judge, Similarity
+from eval.listening import Listening
 from eval.protocols import Protocol
 from eval.results import FORMAT
 from eval.sets import SentenceSet
@@ -73,8 +73,7 @@ class Evaluation:
         return [item for cell, seed in self._plan for item in self._items(cell, seed)]
 
     def work_on(self, journal: Journal, items: Sequence[Item]) -> None:
-        self._speak(journal, items)
-        self._listen(journal, items)
+        self._speak_and_listen(journal, items)
         self._compare_voices(journal, items)
 
     def complete(self, journal: Journal, identity: dict[str, Any]) -> dict[str, Any]:
@@ -110,30 +109,21 @@ class Evaluation:
             for s, stem in zip(sentences, stems, strict=True)
         ]
 
-    def _bar(self, doing: str, total: int, left: int) -> tqdm:
-        return tqdm(
-            desc=doing, total=total, initial=total - left, unit="clip", disable=not self.progress
-        )
-
-    def _speak(self, journal: Journal, items: Sequence[Item]) -> None:
+    def _speak_and_listen(self, journal: Journal, items: Sequence[Item]) -> None:
         missing = {item.path for item in items if not journal.has_audio(item.path)}
-        with self._bar("speaking", len(items), len(missing)) as bar:
+        bar = partial(tqdm, total=len(items), unit="clip", disable=not self.progress)
+        with (
+            bar(desc="speaking", initial=len(items) - len(missing)) as speaking,
+            bar(desc="listening") as heard,
+            Listening(self.judge, journal, heard.update) as listening,
+        ):
+            for item in items:
+                if item.path not in missing:
+                    listening.add(item.path)
             for item, wav, facts in self.system.record(items, missing):
                 journal.put_audio(item.path, wav, facts)
-                bar.update()
-
-    def _listen(self, journal: Journal, items: Sequence[Item]) -> None:
-        """The judge hears the stored files, and each distinct one once."""
-        facts = {item.path: journal.get("audio", item.path) for item in items}
-        audible = {f["digest"]: path for path, f in facts.items() if "silent" not in f["flags"]}
-        unheard = [key for key in audible if journal.get("transcript", key) is None]
-        with self._bar("listening", len(audible), len(unheard)) as bar:
-            for start in range(0, len(unheard), BATCH_SIZE):
-                keys = unheard[start : start + BATCH_SIZE]
-                clips = [read_audio(journal.folder / audible[key]) for key in keys]
-                for key, text in zip(keys, self.judge.transcribe(clips), strict=True):
-                    journal.put("transcript", key, text)
-                bar.update(len(keys))
+                speaking.update()
+                listening.add(item.path)
 
     def _compare_voices(self, journal: Journal, items: Sequence[Item]) -> None:
         if not self.similarity:

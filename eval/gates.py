@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from audex_jax.errors import InputError
-from audex_jax.files import StrPath, check_format, read_json, write_json
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import StrPath, check_format, read_json, write_json
 from eval.statistics import difference
 from eval.summary import Cell
 

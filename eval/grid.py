@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from audex_jax import TTS
-from audex_jax.engine.options import SCALARS, Number, Options
-from audex_jax.errors import InputError
+from audex_jax.common.errors import InputError
+from audex_jax.options.schema import SCALARS, Number, Options
 
 SEED_COUNT = Number(int, 1, 10_000)
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from audex_jax.errors import InputError
+from audex_jax.common.errors import InputError
 from eval.evaluation import Evaluation
 from eval.journal import Journal, open_journal
 

@@ -3,13 +3,14 @@
 import hashlib
 import json
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from audex_jax.errors import InputError
-from audex_jax.files import (
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import (
     check_format,
     check_resumable,
     locked_folder,
@@ -45,6 +46,7 @@ class Journal:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._log = folder, folder / LOG_FILE
+        self._lock = threading.Lock()  # the judge has a thread of its own
         self._records: dict[tuple[str, str], Any] = {}
         content = self._log.read_bytes() if self._log.exists() else b""
         whole = content[: content.rfind(b"\n") + 1]  # a kill can leave half a line
@@ -62,12 +64,12 @@ class Journal:
 
     def put(self, kind: str, key: str, value: Any) -> None:
         line = json.dumps([kind, key, value])
-        with self._log.open("a") as log:
+        with self._lock, self._log.open("a") as log:
             log.write(line + "\n")
         self._records[kind, key] = json.loads(line)[2]  # just as a resumed run will read it
 
     def adopt(self, other: "Journal") -> None:
-        for (kind, key), value in other._records.items():
+        for (kind, key), value in other._records.items():  # noqa: SLF001
             if kind != "audio":
                 self.put(kind, key, value)
             elif other.has_audio(key):

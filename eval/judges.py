@@ -8,10 +8,11 @@ import numpy as np
 
 from audex_jax import TTS, Whisper, load_whisper
 from audex_jax.audio import speaker_embedding
-from audex_jax.audio.clips import Audio, Samples, at_rate
-from audex_jax.errors import InputError
-from audex_jax.files import StrPath
-from audex_jax.takes import Listen
+from audex_jax.audio.clips import Audio, Samples, read_audio
+from audex_jax.audio.resampling import resample
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import StrPath
+from audex_jax.synthesis.takes import Listen
 
 Clip = tuple[Samples, int]
 Embed = Callable[[Samples, int], Any]
@@ -27,6 +28,7 @@ class Judge:
     transcribe: Callable[[Sequence[Clip]], list[str]]
     prepare: Callable[[], object] = lambda: None  # fails early if the judge cannot work
     revision: str | None = None
+    is_thread_safe: bool = False  # a user's function may not be
 
     def hear_one(self, samples: Samples, rate: int) -> str:
         return self.transcribe([(samples, rate)])[0]
@@ -46,6 +48,7 @@ def judge_for(judge: StrPath | Whisper | Listen, language: str, tts: TTS | None)
         lambda clips: whisper.transcribe_many(clips, language),
         lambda: whisper.prepare(language),
         whisper.revision,
+        is_thread_safe=True,
     )
 
 
@@ -66,7 +69,7 @@ class Similarity:
 
     def direction(self, audio: Audio) -> np.ndarray:
         rate = speaker_embedding.SAMPLE_RATE
-        vector = np.ravel(np.asarray(self._embed(at_rate(audio, rate), rate), float))
+        vector = np.ravel(np.asarray(self._embed(resample(*read_audio(audio), rate), rate), float))
         if not np.isfinite(vector).all():
             raise InputError(f"the embedder {self.name} gave values that are not finite")
         return vector / max(np.linalg.norm(vector), 1e-30)

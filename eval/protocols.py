@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
-from audex_jax.errors import InputError
+from audex_jax.common.errors import InputError
 from audex_jax.text import error_rates
 
 Averaging = Literal["pooled", "mean"]

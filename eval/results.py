@@ -4,8 +4,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from audex_jax.errors import InputError
-from audex_jax.files import StrPath, check_format, read_json
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import StrPath, check_format, read_json
 from eval.gates import Gate
 from eval.journal import RESULTS_FILE
 from eval.reports import heatmap, page, table
@@ -31,6 +31,7 @@ class Results:
 
     @property
     def baseline(self) -> Cell:
+        """The cell that the others are compared with."""
         return self.cells[self.record["baseline"]]
 
     @cached_property
@@ -44,13 +45,16 @@ class Results:
 
     @property
     def gates(self) -> list[Gate]:
+        """Each has a `name`, a `status` and a `reason`."""
         return [Gate(gate["name"], gate["status"], gate["reason"]) for gate in self.record["gates"]]
 
     @property
     def passed(self) -> bool:
+        """Whether no gate failed."""
         return all(gate.status != "fail" for gate in self.gates)
 
     def heatmap(self) -> "Figure":
+        """The cells' CER, as a matplotlib figure."""
         return heatmap.draw(self.cells)
 
     def __str__(self) -> str:

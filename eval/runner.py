@@ -13,12 +13,12 @@ from typing import Any
 import jax
 
 import audex_jax
-from audex_jax.engine.options import optional_count
-from audex_jax.errors import InputError
-from audex_jax.files import StrPath, write_json
-from audex_jax.fingerprints import Fingerprints
+from audex_jax.checkpoint.fingerprints import fingerprint_in
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import StrPath, write_json
+from audex_jax.options.schema import optional_count
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
-from audex_jax.takes import Listen
+from audex_jax.synthesis.takes import Listen
 from eval import gates, hosts, reports
 from eval.evaluation import Evaluation
 from eval.grid import Grid, make_grid
@@ -54,11 +54,28 @@ def run(
     progress: bool = True,
     **options: Any,
 ) -> Results:
-    """Evaluate `tts` on a named set, a manifest or a list of texts. See `docs/evaluation.md`.
+    """Speak a set of sentences, have a judge transcribe them, and report CER with error bars.
 
-    `grid` maps options to the values to sweep; without it the model speaks unguided and guided.
-    Other options of `speak`, `hooks` among them, stay fixed. Work in `out` is resumed. `under`
-    names a subfolder after the settings instead; with neither, the folder is a temporary one.
+    Args:
+        tts: The model, or None to evaluate the files in `audio_dir`.
+        sentences: The name of a set, a manifest, or a list of texts.
+        grid: From options to the values to sweep. By default the model speaks unguided and guided.
+        seeds: How many seeds each cell gets, or which.
+        out: The results folder. Work in it is resumed. By default it is a temporary one.
+        under: A folder in which to name one after the settings, instead of `out`.
+        judge: A Whisper or its name, `self`, or a function of `(samples, sample_rate)`.
+        protocol: How texts are normalised and errors averaged; see `docs/evaluation.md`.
+        language: Of the sentences, if the set does not say.
+        limit: Take only the first so many sentences.
+        distinct: Leave out sentences that repeat an earlier one.
+        references: Whether to clone the reference clips that a manifest names.
+        audio_dir: A folder with `ID.wav` for each sentence, from any system.
+        similarity: An ONNX speaker embedder or a function, to measure speaker similarity.
+        anchors: The file of CERs that the anchor gate compares with.
+        strict: Fail the guidance gate whenever guided speech is worse than unguided.
+        batch_size: The most requests that run at once.
+        progress: Whether to show progress bars.
+        **options: Other options of `speak`, `hooks` among them, which stay fixed.
     """
     chosen = select(
         sentences, language=language, limit=limit, distinct=distinct, references=references
@@ -89,7 +106,7 @@ def run(
     anchor = gates.find_anchor(identity, anchors_file)
     place = partial(_place, out, under, chosen.name)
     if tts is not None:
-        identity = _as_begun(identity, tts._fingerprints(options.get("hooks")), place)
+        identity = _as_begun(identity, tts.fingerprints(options.get("hooks")), place)
     out = place(identity)
     if out is None and jax.process_count() > 1:
         raise InputError("on several hosts, give as `out` a folder that they share")
@@ -122,17 +139,14 @@ def _place(
 
 
 def _as_begun(
-    identity: Identity, fingerprints: Fingerprints, place: Callable[[Identity], Path | None]
+    identity: Identity, fingerprints: list[str], place: Callable[[Identity], Path | None]
 ) -> Identity:
-    """`identity`, with the model's former fingerprint if there is work under that to resume."""
-
-    def with_fingerprint(fingerprint: str) -> Identity:
-        return identity | {"model": identity["model"] | {"fingerprint": fingerprint}}
-
-    folder = place(with_fingerprint(fingerprints.former))
-    if folder is None:
-        return identity
-    return with_fingerprint(fingerprints.for_work_in(folder / IDENTITY_FILE))
+    """`identity`, with an earlier version's fingerprint if there is work under that to resume."""
+    for fingerprint in fingerprints:
+        begun = identity | {"model": identity["model"] | {"fingerprint": fingerprint}}
+        if (folder := place(begun)) and fingerprint_in(folder / IDENTITY_FILE, [fingerprint]):
+            return begun
+    return identity
 
 
 def _conclude(results: Results, evaluation: Evaluation, anchor: float | None, strict: bool) -> None:

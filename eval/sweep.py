@@ -6,7 +6,7 @@ import click
 
 from audex_jax.cli import running
 from audex_jax.cli.sections import sectioned_command
-from audex_jax.presets import PRESET_FILE
+from audex_jax.options.presets import PRESET_FILE
 from eval.command import evaluate, evaluation_flags
 
 

@@ -8,15 +8,16 @@ from typing import Any, Protocol
 import numpy as np
 
 from audex_jax import TTS, AudexError, Speech, StopReason
-from audex_jax.audio.clips import FORMATS, Audio, encode_audio, read_audio
-from audex_jax.cloning import several
-from audex_jax.engine.caching import content_digest
-from audex_jax.engine.options import SCALARS, VOICE_OPTIONS, Options
-from audex_jax.errors import InputError
-from audex_jax.files import StrPath, read_bytes
-from audex_jax.takes import flags_of
-from audex_jax.text.manifests import Sentence
-from audex_jax.voice import Voice, is_name, load_voice
+from audex_jax.audio.clips import SUFFIXES, Audio, read_audio
+from audex_jax.audio.writing import encode_audio
+from audex_jax.common.caching import content_digest
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import StrPath, read_bytes
+from audex_jax.data.manifests import Sentence
+from audex_jax.data.voices import Voice, is_name, load_voice
+from audex_jax.options.schema import SCALARS, VOICE_OPTIONS, Options
+from audex_jax.synthesis.cloning import several
+from audex_jax.synthesis.takes import flags_of
 from eval.journal import digest
 
 # Rounding depends on how a batch is filled. So work goes in fixed groups, and a resumed run
@@ -88,7 +89,7 @@ class Model:
 
     def prepare(self) -> None:
         if any(name in self._options for name in VOICE_OPTIONS):
-            self._tts.stream("Any text.", **self._options).close()  # checks the voice, and no more
+            self._tts.request("Any text.", **self._options)  # checks the voice
         for sentence in self._sentences:
             if sentence.ref_audio:
                 try:
@@ -150,7 +151,7 @@ class AudioFolder:
         self._folder = Path(folder).expanduser()
         if not self._folder.is_dir():
             raise InputError(f"there is no folder {folder}")
-        found = sorted(file for file in self._folder.iterdir() if file.suffix.lower() in FORMATS)
+        found = sorted(file for file in self._folder.iterdir() if file.suffix.lower() in SUFFIXES)
         self._files = {file.stem: file for file in found}  # `.wav` sorts last, so it wins
         for sentence in sentences:
             if sentence.id not in self._files:

@@ -142,7 +142,7 @@ class LanguageModel(nn.Module):
     config: LMConfig
 
     def setup(self) -> None:
-        shape = (self.config.vocab_size, self.config.backbone.width)
+        shape = (self.config.vocab_size, self.config.backbone.hidden_size)
         self.embedding = Embedding(*shape)
         self.backbone = Backbone(self.config.backbone)
         if not self.config.tied_head:

@@ -70,7 +70,7 @@ class DeltaConfig(RecurrentConfig):
 
 @dataclass(frozen=True)
 class MLPConfig:
-    width: int
+    intermediate_size: int
     activation: Activation = "silu"
     gated: bool = True
     bias: bool = False
@@ -79,7 +79,7 @@ class MLPConfig:
 @dataclass(frozen=True)
 class MoEConfig:
     experts: int
-    chosen: int
+    chosen: int  # the router's top k
     expert: MLPConfig
     shared: MLPConfig | None = None
     scale: float = 1.0
@@ -100,7 +100,7 @@ class LayerConfig:
 
 @dataclass(frozen=True)
 class BackboneConfig:
-    width: int
+    hidden_size: int
     layers: tuple[LayerConfig, ...]
     norm_eps: float = 1e-5
 

@@ -29,10 +29,11 @@ def append(
     return jax.vmap(jax.lax.dynamic_update_slice_in_dim, (0, 0, 0, None))(room, new, n_old, 0)
 
 
-def grow(state: PyTree[Array], like: PyTree) -> PyTree[Array]:
-    """`state` padded with zeros to the shapes of `like`: a larger cache with the same contents."""
+def resized(state: PyTree[Array], like: PyTree) -> PyTree[Array]:
+    """`state` cut or padded with zeros to the shapes of `like`: a cache of another capacity."""
 
-    def pad(leaf: Array, larger: jax.ShapeDtypeStruct) -> Array:
-        return jnp.pad(leaf, [(0, b - a) for a, b in zip(leaf.shape, larger.shape, strict=True)])
+    def pad(leaf: Array, other: jax.ShapeDtypeStruct) -> Array:
+        ends = [(0, b - a, 0) for a, b in zip(leaf.shape, other.shape, strict=True)]
+        return jax.lax.pad(leaf, jnp.zeros((), leaf.dtype), ends)
 
     return jax.tree.map(pad, state, like)

@@ -5,21 +5,25 @@ A leaf named `weight` is a matrix, stored `[out, in]` in the model's dtype, `Qua
 float32, and so do all activations.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from modeling.ops.linear import Linear, linear
 from modeling.ops.matmul import look_up
+from modeling.quantized import Quantized
 
 Params: TypeAlias = PyTree[Array]
 Axes = tuple[str | None, ...]
 Initializer = Callable[..., Array]
 
 MATRIX = "weight"
+ROUTED_EXPERTS = re.compile(r"backbone/layer_(\d+)/moe/(?:gate|up|down)/weight")
 
 fan_in_normal = nn.initializers.variance_scaling(0.5, "fan_in", "normal", in_axis=-1, out_axis=-2)
 
@@ -35,6 +39,12 @@ def parameter(
         return module.variable("params", name, blank, shape).value
     # `param` would trace the initialiser again to check a shape that the loader has checked.
     return module.get_variable("params", name)
+
+
+def dtype_of(params: Params) -> str:
+    """The type in which the matrices are multiplied."""
+    matrices = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Quantized))
+    return "bfloat16" if any(matrix.dtype == "bfloat16" for matrix in matrices) else "float32"
 
 
 def call(module: Any, params: Params, *inputs: Any, method: str | None = None) -> Any:

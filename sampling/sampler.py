@@ -10,21 +10,21 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from modeling.ops.top_k import pick, relative_odds
 from modeling.sequences import take_window
 from sampling import filters
-from sampling.settings import Plan, Settings, hooked
+from sampling.settings import SamplerSpec, Settings, hooked
 
 History = Int[Array, "B W K"]
-Redraw = Callable[..., Int[Array, ""]]  # like `redraw_unfiltered`
+Resample = Callable[..., Int[Array, ""]]  # like `resample_unfiltered`
 
 
-def empty_history(slots: int, codebooks: int, plan: Plan) -> History:
-    return jnp.full((slots, plan.window, codebooks), -1, jnp.int32)
+def empty_history(slots: int, codebooks: int, spec: SamplerSpec) -> History:
+    return jnp.full((slots, spec.window, codebooks), -1, jnp.int32)
 
 
 def remember(history: History, tokens: Int[Array, "B T K"], n_valid: Int[Array, " B"]) -> History:
     return take_window(jnp.concatenate([history, tokens], axis=1), n_valid, history.shape[1])
 
 
-def redraw_unfiltered(
+def resample_unfiltered(
     logits: filters.Logits,
     history: filters.History,
     token: Int[Array, ""],
@@ -32,49 +32,53 @@ def redraw_unfiltered(
     settings: Settings,
     step: Int[Array, ""],
 ) -> Int[Array, ""]:
-    """audio.cpp's rule: only generated tokens count, and the second draw has no filter."""
+    """audio.cpp's rule: only generated tokens count, and the second sample has no filter."""
     generated = filters.latest(history, jnp.minimum(settings.repetition_aware_window, step))
     repeats = filters.is_repeated(token, history, generated, settings) & (settings.temperature > 0)
     return jnp.where(repeats, pick(relative_odds(logits, settings.temperature), uniform), token)
 
 
-def draw_token(
+def sample_token(
     logits: Float[Array, " V"],
     history: Int[Array, " W"],
-    barred: Bool[Array, " V"],
+    barred: Bool[Array, " V"] | Int[Array, " N"],
     uniforms: Float[Array, " 2"],
     settings: Settings,
     step: Int[Array, ""],
-    plan: Plan,
-    redraw: Redraw = redraw_unfiltered,
+    spec: SamplerSpec,
+    resample: Resample = resample_unfiltered,
 ) -> Int[Array, ""]:
-    """Penalty, masks, then greedy choice or temperature, top-k, top-p, min-p and a redraw."""
-    if plan.window:
+    """Penalty, masks, then greedy choice or temperature, top-k, top-p, min-p and resampling."""
+    if spec.window:
         logits = filters.penalise(logits, history, settings)
-    logits = jnp.where(barred, -jnp.inf, logits)
-    if plan.restricts:
+    logits = filters.bar(logits, barred)
+    if spec.masks_vocab:
         logits = filters.restrict(logits, settings)
-    token = filters.draw(logits, uniforms[0], settings, plan)
-    return redraw(logits, history, token, uniforms[1], settings, step) if plan.redraws else token
+    token = filters.sample(logits, uniforms[0], settings, spec)
+    return (
+        resample(logits, history, token, uniforms[1], settings, step) if spec.resamples else token
+    )
 
 
-def draw_tokens(
-    logits: Float[Array, "B lanes K V"],
+def sample_tokens(
+    logits: Float[Array, "B branches K V"],
     history: History,
-    barred: Bool[Array, "B K V"],
+    barred: Bool[Array, "B K V"] | Int[Array, "B K N"],
     settings: Settings,
     keys: PRNGKeyArray,
     step: Int[Array, " B"],
-    plan: Plan,
-    redraw: Redraw = redraw_unfiltered,
+    spec: SamplerSpec,
+    resample: Resample = resample_unfiltered,
 ) -> tuple[Int[Array, "B K"], Bool[Array, " B"]]:
     """One token for each codebook of each slot, and whether the slot's logits were finite."""
     guided = jax.vmap(filters.guide)(logits, settings.cfg_scale)
     finite = jnp.isfinite(guided.sum(axis=(1, 2)))
-    if hook := plan.hooks.logits:  # with one codebook, a hook sees a plain vector
+    if hook := spec.hooks.logits:  # with one codebook, a hook sees a plain vector
         shown = guided[:, 0] if guided.shape[1] == 1 else guided
         guided = hooked(hook, shown, step).reshape(guided.shape)
         finite &= ~jnp.isnan(guided).any(axis=(1, 2))
     uniforms = jax.vmap(lambda key: jax.random.uniform(key, (guided.shape[1], 2)))(keys)
-    by_codebook = jax.vmap(partial(draw_token, plan=plan, redraw=redraw), (0, 1, 0, 0, None, None))
+    by_codebook = jax.vmap(
+        partial(sample_token, spec=spec, resample=resample), (0, 1, 0, 0, None, None)
+    )
     return jax.vmap(by_codebook)(guided, history, barred, uniforms, settings, step), finite

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from modeling.backbone import Backbone
 from modeling.weights import Params, call
-from sampling.step import Rows, Task
+from sampling.step import Head, Rows
 
 LOGITS_AT_A_TIME = 2**24
 
@@ -19,62 +19,60 @@ class Batch(struct.PyTreeNode):
     """Prompts, each followed by the rows of its speech and then by padding."""
 
     rows: Rows
-    is_drawn: Bool[Array, "B T"]
+    loss_mask: Bool[Array, "B T"]
     ends: Bool[Array, " B"]  # the speech is complete, rather than cut off
     is_null: Bool[Array, " B"]  # for a head that is guided by a condition of its own
     seed: UInt32[Array, "B 2"]
 
 
-class Surprise(NamedTuple):
+class NLL(NamedTuple):
     """At each row but the first."""
 
     score: Float[Array, "B T-1"]  # a negative log-probability, or a flow-matching loss
     extra: Float[Array, "B T-1"] | float = 0.0  # what training adds to it
 
 
-class ScoredTask(Task, Protocol):
-    def surprise(
-        self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch
-    ) -> Surprise: ...
+class ScoredHead(Head, Protocol):
+    def nll(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> NLL: ...
 
 
-def surprise(task: ScoredTask, params: Params, batch: Batch, remat: bool = False) -> Surprise:
-    """Zero wherever a row was not drawn."""
-    x = task.embed(params, jax.tree.map(lambda rows: rows[:, None, :-1], batch.rows))[:, 0]
-    hidden, _ = call(Backbone(task.backbone, remat=remat), params["backbone"], x)
-    head = jax.checkpoint(task.surprise) if remat else task.surprise
-    return Surprise(*(jnp.where(batch.is_drawn[:, 1:], s, 0) for s in head(params, hidden, batch)))
+def nll(head: ScoredHead, params: Params, batch: Batch, remat: bool = False) -> NLL:
+    """Zero wherever a row was not sampled."""
+    x = head.embed(params, jax.tree.map(lambda rows: rows[:, None, :-1], batch.rows))[:, 0]
+    hidden, _ = call(Backbone(head.backbone, remat=remat), params["backbone"], x)
+    losses = (jax.checkpoint(head.nll) if remat else head.nll)(params, hidden, batch)
+    return NLL(*(jnp.where(batch.loss_mask[:, 1:], own, 0) for own in losses))
 
 
 def total_loss(
-    task: ScoredTask, params: Params, batch: Batch, remat: bool = False
+    head: ScoredHead, params: Params, batch: Batch, remat: bool = False
 ) -> Float[Array, ""]:
-    score, extra = surprise(task, params, batch, remat)
+    score, extra = nll(head, params, batch, remat)
     return jnp.sum(score + extra)
 
 
 def log_probability(
-    logits: Float[Array, "*rows V"], chosen: Int[Array, "*rows"]
+    logits: Float[Array, "*rows V"], targets: Int[Array, "*rows"]
 ) -> Float[Array, "*rows"]:
-    own = jnp.take_along_axis(logits, chosen[..., None], axis=-1, mode="clip")[..., 0]
+    own = jnp.take_along_axis(logits, targets[..., None], axis=-1, mode="clip")[..., 0]
     return own - jax.nn.logsumexp(logits, axis=-1)
 
 
 def in_spans(
     score: Callable[[Float[Array, "B S D"], Any], Float[Array, "B S"]],
     hidden: Float[Array, "B T D"],
-    chosen: Int[Array, "B T"],
+    targets: Int[Array, "B T"],
     vocab_size: int,
 ) -> Float[Array, "B T"]:
     """A long clip's logits would take gigabytes, so a few positions' exist at a time."""
-    batch, length = chosen.shape
+    batch, length = targets.shape
     spans = min(-(-batch * length * vocab_size // LOGITS_AT_A_TIME), length)
     if spans == 1:
-        return score(hidden, chosen)
+        return score(hidden, targets)
 
     def split(x: Array) -> Array:
         x = jnp.pad(x, [(0, 0), (0, -length % spans)] + [(0, 0)] * (x.ndim - 2))
         return x.reshape(batch, spans, -1, *x.shape[2:]).swapaxes(0, 1)
 
-    scores = jax.lax.map(jax.checkpoint(lambda span: score(*span)), (split(hidden), split(chosen)))
+    scores = jax.lax.map(jax.checkpoint(lambda span: score(*span)), (split(hidden), split(targets)))
     return scores.swapaxes(0, 1).reshape(batch, -1)[:, :length]

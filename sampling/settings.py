@@ -1,4 +1,4 @@
-"""What may differ between requests: settings are data, and only a `Plan` is compiled in."""
+"""What may differ between requests: settings are data, and only a `SamplerSpec` is compiled in."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -33,7 +33,7 @@ class Settings(struct.PyTreeNode):
     codebook_top_k: Int[Array, "*B"] | int = 0
     sigma: Float[Array, "*B"] | float = 0.0
     stop_threshold: Float[Array, "*B"] | float = 0.5
-    noise: Float[Array, "*B steps patch L"] | None = None  # each step's start, if it is not drawn
+    noise: Float[Array, "*B steps patch L"] | None = None  # each step's start, if it is not sampled
 
 
 Step = Int[Array, ""]
@@ -62,17 +62,17 @@ def hooked(hook: Callable[[Any, Step], Any] | None, value: PyTree, step: Int[Arr
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The static side of a request. Requests with equal plans share a batch and a program."""
+class SamplerSpec:
+    """The static side of a request. Requests with equal specs share a batch and a program."""
 
-    lanes: int = 1
-    ranked: int = 0  # how many of the best logits are put in order; 0 if no filter needs an order
+    branches: int = 1
+    top_k_bucket: int = 0  # how many of the best logits are sorted; 0 if no filter needs that
     window: int = 0  # how many past tokens are kept
-    restricts: bool = False
+    masks_vocab: bool = False
     codes_only: bool = False  # the allowed range lies among the codec's tokens
-    redraws: bool = False
+    resamples: bool = False
     compacts: bool = False
-    records: bool = False  # the log-probability of what is drawn
+    records: bool = False  # the log-probability of what is sampled
     solver_steps: int = 0
     noise_steps: int = 0  # the padded length of `Settings.noise`
     # Hooks compare by what they compute, so a function whose globals changed is a new one.

@@ -1,7 +1,8 @@
-"""The decode loop, for every family: `embed(pending) -> backbone -> draw -> pending`.
+"""Prefill and the decode step, for every family: `embed(pending) -> backbone -> sample -> pending`.
 
-A slot is one request. It has one lane, or two when guided, and its lanes share each drawn row.
-Prefill reads all of a prompt but its last row, which is the first to be pending.
+A slot holds one request. It has one branch, or two under classifier-free guidance (CFG), and its
+branches share each sampled row. Prefill takes all of a prompt but its last row, which is the first
+to be pending.
 """
 
 from dataclasses import dataclass
@@ -19,10 +20,10 @@ from modeling.config import BackboneConfig
 from modeling.jit import PlatformJit
 from modeling.ops.attention import KVCache
 from modeling.ops.dispatch import Backend, using
-from modeling.sequences import grow
+from modeling.sequences import resized
 from modeling.sharding import place_state
 from modeling.weights import Params, call
-from sampling.settings import Plan, Settings, Stop, hooked
+from sampling.settings import SamplerSpec, Settings, Stop, hooked
 
 BLOCK_STEPS = 64
 
@@ -30,15 +31,15 @@ Rows = Any  # a pytree of arrays: token ids, a code for each codebook, latents
 Carry = Any  # what a head remembers, as a pytree of arrays with a leading slot axis
 
 
-class Draw(NamedTuple):
+class Sample(NamedTuple):
     carry: Carry
     row: Rows
     stop: Int[Array, " B"]
-    # Of the row, in the first lane's logits as the model gave them.
+    # Of the row, in the first branch's logits as the model gave them.
     log_probability: Float[Array, " B"] | float = 0.0
 
 
-class Task(Protocol):
+class Head(Protocol):
     """What a family adds to the backbone on the device. It must be hashable and hold no arrays."""
 
     @property
@@ -46,42 +47,42 @@ class Task(Protocol):
 
     @property
     def logits_shape(self) -> tuple[int, ...]:
-        """What a logits hook is given. Empty if there are no logits, and so no second lane."""
+        """What a logits hook is given. Empty if there are no logits, and so no second branch."""
 
-    def init_carry(self, slots: int, capacity: int, plan: Plan) -> Carry: ...
+    def init_carry(self, slots: int, capacity: int, spec: SamplerSpec) -> Carry: ...
 
-    def embed(self, params: Params, rows: Rows) -> Float[Array, "B lanes T D"]: ...
+    def embed(self, params: Params, rows: Rows) -> Float[Array, "B branches T D"]: ...
 
-    def absorb(
+    def prefill(
         self,
         params: Params,
         carry: Carry,
-        hidden: Float[Array, "B lanes T D"],
+        hidden: Float[Array, "B branches T D"],
         rows: Rows,
         n_valid: Int[Array, " B"],
     ) -> Carry:
-        """Take note of rows of a prompt, which the backbone has just read."""
+        """Update the carry with rows of a prompt that have been through the backbone."""
 
-    def draw(
+    def sample(
         self,
         params: Params,
         carry: Carry,
-        hidden: Float[Array, "B lanes D"],
+        hidden: Float[Array, "B branches D"],
         row: Rows,
         settings: Settings,
         keys: PRNGKeyArray,
         step: Int[Array, " B"],
-        plan: Plan,
-    ) -> Draw:
+        spec: SamplerSpec,
+    ) -> Sample:
         """The row that follows `row` in each slot, and its `Stop`."""
 
 
 @dataclass(frozen=True)
-class Program:
+class DecodeConfig:
     """All that is compiled in, apart from shapes."""
 
-    task: Task
-    plan: Plan
+    head: Head
+    spec: SamplerSpec
     kv_dtype: str = "float32"
     mesh: Mesh | None = None
     backend: Backend | None = None
@@ -89,17 +90,20 @@ class Program:
     burst: int = 1
 
     def placed(self, state: PyTree, slots: int) -> Any:
-        return place_state(state, self.task.backbone, slots, self.mesh)
+        return place_state(state, self.head.backbone, slots, self.mesh)
+
+    def slots_of(self, cache: "ModelCache") -> int:
+        return len(cache.backbone.length) // self.spec.branches
 
 
-class Memory(struct.PyTreeNode):
-    """What has been read so far. The backbone has a row for each lane, slot by slot."""
+class ModelCache(struct.PyTreeNode):
+    """KV caches and recurrent state. The backbone has a row for each branch, slot by slot."""
 
     backbone: BackboneState
     carry: Carry
 
 
-class Cursor(struct.PyTreeNode):
+class SamplingState(struct.PyTreeNode):
     """Where each slot stands. All zeros is an idle slot."""
 
     pending: Rows
@@ -108,6 +112,9 @@ class Cursor(struct.PyTreeNode):
     step: Int[Array, " B"]
     limit: Int[Array, " B"]
     running: Bool[Array, " B"]
+
+
+Slots = tuple[ModelCache, Any]  # with their `SamplingState`, or with None during prefill
 
 
 class Block(struct.PyTreeNode):
@@ -121,101 +128,112 @@ class Block(struct.PyTreeNode):
 
 
 @jax.jit(static_argnums=(0, 1, 2))
-def empty_memory(program: Program, slots: int, capacity: int) -> Memory:
-    task, plan = program.task, program.plan
-    backbone = BackboneState.empty(task.backbone, slots * plan.lanes, capacity, program.kv_dtype)
+def empty_cache(config: DecodeConfig, slots: int, capacity: int) -> ModelCache:
+    head, spec = config.head, config.spec
+    backbone = BackboneState.empty(head.backbone, slots * spec.branches, capacity, config.kv_dtype)
 
     def is_cache(node: Any) -> bool:
         return isinstance(node, KVCache)
 
     def typed(node: Any) -> Any:
-        return jax.tree.map(lambda a: a.astype(program.kv_dtype), node) if is_cache(node) else node
+        return jax.tree.map(lambda a: a.astype(config.kv_dtype), node) if is_cache(node) else node
 
-    carry = jax.tree.map(typed, task.init_carry(slots, capacity, plan), is_leaf=is_cache)
-    return program.placed(Memory(backbone, carry), slots)
-
-
-@jax.jit(static_argnums=(0, 2, 3))
-def with_capacity(program: Program, memory: Memory, slots: int, capacity: int) -> Memory:
-    """A copy of `memory` with more room."""
-    return program.placed(grow(memory, empty_memory.eval_shape(program, slots, capacity)), slots)
+    carry = jax.tree.map(typed, head.init_carry(slots, capacity, spec), is_leaf=is_cache)
+    return config.placed(ModelCache(backbone, carry), slots)
 
 
-def read(
-    program: Program, params: Params, state: BackboneState, rows: Rows, n_valid: Int[Array, " B"]
-) -> tuple[BackboneState, Float[Array, "B lanes T D"]]:
-    x = program.task.embed(params, rows)
-    by_lane = (x.reshape(-1, *x.shape[2:]), state, jnp.repeat(n_valid, x.shape[1]))
-    hidden, state = call(Backbone(program.task.backbone), params["backbone"], *by_lane)
+@jax.jit(static_argnums=(0, 2))
+def with_capacity(config: DecodeConfig, cache: ModelCache, capacity: int) -> ModelCache:
+    """A copy of one slot's cache."""
+    return config.placed(resized(cache, empty_cache.eval_shape(config, 1, capacity)), 1)
+
+
+@jax.jit(static_argnums=0, donate_argnums=1)
+def insert(config: DecodeConfig, batch: Slots, one: Slots, slot: Int[Array, ""]) -> Slots:
+    """Put a request in a slot, leaving nothing of the one before it."""
+
+    def put(whole: Array, part: Array) -> Array:
+        part = resized(part, jax.ShapeDtypeStruct((len(part), *whole.shape[1:]), whole.dtype))
+        return jax.lax.dynamic_update_slice_in_dim(whole, part, slot * len(part), axis=0)
+
+    return config.placed(jax.tree.map(put, batch, one), config.slots_of(batch[0]))
+
+
+@jax.jit(static_argnums=0)
+def extract(config: DecodeConfig, batch: Slots, slot: Int[Array, ""]) -> Slots:
+    def take(whole: Array) -> Array:
+        size = len(whole) // config.slots_of(batch[0])
+        return jax.lax.dynamic_slice_in_dim(whole, slot * size, size)
+
+    return config.placed(jax.tree.map(take, batch), 1)
+
+
+def forward(
+    config: DecodeConfig,
+    params: Params,
+    state: BackboneState,
+    rows: Rows,
+    n_valid: Int[Array, " B"],
+) -> tuple[BackboneState, Float[Array, "B branches T D"]]:
+    x = config.head.embed(params, rows)
+    by_branch = (x.reshape(-1, *x.shape[2:]), state, jnp.repeat(n_valid, x.shape[1]))
+    hidden, state = call(Backbone(config.head.backbone), params["backbone"], *by_branch)
     return state, hidden.reshape(x.shape)
 
 
 @partial(PlatformJit, static_argnums=0, donate_argnums=2)
 def prefill(
-    program: Program, params: Params, memory: Memory, rows: Rows, n_valid: Int[Array, " B"]
-) -> Memory:
-    with using(program.backend):
-        backbone, hidden = read(program, params, memory.backbone, rows, n_valid)
-        carry = program.task.absorb(params, memory.carry, hidden, rows, n_valid)
-    return program.placed(Memory(backbone, carry), len(n_valid))
-
-
-@jax.jit(static_argnums=0, donate_argnums=1)
-def seat(
-    program: Program, batch: tuple[Memory, Cursor], one: tuple[Memory, Cursor], slot: Int[Array, ""]
-) -> tuple[Memory, Cursor]:
-    """Put a request in a slot, leaving nothing of the one before it."""
-
-    def put(whole: Array, part: Array) -> Array:
-        part = grow(part, jax.ShapeDtypeStruct((len(part), *whole.shape[1:]), whole.dtype))
-        return jax.lax.dynamic_update_slice_in_dim(whole, part, slot * len(part), axis=0)
-
-    return program.placed(jax.tree.map(put, batch, one), len(batch[1].step))
+    config: DecodeConfig, params: Params, cache: ModelCache, rows: Rows, n_valid: Int[Array, " B"]
+) -> ModelCache:
+    with using(config.backend):
+        backbone, hidden = forward(config, params, cache.backbone, rows, n_valid)
+        carry = config.head.prefill(params, cache.carry, hidden, rows, n_valid)
+    return config.placed(ModelCache(backbone, carry), len(n_valid))
 
 
 def decode_step(
-    program: Program, params: Params, memory: Memory, cursor: Cursor
-) -> tuple[Memory, Cursor, Draw]:
-    task, plan, step, running = program.task, program.plan, cursor.step, cursor.running
-    if plan.hooks.state:
-        by_slot = jax.tree.map(lambda a: a.reshape(-1, plan.lanes, *a.shape[1:]), memory.backbone)
-        by_slot = hooked(plan.hooks.state, by_slot, step)
-        memory = memory.replace(backbone=jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), by_slot))
+    config: DecodeConfig, params: Params, cache: ModelCache, state: SamplingState
+) -> tuple[ModelCache, SamplingState, Sample]:
+    head, spec, step, running = config.head, config.spec, state.step, state.running
+    if spec.hooks.state:
+        by_slot = jax.tree.map(lambda a: a.reshape(-1, spec.branches, *a.shape[1:]), cache.backbone)
+        by_slot = hooked(spec.hooks.state, by_slot, step)
+        cache = cache.replace(backbone=jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), by_slot))
 
-    rows = jax.tree.map(lambda a: a[:, :, None], cursor.pending)
-    backbone, hidden = read(program, params, memory.backbone, rows, running.astype(jnp.int32))
-    seeds = jax.random.wrap_key_data(cursor.seed, impl="threefry2x32")
+    rows = jax.tree.map(lambda a: a[:, :, None], state.pending)
+    backbone, hidden = forward(config, params, cache.backbone, rows, running.astype(jnp.int32))
+    seeds = jax.random.wrap_key_data(state.seed, impl="threefry2x32")
     keys = jax.vmap(jax.random.fold_in)(seeds, step)
-    settings = hooked(plan.hooks.settings, cursor.settings, step)
-    carry, row, stop, log_probability = task.draw(
-        params, memory.carry, hidden[:, :, 0], cursor.pending, settings, keys, step, plan
+    settings = hooked(spec.hooks.settings, state.settings, step)
+    carry, row, stop, log_probability = head.sample(
+        params, cache.carry, hidden[:, :, 0], state.pending, settings, keys, step, spec
     )
 
-    is_cut_off = (stop == Stop.RUNNING) & (step + 1 >= cursor.limit)
+    is_cut_off = (stop == Stop.RUNNING) & (step + 1 >= state.limit)
     stop = jnp.where(is_cut_off, Stop.LIMIT, stop) * running
-    cursor = cursor.replace(
-        pending=jax.tree.map(lambda a: jnp.repeat(a[:, None], plan.lanes, axis=1), row),
+    state = state.replace(
+        pending=jax.tree.map(lambda a: jnp.repeat(a[:, None], spec.branches, axis=1), row),
         step=step + running,
         running=running & (stop == Stop.RUNNING),
     )
-    drawn = Draw(None, row, stop.astype(jnp.int32), log_probability if plan.records else 0.0)
-    return Memory(backbone, carry), cursor, drawn
+    sampled = Sample(None, row, stop.astype(jnp.int32), log_probability if spec.records else 0.0)
+    return ModelCache(backbone, carry), state, sampled
 
 
 @partial(PlatformJit, static_argnums=0, donate_argnums=2)
 def decode_block(
-    program: Program,
+    config: DecodeConfig,
     params: Params,
-    batch: tuple[Memory, Cursor],
+    batch: tuple[ModelCache, SamplingState],
     steps: Int[Array, ""],
     earlier_stop: Int[Array, " B"],
-) -> tuple[tuple[Memory, Cursor], Block]:
+) -> tuple[tuple[ModelCache, SamplingState], Block]:
     """Take `steps` steps in whole bursts, at most `BLOCK_STEPS`, or until a slot stops.
 
     A block that is queued behind another takes none if a slot stopped in that one.
     """
     steps = jnp.where(earlier_stop.any(), 0, steps)
-    Loop = tuple[tuple[Memory, Cursor], Block]
+    Loop = tuple[tuple[ModelCache, SamplingState], Block]
     slots = len(batch[1].step)
 
     def goes_on(loop: Loop) -> Bool[Array, ""]:
@@ -223,23 +241,23 @@ def decode_block(
 
     def advance(loop: Loop) -> Loop:
         batch, block = loop
-        with using(program.backend):
-            memory, cursor, drawn = decode_step(program, params, *batch)
+        with using(config.backend):
+            cache, state, sampled = decode_step(config, params, *batch)
         kept = jax.tree.map(
             lambda kept, new: kept.at[block.steps].set(new),
             (block.rows, block.log_probabilities),
-            (drawn.row, drawn.log_probability),
+            (sampled.row, sampled.log_probability),
         )
         taken = block.taken + batch[1].running
-        block = Block(kept[0], kept[1], block.steps + 1, taken, block.stop + drawn.stop)
-        return program.placed((memory, cursor), slots), block
+        block = Block(kept[0], kept[1], block.steps + 1, taken, block.stop + sampled.stop)
+        return config.placed((cache, state), slots), block
 
     def advance_burst(loop: Loop) -> Loop:
-        if program.burst == 1:
+        if config.burst == 1:
             return advance(loop)
-        return jax.lax.fori_loop(0, program.burst, lambda _, loop: advance(loop), loop)
+        return jax.lax.fori_loop(0, config.burst, lambda _, loop: advance(loop), loop)
 
     shape, zeros = (BLOCK_STEPS, slots), jnp.zeros(slots, jnp.int32)
     rows = jax.tree.map(lambda a: jnp.zeros((*shape, *a.shape[2:]), a.dtype), batch[1].pending)
     start = Block(rows, jnp.zeros(shape), jnp.int32(0), taken=zeros, stop=zeros)
-    return program.placed(jax.lax.while_loop(goes_on, advance_burst, (batch, start)), slots)
+    return config.placed(jax.lax.while_loop(goes_on, advance_burst, (batch, start)), slots)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from modeling.models.whisper import Decoder
 from modeling.ops.attention import KVCache
 from modeling.weights import Params, call
-from modeling.whisper import Decoder
 
 
 @dataclass(frozen=True)
@@ -50,5 +50,5 @@ def greedy_search(
 
     ids = jnp.full((batch, config.positions), rules.eos).at[:, :prompt_length].set(prompt)
     empty = KVCache.empty(config.attention, batch, config.positions, jnp.float32)
-    start = (jnp.int32(0), ids, [empty] * config.depth, wanted)
+    start = (jnp.int32(0), ids, [empty] * config.num_layers, wanted)
     return jax.lax.while_loop(goes_on, advance, start)[1]

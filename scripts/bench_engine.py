@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 import audex_jax
+from audex_jax.api.loading import load_pipeline
 from audex_jax.checkpoint.storage import Storage
-from audex_jax.loading import load_family
 from eval.sets import select
-from scripts.benchmarks.published import RandomTensors, published_family, with_depth
+from scripts.benchmarks.published import RandomTensors, published_family, with_num_layers
 
 TESTS = Path(__file__).parents[1] / "tests"
 SENTENCES = [sentence.text for sentence in select("en-24").sentences]
@@ -93,9 +93,9 @@ def grid_float32() -> None:
 def voice() -> None:
     """Higgs at its published widths, with fewer layers and random weights."""
     with tempfile.TemporaryDirectory() as folder:
-        family = with_depth(published_family("higgs-4b", Path(folder)), HIGGS_LAYERS)
+        family = with_num_layers(published_family("higgs-4b", Path(folder)), HIGGS_LAYERS)
     lm, codec = ((own, RandomTensors(own)) for own in map(family.network, ("lm", "codec")))
-    tts = load_family(family, lm, codec, Storage("bfloat16"))
+    tts = audex_jax.TTS(load_pipeline(family, lm, codec, Storage("bfloat16")))
 
     def prefill(text: str, seed: int) -> float:
         ten_seconds = np.random.default_rng(seed).integers(1024, size=(250, 8))

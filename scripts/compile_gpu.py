@@ -13,10 +13,10 @@ from audex_jax.backend.selection import usable_kernels
 from audex_jax.checkpoint.storage import QUANTIZATIONS, Storage
 from audex_jax.cli import flags, running
 from audex_jax.cli.sections import sectioned_command
-from audex_jax.files import write_whole
+from audex_jax.common.files import write_whole
 from modeling.config import AttentionConfig
 from modeling.ops.dispatch import Backend
-from scripts.benchmarks.published import TOKENIZERS, published_family, with_depth
+from scripts.benchmarks.published import TOKENIZERS, published_family, with_num_layers
 from scripts.gpu import h100
 from scripts.gpu.programs import CAPACITY, Abstract, shapes_of
 
@@ -53,18 +53,18 @@ def compile_gpu(output: str, only: tuple[str, ...], top: int, **request: Any) ->
     with tempfile.TemporaryDirectory() as configs:
         model = abstract_model(Path(configs), **{k: v for k, v in request.items() if k != "slots"})
         click.echo(f"Device: {h100.NAME}, compiled for and not run; kernels {request['kernels']}")
-        summary = request | {
+        summary: dict[str, Any] = request | {
             "jax": jax.__version__,
             "cache": CAPACITY,
-            "steps": model.program.burst,
+            "steps": model.config.burst,
         }
         for name in only or PROGRAMS:
             program = model.decode(request["slots"]) if name == "decode" else getattr(model, name)()
             write_whole(folder / f"{name}.hlo", program.text)
             summary[name] = program.figures()
             if top:
-                headers = (f"{name}, modelled ms", "launches", "what", "output")
-                click.echo(tabulate(program.costliest()[:top], headers, floatfmt=".3f") + "\n")
+                titles = (f"{name}, modelled ms", "launches", "what", "output")
+                click.echo(tabulate(program.costliest()[:top], titles, floatfmt=".3f") + "\n")
     write_whole(folder / "summary.json", json.dumps(summary, indent=1))
     rows = [
         [name, *(summary[name][key] / unit for key, (_, unit) in COLUMNS.items())]
@@ -83,7 +83,7 @@ def abstract_model(
     layers: int | None = None,
 ) -> Abstract:
     family = published_family(alias, configs)
-    family = with_depth(family, layers) if layers else family
+    family = with_num_layers(family, layers) if layers else family
     params = shapes_of(family, "lm", Storage("bfloat16", quantize))
     names = usable_kernels(params, "gpu") if kernels == "auto" else ()
     mixers = [layer.mixer for layer in family.config.lm.backbone.layers]

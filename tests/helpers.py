@@ -32,6 +32,10 @@ def request_args(case, name):
     return next(request["args"] for request in requests if request["name"] == name)
 
 
+def job_of(tts, text, **options):
+    return next(tts.request(text, **options).rounds())[0]
+
+
 def relative_error(got, want):
     assert np.shape(got) == np.shape(want)
     return np.abs(np.asarray(got) - want).max() / np.abs(want).max()

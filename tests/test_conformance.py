@@ -10,13 +10,17 @@ MESH = {"data": 2, "model": 2}
 
 CASES = sorted(f"{case.parent.name}/{case.name}" for case in REFERENCE.glob("*/*/"))
 MARKS = {"outetts/llama": [], "drama/original": exhaustive, "drama/q4": exhaustive}
+MESH_MARKS = {"outetts/qwen3": slow}
 
 
 @pytest.mark.parametrize(
     ("case", "mesh"),
     [
         *(pytest.param(case, None, marks=MARKS.get(case, slow)) for case in CASES),
-        *(pytest.param(case, MESH, marks=exhaustive, id=f"{case}-mesh") for case in CASES),
+        *(
+            pytest.param(c, MESH, marks=MESH_MARKS.get(c, exhaustive), id=f"{c}-mesh")
+            for c in CASES
+        ),
     ],
 )
 def test_case(case, mesh, checkpoint, optimised):

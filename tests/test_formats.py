@@ -9,12 +9,12 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT, edit_json
+from helpers import ROOT, TEXT, edit_json
 
 import audex_jax
 import eval
+from audex_jax.checkpoint.fingerprints import Fingerprinter
 from audex_jax.families.audex import speech_decoder
-from audex_jax.fingerprints import Fingerprinter
 from modeling.config import RotaryConfig
 from modeling.rotary import interleaved_rotary
 
@@ -67,10 +67,32 @@ def test_an_adapter_and_the_checkpoint_that_it_came_from(nano, tmp_path):
     assert (resumed.tts.fingerprint(), list(resumed.losses)) == (adapted.fingerprint(), [1, 2])
 
 
+@pytest.mark.slow
+def test_a_converted_model():
+    tts = audex_jax.load(STORED / "converted")
+    assert tts.fingerprint() == "9a2cdce0e23a9cf7"
+    rows = tts.speak(TEXT, temperature=0.9, max_steps=12, min_steps=12).rows
+    assert rows.tolist() == [538, 1088, 830, 573, 695, 587, 748, 620, 602, 860, 754, 756]
+
+
+def test_a_voice(model):
+    voice = audex_jax.load_voice(STORED / "voice.json")
+    assert (voice.family, voice.text, voice.frames.shape) == ("higgs", "A tone.", (25, 8))
+    assert voice.frames[0].tolist() == [261, 974, 581, 730, 209, 728, 142, 347]
+    model("higgs/tiny").request(TEXT, speaker=STORED / "voice.json")
+
+
+def test_fingerprints_with_hooks_and_with_a_context_limit(nano):
+    assert nano.fingerprint(audex_jax.Hooks(logits=lambda x, _: x * 2)) == "1e87c4c2fef8787c"
+    limited = audex_jax.load(dtype="float32", max_context=999)
+    assert limited.fingerprint() == nano.fingerprint() == "088fc8b827f49556"
+    assert "a707e77c491efbf8" in limited.fingerprints()  # which once hashed the limit too
+
+
 def test_a_config_that_went_through_a_dict_keeps_its_fingerprint():
     rotary = interleaved_rotary(10_000.0, 8)
     rebuilt = RotaryConfig(**dataclasses.asdict(rotary))
-    assert Fingerprinter().of({}, rebuilt).current == Fingerprinter().of({}, rotary).current
+    assert Fingerprinter().of({}, [rebuilt], None)[0] == Fingerprinter().of({}, [rotary], None)[0]
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Reading audio as people have it, and writing it."""
+"""Reading audio as people have it."""
 
 import io
 import os
@@ -8,11 +8,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import soundfile
-import soxr
 from jaxtyping import Float
 
-from audex_jax.errors import InputError
-from audex_jax.files import StrPath, write_whole
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import StrPath
 
 Samples = Float[np.ndarray, " samples"]
 Audio = StrPath | tuple[Any, int]
@@ -20,7 +19,7 @@ Audio = StrPath | tuple[Any, int]
 RATES = range(1_000, 768_001)
 MAX_CHANNELS, MAX_ENCODED_SECONDS = 64, 100
 SILENCE = 1e-3  # a peak below -60 dB
-FORMATS = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3"}
+SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
 
 
 def describe(audio: Audio) -> str:
@@ -57,11 +56,6 @@ def read_clip(audio: Audio, max_seconds: float) -> tuple[Samples, int]:
     if is_silent(samples):
         raise InputError(f"{describe(audio)} is {'silent' if len(samples) else 'empty'}")
     return samples, rate
-
-
-def at_rate(audio: Audio, rate: int, max_seconds: float = np.inf) -> Samples:
-    samples, own_rate = read_audio(audio, max_seconds)
-    return samples if own_rate == rate else soxr.resample(samples, own_rate, rate)
 
 
 def is_silent(samples: Samples) -> bool:
@@ -127,21 +121,3 @@ def _read_array(values: Any, rate: Any) -> tuple[np.ndarray, int]:
             f"audio should be samples by channels, either way round, not {samples.shape}"
         )
     return (samples if len(samples) > samples.shape[1] else samples.T), int(rate)
-
-
-def encode_audio(samples: Samples, rate: int, kind: str = "WAV") -> bytes:
-    """A file's bytes. WAV and FLAC are 16-bit, and peaks past full scale are clipped."""
-    buffer = io.BytesIO()
-    soundfile.write(buffer, np.clip(samples, -1, 1), rate, format=kind)
-    return buffer.getvalue()
-
-
-def format_of(path: StrPath) -> str:
-    suffix = Path(path).suffix.lower() or ".wav"
-    if suffix not in FORMATS:
-        raise InputError(f"cannot write {path}: the name should end in {', '.join(FORMATS)}")
-    return FORMATS[suffix]
-
-
-def write_audio(path: StrPath, samples: Samples, rate: int) -> Path:
-    return write_whole(path, encode_audio(samples, rate, format_of(path)))

@@ -1,8 +1,10 @@
-"""The resampler that the codecs' authors use. A better one would give other codes."""
+"""Changing a clip's sample rate."""
 
 import math
+from typing import Literal
 
 import numpy as np
+import soxr
 from numpy.lib.stride_tricks import sliding_window_view
 
 from audex_jax.audio.clips import Samples
@@ -10,7 +12,16 @@ from audex_jax.audio.clips import Samples
 ZERO_CROSSINGS, ROLL_OFF, BLOCK = 6, 0.99, 2**16
 
 
-def sinc_resample(samples: Samples, rate: int, new_rate: int) -> Samples:
+def resample(
+    samples: Samples, rate: int, new_rate: int, method: Literal["soxr", "sinc"] = "soxr"
+) -> Samples:
+    """A codec's input takes `sinc`, as its authors do: the better filter would give other codes."""
+    if rate == new_rate:
+        return samples
+    return (soxr.resample if method == "soxr" else _windowed_sinc)(samples, rate, new_rate)
+
+
+def _windowed_sinc(samples: Samples, rate: int, new_rate: int) -> Samples:
     """A Hann-windowed sinc filter, equal to torchaudio's `resample` with its defaults."""
     old, new = (each // math.gcd(rate, new_rate) for each in (rate, new_rate))
     cutoff = ROLL_OFF * min(old, new) / old

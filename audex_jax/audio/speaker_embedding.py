@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
-from audex_jax.audio.clips import Samples, at_rate
-from audex_jax.errors import InputError
-from audex_jax.files import StrPath, read_bytes
+from audex_jax.audio.clips import Samples, read_audio
+from audex_jax.audio.resampling import resample
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import StrPath, read_bytes
 
 SAMPLE_RATE = 16_000
 MIN_SAMPLES = SAMPLE_RATE // 2
@@ -34,7 +35,7 @@ class OnnxEmbedder:
             raise InputError(f"cannot load {path} as an ONNX model: {error}") from None
 
     def __call__(self, samples: Samples, sample_rate: int) -> Float[np.ndarray, " features"]:
-        samples = at_rate((samples, sample_rate), SAMPLE_RATE)
+        samples = resample(*read_audio((samples, sample_rate)), SAMPLE_RATE)
         samples = np.pad(samples, (0, max(MIN_SAMPLES - len(samples), 0)))
         port = self._session.get_inputs()[0]
         bands = port.shape[-1] if len(port.shape) == 3 else None

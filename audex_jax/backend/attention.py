@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from audex_jax.errors import InputError
+from audex_jax.common.errors import InputError
 from modeling.config import AttentionConfig, BackboneConfig
 from modeling.ops.attention import KVCache, attend, attend_fused, causal_mask
 

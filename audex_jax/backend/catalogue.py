@@ -10,7 +10,6 @@ from functools import partial
 from flax.traverse_util import flatten_dict
 
 from audex_jax.backend import trials
-from audex_jax.checkpoint.storage import ROUTED_EXPERTS
 from modeling.config import (
     AttentionConfig,
     DeltaConfig,
@@ -20,7 +19,7 @@ from modeling.config import (
     RotaryConfig,
 )
 from modeling.rotary import frequency_table, interleaved_rotary
-from modeling.weights import MATRIX, Params
+from modeling.weights import MATRIX, ROUTED_EXPERTS, Params
 
 Checks = list[Callable[[], trials.Trial]]
 

@@ -10,14 +10,14 @@ from jax.sharding import Mesh
 
 from audex_jax.backend import attention as cudnn
 from audex_jax.backend.catalogue import kernels_for
+from audex_jax.backend.cpu import use_kernel
 from audex_jax.backend.hardware import cpu_fallback, device_names
+from audex_jax.backend.placement import kv_dtype_on
 from audex_jax.backend.verdicts import verdicts_on
-from audex_jax.engine.runtime import dtype_of, kv_dtype_on
-from audex_jax.errors import InputError
-from audex_jax.kernel import use_kernel
+from audex_jax.common.errors import InputError
 from modeling.config import BackboneConfig
 from modeling.ops.dispatch import Backend
-from modeling.weights import Params
+from modeling.weights import Params, dtype_of
 
 CHOICES = ("auto", "off", "interpret")
 OLDEST_JAX, HOPPER = (0, 11, 2), "9.0"

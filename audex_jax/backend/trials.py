@@ -121,7 +121,7 @@ def block_end(form: str, rows: int, width: int, hidden: int, activation: Activat
 
 
 def experts(form: str, tokens: int, width: int, config: MoEConfig) -> Trial:
-    new, count, hidden = Operands(), config.experts, config.expert.width
+    new, count, hidden = Operands(), config.experts, config.expert.intermediate_size
     inner = [new.matrix(form, count, hidden, width) for _ in range(1 + config.expert.gated)]
     stacks = Experts(inner, new.matrix(form, count, width, hidden))
     ids = new.rng.random((tokens, count)).argsort()[:, : config.chosen].astype(np.int32)
@@ -194,12 +194,15 @@ def top_k(rows: int, size: int, count: int, keeps_crossing: bool) -> Trial:
         before_top_k=each(True, False),
     )
     logits = new.normal(rows, size, scale=2, dtype=jnp.bfloat16).astype(jnp.float32)  # with ties
-    draw = jax.vmap(partial(sample_top_k, count=count, keeps_crossing=keeps_crossing))
-    return Trial(draw, (logits, new.rng.random(rows, np.float32), filters))
+    sample = jax.vmap(partial(sample_top_k, count=count, keeps_crossing=keeps_crossing))
+    return Trial(sample, (logits, new.rng.random(rows, np.float32), filters))
 
 
 def _mlp_weights(
     new: Operands, form: str, width: int, config: MLPConfig
 ) -> tuple[list[Linear], Linear]:
-    inner = [new.linear(form, config.width, width, config.bias) for _ in range(1 + config.gated)]
-    return inner, new.linear(form, width, config.width, config.bias)
+    inner = [
+        new.linear(form, config.intermediate_size, width, config.bias)
+        for _ in range(1 + config.gated)
+    ]
+    return inner, new.linear(form, width, config.intermediate_size, config.bias)

@@ -16,9 +16,9 @@ from filelock import FileLock
 from tqdm import tqdm
 
 import modeling
+from audex_jax.backend.compiled import cache_folder
 from audex_jax.backend.hardware import installed
-from audex_jax.engine.compiled import cache_folder
-from audex_jax.files import read_json, write_json
+from audex_jax.common.files import read_json, write_json
 
 CHECKER = (sys.executable, "-m", "audex_jax.backend.checking")
 TIME_LIMIT = 180  # seconds for each kernel, most of which go to compiling

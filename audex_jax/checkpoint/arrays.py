@@ -31,6 +31,11 @@ def settled(value: np.ndarray, dtype: DTypeLike | None = None) -> np.ndarray:
     return copy
 
 
+def on_host(leaf: Any) -> np.ndarray:
+    """By way of a copy, since a device array keeps whatever was fetched from it alive."""
+    return np.asarray(jax.device_put(leaf, may_alias=False))
+
+
 def joined(parts: Iterable[Any], length: int) -> Any:
     """Trees of arrays end to end along their first axis, with only one part held at a time."""
     whole, filled = None, 0

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
-from audex_jax.errors import CheckpointError
+from audex_jax.common.errors import CheckpointError
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.store import Store, write_store
 from audex_jax.checkpoint.tensors import SafeTensorsFile
 from audex_jax.checkpoint.writing import copy_files
-from audex_jax.files import StrPath, check_format, new_folder, write_json
+from audex_jax.common.files import StrPath, check_format, new_folder, write_json
 from modeling.weights import Params
 
 FORMAT = 1

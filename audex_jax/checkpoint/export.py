@@ -10,8 +10,8 @@ from audex_jax.checkpoint.network import Network
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SafeTensorsFile
 from audex_jax.checkpoint.writing import copy_files, write_parameter
-from audex_jax.errors import InputError
-from audex_jax.files import StrPath, new_folder
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import StrPath, new_folder
 from modeling.quantized import Quantized
 from modeling.weights import Params
 

@@ -15,14 +15,14 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from audex_jax.checkpoint.arrays import joined
+from audex_jax.checkpoint.arrays import joined, on_host
 from audex_jax.checkpoint.names import NameTable, Shape, Source
 from audex_jax.checkpoint.reading import read_parameter, stored_form
 from audex_jax.checkpoint.storage import Storage
 from audex_jax.checkpoint.store import Store
 from audex_jax.checkpoint.tensors import FLOATS, Tensors
 from audex_jax.checkpoint.writing import write_parameter
-from audex_jax.errors import CheckpointError, InputError
+from audex_jax.common.errors import CheckpointError, InputError
 from modeling.axes import RULES
 from modeling.sharding import sharding_for
 from modeling.weights import Params
@@ -129,8 +129,16 @@ class Network:
         }
         return unflatten_dict({path: params[path] for path in self.parameters}, sep="/")
 
-    def adopted(self, params: Any, name: str) -> Params:
-        """A user's tree as device arrays, once it is known to have this network's shapes."""
+    def holds(self, params: Params) -> bool:
+        """Whether the checkpoint has these very values."""
+        given, stored = (
+            flatten_dict(params, sep="/"),
+            self._values(self.checked_tensors(), Storage()),
+        )
+        return all(np.array_equal(on_host(given[path]), value) for path, value in stored)
+
+    def adopted(self, params: Any, name: str, storage: Storage) -> Params:
+        """A user's tree on the model's devices, once it is known to have this network's shapes."""
         given = flatten_dict(params, sep="/") if isinstance(params, Mapping) else {}
         try:
             wanted = self.shapes
@@ -141,7 +149,15 @@ class Network:
                 raise InputError(f"params has no {name}/{path}, which the config calls for")
             if (found := np.shape(given[path])) != shape:
                 raise InputError(f"{name}/{path} has shape {list(found)}, expected {list(shape)}")
-        arrays = {path: jax.tree.map(jnp.asarray, given[path]) for path in wanted}
+        devices = set(storage.mesh.devices.flat if storage.mesh else [storage.device])
+
+        def placed(path: str, leaf: Any) -> jax.Array:
+            is_traced = isinstance(leaf, jax.core.Tracer)
+            if is_traced or (isinstance(leaf, jax.Array) and devices in ({None}, leaf.devices())):
+                return leaf
+            return self._placed(path, storage, leaf)
+
+        arrays = {path: jax.tree.map(partial(placed, path), given[path]) for path in wanted}
         return unflatten_dict(arrays, sep="/")
 
     def stored_tensors(self, params: Params) -> dict[str, np.ndarray]:
@@ -166,7 +182,7 @@ class Network:
             convert = partial(storage.converted, path)
             yield path, _assembled(weights, self.names[path], shape, convert)
 
-    def _placed(self, path: str, storage: Storage, leaf: np.ndarray) -> jax.Array:
+    def _placed(self, path: str, storage: Storage, leaf: Any) -> jax.Array:
         place = self.sharding(path, leaf.shape, storage.mesh) if storage.mesh else storage.device
         if storage.is_on_host(path):
             own = place if storage.mesh else jax.device_put(0, place).sharding

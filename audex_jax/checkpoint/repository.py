@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from audex_jax.checkpoint.config_file import ConfigFile
-from audex_jax.errors import CheckpointError
-from audex_jax.files import StrPath
+from audex_jax.common.errors import CheckpointError
+from audex_jax.common.files import StrPath
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 HUB_TIMEOUT_SECONDS = 15

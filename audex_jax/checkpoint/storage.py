@@ -1,7 +1,6 @@
 """In what form each parameter is held, and where."""
 
 import math
-import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,16 +11,15 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
 from audex_jax.checkpoint.arrays import joined, settled
-from audex_jax.errors import InputError
+from audex_jax.common.errors import InputError
 from modeling.quantized import Quantized, as_floats, quantize
-from modeling.weights import MATRIX
+from modeling.weights import MATRIX, ROUTED_EXPERTS
 
 DTYPES = ("auto", "float32", "bfloat16")
 # For each option, the type of the codes and how many columns share a scale.
 QUANTIZATIONS = {"int8": ("int8", 64), "int4": ("uint8", 32)}
 # Small matrices whose every output counts: a recurrence's rates, a stop head, a solver's ends.
 NEVER_QUANTIZED = ("*/delta/step/*", "*/delta/strength/*", "stop_head/*", "dit/in/*", "dit/out/*")
-ROUTED_EXPERTS = re.compile(r"backbone/layer_(\d+)/moe/(?:gate|up|down)/weight")
 WEIGHTS_AT_A_TIME = 2**23
 
 
@@ -76,7 +74,7 @@ class Storage:
         is_spared = any(fnmatchcase(path, pattern) for pattern in NEVER_QUANTIZED)
         if not self.quantize or not path.endswith(MATRIX) or is_spared:
             return None
-        # Embeddings, heads, a tower and a flow head are small, and suffer most from four bits.
+        # Embeddings and heads of every kind are small, and suffer most from four bits.
         is_bulk = path.startswith("backbone/") and stored.shape[-1] % 2 == 0
         option = self.quantize if is_bulk else "int8"
         is_small_enough = isinstance(stored, Quantized) and (stored.is_packed or option == "int8")

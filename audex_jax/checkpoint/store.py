@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from audex_jax.engine.caching import size_in_bytes
-from audex_jax.errors import CheckpointError
-from audex_jax.files import read_json, write_json
+from audex_jax.common.caching import size_in_bytes
+from audex_jax.common.errors import CheckpointError
+from audex_jax.common.files import read_json, write_json
 from modeling.quantized import Quantized
 from modeling.weights import Params
 

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from audex_jax.checkpoint.arrays import allocate
 from audex_jax.checkpoint.names import Shape
 from audex_jax.checkpoint.repository import Repository
-from audex_jax.errors import CheckpointError
+from audex_jax.common.errors import CheckpointError
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 FLOATS, FP8 = ("F32", "BF16", "F16", "F64"), "F8_E4M3"

@@ -18,7 +18,7 @@ import ml_dtypes
 import numpy as np
 
 from audex_jax.checkpoint.names import Shape
-from audex_jax.errors import CheckpointError
+from audex_jax.common.errors import CheckpointError
 
 STORAGE_TYPES = {  # safetensors' name for each, and NumPy's
     "FloatStorage": ("F32", np.float32),

@@ -9,19 +9,19 @@ import click
 import jax
 from jax.sharding import AbstractMesh
 
+from audex_jax.api.loading import OpenModel, open_model, storage_for
+from audex_jax.backend.cpu import use_kernel
+from audex_jax.backend.devices import mesh_sizes
 from audex_jax.backend.hardware import cpu_fallback, device_names
 from audex_jax.backend.selection import card_obstacle, jax_obstacle
+from audex_jax.checkpoint.footprints import footprint
 from audex_jax.checkpoint.network import Weights
 from audex_jax.checkpoint.storage import Storage
 from audex_jax.cli.flags import source_flags, storage_flags
 from audex_jax.cli.sections import sectioned_command
-from audex_jax.engine.devices import mesh_sizes
-from audex_jax.engine.memory import footprint
-from audex_jax.engine.options import VOICE_OPTIONS
 from audex_jax.families import DEFAULT_MODEL, RELEASES
 from audex_jax.families.base import Parts
-from audex_jax.kernel import use_kernel
-from audex_jax.loading import OpenModel, open_model, storage_for
+from audex_jax.options.schema import VOICE_OPTIONS
 from modeling.axes import MESH_AXES
 from modeling.config import BackboneConfig
 
@@ -99,4 +99,4 @@ def _describe(backbone: BackboneConfig) -> str:
     parts = (part for layer in backbone.layers for part in (layer.mixer, layer.feed_forward))
     kinds = Counter(type(part).__name__.removesuffix("Config") for part in parts if part)
     listed = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
-    return f"{len(backbone.layers)} layers of width {backbone.width}: {listed}"
+    return f"{len(backbone.layers)} layers of width {backbone.hidden_size}: {listed}"

@@ -10,8 +10,8 @@ import audex_jax
 from audex_jax.backend import attention, selection
 from audex_jax.checkpoint.storage import DTYPES, QUANTIZATIONS
 from audex_jax.cli.sections import flag_in
-from audex_jax.engine.options import SCALARS
 from audex_jax.families import DEFAULT_MODEL
+from audex_jax.options.schema import SCALARS
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
 
 Decorator = Callable[[Any], Any]
@@ -37,12 +37,12 @@ SAMPLING_HELP = {
     "Finer control of tokens": {
         "repetition_penalty": "1 is none.",
         "repetition_window": "Tokens that the penalty sees.",
-        "allowed_token_min": "First id that may be drawn.",
-        "allowed_token_max": "Last id that may be drawn.",
-        "allowed_special_token": "One more id that may be drawn.",
-        "repetition_aware_sampling": "Draw again when a token repeats.",
+        "allowed_token_min": "First id that may be sampled.",
+        "allowed_token_max": "Last id that may be sampled.",
+        "allowed_special_token": "One more id that may be sampled.",
+        "repetition_aware_sampling": "Sample again when a token repeats.",
         "repetition_aware_window": "Tokens in which repeats are counted.",
-        "repetition_aware_threshold": "Repeats that force the second draw.",
+        "repetition_aware_threshold": "Repeats that force the second sample.",
         "compact_sorted_multinomial": "Measure top-p on the mass before top-k.",
     },
     "For one family": {

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import click
 
 import audex_jax
-from audex_jax.engine.devices import claim_gpu_share
+from audex_jax.backend.devices import claim_gpu_share
 
 
 def _show_warning(message: object, *_: Any, **__: Any) -> None:

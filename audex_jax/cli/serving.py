@@ -85,7 +85,7 @@ def serve(
         limits = Limits(
             text_characters=max_text,
             queue=max_queue,
-            batch=batch_size or tts._deployment.batch_size or Limits.batch,
+            batch=batch_size or tts.batch_size or Limits.batch,
         )
         with closing(Service(tts, name, stored, limits)) as service:
             say_backend(tts, err=True)

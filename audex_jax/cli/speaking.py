@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from audex_jax import Speech
-from audex_jax.audio.clips import format_of, read_audio
+from audex_jax.audio.clips import read_audio
+from audex_jax.audio.writing import format_of
 from audex_jax.cli.flags import (
     load_model,
     model_flags,
@@ -16,9 +17,9 @@ from audex_jax.cli.flags import (
     voice_flags,
 )
 from audex_jax.cli.sections import sectioned_command
-from audex_jax.engine.options import SCALARS, checked
-from audex_jax.files import check_writable, decode_text, read_text
-from audex_jax.takes import Take
+from audex_jax.common.files import check_writable, decode_text, read_text
+from audex_jax.options.schema import SCALARS, checked
+from audex_jax.synthesis.takes import Take
 from audex_jax.text.splitting import check_text
 
 

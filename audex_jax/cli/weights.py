@@ -10,7 +10,7 @@ import click
 import audex_jax
 from audex_jax.cli.flags import load_model, model_flags, output_folder, voice_flags
 from audex_jax.cli.sections import sectioned_command
-from audex_jax.files import check_new_folder
+from audex_jax.common.files import check_new_folder
 from audex_jax.training.data import read_rows
 from audex_jax.training.finetuning import HELD_OUT
 from audex_jax.training.recipe import FULL_RATE, LORA_RATE, NULL_SHARE, Recipe
@@ -79,7 +79,7 @@ def finetune(manifest: str, output: str, export: str | None, validation: str, **
     held_out = float(validation) if is_share else read_rows(validation)
     tts = load_model(flags)
     if export:
-        tts._check_export(export)
+        tts.check_export(export)
     result = audex_jax.finetune(tts, rows, output, validation=held_out, **flags)
     click.echo(f"{result}\nPlot: {Path(output, PLOT)}\nTo speak with it: --adapter {output}")
     if export:

@@ -1,1 +1,1 @@
-"""The host side of generation: options, batching, kept prefixes, streaming and timing."""
+"""The one loop that generates: continuous batching, chunked prefill and batched codec decoding."""

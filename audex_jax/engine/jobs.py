@@ -1,19 +1,27 @@
 """One prompt on its way through the decode loop."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Int
 
-from audex_jax.engine.timing import Timing
-from audex_jax.errors import GenerationError
+from audex_jax.audio.clips import Samples
+from audex_jax.audio.frames import Frames
+from audex_jax.common.errors import GenerationError
+from audex_jax.common.timing import Stage, Timing, timed
+from audex_jax.engine.codec import Decoder, block_sizes
 from sampling.settings import Stop
-from sampling.step import Cursor, Memory, Program, Rows
+from sampling.step import DecodeConfig, ModelCache, Rows, SamplingState
 
 
 class StopReason(StrEnum):
+    """Why generation ended. It equals its name in lower case, such as `"max_steps"`."""
+
     EOS = "eos"
     AUDIO_END = "audio_end"
     MAX_STEPS = "max_steps"
@@ -26,8 +34,8 @@ class StopReason(StrEnum):
 
 @dataclass(frozen=True)
 class Prompt:
-    rows: Rows  # arrays of shape [lanes, P, ...]
-    ids: Int[np.ndarray, " P"]  # the first lane, as the family's authors write it
+    rows: Rows  # arrays of shape [branches, P, ...]
+    ids: Int[np.ndarray, " P"]  # the first branch, as the family's authors write it
     shared: int = 0  # this many leading rows are the same whatever the text
 
     def __len__(self) -> int:
@@ -37,31 +45,59 @@ class Prompt:
         return jax.tree.map(lambda rows: rows[:, start:end], self.rows)
 
 
+class AudioOutput(NamedTuple):
+    """How a job's rows become sound."""
+
+    decoder: Decoder
+    frames_of: Callable[[Rows], Frames]
+    frames_per_step: int
+    chunk_frames: tuple[int, int] | None = None  # of the first and of later chunks, if it streams
+
+    @property
+    def block_sizes(self) -> list[int]:
+        return block_sizes(self.decoder.config, self.chunk_frames)
+
+
 @dataclass(eq=False)
 class Job:
-    program: Program
+    """One take of one piece of a request: what vLLM calls a sequence."""
+
+    config: DecodeConfig
     prompt: Prompt
-    cursor: Cursor  # for one slot, before the first step
+    sampling: SamplingState  # for one slot, before the first step
     at_limit: StopReason
     # The state after the first rows of the prompt, and how many they are, if the caller has one.
-    head_start: tuple[Memory, int] | None = None
+    head_start: tuple[ModelCache, int] | None = None
+    output: AudioOutput | None = None  # None for text
+    earlier_pieces: int = 0  # how many the prompt of a later piece may quote
     timing: Timing = field(default_factory=Timing)
     blocks: list[Rows] = field(default_factory=list)
     log_probabilities: list[float] = field(default_factory=list)
+    audio: Samples = field(default_factory=lambda: np.zeros(0, np.float32))
     steps: int = 0
     stop: Stop = Stop.RUNNING
+    error: Exception | None = None
+    is_aborted: bool = False
 
     @property
     def limit(self) -> int:
-        return int(self.cursor.limit[0])
+        return int(self.sampling.limit[0])
 
     @property
     def is_done(self) -> bool:
-        return self.stop != Stop.RUNNING
+        return self.stop != Stop.RUNNING or self.is_dropped
+
+    @property
+    def is_dropped(self) -> bool:
+        return self.is_aborted or self.error is not None
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + self.steps
 
     @property
     def rows(self) -> Rows:
-        """All that has been drawn, a stop token included."""
+        """Every row that has been sampled, a stop token included."""
         if self.stop == Stop.NOT_FINITE:
             raise GenerationError(
                 f"the model's output is NaN or infinite at step {self.steps}; check its weights"
@@ -71,3 +107,14 @@ class Job:
     @property
     def stop_reason(self) -> StopReason:
         return self.at_limit if self.stop == Stop.LIMIT else StopReason[self.stop.name]
+
+
+@contextmanager
+def charged(stage: Stage, *jobs: Job) -> Iterator[None]:
+    """The jobs share the block's time. An error in it ends them, and leaves the others running."""
+    try:
+        with timed(stage, *(job.timing for job in jobs)):
+            yield
+    except Exception as error:
+        for job in jobs:
+            job.error = error

@@ -1,179 +1,145 @@
-"""Continuous batching: jobs share a step, and a finished job's slot goes to the next one."""
+"""Continuous batching: which jobs wait, which are prefilled, and which batch each one joins."""
 
-import math
 from collections import deque
-from collections.abc import Container
-from functools import partial
-from operator import itemgetter
-from typing import Any
+from collections.abc import Callable
 
-import jax
-import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from audex_jax.common.caching import BoundedCache
+from audex_jax.engine import prefill
+from audex_jax.engine.batch import Batch
+from audex_jax.engine.jobs import Job, charged
+from audex_jax.engine.prefill import Prefill
+from audex_jax.engine.runtime import LONG_CHUNK, Runtime
+from audex_jax.engine.shapes import Shapes
+from sampling.step import BLOCK_STEPS, DecodeConfig, ModelCache
 
-from audex_jax.engine.caching import BoundedCache, content_digest, size_in_bytes
-from audex_jax.engine.jobs import Job
-from audex_jax.engine.memory import batch_budget
-from audex_jax.engine.runtime import LONG_CHUNK, Runtime, storage_program
-from audex_jax.engine.sizes import bucket, data_shards, round_up, slots_for
-from audex_jax.engine.timing import timed
-from sampling import step
-from sampling.settings import Stop
-from sampling.step import BLOCK_STEPS, Block, Memory, Program
-
-MAX_DEFAULT_SLOTS, KEPT_PROMPT_BYTES = 32, 2**28
-# A new cache has room for a sentence, so most requests finish without it growing. Every step reads
-# all of it, which costs a lone request little and a full batch a third of its time.
-ROOM_ALONE, ROOM_IN_BATCH = 320, 192
-
-
-def first_capacity(job: Job, slots: int) -> int:
-    room = ROOM_ALONE if slots == 1 else ROOM_IN_BATCH
-    return bucket(len(job.prompt) + min(job.limit, room), LONG_CHUNK)
-
-
-class Batch:
-    """Slots that run one program."""
-
-    def __init__(
-        self, runtime: Runtime, first: Job, slots: int, keeps_prompts: bool = True
-    ) -> None:
-        self.program, self._storage = first.program, storage_program(first.program)
-        self.jobs: list[Job | None] = [None] * slots
-        self.capacity = first_capacity(first, slots)
-        self._runtime = runtime
-        # A sweep asks for each prompt under many settings and seeds.
-        self._prompts: BoundedCache[Memory] = BoundedCache(KEPT_PROMPT_BYTES * keeps_prompts)
-        idle = jax.tree.map(lambda a: np.zeros((slots, *a.shape[1:]), a.dtype), first.cursor)
-        replicated = runtime.mesh and NamedSharding(runtime.mesh, PartitionSpec())
-        with timed("prefill", first.timing):
-            memory = step.empty_memory(self._storage, slots, self.capacity)
-            self._state = (memory, jax.device_put(idle, replicated))
-        self._no_stop = jax.device_put(np.zeros(slots, np.int32), replicated)
-        self._queued: tuple[Block, int] | None = None
-
-    @property
-    def running(self) -> list[Job]:
-        return [job for job in self.jobs if job]
-
-    @property
-    def is_ahead(self) -> bool:
-        return self._queued is not None
-
-    def admit(self, job: Job) -> None:
-        slot = self.jobs.index(None)
-        with timed("prefill", job.timing):
-            read = partial(self._runtime.read_prompt, self.program, job.prompt, job.head_start)
-            is_kept = len(self.jobs) > 1 and job.head_start is None
-            key = (job.prompt.shared, content_digest(job.prompt.rows))
-            memory = self._prompts.get(key, read) if is_kept else read()
-            self._make_room(first_capacity(job, len(self.jobs)))
-            request = (memory, job.cursor)
-            self._state = step.seat(self._storage, self._state, request, np.int32(slot))
-            jax.block_until_ready(self._state[1].step)
-        self.jobs[slot] = job
-
-    def keep_only(self, jobs: Container[Job]) -> None:
-        """Free the other jobs' slots. What a free slot goes on drawing is never read."""
-        self.jobs = [job if job in jobs else None for job in self.jobs]
-
-    def advance(self, steps: int, *, looks_ahead: bool = False) -> list[Job]:
-        """Take up to `steps` steps. Returns the jobs that finished.
-
-        If it `looks_ahead`, the next block is queued before this one is fetched, so that the device
-        does not wait for the host. Nothing may be admitted while the batch `is_ahead`.
-        """
-        running, burst = self.running, self.program.burst
-        with timed("decode", *(job.timing for job in running)):
-            longest = max(len(job.prompt) + job.steps for job in running)
-            self._make_room(longest + burst - 1)
-            block, count = self._queued or self._queue(steps, longest)
-            longest, self._queued = longest + round_up(count, burst), None
-            if looks_ahead and longest + burst - 1 <= self.capacity:
-                self._queued = self._queue(steps, longest, block.stop)
-            block = jax.device_get(block)
-            if block.stop.any():  # so the queued block takes no step
-                self._queued = None
-        for slot, job in enumerate(self.jobs):
-            if job:
-                taken = int(block.taken[slot])
-                job.blocks.append(jax.tree.map(itemgetter((slice(taken), slot)), block.rows))
-                job.log_probabilities += block.log_probabilities[:taken, slot].tolist()
-                job.steps += taken
-                job.stop = Stop(block.stop[slot])
-        self.jobs = [job if job and not job.is_done else None for job in self.jobs]
-        return [job for job in running if job.is_done]
-
-    def _queue(self, steps: int, longest: int, earlier_stop: Any = None) -> tuple[Block, int]:
-        """A block on its way, and how many steps it was asked for."""
-        burst, params = self.program.burst, self._runtime.params
-        steps = min(steps, BLOCK_STEPS, (self.capacity - longest + 1) // burst * burst)
-        stop = self._no_stop if earlier_stop is None else earlier_stop
-        self._state, block = step.decode_block(
-            self.program, params, self._state, np.int32(steps), stop
-        )
-        return block, steps
-
-    def _make_room(self, length: int) -> None:
-        if length > self.capacity:
-            self.capacity = bucket(length)
-            memory, cursor = self._state
-            memory = step.with_capacity(self._storage, memory, len(self.jobs), self.capacity)
-            self._state = (memory, cursor)
+KEPT_PROMPT_BYTES = 2**28
+MAX_ONLINE_BATCHES = 4  # jobs whose configs differ cannot share one
+SHORT_BLOCK_STEPS = 16  # while jobs may arrive, or a long prompt waits for its next chunk
+STEPS_BEFORE_SHRINKING = 32
 
 
 class Scheduler:
-    """Runs jobs in order, one batch at a time; a batch takes every waiting job of its program."""
+    """Offline, one batch runs at a time. Online, several do, and jobs start in order of arrival."""
 
-    def __init__(self, runtime: Runtime, batch_size: int | None = None) -> None:
-        self._runtime, self._batch_size = runtime, batch_size
-        self._waiting: dict[Program, deque[Job]] = {}
-        self._batch: Batch | None = None
+    def __init__(self, runtime: Runtime, shapes: Shapes) -> None:
+        self._runtime, self._shapes = runtime, shapes
+        self._waiting: deque[Job] = deque()
+        self._admitted: list[Job] = []
+        self._prefills: list[Prefill] = []
+        self._batches: dict[DecodeConfig, Batch] = {}
+        # A sweep asks for each prompt under many settings and seeds.
+        self._prompts: BoundedCache[ModelCache] = BoundedCache(KEPT_PROMPT_BYTES)
 
     @property
-    def is_busy(self) -> bool:
-        return any(self._waiting.values()) or bool(self._batch and self._batch.running)
+    def started(self) -> list[Job]:
+        return [job for job in self._admitted if not job.is_done]
 
-    def submit(self, job: Job, *, urgent: bool = False) -> None:
-        queue = self._waiting.setdefault(job.program, deque())
-        queue.insert(0 if urgent else len(queue), job)
+    def submit(self, jobs: list[Job], first: bool) -> None:
+        """The next piece of a request goes `first`, ahead of the requests that have not begun."""
+        if first:
+            self._waiting.extendleft(reversed(jobs))
+        else:
+            self._waiting.extend(jobs)
 
-    def advance(self, steps: int | None = None) -> list[Job]:
-        """Fill the free slots and take a block of steps. Returns the jobs that finished.
+    def collect(self) -> list[Job]:
+        """Wait for the blocks that are in flight. Returns the jobs that were given rows."""
+        advanced: list[Job] = []
+        for batch in self._batches.values():
+            if batch.is_in_flight:
+                advanced += (jobs := batch.running)
+                with charged("decode", *jobs):
+                    batch.collect(BLOCK_STEPS * self._can_look_ahead(batch))
+        return advanced
 
-        A stream says how many `steps` it wants, and its codec then has the device to itself.
-        """
-        if not (self._batch and (self._batch.running or self._waiting[self._batch.program])):
-            self._batch = None  # frees its memory before the next one is made
-            queue = next(queue for queue in self._waiting.values() if queue)
-            wanted = self._wanted_slots(queue)
-            slots = 1 if wanted == 1 else slots_for(wanted, self._runtime.mesh)
-            self._batch = Batch(self._runtime, queue[0], slots)
-        queue = self._waiting[self._batch.program]
-        while queue and None in self._batch.jobs and not self._batch.is_ahead:
-            self._batch.admit(queue.popleft())
-        can_admit = bool(queue) and None in self._batch.jobs
-        looks_ahead = steps is None and self._batch.program.burst > 1 and not can_admit
-        return self._batch.advance(steps or BLOCK_STEPS, looks_ahead=looks_ahead)
+    def fill(self) -> None:
+        """Prefill waiting jobs, and put those that are ready in their batches."""
+        self._admit()
+        is_decoding = any(batch.running for batch in self._batches.values())
+        while size := prefill.advance(self._runtime, self._prefills):
+            if size == LONG_CHUNK and is_decoding:  # the running jobs get a turn
+                break
+        for batch in self._batches.values():
+            own = [own for own in self._prefills if own.job.config == batch.config]
+            own = [one for one in own if not one.job.is_done]
+            if not batch.is_in_flight and (jobs := batch.running + [one.job for one in own]):
+                with charged("prefill", *jobs):
+                    self._fit(batch, jobs)
+                    for ready in (one for one in own if not one.chunks):
+                        batch.insert(ready.job, ready.cache)
+                        self._prefills.remove(ready)
 
-    def _wanted_slots(self, queue: deque[Job]) -> int:
-        if self._batch_size or len(queue) == 1:
-            return min(bucket(len(queue)), self._batch_size or 1)
-        # Any job may run to its limit, and a cache that grows is briefly held twice.
-        capacity = bucket(max(len(job.prompt) + job.limit for job in queue))
-        slot = step.empty_memory.eval_shape(storage_program(queue[0].program), 1, capacity)
-        fitting = batch_budget() // (2 * size_in_bytes(slot))
-        each_shard = min(MAX_DEFAULT_SLOTS, bucket(fitting + 1) // 2 or 1)
-        most = min(bucket(len(queue)), each_shard * data_shards(self._runtime.mesh))
-        # Even waves, so that the last one does not run mostly empty.
-        waves = math.ceil(len(queue) / most)
-        return min(most, round_up(math.ceil(len(queue) / waves), 8))
+    def launch(self, steps_wanted: Callable[[list[Job]], int]) -> None:
+        most = SHORT_BLOCK_STEPS if self._shapes.online or self._prefills else BLOCK_STEPS
+        for batch in self._batches.values():
+            if not batch.is_in_flight and (jobs := batch.running):
+                with charged("decode", *jobs):
+                    batch.launch(min(most, steps_wanted(jobs)))
 
+    def take_failed(self) -> list[Job]:
+        failed = [job for job in self._admitted if job.error]
+        self._admitted = [job for job in self._admitted if not job.is_done]
+        return failed
 
-def run_jobs(runtime: Runtime, jobs: list[Job]) -> list[Job]:
-    scheduler = Scheduler(runtime)
-    for job in jobs:
-        scheduler.submit(job)
-    while scheduler.is_busy:
-        scheduler.advance()
-    return jobs
+    def drop_ended(self) -> None:
+        """A batch that has no job left is freed."""
+        self._waiting = deque(job for job in self._waiting if not job.is_done)
+        self._prefills = [own for own in self._prefills if not own.job.is_done]
+        starting = {own.job.config for own in self._prefills}
+        self._batches = {
+            config: batch
+            for config, batch in self._batches.items()
+            if batch.running or config in starting
+        }
+
+    def _admit(self) -> None:
+        online, count = self._shapes.online, len(self.started)
+        for job in list(self._waiting):
+            if job.config not in self._batches:
+                if len(self._batches) < (MAX_ONLINE_BATCHES if online else 1):
+                    alike = [own for own in self._waiting if own.config == job.config]
+                    most = self._shapes.most_slots(alike)
+                    self._batches[job.config] = Batch(self._runtime, job, most)
+                elif online:  # or a job with an unusual config would never get its turn
+                    return
+                else:
+                    continue
+            if count >= self._batches[job.config].most_slots:
+                return
+            self._waiting.remove(job)
+            self._admitted.append(job)
+            count += 1
+            with charged("prefill", job):
+                self._prefills.append(self._prefill_of(job))
+
+    def _prefill_of(self, job: Job) -> Prefill:
+        is_repeatable = not self._shapes.online and len(self._waiting) > 0
+        sections = [
+            (job.prompt.shared, self._runtime.prefixes),
+            (len(job.prompt) - 1, self._prompts if is_repeatable or len(self._prompts) else None),
+        ]
+        return Prefill(job, sections, self._shapes.capacity)
+
+    def _fit(self, batch: Batch, jobs: list[Job]) -> None:
+        """Grow at once, but shrink only when a smaller batch would have done for a while."""
+        slots = batch.slots
+        if len(jobs) > slots:
+            slots = self._shapes.slots(len(jobs), batch.most_slots)
+        capacity = max(self._shapes.batch_capacity(jobs, slots), batch.capacity)
+        fewer = min(self._shapes.slots(len(jobs), slots, shrinks=True), slots)
+        least = (fewer, min(self._shapes.batch_capacity(jobs, fewer), capacity))
+        batch.is_oversized = least != (slots, capacity)
+        if batch.is_oversized and batch.steps_oversized >= STEPS_BEFORE_SHRINKING:
+            slots, capacity = least
+        if (slots, capacity) != (batch.slots, batch.capacity) or not batch.running:
+            batch.resize(slots, capacity)
+
+    def _can_look_ahead(self, batch: Batch) -> bool:
+        """Not if the host has something to do before the next block."""
+        if batch.config.burst == 1 or self._shapes.online or self._prefills or not batch.running:
+            return False
+        has_room = len(batch.running) < batch.most_slots
+        if has_room and any(job.config == batch.config for job in self._waiting):
+            return False
+        if batch.is_oversized:
+            return False
+        return not any(job.output and job.output.chunk_frames for job in batch.running)

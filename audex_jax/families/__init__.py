@@ -1,21 +1,23 @@
 """The families, and the models that can be named by an alias."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
 from audex_jax.checkpoint.repository import Repository, open_repository
-from audex_jax.engine.options import suggestion
-from audex_jax.errors import CheckpointError, InputError
+from audex_jax.common.errors import CheckpointError, InputError
+from audex_jax.common.files import StrPath
 from audex_jax.families.audex import Audex
 from audex_jax.families.base import Family, Parts
 from audex_jax.families.drama import Drama
 from audex_jax.families.higgs import Higgs
 from audex_jax.families.ming import Ming
 from audex_jax.families.outetts import OuteTTS
-from audex_jax.files import StrPath
+from audex_jax.options.schema import suggestion
 
-FAMILIES: list[type[Family[Any]]] = [Audex, Drama, Higgs, Ming, OuteTTS]
+ENTRY_POINTS = "audex_jax.families"
 
 DEFAULT_MODEL = "audex-nano"
 BUNDLED = Path(__file__).parent.parent / "bundled"
@@ -52,6 +54,31 @@ RELEASES = {
 }
 
 
+_registered: dict[str, type[Family[Any]]] = {
+    family.name: family for family in (OuteTTS, Ming, Higgs, Drama, Audex)
+}
+
+
+def register_family(family: type[Family[Any]]) -> type[Family[Any]]:
+    """Let `load` open the checkpoints that `family`, a subclass of `Family`, recognises.
+
+    It serves as a class decorator. A family that is defined again, as in a notebook, replaces
+    the one of its name. A package can instead name its class in the entry points of the group
+    `audex_jax.families`.
+    """
+    if not (isinstance(family, type) and issubclass(family, Family) and hasattr(family, "name")):
+        raise InputError(f"a family is a subclass of Family with a name, not {family!r:.60}")
+    _registered[family.name] = family
+    return family
+
+
+def _families() -> Iterator[type[Family[Any]]]:
+    """The latest first. Other packages are imported only if none of those fits."""
+    yield from reversed(list(_registered.values()))
+    for entry in entry_points(group=ENTRY_POINTS):
+        yield register_family(entry.load())
+
+
 def find_model(source: StrPath, revision: str | None = None) -> Repository:
     """An alias, a folder or a hub id, in that order."""
     if isinstance(source, str) and source in RELEASES:
@@ -69,7 +96,7 @@ def find_model(source: StrPath, revision: str | None = None) -> Repository:
 def open_family(repository: Repository, parts: Parts | None = None) -> Family[Any]:
     parts = parts or Parts()
     given = [name for name, place in vars(parts).items() if place is not None]
-    for family in FAMILIES:
+    for family in _families():
         if family.recognises(repository):
             if refused := [name for name in given if name not in family.parts]:
                 raise InputError(f"{repository.name} does not support {refused[0]}: it has its own")
@@ -77,5 +104,5 @@ def open_family(repository: Repository, parts: Parts | None = None) -> Family[An
     model_type = repository.config().fields.get("model_type")
     raise CheckpointError(
         f"{repository.name} (model_type {model_type!r:.60}) is not the top folder of a model of a "
-        f"known family: {', '.join(family.name for family in FAMILIES)}"
+        f"known family: {', '.join(sorted(_registered))}"
     )

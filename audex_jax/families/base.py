@@ -1,4 +1,4 @@
-"""What a family provides on the host. Its work on the device is a `sampling.step.Task`."""
+"""What a family provides on the host. Its work on the device is a `sampling.step.Head`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -7,23 +7,23 @@ from pathlib import PurePosixPath
 from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar
 
 from audex_jax.audio.clips import Audio, Samples
-from audex_jax.audio.resampling import sinc_resample
+from audex_jax.audio.frames import Frames
+from audex_jax.audio.resampling import resample
 from audex_jax.checkpoint.network import Network
 from audex_jax.checkpoint.repository import Repository
-from audex_jax.engine.decoding import Frames
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import StrPath
+from audex_jax.data.voices import Voice
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.options import Options
-from audex_jax.errors import InputError
-from audex_jax.files import StrPath
+from audex_jax.options.schema import Options
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
 from audex_jax.text.splitting import split_text
 from audex_jax.text.tokenizer import PromptTokenizer
-from audex_jax.voice import Voice
 from modeling.codecs import CodecConfig
 from modeling.config import LayerConfig, LMConfig
 from modeling.weights import Params
-from sampling.scoring import ScoredTask
-from sampling.step import Rows, Task
+from sampling.scoring import ScoredHead
+from sampling.step import Head, Rows
 
 PIECE_CHARS = 300  # about 20 s of speech, well within every family's step limit
 
@@ -82,9 +82,6 @@ class Reference:
     has_embedding: bool = False  # the user gave one, so none need be computed
     frames: Frames | None = None  # if the clip was decoded from these
 
-    def at_rate(self, rate: int) -> Samples:
-        return self.samples if rate == self.rate else sinc_resample(self.samples, self.rate, rate)
-
 
 @dataclass(frozen=True)
 class Conditions:
@@ -93,7 +90,7 @@ class Conditions:
     voices: tuple[Voice, ...] = ()
     earlier: tuple[Voice, ...] = ()  # the pieces of this text that have been spoken
     options: Options = field(default_factory=dict)
-    lanes: int = 1
+    branches: int = 1
 
 
 Config = TypeVar("Config", bound=ModelConfig)
@@ -108,6 +105,7 @@ class Family(ABC, Generic[Config]):
     guidance: ClassVar[Guidance | None] = None
     codec_network: ClassVar[str] = "codec"
     max_voices: ClassVar[int] = 1
+    earlier_pieces: ClassVar[int] = 0  # how many pieces of a long text a later one's prompt quotes
     has_named_voices: ClassVar[bool] = False
     score_name: ClassVar[str] = "log_probability"
     needs_words: ClassVar[bool] = False  # it speaks each word's text before its frames
@@ -121,6 +119,7 @@ class Family(ABC, Generic[Config]):
     aligner: StrPath = field(default=DEFAULT_WHISPER, kw_only=True)
     given_parts: Parts = field(default=Parts(), kw_only=True)
     is_converted: bool = field(default=False, kw_only=True)  # so its files lack the language model
+    published_config: Config | None = field(default=None, kw_only=True)  # if `config` was replaced
 
     @classmethod
     @abstractmethod
@@ -136,7 +135,7 @@ class Family(ABC, Generic[Config]):
 
     @property
     @abstractmethod
-    def task(self) -> ScoredTask: ...
+    def head(self) -> ScoredHead: ...
 
     @abstractmethod
     def defaults(self, given: Options) -> Options:
@@ -147,7 +146,15 @@ class Family(ABC, Generic[Config]):
 
     @abstractmethod
     def frames(self, rows: Rows) -> Frames:
-        """The complete frames in the rows drawn so far. More rows only ever add frames."""
+        """The complete frames in the rows sampled so far. More rows only ever add frames."""
+
+    def with_config(self, config: Config) -> Self:
+        return replace(self, config=config, published_config=self.published_config or self.config)
+
+    @property
+    def with_published_context(self) -> Config:
+        """`config` without a user's `max_context`, which is a limit and no part of the model."""
+        return replace(self.config, max_context=(self.published_config or self.config).max_context)
 
     @property
     def frames_per_step(self) -> int:
@@ -172,7 +179,7 @@ class Family(ABC, Generic[Config]):
 
     def recording(self, clip: Reference, loaded: Loaded) -> Voice:
         """A clip that is to be scored or learnt, as `rows_of` takes it."""
-        samples = clip.at_rate(self.config.codec.sample_rate)
+        samples = resample(clip.samples, clip.rate, self.config.codec.sample_rate, "sinc")
         return Voice(self.name, self.encode(samples, loaded), clip.text)
 
     def split(self, text: str) -> list[str]:
@@ -193,10 +200,10 @@ class Family(ABC, Generic[Config]):
     def for_music(self) -> "Family[Any]":
         self.lacks("a way to make music")
 
-    def listening(self, audio: Audio, question: str | None, loaded: Loaded) -> tuple[Task, Prompt]:
+    def listening(self, audio: Audio, question: str | None, loaded: Loaded) -> tuple[Head, Prompt]:
         self.lacks("a way to listen")
 
-    def rewriting(self, text: str) -> tuple[Task, Prompt]:
+    def rewriting(self, text: str) -> tuple[Head, Prompt]:
         self.lacks("a text mode")
 
     def words_of(self, reply: str) -> str:

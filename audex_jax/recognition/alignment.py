@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from modeling.models.whisper import Decoder
 from modeling.weights import Params
-from modeling.whisper import Decoder
 
 SMOOTHING = 7
 
@@ -22,7 +22,9 @@ def cross_attention(
     """The weights of the (layer, head) pairs given, or else of the decoder's upper half."""
     config = decoder.config
     upper_half = [
-        (n, h) for n in range(config.depth // 2, config.depth) for h in range(config.heads)
+        (n, h)
+        for n in range(config.num_layers // 2, config.num_layers)
+        for h in range(config.heads)
     ]
     _, recorded = decoder.apply({"params": params}, ids[None], encoded, mutable="intermediates")
     layers = recorded["intermediates"]

@@ -7,21 +7,22 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Array, Float
 
-from audex_jax.audio.clips import Audio, Samples, at_rate, is_silent
+from audex_jax.audio.clips import Audio, Samples, is_silent, read_audio
+from audex_jax.audio.resampling import resample
+from audex_jax.backend.programs import apply_module, prepare_jax
 from audex_jax.checkpoint.architectures.whisper import read_encoder, read_stack, stack_names
 from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.checkpoint.network import Network, floats, ints
 from audex_jax.checkpoint.repository import Repository, open_repository
 from audex_jax.checkpoint.tensors import INDEX, SINGLE_FILE, SafeTensors
-from audex_jax.engine.programs import apply_module, prepare_jax
-from audex_jax.engine.sizes import padded
-from audex_jax.errors import InputError
-from audex_jax.files import StrPath
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import StrPath
+from audex_jax.common.sizes import padded
 from audex_jax.recognition import alignment
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
 from modeling.mel import SAMPLE_RATE
+from modeling.models.whisper import SAMPLES_PER_POSITION, Decoder, Encoder
 from modeling.weights import Params
-from modeling.whisper import SAMPLES_PER_POSITION, Decoder, Encoder
 from sampling.whisper_search import SearchRules, greedy_search
 
 DEFAULT_WHISPER = "openai/whisper-small"
@@ -84,8 +85,9 @@ class Whisper:
         return self.transcribe_many([audio], language or self.detect_language(audio))[0]
 
     def transcribe_many(self, clips: Iterable[Audio], language: str = "en") -> list[str]:
+        """What is said in each of `clips`, in the `language` with this code, decoded in batches."""
         prompt, size = self._prompt(language), self._encoder.config.clip_samples
-        heard = [list(windows(at_rate(clip, SAMPLE_RATE), size)) for clip in clips]
+        heard = [list(windows(resample(*read_audio(clip), SAMPLE_RATE), size)) for clip in clips]
         # Whisper invents words for silence, so it is never shown any.
         work = [(n, part) for n, parts in enumerate(heard) for part in parts if not is_silent(part)]
         texts: list[list[str]] = [[] for _ in heard]
@@ -100,7 +102,8 @@ class Whisper:
         languages = self._rules.section("lang_to_id").fields
         if not languages:
             return "en"
-        encoded = self._encode(at_rate(audio, SAMPLE_RATE)[: self._encoder.config.clip_samples])
+        samples = resample(*read_audio(audio), SAMPLE_RATE)
+        encoded = self._encode(samples[: self._encoder.config.clip_samples])
         start = np.array([[self._tokenizer.id("<|startoftranscript|>")]], np.int32)
         logits = np.asarray(apply_module(self._decoder, self._params[1], start, encoded))[0]
         return max(languages, key=lambda token: logits[languages[token]]).strip("<|>")
@@ -109,7 +112,8 @@ class Whisper:
         self, audio: Audio, words: Sequence[str], language: str = "en"
     ) -> list[tuple[float, float]]:
         """When each of the given words starts and ends, in a clip of up to 30 seconds."""
-        samples = at_rate(audio, SAMPLE_RATE, self._encoder.config.clip_samples / SAMPLE_RATE)
+        seconds = self._encoder.config.clip_samples / SAMPLE_RATE
+        samples = resample(*read_audio(audio, seconds), SAMPLE_RATE)
         prompt = self._prompt(language)
         spaced = (word if language in ("zh", "ja") else f" {word}" for word in words)
         tokens = [self._tokenizer.encode(Plain(word)) for word in spaced]
@@ -147,7 +151,7 @@ class Whisper:
     def _params(self) -> tuple[Params, Params]:
         tensors, encoder = SafeTensors(self._repository), self._encoder.config
         audio = floats(1, encoder.clip_samples)
-        encoded = floats(1, 1, encoder.stack.width)
+        encoded = floats(1, 1, encoder.stack.hidden_size)
 
         def load(module: object, inputs: tuple, names: dict, other: str) -> Params:
             network = Network(module, inputs, names, lambda: tensors, (other, "proj_out.weight"))

@@ -10,7 +10,7 @@ from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from audex_jax.errors import AudexError
+from audex_jax.common.errors import AudexError
 from audex_jax.server.gate import Gate
 from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError, response_to
@@ -69,7 +69,7 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
-        return {"status": "ok", **service.engine.load}
+        return {"status": "ok", **service.worker.load}
 
     @app.get("/")
     async def page() -> Response:

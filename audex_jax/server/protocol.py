@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from audex_jax.engine.options import SCALARS, Number, Options, suggestion
+from audex_jax.data.voices import Voice
+from audex_jax.options.schema import SCALARS, Number, Options, suggestion
 from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError, typed
 from audex_jax.server.voices import DEFAULT_VOICE, inline_voice, stored_voice
-from audex_jax.voice import Voice
 
 SYNONYMS = {
     "max_new_tokens": "max_steps",

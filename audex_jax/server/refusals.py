@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from audex_jax.errors import AudexError, GenerationError, InputError
+from audex_jax.common.errors import AudexError, GenerationError, InputError
 
 STATUSES = {InputError: 400, GenerationError: 422}
 TYPES = {401: "authentication_error", 429: "rate_limit_error", 503: "server_error"}

@@ -9,11 +9,11 @@ import numpy as np
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from audex_jax.errors import AudexError
-from audex_jax.server.engine import Event
+from audex_jax.common.errors import AudexError
 from audex_jax.server.refusals import described, response_to
 from audex_jax.server.service import Exchange, Service, outcome_of
-from audex_jax.speech import Speech
+from audex_jax.server.worker import Event
+from audex_jax.synthesis.speech import Speech
 
 NO_SAMPLES = np.zeros(0, np.float32)
 

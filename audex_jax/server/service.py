@@ -2,28 +2,27 @@
 
 import asyncio
 import logging
-import queue
 import secrets
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
-import numpy as np
-
-from audex_jax.errors import AudexError, CheckpointError, InputError
+from audex_jax.api.tts import TTS
+from audex_jax.common.errors import AudexError, CheckpointError, InputError
+from audex_jax.data.voices import Voice
+from audex_jax.engine.loop import Request
 from audex_jax.server import protocol
-from audex_jax.server.engine import Engine, Event, Ticket
 from audex_jax.server.formats import Encoder
 from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError
-from audex_jax.speech import Speech
-from audex_jax.tts import TTS
-from audex_jax.voice import Voice
+from audex_jax.server.worker import Event, Ticket, Worker
+from audex_jax.synthesis.speech import Speech
 
 KEPT_OUTCOMES = 1024
-WARM_UP_TEXT = "This sentence compiles the programs that requests will need. "
+WARM_UP_TEXT = "这句话很难读。1, 2, 3! "  # it takes many tokens for its length
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +47,11 @@ class Service:
         self.tts, self.name, self.voices, self.limits = tts, name, voices, limits
         for own, voice in voices.items():
             try:
-                tts.stream("Any text.", speaker=voice).close()  # checks the voice, and no more
+                tts.request("Any text.", speaker=voice)
             except InputError as error:
                 raise InputError(f"the voice {own}: {error}") from None
-        self.engine = Engine(limits.batch)
+        self._engine = tts.engine(limits.batch, online=True)
+        self.worker = Worker(self._engine)
         self.outcomes: OrderedDict[str, dict[str, Any]] = OrderedDict()
         # Encoding a clip takes a while, and should hold up neither the steps nor plain requests.
         self._reading, self._cloning = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
@@ -68,11 +68,8 @@ class Service:
         )
         encoder = Encoder(request.response_format, self.tts.sample_rate, request.sample_rate)
         pool = self._cloning if "ref_audio" in request.options else self._reading
-        streams = request.stream_format is not None
-        ticket = await loop.run_in_executor(
-            pool, self._ticket, request.text, request.options, streams, deliver
-        )
-        self.engine.submit(ticket)
+        ticket = Ticket(await loop.run_in_executor(pool, self._checked, request), deliver)
+        self.worker.submit(ticket)
         return Exchange(request, encoder, ticket, events)
 
     def note(self, exchange: Exchange, outcome: dict[str, Any]) -> None:
@@ -81,57 +78,39 @@ class Service:
             self.outcomes.popitem(last=False)
 
     def warm_up(self) -> None:
-        """Compile what usual requests need, so that the first caller does not wait for it."""
+        """Compile for the default options, unguided and guided, in any stored voice."""
         tts, guidance = self.tts, self.tts.guidance
         scales = {tts.settings().get("cfg_scale"), guidance and guidance.guided}
-        whole_piece = (WARM_UP_TEXT * 99)[: tts.config.piece_chars - 1]
-        for scale in scales:
-            options = {"cfg_scale": scale}
-            for texts in (["Ready."], [whole_piece], ["One.", "Two."][: self.limits.batch]):
-                self._until_first_audio(texts, options)
-        tts.decode(np.zeros((1, tts.config.codec.codebooks), int))
+        longest = max(self.voices.values(), key=lambda voice: len(voice.frames), default=None)
+        text = (WARM_UP_TEXT * 99)[: tts.config.piece_chars]
+        for scale, voice, stream in product(scales, {None, longest}, (False, True)):
+            options = {"cfg_scale": scale, "speaker": voice, "split": False}
+            self._engine.warm_up(tts.request(text, stream=stream, **options))
 
     def close(self) -> None:
-        self.engine.close()
+        self.worker.close()
         for pool in (self._reading, self._cloning):
             pool.shutdown(cancel_futures=True)
 
-    def _ticket(
-        self, text: str, options: dict[str, Any], streams: bool, deliver: Callable[[Event], None]
-    ) -> Ticket:
-        tts, deployment = self.tts, self.tts._deployment
+    def _checked(self, request: protocol.SpeechRequest) -> Request:
         try:
-            utterance = tts._utterance(tts._family, text, options)
+            streams = request.stream_format is not None
+            return self.tts.request(request.text, stream=streams, **request.options)
         except InputError as error:
-            raise InputError(str(error).replace(tts.name, self.name)) from None
+            raise InputError(str(error).replace(self.tts.name, self.name)) from None
         except CheckpointError as error:  # its message may name the server's own paths
             log.error("%s", error)
             raise AudexError(
                 "the model lacks a file that this needs; see the server's log"
             ) from None
-        if not streams:
-            return Ticket(utterance, deliver, None)
-        utterance.check_streams()
-        return Ticket(utterance, deliver, (deployment.first_chunk_frames, deployment.chunk_frames))
-
-    def _until_first_audio(self, texts: list[str], options: dict[str, Any]) -> None:
-        inboxes = [queue.SimpleQueue[Event]() for _ in texts]
-        tickets = [
-            self._ticket(text, options, True, inbox.put)
-            for text, inbox in zip(texts, inboxes, strict=True)
-        ]
-        self.engine.submit(*tickets)
-        for ticket, inbox in zip(tickets, inboxes, strict=True):
-            inbox.get()
-            ticket.is_cancelled = True
 
 
 def outcome_of(speech: Speech) -> dict[str, Any]:
-    asked, drawn = sum(len(piece.prompt_ids) for piece in speech.pieces), len(speech.rows)
+    asked, sampled = sum(len(piece.prompt_ids) for piece in speech.pieces), len(speech.rows)
     return {
         "stop_reason": speech.stop_reason,
         "finish_reason": "length" if speech.stop_reason.is_cut_off else "stop",
         "flags": speech.flags,
         "seconds": speech.seconds,
-        "usage": {"input_tokens": asked, "output_tokens": drawn, "total_tokens": asked + drawn},
+        "usage": {"input_tokens": asked, "output_tokens": sampled, "total_tokens": asked + sampled},
     }

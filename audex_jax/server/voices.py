@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from audex_jax.audio.clips import Audio, decode_audio
-from audex_jax.engine.options import Options
+from audex_jax.data.voices import Voice
+from audex_jax.options.schema import Options
 from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError, typed
-from audex_jax.voice import Voice
 
 DEFAULT_VOICE = "default"
 REFERENCE_CLIPS = ("audio_path", "audio", "data")

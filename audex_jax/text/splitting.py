@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from audex_jax.errors import InputError
+from audex_jax.common.errors import InputError
 
 DENSE_SCRIPTS = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 ABBREVIATION = re.compile(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from audex_jax.errors import CheckpointError, InputError
+from audex_jax.common.errors import CheckpointError, InputError
 
 
 @dataclass(frozen=True)

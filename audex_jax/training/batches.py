@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 from jax.sharding import Mesh
 
-from audex_jax.engine.sizes import bucket, round_up, slots_for
-from audex_jax.examples import MIN_LENGTH, Example, collated
-from audex_jax.scoring import placed
+from audex_jax.common.sizes import bucket, round_up, slots_for
+from audex_jax.scoring.examples import MIN_LENGTH, Example, collated
+from audex_jax.scoring.scores import placed
 from audex_jax.training.recipe import Recipe
 from sampling.scoring import Batch
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from audex_jax.audio.clips import FORMATS, MAX_ENCODED_SECONDS, read_clip
-from audex_jax.errors import InputError
-from audex_jax.files import StrPath, read_json
-from audex_jax.recordings import is_audio
-from audex_jax.speech import Speech
-from audex_jax.text.manifests import find_file, text_of
-from audex_jax.text.records import read_records
+from audex_jax.audio.clips import MAX_ENCODED_SECONDS, SUFFIXES, read_clip
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import StrPath, read_json
+from audex_jax.data.manifests import find_file, text_of
+from audex_jax.data.records import read_records
+from audex_jax.scoring.recordings import is_audio
+from audex_jax.synthesis.speech import Speech
 from audex_jax.text.splitting import check_text
 
 Data = StrPath | Iterable[Any]
@@ -92,7 +92,7 @@ def _from_manifest(origin: str, record: dict[str, Any], folder: Path) -> Row:
     if "audio" in fields:
         return Row(origin, text, find_file(folder, fields["audio"], "audio file"), options)
     name = str(fields.get("id", ""))
-    files = [name + suffix for suffix in ("", *FORMATS)]
+    files = [name + suffix for suffix in ("", *SUFFIXES)]
     places = (folder / f"{within}{file}" for within in ("", "wavs/") for file in files)
     if not name or not (clip := next(filter(os.path.isfile, places), None)):
         raise InputError(

@@ -12,19 +12,21 @@ import numpy as np
 from jaxtyping import Array, Float
 from tqdm import tqdm
 
-from audex_jax.engine.caching import content_digest
-from audex_jax.engine.options import VOICE_OPTIONS, Number
-from audex_jax.errors import InputError, TrainingError
-from audex_jax.examples import Example
-from audex_jax.files import StrPath, check_outside, locked_folder
-from audex_jax.training import adapters
+from audex_jax.api.tts import TTS
+from audex_jax.checkpoint import adapters
+from audex_jax.checkpoint.fingerprints import fingerprint_in
+from audex_jax.common.caching import content_digest
+from audex_jax.common.errors import InputError, TrainingError
+from audex_jax.common.files import StrPath, check_outside, locked_folder
+from audex_jax.options.schema import VOICE_OPTIONS, Number
+from audex_jax.scoring.examples import Example
+from audex_jax.training import trainable
 from audex_jax.training.batches import Batches
 from audex_jax.training.data import Data, Row, read_rows
 from audex_jax.training.recipe import Recipe
 from audex_jax.training.record import FILE, Record, plot_losses
-from audex_jax.tts import TTS
 from modeling.weights import Params
-from sampling.scoring import Batch, total_loss
+from sampling.scoring import Batch
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,7 +38,7 @@ Part = tuple[Params, Batch, np.float32]
 
 @dataclass(frozen=True, repr=False)
 class Finetuned:
-    """The trained model, and its mean loss per drawn row by step."""
+    """The trained model, and its mean loss per sampled row by step."""
 
     tts: TTS
     folder: Path
@@ -44,6 +46,7 @@ class Finetuned:
     validation_losses: dict[int, float]
 
     def plot(self) -> "Figure":
+        """Both losses by step, as a matplotlib figure."""
         return plot_losses(self.losses, self.validation_losses)
 
     def __repr__(self) -> str:
@@ -65,22 +68,29 @@ def finetune(
     progress: bool = True,
     **settings: Any,
 ) -> Finetuned:
-    """Train `tts` on `data`, in the folder `out`. Work there is resumed, and `tts` is unchanged.
+    """Fine-tune a model, with LoRA by default. `tts` itself is unchanged.
 
-    `docs/finetuning.md` lists the settings. Options that name a voice apply to every row.
+    Args:
+        tts: The model to start from.
+        data: A manifest, or a list of `(text, audio or frames)`, of `Speech` or of dicts.
+        out: The run's folder. Unfinished work in it is resumed.
+        validation: The share of rows to hold out, or other data.
+        progress: Whether to show progress bars.
+        **settings: Such as `steps`, `learning_rate`, `rank` and `full`; see `docs/finetuning.md`.
+            Options of `speak` that name a voice apply to every row.
     """
     voice = {name: settings.pop(name) for name in VOICE_OPTIONS if name in settings}
     recipe = Recipe.of(settings, is_guided=tts.guidance is not None)
-    folder = check_outside(out, tts._family.repository.folder)
+    folder = check_outside(out, tts.folder)
     taught, held_out = _split(read_rows(data), validation, recipe.seed)
     prepared = partial(_examples, tts, voice=voice, progress=progress)
     run = _Run(tts, recipe, prepared(taught), prepared(held_out))
-    start = adapters.initial(tts.params["lm"], recipe, tts._placement.mesh)
+    start = trainable.initial(tts.params["lm"], recipe, tts.mesh)
     with locked_folder(folder, "training run"):
         record = Record(folder, run.identity(folder))
         trained = run.train(start, folder, record, progress)
         if recipe.full:
-            trained = adapters.in_dtype(trained, tts.dtype)
+            trained = trainable.in_dtype(trained, tts.dtype)
         if not (folder / adapters.FOLDER).exists():
             adapters.save_adapter(folder, trained, recipe.full, tts.family, tts.name)
     lm = trained if recipe.full else adapters.with_lora(tts.params["lm"], trained)
@@ -100,12 +110,12 @@ def _split(rows: list[Row], validation: Data | float, seed: int) -> tuple[list[R
 def _examples(
     tts: TTS, rows: Sequence[Row], voice: dict[str, Any], progress: bool
 ) -> list[Example]:
-    recordings, examples = tts._recordings(for_training=True), []
+    examples = []
     for row in tqdm(rows, "preparing", unit="row", disable=not (progress and rows), delay=1):
         has_own_voice = "ref_audio" in row.options
         options = row.options if has_own_voice else voice | row.options
         try:
-            examples += recordings.examples(row.text, row.spoken, {"ends": True} | options)
+            examples += tts.examples(row.text, row.spoken, **{"ends": True} | options)
         except InputError as error:
             raise InputError(f"{row.origin}: {error}") from None
     return examples
@@ -117,7 +127,7 @@ class _Run:
     ) -> None:
         self._tts, self._recipe, self._taught, self._held_out = tts, recipe, taught, held_out
         longest = max(map(len, taught + held_out))
-        self._batches = Batches(taught, longest, recipe, tts._placement.mesh)
+        self._batches = Batches(taught, longest, recipe, tts.mesh)
         self._frozen = {} if recipe.full else tts.params["lm"]
         self._evaluate = jax.jit(self._loss)
 
@@ -128,7 +138,7 @@ class _Run:
             name: content_digest([(own.rows, own.ends) for own in examples])[:16]
             for name, examples in (("data", self._taught), ("validation", self._held_out))
         }
-        weights = self._tts._fingerprints().for_work_in(folder / FILE)
+        weights = fingerprint_in(folder / FILE, self._tts.fingerprints()) or self._tts.fingerprint()
         return {"weights": weights, **digests, **recipe}
 
     def train(self, start: Params, folder: Path, record: Record, progress: bool) -> Params:
@@ -176,10 +186,10 @@ class _Run:
     def _loss(self, trained: Params, part: Part) -> tuple[Float[Array, ""], dict[str, Any]]:
         frozen, batch, rows = part
         if self._recipe.full:
-            params = adapters.in_dtype(trained, self._tts.dtype)
+            params = trainable.in_dtype(trained, self._tts.dtype)
         else:
             params = adapters.with_lora(frozen, trained)
-        return total_loss(self._tts._family.task, params, batch, self._recipe.remat) / rows, {}
+        return self._tts.loss(params, batch, remat=self._recipe.remat, reduction="sum") / rows, {}
 
     def _parts(self, examples: list[Example]) -> list[Part]:
         rows = np.float32(sum(own.steps for own in examples))

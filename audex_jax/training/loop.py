@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
-from audex_jax.errors import TrainingError
+from audex_jax.common.errors import TrainingError
 from modeling.weights import Params
 
 Metrics = dict[str, Float[Array, ""]]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from audex_jax.engine.options import POSITIVE_COUNT, SCALARS, Number, Switch, suggestion
-from audex_jax.errors import InputError
+from audex_jax.common.errors import InputError
+from audex_jax.options.schema import POSITIVE_COUNT, SCALARS, Number, Switch, suggestion
 
 LORA_RATE, FULL_RATE, NULL_SHARE = 1e-3, 2e-5, 0.1
 CHECKS: dict[str, Number | Switch] = {

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from audex_jax.errors import InputError
-from audex_jax.files import check_format, check_resumable, read_json, write_json, write_whole
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import check_format, check_resumable, read_json, write_json, write_whole
 
 if TYPE_CHECKING:
-    from audex_jax.figures import NotebookFigure
+    from audex_jax.common.figures import NotebookFigure
 
 FORMAT = 1
 FILE, PLOT = "training.json", "loss.png"
@@ -39,7 +39,7 @@ class Record:
 
 
 def plot_losses(losses: dict[int, float], validation_losses: dict[int, float]) -> "NotebookFigure":
-    from audex_jax.figures import NotebookFigure  # slow to import
+    from audex_jax.common.figures import NotebookFigure  # slow to import
 
     figure = NotebookFigure(figsize=(6, 3.5), layout="constrained")
     axes = figure.subplots()

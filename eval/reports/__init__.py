@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from audex_jax.files import write_whole
-from audex_jax.presets import PRESET_FILE, write_preset
+from audex_jax.common.files import write_whole
+from audex_jax.options.presets import PRESET_FILE, write_preset
 from eval.journal import file_stems
 from eval.reports import heatmap, page, spreadsheets
 from eval.sets import SentenceSet

@@ -9,7 +9,7 @@ import numpy as np
 from eval.summary import Cell, label_of, varying
 
 if TYPE_CHECKING:
-    from audex_jax.figures import NotebookFigure
+    from audex_jax.common.figures import NotebookFigure
 
 # Colours span at least this much CER, so that noise does not look like a finding.
 MIN_SPAN = 0.02
@@ -41,7 +41,7 @@ def lay_out(cells: Sequence[Cell]) -> Layout:
 
 
 def draw(cells: Sequence[Cell]) -> "NotebookFigure":
-    from audex_jax.figures import NotebookFigure  # slow to import
+    from audex_jax.common.figures import NotebookFigure  # slow to import
 
     layout = lay_out(cells)
     size = (2 + 1.4 * len(layout.columns), 0.9 + 0.75 * len(layout.rows))

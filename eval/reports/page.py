@@ -9,7 +9,8 @@ from typing import Any
 import jinja2
 import jiwer
 
-from audex_jax.audio.clips import encode_audio, read_audio
+from audex_jax.audio.clips import read_audio
+from audex_jax.audio.writing import encode_audio
 from eval.protocols import protocol_named
 from eval.reports import heatmap, table
 from eval.summary import Cell, Verdict

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from audex_jax.engine.options import optional_count
-from audex_jax.errors import InputError
-from audex_jax.files import StrPath
-from audex_jax.text.manifests import Sentence, read_manifest
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import StrPath
+from audex_jax.data.manifests import Sentence, read_manifest
+from audex_jax.options.schema import optional_count
 from audex_jax.text.splitting import check_text
 
 BUILT_IN = ("en-24", "en-hard", "zh-24")

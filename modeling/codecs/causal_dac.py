@@ -86,7 +86,7 @@ class CausalDacDecoder(nn.Module):
     @nn.nowrap
     def init_state(self, slots: int, capacity: int) -> CausalDacState:
         stack = self.config.after_quantizer
-        context = jnp.zeros((slots, CONTEXT_FRAMES, stack.width), jnp.float32)
+        context = jnp.zeros((slots, CONTEXT_FRAMES, stack.hidden_size), jnp.float32)
         backbone = BackboneState.empty(stack, slots, capacity)
         return CausalDacState(backbone, context, jnp.zeros(slots, jnp.int32))
 

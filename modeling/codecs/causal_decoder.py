@@ -47,7 +47,7 @@ class CausalDecoder(nn.Module):
     tolerates_tf32: ClassVar[bool] = True
 
     def setup(self) -> None:
-        width, axes = self.config.backbone.width, (None, None)
+        width, axes = self.config.backbone.hidden_size, (None, None)
         self.code_in = Dense(self.config.code_width, axes, bias=True)
         self.code_out = Dense(width, axes)
         self.lookahead_out = Dense(width, axes)
@@ -70,7 +70,7 @@ class CausalDecoder(nn.Module):
         config = self.config
         return CausalDecoderState(
             BackboneState.empty(config.backbone, slots, capacity),
-            waiting=jnp.zeros((slots, config.lookahead, config.backbone.width), jnp.float32),
+            waiting=jnp.zeros((slots, config.lookahead, config.backbone.hidden_size), jnp.float32),
             n_waiting=jnp.zeros(slots, jnp.int32),
         )
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from modeling.codecs.dac import DacEncoder, DacEncoderConfig, QuantizerConfig, ResidualQuantizer
-from modeling.hubert import Hubert, HubertConfig
 from modeling.layers.convolution import Conv
+from modeling.models.hubert import Hubert, HubertConfig
 from modeling.sequences import zero_padding
 from modeling.weights import Dense
 

@@ -60,7 +60,7 @@ class SpectralDecoder(nn.Module):
 
     def setup(self) -> None:
         config, size = self.config, OVERLAP * self.config.stride
-        self.latent_in = Dense(config.decoder.width, (None, None), bias=True)
+        self.latent_in = Dense(config.decoder.hidden_size, (None, None), bias=True)
         self.backbone = Backbone(config.decoder)
         self.head = Dense(size + 2, (None, None), bias=True)
         self.taper = parameter(self, "window", (size,), (None,), nn.initializers.ones)
@@ -155,7 +155,7 @@ class SpectralEncoder(nn.Module):
         self, audio: Float[Array, "B T*hop"], n_positions: Int[Array, " B"]
     ) -> tuple[Float[Array, "B T L"], Float[Array, "B T L"]]:
         """The mean and the standard deviation of each latent."""
-        config, width, axes = self.config, self.config.encoder.width, (None, None)
+        config, width, axes = self.config, self.config.encoder.hidden_size, (None, None)
         x = Dense(width, axes, name="samples_in")(audio.reshape(len(audio), -1, config.stride))
         x = Dense(width, axes, bias=True, name="mix")(x)
         self.sow("intermediates", "input", x)

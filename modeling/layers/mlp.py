@@ -20,11 +20,11 @@ class MLP(nn.Module):
     def weights(self, width: int) -> tuple[list[Linear], Linear]:
         config = self.config
         inner = [
-            Dense(config.width, ("mlp", "embed"), config.bias, name=name).weights(width)
+            Dense(config.intermediate_size, ("mlp", "embed"), config.bias, name=name).weights(width)
             for name in inner_names(config)
         ]
         down = Dense(self.out_width or width, ("embed", "mlp"), config.bias, name="down")
-        return inner, down.weights(config.width)
+        return inner, down.weights(config.intermediate_size)
 
     def __call__(
         self,

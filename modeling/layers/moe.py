@@ -56,7 +56,7 @@ class MoE(nn.Module):
         residual: Float[Array, "B T D"] | None = None,
     ) -> Float[Array, "B T D"]:
         config = self.config
-        count, width, hidden = config.experts, inputs.shape[-1], config.expert.width
+        count, width, hidden = config.experts, inputs.shape[-1], config.expert.intermediate_size
         routers = [parameter(self, "router", (count, width), (None, "embed"), fan_in_normal)]
         bias = None
         if config.scoring == "sigmoid":

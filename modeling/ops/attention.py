@@ -65,8 +65,8 @@ def attend(
     if visible is not None:
         scores = jnp.where(visible[:, None], scores, -1e30)
     weights = jax.nn.softmax(scores, axis=-1)
-    shares = weights.reshape(*grouped.shape[:3], -1)
-    mixed = cache_matmul(shares, memory.values, filled, mixes=True)
+    probabilities = weights.reshape(*grouped.shape[:3], -1)
+    mixed = cache_matmul(probabilities, memory.values, filled, mixes=True)
     mixed = mixed.reshape(batch, heads, length, head_dim).swapaxes(1, 2)
     return mixed.reshape(batch, length, -1), weights
 

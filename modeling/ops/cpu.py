@@ -1,4 +1,4 @@
-"""Calling the CPU's kernel, which `audex_jax.kernel` builds, for the products that it suits."""
+"""Calling the CPU's kernel, which `audex_jax.backend.cpu` builds, where it suits."""
 
 from typing import Any
 
@@ -36,6 +36,18 @@ def suits(rows: Float[Array, "*tiles R I"], weight: Array | Quantized) -> bool:
 def suits_cache(rows: Float[Array, "*tiles R X"], cache: Float[Array, "*tiles S D"]) -> bool:
     is_even = not any(size % CACHE_STEP for size in cache.shape[-2:])
     return _can_take(rows, cache) and cache.dtype == jnp.float32 and is_even
+
+
+def suits_top_k(logits: Float[Array, " V"]) -> bool:
+    return _can_take(logits[None], ()) and logits.dtype == jnp.float32
+
+
+def top_k_ids(
+    logits: Float[Array, " V"], count: int, library: str = LIBRARY
+) -> Int[Array, " count"]:
+    out = jax.ShapeDtypeStruct((count,), jnp.int32)
+    call = jax.ffi.ffi_call(f"{library}_top_k", out, vmap_method="expand_dims")
+    return call(jax.lax.stop_gradient(logits))
 
 
 def matmul(

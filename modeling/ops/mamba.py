@@ -30,8 +30,13 @@ def recurrent_step(
     write: Float[Array, "B 1 G N"],
     read: Float[Array, "B 1 G N"],
 ) -> tuple[Float[Array, "B G R P N"], Float[Array, "B 1 G R P"]]:
-    state = jnp.exp(log_decay[:, 0, ..., None, None]) * state
-    state += x[:, 0, ..., None] * write[:, 0, :, None, None]
+    def by_head(own: Array) -> Array:
+        return jax.lax.collapse(jnp.broadcast_to(own, state.shape), 1, 3)
+
+    # In its stored shape and behind a barrier, a CPU updates it in place and only once.
+    added = by_head(x[:, 0, ..., None]) * by_head(write[:, 0, :, None, None])
+    after = by_head(jnp.exp(log_decay[:, 0, ..., None, None])) * by_head(state) + added
+    state = jax.lax.optimization_barrier(after).reshape(state.shape)
     return state, read_out(state, read)[:, None]
 
 

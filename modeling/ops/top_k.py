@@ -1,4 +1,4 @@
-"""Drawing from the best of a row of logits."""
+"""Sampling from the best of a row of logits."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from modeling.ops import cpu
 from modeling.ops.dispatch import operation
 
 Logits = Float[Array, " V"]
@@ -59,6 +60,9 @@ def rank(logits: Logits, count: int) -> tuple[Float[Array, " count"], Int[Array,
     if 4 * count * RANKING_BLOCK > len(logits):
         values, ids = jax.lax.top_k(logits, min(count, len(logits)))
         return values, ids
+    if cpu.suits_top_k(logits):
+        ids = cpu.top_k_ids(logits, count)
+        return logits[ids], ids
     values, blocks = shortlist(logits, count)
     values, at = jax.lax.top_k(values, count)
     return values, shortlisted_id(blocks, at)
@@ -84,6 +88,6 @@ def relative_odds(
 
 
 def pick(odds: Float[Array, " N"], uniform: Float[Array, ""]) -> Int[Array, ""]:
-    """An index drawn in proportion to `odds`. One of zero odds is never drawn, even by rounding."""
+    """An index, in proportion to `odds`. One of zero odds never comes, even by rounding."""
     running = jnp.where(odds > 0, jnp.cumsum(odds), 0)
     return jnp.argmax(running > uniform * running.max())

@@ -18,7 +18,6 @@ from audex_jax.checkpoint.architectures import read_architecture
 from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.checkpoint.repository import open_repository
 from audex_jax.checkpoint.tensors import SINGLE_FILE
-from audex_jax.engine.scheduler import run_jobs
 from audex_jax.families import RELEASES
 from audex_jax.families.audex.family import THINKER_ONLY
 from scripts.benchmarks import peers
@@ -39,8 +38,8 @@ def our_rates(folder: Path, quantize: str | None, batch: int) -> list[float]:
     lm, rates = audex_jax.load_lm(folder, dtype="bfloat16", quantize=quantize), []
     prompts = [np.add(peers.PROMPT, row) for row in range(batch)]
     for _ in range(1 + peers.RUNS):
-        jobs = run_jobs(lm._runtime, lm._jobs(prompts, peers.STEPS, peers.STEPS, temperature=0))
-        rates.append(sum(job.steps for job in jobs) / sum(job.timing.decode for job in jobs))
+        replies = lm.generate_many(prompts, peers.STEPS, peers.STEPS)
+        rates.append(sum(map(len, replies)) / lm.timing.decode)
     return rates[1:]
 
 

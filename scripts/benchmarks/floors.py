@@ -4,11 +4,10 @@ from typing import Any
 
 from flax.traverse_util import flatten_dict
 
-from audex_jax.checkpoint.storage import ROUTED_EXPERTS
-from audex_jax.engine.caching import size_in_bytes
+from audex_jax.common.caching import size_in_bytes
 from audex_jax.families.base import Family
 from modeling.config import MoEConfig
-from modeling.weights import Params
+from modeling.weights import ROUTED_EXPERTS, Params
 
 FOR_PROMPTS = ("backbone/", "floor_", "aggregator/")  # a prompt needs no head
 

@@ -79,13 +79,13 @@ def published_family(alias: str, folder: Path) -> Family[Any]:
         layout.codec_tensors = shapes_file(
             release["tensors"]["codec.pth"], {"_module": 8, "block.5": 4}
         )
-        backbone, tower = read_lm(layout.file)
-        sizes = DramaConfig(backbone, layout.codec_config(), CONTEXT, PIECE_CHARS, tower)
+        backbone, depth = read_lm(layout.file)
+        sizes = DramaConfig(backbone, layout.codec_config(), CONTEXT, PIECE_CHARS, depth)
         return Drama(repository, sizes, tokenizer, layout)
     return open_family(repository)
 
 
-def with_depth(family: Family[Any], layers: int) -> Family[Any]:
+def with_num_layers(family: Family[Any], layers: int) -> Family[Any]:
     lm = family.config.lm
     lm = replace(lm, backbone=replace(lm.backbone, layers=lm.backbone.layers[:layers]))
     return replace(family, config=replace(family.config, lm=lm))
@@ -96,7 +96,9 @@ def shapes_file(listed: dict[str, list[int]], depths: dict[str, int]) -> Any:
     shapes = {
         re.sub(r"\{\w+\}", str(index), name): tuple(shape)
         for name, shape in listed.items()
-        for index in range(next((depth for key, depth in depths.items() if key in name), 1))
+        for index in range(
+            next((num_layers for key, num_layers in depths.items() if key in name), 1)
+        )
     }
     return SimpleNamespace(origin="release", names=shapes, shape=shapes.__getitem__)
 

@@ -9,15 +9,21 @@ from typing import Any
 import jax
 
 import audex_jax
+from audex_jax.api.loading import load_pipeline, open_model
+from audex_jax.backend.devices import claim_gpu_share, make_mesh
+from audex_jax.checkpoint.footprints import footprint, spare_bytes
 from audex_jax.checkpoint.storage import Storage
-from audex_jax.engine.devices import claim_gpu_share, make_mesh
-from audex_jax.engine.memory import footprint, spare_bytes
-from audex_jax.families.base import Family
-from audex_jax.loading import load_family
+from audex_jax.families.base import Family, Parts
+from audex_jax.synthesis.pipeline import Pipeline
 from eval.sets import select
 from scripts.benchmarks.floors import step_bytes
 from scripts.benchmarks.machine import peak_bytes
-from scripts.benchmarks.published import TOKENIZERS, RandomTensors, published_family, with_depth
+from scripts.benchmarks.published import (
+    TOKENIZERS,
+    RandomTensors,
+    published_family,
+    with_num_layers,
+)
 
 TEXTS = [sentence.text for sentence in select("en-24").sentences]
 USABLE = {"cpu": 0.4, "gpu": 0.9}  # the share of spare memory that the weights may take
@@ -28,49 +34,55 @@ def measure(name: str, flags: dict[str, Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         if name in TOKENIZERS and not flags["real"]:
             family = published_family(name, Path(folder))
-            tts = random_model(family, flags)
-            kept, depth = (len(own.config.lm.backbone.layers) for own in (tts, family))
-            layers = f"{kept} of {depth}, random"
+            tts = audex_jax.TTS(pipeline := random_model(family, flags))
+            kept, num_layers = (len(own.config.lm.backbone.layers) for own in (tts, family))
+            layers = f"{kept} of {num_layers}, random"
+            family = pipeline.family
         else:
             passed = ("dtype", "quantize", "mesh", "kernels")
             tts = audex_jax.load(name, **{key: flags[key] for key in passed})
             layers = f"{len(tts.config.lm.backbone.layers)}, real"
+            family = open_model(name, None, Parts()).family
         print(f"{name}: {tts.backend}", flush=True)
-        options = forced(tts, flags["seconds"])
-        return {"model": name, "layers": layers, **_figures(tts, options, flags["repeats"])}
+        options = forced(family, flags["seconds"])
+        return {"model": name, "layers": layers, **_figures(tts, family, options, flags["repeats"])}
 
 
-def random_model(family: Family[Any], flags: dict[str, Any]) -> audex_jax.TTS:
+def random_model(family: Family[Any], flags: dict[str, Any]) -> Pipeline:
     storage = Storage(flags["dtype"], flags["quantize"], make_mesh(flags["mesh"]))
-    device, depth = jax.local_devices()[0], len(family.config.lm.backbone.layers)
+    device, num_layers = jax.local_devices()[0], len(family.config.lm.backbone.layers)
     first, whole = (
-        footprint(with_depth(family, n).network("lm"), storage).device for n in (1, depth)
+        footprint(with_num_layers(family, n).network("lm"), storage).device for n in (1, num_layers)
     )
     room = spare_bytes(device) * USABLE.get(device.platform, 0.9)
     fitting = (
-        depth if whole <= room else int(1 + (depth - 1) * max(room - first, 0) / (whole - first))
+        num_layers
+        if whole <= room
+        else int(1 + (num_layers - 1) * max(room - first, 0) / (whole - first))
     )
-    family = with_depth(family, flags["layers"] or fitting)
+    family = with_num_layers(family, flags["layers"] or fitting)
     lm, codec = family.network("lm"), family.network("codec")
     networks = (lm, RandomTensors(lm)), (codec, RandomTensors(codec))
-    return load_family(family, *networks, storage, flags["kernels"])
+    return load_pipeline(family, *networks, storage, flags["kernels"])
 
 
-def forced(tts: audex_jax.TTS, seconds: float) -> dict[str, Any]:
+def forced(family: Family[Any], seconds: float) -> dict[str, Any]:
     """Options under which even random weights give about so many seconds of frames."""
-    family, codec = tts._family, tts.config.codec
+    codec = family.config.codec
     frames = seconds * codec.sample_rate / codec.hop
     steps, options = frames / family.frames_per_step, {}
-    if tts.family == "higgs":
+    if family.name == "higgs":
         steps += codec.codebooks - 1
-    if tts.family in ("audex", "outetts"):
-        books = [family.codes] if tts.family == "audex" else family.codes  # type: ignore[attr-defined]
+    if family.name in ("audex", "outetts"):
+        books = [family.codes] if family.name == "audex" else family.codes  # type: ignore[attr-defined]
         steps *= len(books)
         options = {"allowed_token_min": books[0][0], "allowed_token_max": books[-1][-1]}
     return options | {"min_steps": round(steps), "max_steps": round(steps), "split": False}
 
 
-def _figures(tts: audex_jax.TTS, options: dict[str, Any], repeats: int) -> dict[str, float]:
+def _figures(
+    tts: audex_jax.TTS, family: Family[Any], options: dict[str, Any], repeats: int
+) -> dict[str, float]:
     def first_audio(text: str) -> float:
         start = time.perf_counter()
         with tts.stream(text, **options) as stream:
@@ -96,5 +108,5 @@ def _figures(tts: audex_jax.TTS, options: dict[str, Any], repeats: int) -> dict[
         "RTF at 8": (timing.total - timing.compile) / sum(speech.seconds for speech in batch),
         "compile, s": compiling,
         "peak, GB": peak_bytes() / 1e9,
-        "bandwidth": rate * step_bytes(tts._family, tts.params["lm"], 1),
+        "bandwidth": rate * step_bytes(family, tts.params["lm"], 1),
     }

@@ -17,8 +17,8 @@ from tabulate import tabulate
 from audex_jax.backend.hardware import cpu_fallback
 from audex_jax.cli import running
 from audex_jax.cli.sections import sectioned_command
-from audex_jax.errors import InputError
-from audex_jax.files import write_whole
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import write_whole
 from scripts.benchmarks.machine import apart, bandwidth, cores
 from scripts.benchmarks.published import REFERENCE
 

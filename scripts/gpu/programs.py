@@ -10,13 +10,15 @@ import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
+from audex_jax.audio.frames import frame_dtype
+from audex_jax.backend.placement import Placement
 from audex_jax.checkpoint.storage import Storage
-from audex_jax.engine import decoding
-from audex_jax.engine.caching import size_in_bytes
-from audex_jax.engine.options import checked, completed
-from audex_jax.engine.planning import plan_for
-from audex_jax.engine.runtime import SHORT_CHUNK, Placement, Runtime, storage_program
+from audex_jax.common.caching import size_in_bytes
+from audex_jax.engine.codec import block_sizes, push_blocks, takes_tf32
+from audex_jax.engine.runtime import SHORT_CHUNK, Runtime, prefill_config
+from audex_jax.engine.specs import spec_for
 from audex_jax.families.base import Conditions, Family
+from audex_jax.options.schema import checked, completed
 from modeling.ops.dispatch import Backend, using
 from modeling.weights import Params
 from sampling import step
@@ -69,54 +71,56 @@ class Abstract(NamedTuple):
 
     family: Family[Any]
     runtime: Runtime
-    program: step.Program
-    cursor: step.Cursor
+    config: step.DecodeConfig
+    sampling: step.SamplingState
 
     @classmethod
     def of(cls, family: Family[Any], params: Params, backend: Backend, **given: Any) -> "Abstract":
         options = family.checked(checked(given))
         options = completed(
-            options, family.defaults(options), family.name, family.task.logits_shape
+            options, family.defaults(options), family.name, family.head.logits_shape
         )
         runtime = Runtime(params, Placement(backend=backend), family.config.max_context)
-        program = runtime.program(family.task, plan_for(family.task, options))
-        prompt = family.prompt("Any text.", Conditions(options=options, lanes=program.plan.lanes))
-        job = Runtime({}, Placement(), runtime.max_context).job(program, prompt, options)
-        return cls(family, runtime, program, job.cursor)
+        config = runtime.decode_config(family.head, spec_for(family.head, options))
+        prompt = family.prompt(
+            "Any text.", Conditions(options=options, branches=config.spec.branches)
+        )
+        job = Runtime({}, Placement(), runtime.max_context).job(config, prompt, options)
+        return cls(family, runtime, config, job.sampling)
 
     def decode(self, slots: int) -> Inspected:
-        program, params = self.program, self.runtime.params
-        memory = step.empty_memory.eval_shape(storage_program(program), slots, CAPACITY)
-        cursor = jax.tree.map(partial(np.repeat, repeats=slots, axis=0), self.cursor)
-        arguments = (params, (memory, cursor), np.int32(0), np.zeros(slots, np.int32))
-        compiled = h100.compiled(step.decode_block.on("gpu"), program, arguments=arguments)
-        tokens = slots * program.plan.lanes
-        floor = step_bytes(self.family, params, tokens) + size_in_bytes(memory)
-        return _inspected(compiled, program.burst, floor, expert_share(self.family, tokens))
+        config, params = self.config, self.runtime.params
+        cache = step.empty_cache.eval_shape(prefill_config(config), slots, CAPACITY)
+        sampling = jax.tree.map(partial(np.repeat, repeats=slots, axis=0), self.sampling)
+        arguments = (params, (cache, sampling), np.int32(0), np.zeros(slots, np.int32))
+        compiled = h100.compiled(step.decode_block.on("gpu"), config, arguments=arguments)
+        tokens = slots * config.spec.branches
+        floor = step_bytes(self.family, params, tokens) + size_in_bytes(cache)
+        return _inspected(compiled, config.burst, floor, expert_share(self.family, tokens))
 
     def prefill(self, length: int = SHORT_CHUNK) -> Inspected:
-        """Of one request, which is how the engine reads them."""
-        program, params = storage_program(self.program), self.runtime.params
-        memory = step.empty_memory.eval_shape(program, 1, CAPACITY)
-        rows = jax.tree.map(lambda a: np.repeat(a[:, :, None], length, axis=2), self.cursor.pending)
-        arguments = (params, memory, rows, np.zeros(1, np.int32))
-        compiled = h100.compiled(step.prefill.on("gpu"), program, arguments=arguments)
-        tokens = length * program.plan.lanes
+        """Of one request."""
+        config, params = prefill_config(self.config), self.runtime.params
+        cache = step.empty_cache.eval_shape(config, 1, CAPACITY)
+        rows = jax.tree.map(
+            lambda a: np.repeat(a[:, :, None], length, axis=2), self.sampling.pending
+        )
+        arguments = (params, cache, rows, np.zeros(1, np.int32))
+        compiled = h100.compiled(step.prefill.on("gpu"), config, arguments=arguments)
+        tokens = length * config.spec.branches
         floor = step_bytes(self.family, params, tokens, is_prompt=True)
         return _inspected(compiled, 1, floor, expert_share(self.family, tokens))
 
     def codec(self) -> Inspected:
         """For one block of a clip's frames."""
         config, params = self.family.config.codec, shapes_of(self.family, "codec", Storage())
-        codec = decoding.as_decoded_on(
-            "gpu", self.family.network("codec").module, self.runtime.dtype
-        )
+        codec = self.family.network("codec").module
         state = jax.eval_shape(partial(codec.init_state, 1, CAPACITY))
-        shape = (1, decoding.block_frames(config), config.codebooks)
-        frames = np.zeros(shape, np.int32 if config.codebook_size else np.float32)
-        arguments = (params, state, frames, np.zeros(1, np.int32), np.zeros(1, bool))
+        frames = np.zeros((1, *block_sizes(config), config.codebooks), frame_dtype(config))
+        arguments = (params, [state], frames, np.zeros(1, np.int32), np.zeros(1, bool))
         with using(Backend("gpu")):
-            compiled = h100.compiled(decoding.push_block, codec, arguments=arguments)
+            tf32 = takes_tf32(codec, "gpu", self.runtime.dtype)
+            compiled = h100.compiled(push_blocks, codec, tf32, arguments=arguments)
         return _inspected(compiled, 1, size_in_bytes(params), 1.0)
 
 

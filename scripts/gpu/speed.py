@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import audex_jax
-from audex_jax.engine.devices import claim_gpu_share
+from audex_jax.backend.devices import claim_gpu_share
+from audex_jax.synthesis.pipeline import Pipeline
 from scripts.benchmarks.published import published_family
 from scripts.benchmarks.speech import TEXTS, forced, random_model
 
@@ -21,21 +22,21 @@ def compare(alias: str, layers: int | None) -> list[dict[str, Any]]:
     claim_gpu_share()
     flags = {"dtype": "bfloat16", "quantize": None, "mesh": None, "kernels": "auto"}
     with tempfile.TemporaryDirectory() as folder:
-        tts = random_model(published_family(alias, Path(folder)), flags | {"layers": layers})
-        models = {"off": _without_kernels(tts)}
-        if tts._placement.backend.kernels:
-            models["on"] = tts
-        options = forced(tts, SECONDS) | GUIDED.get(alias, {})
+        model = random_model(published_family(alias, Path(folder)), flags | {"layers": layers})
+        models = {"off": audex_jax.TTS(_without_kernels(model))}
+        if model.placement.backend.kernels:
+            models["on"] = audex_jax.TTS(model)
+        options = forced(model.family, SECONDS) | GUIDED.get(alias, {})
         with ThreadPoolExecutor() as pool:  # only to compile, which they can do side by side
             list(pool.map(lambda own: _figures(own, options), models.values()))
-        title = {"model": alias, "layers": len(tts.config.lm.backbone.layers)}
+        title = {"model": alias, "layers": len(model.family.config.lm.backbone.layers)}
         return [title | {"kernels": key} | _figures(own, options) for key, own in models.items()]
 
 
-def _without_kernels(tts: audex_jax.TTS) -> audex_jax.TTS:
+def _without_kernels(model: Pipeline) -> Pipeline:
     """On the same weights, since a card has no room for two sets."""
-    backend = replace(tts._placement.backend, kernels=frozenset())
-    return audex_jax.TTS(tts._family, tts.params, replace(tts._placement, backend=backend))
+    backend = replace(model.placement.backend, kernels=frozenset())
+    return Pipeline(model.family, model.params, replace(model.placement, backend=backend))
 
 
 def _figures(tts: audex_jax.TTS, options: dict[str, Any]) -> dict[str, float]:

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from audex_jax.audio.frames import Frames
 from audex_jax.checkpoint.storage import Storage
-from audex_jax.engine.decoding import Decoding, Frames, InTF32
+from audex_jax.engine.codec import Decoder
 from modeling.codecs import Codec
 from modeling.ops.dispatch import Backend, using
 from modeling.weights import Params
@@ -47,9 +48,9 @@ def simulated(rounds: bool) -> Iterator[None]:
 
 
 def snr_db(codec: Codec, params: Params, frames: Frames, rounds: bool) -> float:
-    want = Decoding(codec, params).push(frames, final=True).astype(float)
+    want = Decoder(codec, params).decode(frames).astype(float)
     with simulated(rounds):
-        got = Decoding(InTF32(codec), params).push(frames, final=True)  # type: ignore[arg-type]
+        got = Decoder(codec, params, tf32=True).decode(frames)
     return 10 * np.log10(np.sum(want**2) / np.sum((got - want) ** 2))
 
 

@@ -9,10 +9,10 @@ from tokenizers import Tokenizer
 
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import INDEX, SINGLE_FILE
+from audex_jax.common.files import write_json, write_whole
 from audex_jax.families.audex import Audex, speech_decoder, template
 from audex_jax.families.audex.family import THINKER_ONLY
 from audex_jax.families.base import Parts
-from audex_jax.files import write_json, write_whole
 from modeling.weights import Params
 from scripts.nano import decoder, thinker
 

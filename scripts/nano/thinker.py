@@ -117,7 +117,7 @@ class Thinker:
         logits = matmul(hidden, self._class_rows(params)) + text_mass
         right = jnp.take_along_axis(logits, batch.target[..., None], axis=-1)[..., 0]
         aimed = (1 - batch.smoothing) * right + batch.smoothing * logits.mean(-1)
-        surprise = jax.nn.logsumexp(logits, axis=-1) - aimed
+        nll = jax.nn.logsumexp(logits, axis=-1) - aimed
 
         has_text = batch.weight == 1
         layers = sorted(recorded["intermediates"].items())
@@ -133,7 +133,7 @@ class Thinker:
         symbols = jnp.stack([logits.argmax(-1), batch.target]) % codes.SYMBOL_SLOTS
         wrong = jnp.sum((symbols[0] != symbols[1]) & has_text & (batch.target != END))
         phones = batch.phones.sum()
-        loss = jnp.sum(surprise * batch.weight) / phones + attention_weight * astray
+        loss = jnp.sum(nll * batch.weight) / phones + attention_weight * astray
         return loss, {"attention": astray, "wrong_phones": wrong / phones}
 
     def tables(self, params: Params) -> Params:

@@ -20,17 +20,17 @@ from pathlib import Path
 import numpy as np
 
 import audex_jax
+from audex_jax.api.loading import open_model
 from audex_jax.checkpoint.torch_file import TorchFile
-from audex_jax.deployment import read_deploy_config
-from audex_jax.engine.options import checked
+from audex_jax.data.manifests import read_manifest
+from audex_jax.data.voices import Voice, Word
 from audex_jax.families.base import Parts
-from audex_jax.loading import open_model
-from audex_jax.presets import read_preset
+from audex_jax.options.deployment import read_deploy_config
+from audex_jax.options.presets import read_preset
+from audex_jax.options.schema import checked
 from audex_jax.server.limits import Limits
 from audex_jax.server.protocol import parse
-from audex_jax.text.manifests import read_manifest
 from audex_jax.training.data import read_rows
-from audex_jax.voice import Voice, Word
 
 SECONDS, SPARE_BYTES = 20, 2**31
 ODD = [
@@ -171,7 +171,7 @@ def targets(folder, checkpoints):
         (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
         return folder / name
 
-    audex_jax.audio.clips.write_audio(folder / "clip.wav", np.sin(np.arange(800.0)), 8000)
+    audex_jax.audio.writing.write_audio(folder / "clip.wav", np.sin(np.arange(800.0)), 8000)
     np.save(folder / "f.npy", np.ones((3, 1), int))
     for name, content in MANIFESTS.items():
         for reader in (read_manifest, read_rows):

@@ -5,7 +5,7 @@ from itertools import count, takewhile
 
 from audex_jax.checkpoint.names import NameTable, Shape, Source, under
 from audex_jax.checkpoint.tensors import Tensors
-from audex_jax.errors import CheckpointError
+from audex_jax.common.errors import CheckpointError
 from modeling.codecs.dac import DILATIONS
 
 Names = Callable[[str, str], NameTable]  # from a module's name and its tensors' prefix

@@ -91,11 +91,14 @@ def backbone_names(
             entries |= under("delta", _delta_names(layer.mixer, f"{at}linear_attn."))
         elif isinstance(layer.mixer, AttentionConfig):
             entries |= under(
-                "attention", _attention_names(layer.mixer, config.width, f"{at}self_attn.")
+                "attention", _attention_names(layer.mixer, config.hidden_size, f"{at}self_attn.")
             )
         if is_stacked:
             experts = stacked_experts(
-                moe, config.width, f"{at}mlp.experts.gate_up_proj", f"{at}mlp.experts.down_proj"
+                moe,
+                config.hidden_size,
+                f"{at}mlp.experts.gate_up_proj",
+                f"{at}mlp.experts.down_proj",
             )
         else:
             experts = each_expert(at + "mlp.experts.{}.{}_proj.weight", moe.experts, packing)
@@ -109,7 +112,7 @@ def backbone_names(
 def stacked_experts(
     config: MoEConfig, width: int, gate_and_up: str, down: str, packing: Packing | None = None
 ) -> NameTable:
-    hidden = config.expert.width
+    hidden = config.expert.intermediate_size
     both = Source(gate_and_up, (config.experts, 2 * hidden, width), axis=1, packing=packing)
     return {
         "gate/weight": replace(both, rows=slice(hidden)),

@@ -2,19 +2,19 @@
 
 from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.checkpoint.names import NameTable, Source, convolutions, linears, norms, under
-from modeling.whisper import EncoderConfig, StackConfig
+from modeling.models.whisper import EncoderConfig, StackConfig
 
 
 def read_stack(file: ConfigFile, side: str, positions: str) -> StackConfig:
     file.choice("activation_function", ("gelu",), "gelu")
     stack = StackConfig(
-        width=file.size("d_model"),
-        depth=file.size(f"{side}_layers", high=256),
+        hidden_size=file.size("d_model"),
+        num_layers=file.size(f"{side}_layers", high=256),
         heads=file.size(f"{side}_attention_heads"),
         mlp_width=file.size(f"{side}_ffn_dim"),
         positions=file.size(positions),
     )
-    file.require_divides(stack.heads, stack.width, f"d_model and {side}_attention_heads")
+    file.require_divides(stack.heads, stack.hidden_size, f"d_model and {side}_attention_heads")
     return stack
 
 
@@ -35,7 +35,7 @@ def stack_names(config: StackConfig, prefix: str) -> NameTable:
         "positions": Source(f"{prefix}embed_positions.weight"),
         "embedding/weight": Source(f"{prefix}embed_tokens.weight"),
     }
-    for index in range(config.depth):
+    for index in range(config.num_layers):
         at = f"{prefix}layers.{index}."
         layer = {
             **norms(at, mixer_norm="self_attn_layer_norm", feed_forward_norm="final_layer_norm"),

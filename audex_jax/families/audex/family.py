@@ -7,14 +7,15 @@ from typing import Any, Self
 import numpy as np
 
 from audex_jax.audio.clips import Audio
+from audex_jax.audio.frames import Frames
 from audex_jax.checkpoint.architectures import Architecture, read_architecture, read_eos
 from audex_jax.checkpoint.network import Network
 from audex_jax.checkpoint.repository import Repository, open_repository
 from audex_jax.checkpoint.tensors import INDEX, SafeTensors
-from audex_jax.engine.decoding import Frames
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import StrPath
+from audex_jax.data.voices import Voice
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.options import AUDIO_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
-from audex_jax.errors import InputError
 from audex_jax.families.audex import listener, sounds, speech_decoder, template
 from audex_jax.families.base import (
     Conditions,
@@ -27,12 +28,11 @@ from audex_jax.families.base import (
     read_piece_chars,
     read_tokenizer,
 )
-from audex_jax.files import StrPath
+from audex_jax.options.schema import AUDIO_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
 from audex_jax.text.tokenizer import Plain
-from audex_jax.voice import Voice
 from modeling.config import MambaConfig
-from sampling.step import Rows, Task
-from sampling.token_task import TokenTask
+from sampling.heads.token import TokenHead
+from sampling.step import Head, Rows
 
 THINKER_ONLY, FULL = "checkpoint_folder_audiogen", "checkpoint_folder_full"
 
@@ -77,16 +77,16 @@ class Audex(Family[ModelConfig]):
 
     def network(self, name: str) -> Network:
         if name == "listener":
-            return listener.network(self.repository, FULL, self.config.lm.backbone.width)
+            return listener.network(self.repository, FULL, self.config.lm.backbone.hidden_size)
         if name == "codec":
             return speech_decoder.network(self.repository, self.config.codec)
         tensors = partial(SafeTensors, self.repository, self.folder, siblings=[FULL])
         return replace(self.architecture, config=self.config.lm).network(tensors, listener.TENSORS)
 
     @cached_property
-    def task(self) -> TokenTask:
+    def head(self) -> TokenHead:
         end = (self.tokenizer.id(template.SPEECH_END),)
-        return TokenTask(self.config.lm, self.eos, end, codes=self.codes)
+        return TokenHead(self.config.lm, self.eos, end, codes=self.codes)
 
     def defaults(self, given: Options) -> Options:
         # Guided, upstream measured 0.05 best on the dense model and 0.1 on the hybrid.
@@ -96,7 +96,7 @@ class Audex(Family[ModelConfig]):
         return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | own
 
     def prompt(self, text: str, given: Conditions) -> Prompt:
-        return self._instructed(template.SPEAK, text, template.SPEECH_START, given.lanes)
+        return self._instructed(template.SPEAK, text, template.SPEECH_START, given.branches)
 
     def frames(self, rows: Rows) -> Frames:
         is_code = (rows >= self.codes.start) & (rows < self.codes.stop)
@@ -104,7 +104,7 @@ class Audex(Family[ModelConfig]):
 
     def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> Rows:
         tokens = spoken.frames[:, 0] + self.codes.start
-        return np.array([*tokens, *self.task.audio_end * ends], np.int32)
+        return np.array([*tokens, *self.head.audio_end * ends], np.int32)
 
     def recording(self, clip: Reference, loaded: Loaded) -> Voice:
         raise InputError(
@@ -121,16 +121,16 @@ class Audex(Family[ModelConfig]):
         config = replace(self.config, codec=codec)
         return self.turned_to(AudexSounds, config=config, codes=codes, xcodec_files=xcodec)
 
-    def listening(self, audio: Audio, question: str | None, loaded: Loaded) -> tuple[Task, Prompt]:
+    def listening(self, audio: Audio, question: str | None, loaded: Loaded) -> tuple[Head, Prompt]:
         if not self.repository.has(f"{FULL}/config.json"):
             self.lacks(f"a way to listen, which takes the audio encoder in {FULL}")
-        task = listener.ListenTask(self.config.lm, self.eos)
-        return task, listener.prompt(self.tokenizer, audio, question, loaded)
+        head = listener.ListenHead(self.config.lm, self.eos)
+        return head, listener.prompt(self.tokenizer, audio, question, loaded)
 
     def words_of(self, reply: str) -> str:
         return listener.quoted_words(reply)
 
-    def _instructed(self, instruction: str, text: str, start: str, lanes: int) -> Prompt:
+    def _instructed(self, instruction: str, text: str, start: str, branches: int) -> Prompt:
         opening, closing = template.opening(instruction), template.closing(start)
         ids = self.tokenizer.encode(opening, Plain(f" {text.strip()}"), closing)
         before, after = self.tokenizer.encode(opening), self.tokenizer.encode(closing)
@@ -140,7 +140,7 @@ class Audex(Family[ModelConfig]):
                 f"the tokenizer of {self.repository.name} keeps nothing of {text!r:.60}"
             )
         null = before + [self.tokenizer.id(template.UNKNOWN)] * words + after
-        rows = np.array([ids, null][:lanes], np.int32)
+        rows = np.array([ids, null][:branches], np.int32)
         return Prompt(rows, rows[0], shared=len(before))
 
 
@@ -156,16 +156,16 @@ class AudexSounds(Audex):
         return sounds.network(self.xcodec_files, self.config.codec)
 
     @cached_property
-    def task(self) -> TokenTask:
+    def head(self) -> TokenHead:
         end = (self.tokenizer.id(template.SOUND_END),)
-        return sounds.SoundTask(self.config.lm, self.eos, end, codes=self.codes)
+        return sounds.SoundHead(self.config.lm, self.eos, end, codes=self.codes)
 
     def defaults(self, given: Options) -> Options:
         own = {"cfg_scale": 3.0, "temperature": 1.0, "top_k": 80, "max_steps": 4200}
         return SAMPLER_DEFAULTS | AUDIO_DEFAULTS | own
 
     def prompt(self, text: str, given: Conditions) -> Prompt:
-        return self._instructed(template.SOUND, text, template.SOUND_START, given.lanes)
+        return self._instructed(template.SOUND, text, template.SOUND_START, given.branches)
 
     def frames(self, rows: Rows) -> Frames:
         codes = super().frames(rows)[:, 0] % (len(self.codes) // sounds.CODEBOOKS)

@@ -8,28 +8,29 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from audex_jax.audio.clips import Audio, at_rate, describe
+from audex_jax.audio.clips import Audio, describe, read_audio
+from audex_jax.audio.resampling import resample
+from audex_jax.backend.programs import apply_module
 from audex_jax.checkpoint.architectures import whisper
 from audex_jax.checkpoint.architectures.llama import read_activation
 from audex_jax.checkpoint.names import linears, norms, under
 from audex_jax.checkpoint.network import Network, floats
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SafeTensors
+from audex_jax.common.errors import InputError
+from audex_jax.common.sizes import padded_to_multiple
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.programs import apply_module
-from audex_jax.engine.sizes import padded_to_multiple
-from audex_jax.errors import InputError
 from audex_jax.families.audex import template
 from audex_jax.families.base import Loaded
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
 from modeling.config import MLPConfig
 from modeling.mel import SAMPLE_RATE
+from modeling.models.whisper import Listener, ListenerConfig
 from modeling.weights import Params
-from modeling.whisper import Listener, ListenerConfig
+from sampling.heads.token import TokenHead
 from sampling.sampler import History
-from sampling.settings import Plan, Settings
-from sampling.step import Draw
-from sampling.token_task import TokenTask
+from sampling.settings import SamplerSpec, Settings
+from sampling.step import Sample
 
 TENSORS = ("audio_encoder.*", "audio_projector.*")
 MAX_SECONDS = 900
@@ -47,33 +48,33 @@ class HeardRows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ListenTask(TokenTask):
-    def embed(self, params: Params, rows: HeardRows) -> Float[Array, "B lanes T D"]:
+class ListenHead(TokenHead):
+    def embed(self, params: Params, rows: HeardRows) -> Float[Array, "B branches T D"]:
         return jnp.where(rows.token[..., None] < 0, rows.vector, super().embed(params, rows.token))
 
-    def absorb(
+    def prefill(
         self,
         params: Params,
         carry: History,
-        hidden: Float[Array, "B lanes T D"],
+        hidden: Float[Array, "B branches T D"],
         rows: HeardRows,
         n_valid: Int[Array, " B"],
     ) -> History:
-        return super().absorb(params, carry, hidden, rows.token, n_valid)
+        return super().prefill(params, carry, hidden, rows.token, n_valid)
 
-    def draw(
+    def sample(
         self,
         params: Params,
         carry: History,
-        hidden: Float[Array, "B lanes D"],
+        hidden: Float[Array, "B branches D"],
         row: HeardRows,
         settings: Settings,
         keys: PRNGKeyArray,
         step: Int[Array, " B"],
-        plan: Plan,
-    ) -> Draw:
-        drawn = super().draw(params, carry, hidden, row.token, settings, keys, step, plan)
-        return drawn._replace(row=HeardRows(drawn.row, jnp.zeros_like(hidden[:, 0])))
+        spec: SamplerSpec,
+    ) -> Sample:
+        sampled = super().sample(params, carry, hidden, row.token, settings, keys, step, spec)
+        return sampled._replace(row=HeardRows(sampled.row, jnp.zeros_like(hidden[:, 0])))
 
 
 def network(repository: Repository, folder: str, width: int) -> Network:
@@ -99,7 +100,7 @@ def network(repository: Repository, folder: str, width: int) -> Network:
 def prompt(
     tokenizer: PromptTokenizer, audio: Audio, question: str | None, loaded: Loaded
 ) -> Prompt:
-    samples = at_rate(audio, SAMPLE_RATE, MAX_SECONDS)
+    samples = resample(*read_audio(audio, MAX_SECONDS), SAMPLE_RATE)
     if not len(samples):
         raise InputError(f"{describe(audio)} is empty")
     samples = samples / max(np.abs(samples).max(), 1)

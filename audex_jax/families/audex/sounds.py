@@ -12,8 +12,8 @@ from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SafeTensors
 from modeling.codecs import CodecConfig
 from modeling.codecs.dac import DacConfig, DacDecoder, QuantizerConfig
+from sampling.heads.token import TokenHead, is_among
 from sampling.settings import Settings
-from sampling.token_task import TokenTask, is_among
 
 XCODEC = "hf-audio/xcodec-hubert-general-balanced"
 CODEBOOKS, MAX_TOKENS, MAX_FRAMES = 4, 4_000, 500
@@ -22,8 +22,8 @@ UNUSED = ("acoustic_encoder.*", "*semantic*", "fc.*", "fc1.*", "quantizer.*")
 
 
 @dataclass(frozen=True)
-class SoundTask(TokenTask):
-    draws_only_codes = True
+class SoundHead(TokenHead):
+    samples_only_codes = True
 
     def barred(self, settings: Settings, step: Int[Array, " B"]) -> Bool[Array, "B V"]:
         ids, turn = jnp.arange(self.lm.vocab_size), step[:, None] % CODEBOOKS

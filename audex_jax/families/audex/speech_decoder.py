@@ -38,7 +38,7 @@ def read_config(file: ConfigFile) -> CausalDecoderConfig:
 
 
 def names(config: CausalDecoderConfig) -> NameTable:
-    width = config.backbone.width
+    width = config.backbone.hidden_size
     stack = norms("module.backbone.", norm="final_layer_norm")
     for index in range(len(config.backbone.layers)):
         at = f"module.backbone.transformers.{index}."

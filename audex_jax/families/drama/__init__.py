@@ -1,4 +1,4 @@
-"""Fish Drama 3: a token for each frame, and a tower that draws the frame's other nine codes."""
+"""Fish Drama 3: a token for each frame, and a depth transformer for its other nine codes."""
 
 from audex_jax.families.drama.family import Drama
 

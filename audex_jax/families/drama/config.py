@@ -13,8 +13,8 @@ from modeling.config import (
     LMConfig,
     MLPConfig,
 )
+from modeling.models.depth_lm import DepthConfig
 from modeling.rotary import interleaved_rotary
-from modeling.tower import TowerConfig
 
 SAMPLE_RATE, ENCODER_STRIDES = 44_100, (2, 4, 8, 8)
 ENCODER_WINDOW, QUANTIZER_WINDOW, CODEC_HEAD_DIM = 512, 128, 64
@@ -23,35 +23,35 @@ ENCODER_WINDOW, QUANTIZER_WINDOW, CODEC_HEAD_DIM = 512, 128, 64
 @dataclass(frozen=True)
 class DramaConfig(ModelConfig):
     codec: CausalDacConfig
-    tower: TowerConfig
+    depth: DepthConfig
 
 
-def read_lm(file: ConfigFile) -> tuple[LMConfig, TowerConfig]:
+def read_lm(file: ConfigFile) -> tuple[LMConfig, DepthConfig]:
     file.choice("speech_template_version", ("reference-bracket-v1",))
-    text, tower = file.section("text_config"), file.section("audio_decoder_config")
+    text, depth = file.section("text_config"), file.section("audio_decoder_config")
     lm = LMConfig(qwen3_5.read_backbone(text), text.size("vocab_size"))
-    head_dim = tower.size("head_dim", high=4096)
-    heads, kv_heads = tower.size("n_head"), tower.size("n_local_heads")
-    tower.require_divides(kv_heads, heads, "n_head and n_local_heads")
-    turned = int(head_dim * min(tower.positive("rotary_percent"), 1))
-    rotary = interleaved_rotary(tower.positive("rope_base"), turned)
+    head_dim = depth.size("head_dim", high=4096)
+    heads, kv_heads = depth.size("n_head"), depth.size("n_local_heads")
+    depth.require_divides(kv_heads, heads, "n_head and n_local_heads")
+    turned = int(head_dim * min(depth.positive("rotary_percent"), 1))
+    rotary = interleaved_rotary(depth.positive("rope_base"), turned)
     # The file says that there is no q/k norm, but the norms are there and are trained.
     attention = AttentionConfig(heads, kv_heads, head_dim, rotary, qk_norm=True, gated=True)
-    layer = LayerConfig(attention, MLPConfig(tower.size("intermediate_size")))
-    codebooks = tower.size("num_codebooks", low=2, high=64)
-    return lm, TowerConfig(
-        floor=BackboneConfig(lm.backbone.width, (layer,), tower.positive("norm_eps", 1e-6)),
+    layer = LayerConfig(attention, MLPConfig(depth.size("intermediate_size")))
+    codebooks = depth.size("num_codebooks", low=2, high=64)
+    return lm, DepthConfig(
+        layer=BackboneConfig(lm.backbone.hidden_size, (layer,), depth.positive("norm_eps", 1e-6)),
         codebooks=codebooks,
-        values=(values := tower.size("vocab_size", high=lm.vocab_size)),
-        shared_floors=tower.size("shared_enrichment_layers", high=64),
-        backbone_codebooks=tower.size("vq_backbone_codebooks", low=0, high=codebooks - 1),
+        values=(values := depth.size("vocab_size", high=lm.vocab_size)),
+        shared_layers=depth.size("shared_enrichment_layers", high=64),
+        backbone_codebooks=depth.size("vq_backbone_codebooks", low=0, high=codebooks - 1),
         first_audio_token=file.size("semantic_start_token_id", high=lm.vocab_size - values),
     )
 
 
-def codec_stack(depth: int, width: int, mlp_width: int, window: int) -> BackboneConfig:
+def codec_stack(num_layers: int, width: int, mlp_width: int, window: int) -> BackboneConfig:
     rotary = interleaved_rotary(10_000.0, CODEC_HEAD_DIM, rounded=True)
     heads = max(width // CODEC_HEAD_DIM, 1)
     attention = AttentionConfig(heads, heads, CODEC_HEAD_DIM, rotary, window=window)
     layer = LayerConfig(attention, MLPConfig(mlp_width), scaled=True)
-    return BackboneConfig(width, (layer,) * depth)
+    return BackboneConfig(width, (layer,) * num_layers)

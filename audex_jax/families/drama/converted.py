@@ -19,7 +19,7 @@ from audex_jax.families.drama import converted_codec, release
 from audex_jax.families.drama.converted_codec import named
 from modeling.codecs.causal_dac import CausalDacConfig
 from modeling.config import BackboneConfig, DeltaConfig, LMConfig, MLPConfig, MoEConfig
-from modeling.tower import TowerConfig
+from modeling.models.depth_lm import DepthConfig
 
 MANIFEST = "drama.json"
 INT8 = Packing(".q8", ".s", "I8", (1, 128))
@@ -49,17 +49,17 @@ class Converted:
             parts["release"] = SafeTensors(self._experts)
         return Combined(self._repository.name, parts)
 
-    def lm_names(self, lm: LMConfig, tower: TowerConfig) -> NameTable:
+    def lm_names(self, lm: LMConfig, depth: DepthConfig) -> NameTable:
         table = named("globals/", "weight", embedding="embed_tokens", head="lm_head_cand")
         table |= under("backbone", named("globals/", "gain", norm="final_norm"))
         for index in range(len(lm.backbone.layers)):
             table |= under(f"backbone/layer_{index}", self._layer_names(lm.backbone, index))
 
-        heads = {f"code_head_{book}": tower.values for book in range(tower.codebooks - 1)}
-        table |= fused("tower/heads", lm.backbone.width, INT8, **heads)
+        heads = {f"code_head_{book}": depth.values for book in range(depth.codebooks - 1)}
+        table |= fused("tower/heads", lm.backbone.hidden_size, INT8, **heads)
         table |= named("tower/", "weight", codes="codebook_emb")
-        for index in range(tower.floors):
-            table |= under(f"floor_{index}", _floor_names(tower.floor, f"tower/t{index}."))
+        for index in range(depth.layers):
+            table |= under(f"floor_{index}", _depth_names(depth.layer, f"tower/t{index}."))
         return table
 
     @cached_property
@@ -73,7 +73,7 @@ class Converted:
         return converted_codec.names(config, is_decoder=is_decoder)
 
     def _layer_names(self, config: BackboneConfig, index: int) -> NameTable:
-        at, width = f"layer{index:02d}/", config.width
+        at, width = f"layer{index:02d}/", config.hidden_size
         mixer, moe = config.layers[index].mixer, config.layers[index].feed_forward
         assert isinstance(moe, MoEConfig) and moe.shared
         if self._experts:
@@ -94,11 +94,11 @@ class Converted:
         return table | _attention_names(config, index, f"{at}attn.")
 
 
-def _floor_names(config: BackboneConfig, prefix: str) -> NameTable:
+def _depth_names(config: BackboneConfig, prefix: str) -> NameTable:
     mlp = config.layers[0].feed_forward
     assert isinstance(mlp, MLPConfig)
     layer = _norm_names(prefix) | _attention_names(config, 0, prefix)
-    layer |= under("mlp", _mlp_names(mlp, config.width, prefix))
+    layer |= under("mlp", _mlp_names(mlp, config.hidden_size, prefix))
     return {
         **named(prefix, "weight", codes="tok_emb"),
         **named(prefix, "gain", code_norm="enorm", below_norm="hnorm"),
@@ -112,12 +112,14 @@ def _norm_names(prefix: str) -> NameTable:
 
 
 def _mlp_names(config: MLPConfig, width: int, prefix: str) -> NameTable:
-    table = fused(f"{prefix}gate_up", width, INT8, gate=config.width, up=config.width)
+    table = fused(
+        f"{prefix}gate_up", width, INT8, gate=config.intermediate_size, up=config.intermediate_size
+    )
     return table | {"down/weight": Source(f"{prefix}down", packing=INT8)}
 
 
 def _attention_names(config: BackboneConfig, index: int, prefix: str) -> NameTable:
-    table = fused(f"{prefix}qkv", config.width, INT8, **attention_rows(config, index))
+    table = fused(f"{prefix}qkv", config.hidden_size, INT8, **attention_rows(config, index))
     table |= named(prefix, "gain", query_norm="q_norm", key_norm="k_norm")
     return under("attention", table | {"out/weight": Source(f"{prefix}o", packing=INT8)})
 

@@ -108,11 +108,19 @@ def _stack_names(config: BackboneConfig, prefix: str) -> NameTable:
     for index, layer in enumerate(config.layers):
         at, mlp = f"{prefix}l{index}.", layer.feed_forward
         assert isinstance(mlp, MLPConfig)
-        attention = fused(f"{at}wqkv", config.width, None, **attention_rows(config))
+        attention = fused(f"{at}wqkv", config.hidden_size, None, **attention_rows(config))
         entries = {
             **named(at, "gain", mixer_norm="attn_norm", feed_forward_norm="ffn_norm"),
             **under("attention", attention | named(at, "weight", out="wo")),
-            **under("mlp", fused(f"{at}w13", config.width, gate=mlp.width, up=mlp.width)),
+            **under(
+                "mlp",
+                fused(
+                    f"{at}w13",
+                    config.hidden_size,
+                    gate=mlp.intermediate_size,
+                    up=mlp.intermediate_size,
+                ),
+            ),
             **under("mlp", named(at, "weight", down="w2")),
             "mixer_scale": Source(f"{at}attn_scale"),
             "feed_forward_scale": Source(f"{at}ffn_scale"),

@@ -8,14 +8,14 @@ from typing import Any, Self
 import numpy as np
 
 from audex_jax.audio.clips import Samples
+from audex_jax.audio.frames import Frames
+from audex_jax.backend.programs import apply_module
 from audex_jax.checkpoint.network import Network, floats, ints
 from audex_jax.checkpoint.repository import Repository, open_repository
-from audex_jax.engine.decoding import Frames
+from audex_jax.common.errors import InputError
+from audex_jax.common.sizes import padded_to_multiple
+from audex_jax.data.voices import Voice
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.options import CLONING_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
-from audex_jax.engine.programs import apply_module
-from audex_jax.engine.sizes import padded_to_multiple
-from audex_jax.errors import InputError
 from audex_jax.families.base import (
     Conditions,
     Family,
@@ -28,12 +28,12 @@ from audex_jax.families.drama import text as texts
 from audex_jax.families.drama.config import DramaConfig, read_lm
 from audex_jax.families.drama.converted import MANIFEST, Converted
 from audex_jax.families.drama.release import Release
+from audex_jax.options.schema import CLONING_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
 from audex_jax.text.tokenizer import Plain
-from audex_jax.voice import Voice
 from modeling.codecs.causal_dac import CausalDacDecoder, CausalDacEncoder
+from modeling.models.depth_lm import DepthTransformerLM
 from modeling.sharding import whole_units
-from modeling.tower import TowerLM
-from sampling.tower_task import TowerRows, TowerTask
+from sampling.heads.depth import DepthHead, DepthRows
 
 MAX_PROMPT_ROWS, FRAME_BUCKET = 8_192, 16
 INSTRUCTION = "convert the provided text to speech"
@@ -44,7 +44,7 @@ END, REPLY = "<|im_end|>\n", "<|im_start|>assistant\n<|voice|>"
 class Drama(Family[DramaConfig]):
     name = "drama"
     parts = ("experts",)
-    max_voices = 16
+    max_voices, earlier_pieces = 16, 2
     max_reference_seconds = 60
 
     layout: Release | Converted
@@ -61,25 +61,25 @@ class Drama(Family[DramaConfig]):
                 f"experts is for a drama-rs conversion, and {repository.name} is the release"
             )
         layout = Converted(repository, experts) if repository.has(MANIFEST) else Release(repository)
-        file, (lm, tower) = layout.file, read_lm(layout.file)
+        file, (lm, depth) = layout.file, read_lm(layout.file)
         tokenizer = read_tokenizer(repository, lm)
-        semantic = tokenizer.id_range("<|semantic:{}|>", tower.values)
+        semantic = tokenizer.id_range("<|semantic:{}|>", depth.values)
         found = (semantic.start, tokenizer.id("<|im_end|>"))
-        if found != (tower.first_audio_token, file.size("eos_token_id", low=0)):
+        if found != (depth.first_audio_token, file.size("eos_token_id", low=0)):
             file.refuse("the tokenizer has other ids for the semantic tokens or for <|im_end|>")
         codec = layout.codec_config()
-        if codec.codebooks != tower.codebooks:
-            file.refuse(f"num_codebooks is {tower.codebooks}, and the codec has {codec.codebooks}")
+        if codec.codebooks != depth.codebooks:
+            file.refuse(f"num_codebooks is {depth.codebooks}, and the codec has {codec.codebooks}")
         context = file.section("text_config").size("max_position_embeddings", 32_768)
-        config = DramaConfig(lm, codec, context, read_piece_chars(repository), tower)
+        config = DramaConfig(lm, codec, context, read_piece_chars(repository), depth)
         return cls(repository, config, tokenizer, layout)
 
     def network(self, name: str) -> Network:
-        lm, tower, codec, layout = self.config.lm, self.config.tower, self.config.codec, self.layout
+        lm, depth, codec, layout = self.config.lm, self.config.depth, self.config.codec, self.layout
         if name == "lm":
-            names, rows = layout.lm_names(lm, tower), ints(1, 2, 1 + tower.codebooks)
+            names, rows = layout.lm_names(lm, depth), ints(1, 2, 1 + depth.codebooks)
             tensors, units = partial(layout.lm_tensors, lm), whole_units(lm.backbone)
-            return Network(self.task.model, (rows,), names, tensors, ("release/*",), units)
+            return Network(self.head.model, (rows,), names, tensors, ("release/*",), units)
         is_decoder = name == "codec"
         module = CausalDacDecoder(codec) if is_decoder else CausalDacEncoder(codec)
         given = ints(1, 1, codec.codebooks) if is_decoder else floats(1, codec.hop)
@@ -88,10 +88,10 @@ class Drama(Family[DramaConfig]):
         return Network(module, (given,), names, lambda: layout.codec_tensors, unused=("*",))
 
     @cached_property
-    def task(self) -> TowerTask:
-        model = TowerLM(self.config.lm, self.config.tower)
+    def head(self) -> DepthHead:
+        model = DepthTransformerLM(self.config.lm, self.config.depth)
         codebook_size = self.config.codec.quantizer.codebook_size
-        return TowerTask(model, self.tokenizer.id("<|im_end|>"), codebook_size)
+        return DepthHead(model, self.tokenizer.id("<|im_end|>"), codebook_size)
 
     def defaults(self, given: Options) -> Options:
         own = {
@@ -134,18 +134,18 @@ class Drama(Family[DramaConfig]):
             turns.pop()
         rows = np.concatenate([shared, *turns, request])
         following = np.roll(rows, -1, axis=0)
-        return Prompt(TowerRows(rows[None], following[None]), rows[:, 0], len(shared))
+        return Prompt(DepthRows(rows[None], following[None]), rows[:, 0], len(shared))
 
-    def frames(self, rows: TowerRows) -> Frames:
-        return np.asarray(rows.own)[rows.own[:, 0] != self.task.eos, 1:]
+    def frames(self, rows: DepthRows) -> Frames:
+        return np.asarray(rows.own)[rows.own[:, 0] != self.head.eos, 1:]
 
-    def reported(self, rows: TowerRows) -> dict[str, Any]:
+    def reported(self, rows: DepthRows) -> dict[str, Any]:
         return {"rows": rows.own}
 
-    def unreported(self, rows: Any) -> TowerRows:
-        return TowerRows(rows, np.zeros_like(rows))
+    def unreported(self, rows: Any) -> DepthRows:
+        return DepthRows(rows, np.zeros_like(rows))
 
-    def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> TowerRows:
+    def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> DepthRows:
         return self.unreported(np.concatenate([self._audio(spoken.frames), self._text(END)[:ends]]))
 
     def split(self, text: str) -> list[str]:
@@ -164,8 +164,8 @@ class Drama(Family[DramaConfig]):
     def _text(self, *parts: str | Plain) -> np.ndarray:
         """Rows for one piece of the prompt. Pieces are tokenized apart, as Fish's code does."""
         ids = np.array(self.tokenizer.encode(*parts), np.int32)
-        return np.pad(ids[:, None], ((0, 0), (0, self.config.tower.codebooks)))
+        return np.pad(ids[:, None], ((0, 0), (0, self.config.depth.codebooks)))
 
     def _audio(self, frames: Frames) -> np.ndarray:
-        tokens = frames[:, :1] + self.config.tower.first_audio_token
+        tokens = frames[:, :1] + self.config.depth.first_audio_token
         return np.hstack([tokens, frames]).astype(np.int32)

@@ -26,7 +26,7 @@ from audex_jax.families.drama import config as sizes
 from modeling.codecs.causal_dac import HALVINGS, CausalDacConfig
 from modeling.codecs.dac import DacEncoderConfig, QuantizerConfig
 from modeling.config import BackboneConfig, LMConfig
-from modeling.tower import TowerConfig
+from modeling.models.depth_lm import DepthConfig
 
 PREFIX = "model.language_model."
 ENCODER_STACK = "encoder.block.4.block.5."
@@ -55,22 +55,24 @@ class Release:
     def lm_tensors(self, lm: LMConfig) -> Tensors:
         return SafeTensors(self._repository)
 
-    def lm_names(self, lm: LMConfig, tower: TowerConfig) -> NameTable:
-        audio_tokens = range(tower.first_audio_token, tower.first_audio_token + tower.values)
+    def lm_names(self, lm: LMConfig, depth: DepthConfig) -> NameTable:
+        audio_tokens = range(depth.first_audio_token, depth.first_audio_token + depth.values)
         end = self.file.size("eos_token_id", low=0, high=lm.vocab_size - 1)
         candidates = np.array([end, *audio_tokens])
         table = qwen3_5.backbone_names(lm.backbone, PREFIX, packing=self._packing) | {
             "embedding/weight": Source(f"{PREFIX}embed_tokens.weight"),
-            "head/weight": Source("lm_head.weight", (lm.vocab_size, lm.backbone.width), candidates),
+            "head/weight": Source(
+                "lm_head.weight", (lm.vocab_size, lm.backbone.hidden_size), candidates
+            ),
             "codes/weight": Source("audio_decoder.codebook_embeddings.weight"),
         }
-        for index in range(tower.floors):
-            if (book := index - tower.shared_floors) < 0:
+        for index in range(depth.layers):
+            if (book := index - depth.shared_layers) < 0:
                 at, codes = f"audio_decoder_mtp_shared.layers.{index}.", "semantic_embedding"
             else:
                 at, codes = f"audio_decoder_mtp.layers.{book}.", "codebook_embedding"
                 table[f"code_head_{book}/weight"] = Source(f"audio_decoder_mtp.heads.{book}.weight")
-            table |= under(f"floor_{index}", _floor_names(tower.floor, at, codes))
+            table |= under(f"floor_{index}", _depth_names(depth.layer, at, codes))
         return table
 
     @cached_property
@@ -119,7 +121,7 @@ class Release:
         return table | under("stack", _stack_names(config.before_quantizer, EARLIER_STACK))
 
 
-def _floor_names(config: BackboneConfig, prefix: str, codes: str) -> NameTable:
+def _depth_names(config: BackboneConfig, prefix: str, codes: str) -> NameTable:
     at = f"{prefix}transformer_layer."
     layer = _layer_names(config, at)
     layer |= centred_norms(at, mixer_norm="attention_norm", feed_forward_norm="ffn_norm")
@@ -139,7 +141,7 @@ def _conv_names(module: str, prefix: str) -> NameTable:
 
 def _layer_names(config: BackboneConfig, prefix: str) -> NameTable:
     attention = fused(
-        f"{prefix}attention.wqkv.weight", config.width, None, **attention_rows(config)
+        f"{prefix}attention.wqkv.weight", config.hidden_size, None, **attention_rows(config)
     )
     return {
         **under("attention", attention | linears(prefix, out="attention.wo")),

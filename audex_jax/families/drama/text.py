@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from audex_jax.errors import InputError
+from audex_jax.common.errors import InputError
 from audex_jax.text.splitting import split_text, with_speakers
 from audex_jax.text.tokenizer import Plain
 

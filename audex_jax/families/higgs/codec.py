@@ -6,18 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from audex_jax.audio.clips import Samples
-from audex_jax.audio.resampling import sinc_resample
+from audex_jax.audio.frames import Frames
+from audex_jax.audio.resampling import resample
+from audex_jax.backend.programs import apply_module
 from audex_jax.checkpoint.architectures import dac
 from audex_jax.checkpoint.architectures.whisper import attention_names
 from audex_jax.checkpoint.names import NameTable, Source, convolutions, linears, norms, under
 from audex_jax.checkpoint.network import Network, OpenTensors, floats, ints
-from audex_jax.engine.decoding import Frames
-from audex_jax.engine.programs import apply_module
-from audex_jax.engine.sizes import padded, round_up
+from audex_jax.common.sizes import padded, round_up
 from modeling.codecs import CodecConfig, semantic_encoder
 from modeling.codecs.dac import DacConfig, DacDecoder, DacEncoderConfig, QuantizerConfig
 from modeling.codecs.semantic_encoder import SemanticEncoder, SemanticEncoderConfig
-from modeling.hubert import HubertConfig
+from modeling.models.hubert import HubertConfig
 from modeling.weights import Params
 
 PREFIX = "tied.embedding.modality_embeddings.0.model."
@@ -67,7 +67,7 @@ def encoder_network(config: CodecConfig, tensors: OpenTensors) -> Network:
 def encode(samples: Samples, module: SemanticEncoder, params: Params) -> Frames:
     rate, hop = RELEASED.sample_rate, RELEASED.hop
     samples = padded(samples, max(len(samples), rate))  # upstream takes a second at least
-    semantic = np.pad(sinc_resample(samples, rate, HUBERT_RATE), HUBERT_MARGIN)
+    semantic = np.pad(resample(samples, rate, HUBERT_RATE, "sinc"), HUBERT_MARGIN)
     count = math.ceil(((len(semantic) - HUBERT_WINDOW) // HUBERT_HOP + 1) / 2)
     if ACOUSTIC.frames_in(len(samples)) != count:
         samples = np.pad(samples, hop // 2)
@@ -91,7 +91,7 @@ def _hubert_names(config: HubertConfig, prefix: str) -> NameTable:
         "positions/kernel": Source(f"{position}parametrizations.weight.original1", lengths=lengths),
         "positions/bias": Source(f"{position}bias"),
     }
-    for index in range(config.depth):
+    for index in range(config.num_layers):
         at = f"{prefix}encoder.layers.{index}."
         mlp = linears(f"{at}feed_forward.", up="intermediate_dense", down="output_dense")
         layer = norms(at, mixer_norm="layer_norm", feed_forward_norm="final_layer_norm")

@@ -7,15 +7,15 @@ from typing import Any, Self
 import numpy as np
 
 from audex_jax.audio.clips import Samples
+from audex_jax.audio.frames import Frames
 from audex_jax.checkpoint.architectures import llama
 from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.checkpoint.names import Source
 from audex_jax.checkpoint.network import Network, ints
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SINGLE_FILE, SafeTensors
-from audex_jax.engine.decoding import Frames
+from audex_jax.data.voices import Voice
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.options import CLONING_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
 from audex_jax.families.base import (
     Conditions,
     Family,
@@ -26,11 +26,11 @@ from audex_jax.families.base import (
     read_tokenizer,
 )
 from audex_jax.families.higgs import codec, tags
-from audex_jax.voice import Voice
-from modeling.codebook_lm import NO_CODE, CodebookLM
+from audex_jax.options.schema import CLONING_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
 from modeling.config import LMConfig
+from modeling.models.codebook_lm import NO_CODE, CodebookLM
 from modeling.sharding import whole_units
-from sampling.delay_task import DelayTask
+from sampling.heads.delay import DelayHead
 from sampling.step import Rows
 
 CONTEXT = 8_192
@@ -41,6 +41,7 @@ MARKS = 2  # a codebook's beginning and end
 @dataclass(frozen=True)
 class Higgs(Family[ModelConfig]):
     name = "higgs"
+    earlier_pieces = 1
 
     @classmethod
     def recognises(cls, repository: Repository) -> bool:
@@ -81,14 +82,14 @@ class Higgs(Family[ModelConfig]):
         }
         inputs = (ints(1, 1, self.config.codec.codebooks),)
         unused = (f"{codec.PREFIX}*", "tied.head.*")
-        return Network(self.task.model, inputs, names, tensors, unused, whole_units(lm.backbone))
+        return Network(self.head.model, inputs, names, tensors, unused, whole_units(lm.backbone))
 
     @cached_property
-    def task(self) -> DelayTask:
+    def head(self) -> DelayHead:
         decoder = self.config.codec
         assert decoder.codebook_size
         values = decoder.codebook_size + MARKS
-        return DelayTask(CodebookLM(self.config.lm, decoder.codebooks, values))
+        return DelayHead(CodebookLM(self.config.lm, decoder.codebooks, values))
 
     def defaults(self, given: Options) -> Options:
         own = {"temperature": 0.8, "top_k": 30, "top_p": 0.8, "max_steps": 2048, "ref_frames": None}
@@ -107,7 +108,7 @@ class Higgs(Family[ModelConfig]):
             transcript = ("<|ref_text|>", *tags.with_tags(voice.text)) if voice.text else ()
             opening += [
                 text_rows(encode(*transcript, "<|ref_audio|>")),
-                self.task.delayed(voice.frames),
+                self.head.delayed(voice.frames),
             ]
         request = text_rows(encode("<|text|>", *tags.with_tags(text), "<|audio|>"))
         rows = np.concatenate([*opening, request]).astype(np.int32)
@@ -115,10 +116,10 @@ class Higgs(Family[ModelConfig]):
         return Prompt(rows[None], ids, shared=len(rows) - len(request) if voice else 0)
 
     def frames(self, rows: Rows) -> Frames:
-        return self.task.undelayed(rows)
+        return self.head.undelayed(rows)
 
     def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> Rows:
-        return self.task.delayed(spoken.frames)  # its last frames share their rows with the end
+        return self.head.delayed(spoken.frames)  # its last frames share their rows with the end
 
     def split(self, text: str) -> list[str]:
         return tags.carried_over(super().split(text))

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterator
 
-from audex_jax.errors import InputError
+from audex_jax.common.errors import InputError
 from audex_jax.text.tokenizer import Plain
 
 NAMES = {

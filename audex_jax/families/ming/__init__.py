@@ -1,4 +1,4 @@
-"""Ming-omni-tts: patches of continuous latents, drawn by flow matching."""
+"""Ming-omni-tts: patches of continuous latents, sampled by flow matching."""
 
 from audex_jax.families.ming.family import Ming
 

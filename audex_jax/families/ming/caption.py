@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from audex_jax.engine.options import suggestion
-from audex_jax.errors import InputError
+from audex_jax.common.errors import InputError
+from audex_jax.options.schema import suggestion
 
 FIELDS = {
     "dialect": "方言",

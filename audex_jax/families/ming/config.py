@@ -15,10 +15,10 @@ from modeling.config import (
     MoEConfig,
     Projection,
 )
-from modeling.flow_lm import DiTConfig, FlowConfig
+from modeling.models.flow_lm import DiTConfig, FlowConfig
 from modeling.rotary import interleaved_rotary
 
-POOLER_DEPTH, SPEAKER_WIDTH = 4, 192
+POOLER_LAYERS, SPEAKER_WIDTH = 4, 192
 
 
 def read_lm(file: ConfigFile) -> LMConfig:
@@ -60,7 +60,7 @@ def read_vae(file: ConfigFile) -> SpectralVaeConfig:
     encoder, decoder = _read_vae_stack(encoding), _read_vae_stack(decoding)
     return SpectralVaeConfig(
         encoder=encoder,
-        pooler=replace(encoder, layers=(encoder.layers * POOLER_DEPTH)[:POOLER_DEPTH]),
+        pooler=replace(encoder, layers=(encoder.layers * POOLER_LAYERS)[:POOLER_LAYERS]),
         decoder=decoder,
         latent_width=decoding.size("latent_dim"),
         stride=decoding.size("output_dim"),

@@ -12,15 +12,16 @@ import numpy as np
 
 from audex_jax.audio import speaker_embedding
 from audex_jax.audio.clips import Samples
+from audex_jax.audio.frames import Frames
+from audex_jax.audio.resampling import resample
+from audex_jax.backend.programs import apply_module
 from audex_jax.checkpoint.network import Network
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SafeTensors
-from audex_jax.engine.decoding import Frames
+from audex_jax.common.errors import InputError
+from audex_jax.common.sizes import padded_to_multiple
+from audex_jax.data.voices import Voice, is_name
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.options import AUDIO_DEFAULTS, CLONING_DEFAULTS, SPEECH_DEFAULTS, Options
-from audex_jax.engine.programs import apply_module
-from audex_jax.engine.sizes import padded_to_multiple
-from audex_jax.errors import InputError
 from audex_jax.families.base import (
     Conditions,
     Family,
@@ -35,13 +36,13 @@ from audex_jax.families.base import (
 from audex_jax.families.ming import networks, prompts
 from audex_jax.families.ming.caption import caption
 from audex_jax.families.ming.config import read_flow, read_lm, read_vae
+from audex_jax.options.schema import AUDIO_DEFAULTS, CLONING_DEFAULTS, SPEECH_DEFAULTS, Options
 from audex_jax.text.splitting import with_speakers
-from audex_jax.voice import Voice, is_name
 from modeling.codecs.spectral_vae import SpectralVaeConfig
-from modeling.flow_lm import FlowConfig, FlowLM, FlowRows, NotText
-from sampling.flow import FlowTask
-from sampling.step import Task
-from sampling.token_task import TokenTask
+from modeling.models.flow_lm import FlowConfig, FlowLM, FlowRows, NotText
+from sampling.heads.flow import FlowHead
+from sampling.heads.token import TokenHead
+from sampling.step import Head
 
 SPEAKER_ENCODER = "campplus.onnx"
 LATENT_BUCKET = 32
@@ -69,7 +70,7 @@ class Ming(Family[MingConfig]):
     name = "ming"
     guidance = Guidance(unguided=0.0, guided=2.0)
     score_name = "flow_matching_loss"
-    max_voices = 8
+    max_voices, earlier_pieces = 8, 1
     has_named_voices = encoder_samples = True
     max_reference_seconds = 60
 
@@ -93,11 +94,11 @@ class Ming(Family[MingConfig]):
         if name == "encoder":
             return networks.encoder_network(self.config.codec, tensors)
         is_stacked = self.repository.config().section("llm_config").flag("use_grouped_gemm")
-        return networks.lm_network(self.task.model, is_stacked, tensors)
+        return networks.lm_network(self.head.model, is_stacked, tensors)
 
     @cached_property
-    def task(self) -> FlowTask:
-        return FlowTask(FlowLM(self.config.lm, self.config.flow))
+    def head(self) -> FlowHead:
+        return FlowHead(FlowLM(self.config.lm, self.config.flow))
 
     @property
     def frames_per_step(self) -> int:
@@ -154,7 +155,10 @@ class Ming(Family[MingConfig]):
 
     def recording(self, clip: Reference, loaded: Loaded) -> Voice:
         vae = self.config.codec
-        samples = padded_to_multiple(clip.at_rate(vae.sample_rate), vae.hop * self.frames_per_step)
+        samples = padded_to_multiple(
+            resample(clip.samples, clip.rate, vae.sample_rate, "sinc"),
+            vae.hop * self.frames_per_step,
+        )
         return Voice(self.name, self.encode(samples, loaded), clip.text)
 
     def split(self, text: str) -> list[str]:
@@ -181,7 +185,12 @@ class Ming(Family[MingConfig]):
         if not references[0].has_embedding:
             if self.repository.has(SPEAKER_ENCODER):
                 rate = speaker_embedding.SAMPLE_RATE
-                embeddings = np.stack([self._embedder(r.at_rate(rate), rate) for r in references])
+                embeddings = np.stack(
+                    [
+                        self._embedder(resample(r.samples, r.rate, rate, "sinc"), rate)
+                        for r in references
+                    ]
+                )
             elif text:
                 warnings.warn(
                     f"{self.repository.name} has no {SPEAKER_ENCODER}: cloning from latents alone",
@@ -193,7 +202,9 @@ class Ming(Family[MingConfig]):
                 )
         latents = np.zeros((0, vae.latent_width), np.float32)
         if text:
-            samples = np.concatenate([r.at_rate(vae.sample_rate) for r in references])
+            samples = np.concatenate(
+                [resample(r.samples, r.rate, vae.sample_rate, "sinc") for r in references]
+            )
             latents = self.recording(Reference(samples, vae.sample_rate), loaded).frames
         return (Voice(self.name, latents, text, embeddings=embeddings),)
 
@@ -203,19 +214,19 @@ class Ming(Family[MingConfig]):
     def for_music(self) -> Family[Any]:
         return self.turned_to(MingMusic)
 
-    def rewriting(self, text: str) -> tuple[Task, Prompt]:
+    def rewriting(self, text: str) -> tuple[Head, Prompt]:
         if not self.config.lm.tied_head:
             self.lacks("a text mode")
         ids = self._build(prompts.SPEAK, text).ids[:-1].astype(np.int32)
-        return TokenTask(self.config.lm, (self.tokenizer.id("<text_eos>"),)), Prompt(ids[None], ids)
+        return TokenHead(self.config.lm, (self.tokenizer.id("<text_eos>"),)), Prompt(ids[None], ids)
 
     @cached_property
     def _embedder(self) -> speaker_embedding.OnnxEmbedder:
         return speaker_embedding.OnnxEmbedder(self.repository.file(SPEAKER_ENCODER))
 
-    def _build(self, task: str, text: str, **conditions: Any) -> Prompt:
+    def _build(self, head: str, text: str, **conditions: Any) -> Prompt:
         frame = prompts.QWEN if self.config.lm.tied_head else prompts.BAILING
-        return prompts.build(self.tokenizer, frame, self.config.flow, task, text, **conditions)
+        return prompts.build(self.tokenizer, frame, self.config.flow, head, text, **conditions)
 
     def _embeddings(self, given: Conditions) -> list[Any]:
         """One for each speaker: those given as an option, or else the voices' own."""

@@ -14,7 +14,7 @@ from audex_jax.checkpoint.names import (
 from audex_jax.checkpoint.network import Network, OpenTensors, floats, ints
 from modeling.codecs.spectral_vae import SpectralDecoder, SpectralEncoder, SpectralVaeConfig
 from modeling.config import BackboneConfig, LMConfig, MoEConfig
-from modeling.flow_lm import DiTConfig, FlowConfig, FlowLM, FlowRows
+from modeling.models.flow_lm import DiTConfig, FlowConfig, FlowLM, FlowRows
 from modeling.sharding import whole_units
 
 LM_UNUSED = ("audio.*", "model.lm_head.*", "*.audio_gate.*", "*.image_gate.*")
@@ -63,7 +63,7 @@ def _bailing_names(config: BackboneConfig, prefix: str, is_stacked: bool) -> Nam
     for index, layer in enumerate(config.layers):
         at, moe = f"{prefix}layers.{index}.", layer.feed_forward
         rows = attention_rows(config, index)
-        mixer = fused(f"{at}attention.query_key_value.weight", config.width, None, **rows)
+        mixer = fused(f"{at}attention.query_key_value.weight", config.hidden_size, None, **rows)
         entries = under("attention", mixer | linears(at, out="attention.dense"))
         if isinstance(moe, MoEConfig):
             experts = each_expert(at + "mlp.experts.{}.{}_proj.weight", moe.experts)
@@ -81,7 +81,7 @@ def _bailing_names(config: BackboneConfig, prefix: str, is_stacked: bool) -> Nam
 def _dit_names(config: DiTConfig, prefix: str) -> NameTable:
     table = linears(prefix, out="final_layer.linear", **{"in": "x_embedder"})
     table |= norms(prefix, norm="final_layer.norm_final")
-    for n in range(config.depth):
+    for n in range(config.num_layers):
         at = f"{prefix}blocks.{n}."
         table |= norms(at, **{f"mixer_norm_{n}": "norm1", f"feed_forward_norm_{n}": "norm2"})
         attention = linears(f"{at}attn.", query="to_q", key="to_k", value="to_v", out="to_out.0")

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from audex_jax.engine.jobs import Prompt
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
-from modeling.flow_lm import FlowConfig, FlowRows, NotText
+from modeling.models.flow_lm import FlowConfig, FlowRows, NotText
 
 SPEAK = "Please generate speech based on the following description.\n"
 SOUND = "Please generate audio events based on given text.\n"
@@ -38,7 +38,7 @@ def build(
     tokenizer: PromptTokenizer,
     frame: Frame,
     flow: FlowConfig,
-    task: str,
+    head: str,
     text: str,
     *,
     slots: Sequence[Float[np.ndarray, " width"] | None] = (),
@@ -51,7 +51,7 @@ def build(
     def add(*pieces: str | Plain) -> None:
         ids.extend(token for piece in pieces for token in tokenizer.encode(piece))
 
-    add(*frame.opening, task)
+    add(*frame.opening, head)
     places = []
     for number in range(1, len(slots) + 1):
         add(f"  speaker_{number}:", *frame.slot[:2])

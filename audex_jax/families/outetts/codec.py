@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from audex_jax.audio.clips import Samples
+from audex_jax.audio.frames import Frames
+from audex_jax.backend.programs import apply_module
 from audex_jax.checkpoint.architectures.descript import (
     codebook_names,
     network_names,
@@ -17,11 +19,9 @@ from audex_jax.checkpoint.names import NameTable, under
 from audex_jax.checkpoint.network import Network, floats, ints
 from audex_jax.checkpoint.repository import open_repository
 from audex_jax.checkpoint.torch_file import TorchFile
-from audex_jax.engine.decoding import Frames
-from audex_jax.engine.programs import apply_module
-from audex_jax.engine.sizes import padded_to_multiple
-from audex_jax.errors import CheckpointError
-from audex_jax.files import StrPath
+from audex_jax.common.errors import CheckpointError
+from audex_jax.common.files import StrPath
+from audex_jax.common.sizes import padded_to_multiple
 from modeling.codecs import CodecConfig
 from modeling.codecs.dac import (
     DacConfig,

@@ -11,16 +11,17 @@ from typing import Any, Self
 import numpy as np
 
 from audex_jax.audio.clips import Samples
+from audex_jax.audio.frames import Frames
 from audex_jax.audio.loudness import faded, levelled
+from audex_jax.audio.resampling import resample
 from audex_jax.checkpoint.architectures import Architecture, read_architecture
 from audex_jax.checkpoint.network import Network
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.checkpoint.torch_file import TorchFile
-from audex_jax.engine.decoding import Frames
+from audex_jax.common.errors import CheckpointError, InputError
+from audex_jax.data.voices import Voice
 from audex_jax.engine.jobs import Prompt
-from audex_jax.engine.options import CLONING_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
-from audex_jax.errors import CheckpointError, InputError
 from audex_jax.families.base import (
     Conditions,
     Family,
@@ -33,11 +34,11 @@ from audex_jax.families.base import (
 )
 from audex_jax.families.outetts import codec, profiles
 from audex_jax.families.outetts.text import join_after, normalise
+from audex_jax.options.schema import CLONING_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
 from audex_jax.recognition.whisper import Whisper, load_whisper
 from audex_jax.text.tokenizer import Plain
-from audex_jax.voice import Voice
+from sampling.heads.token import TokenHead
 from sampling.step import Rows
-from sampling.token_task import TokenTask
 
 CONTEXT = 8_192  # the config's own figure is far beyond what the model can use
 PIECE_CHARS = 180  # about the authors' 30 words
@@ -97,10 +98,10 @@ class OuteTTS(Family[ModelConfig]):
         return architecture.network(lambda: SafeTensors(self.repository))
 
     @cached_property
-    def task(self) -> TokenTask:
+    def head(self) -> TokenHead:
         eos, audio_end = self.tokenizer.id("<|im_end|>"), self.tokenizer.id("<|audio_end|>")
         codes = range(min(own.start for own in self.codes), max(own.stop for own in self.codes))
-        return TokenTask(
+        return TokenHead(
             self.config.lm, (eos,), (audio_end,), min_steps_bars_eos=False, codes=codes
         )
 
@@ -147,7 +148,7 @@ class OuteTTS(Family[ModelConfig]):
             ids = self.tokenizer.encode(*self._words(spoken, ""))[bool(given.voices) :]
         else:
             ids = np.ravel(spoken.frames + [book.start for book in self.codes]).tolist()
-        return np.array([*ids, *self.task.audio_end * ends], np.int32)
+        return np.array([*ids, *self.head.audio_end * ends], np.int32)
 
     def recording(self, clip: Reference, loaded: Loaded) -> Voice:
         return self._profile(replace(clip, text=normalise(clip.text)), loaded)
@@ -172,7 +173,7 @@ class OuteTTS(Family[ModelConfig]):
         return (voice,)
 
     def _profile(self, clip: Reference, loaded: Loaded) -> Voice:
-        samples = clip.at_rate(codec.SAMPLE_RATE)
+        samples = resample(clip.samples, clip.rate, codec.SAMPLE_RATE, "sinc")
         if clip.words is None:
             text, timed = profiles.aligned_times(self._whisper, samples, clip.text)
         else:

@@ -266,7 +266,7 @@ def _bidirectional(
     return mixed.reshape(batch, length, heads, size)[..., :head_dim].reshape(batch, length, -1)
 
 
-def _bidirectional_variant(x: Projected, **_: Any) -> str | None:
+def _bidirectional_variant(x: Projected, **static: Any) -> str | None:
     _, length, _, head_dim = x.queries.shape
     fits = length <= KEYS and head_dim <= COLUMN_STEP and x.keys.shape == x.queries.shape
     return "bidirectional_attention" if fits else None

@@ -59,7 +59,7 @@ def _mend_interpreter() -> None:
 
     def in_step(callback: Callable[..., Any]) -> Callable[..., Any]:
         def when_all_have_ended(token: Any) -> Any:
-            barrier = gpu_callbacks._get_shared_memory().barrier
+            barrier = gpu_callbacks._get_shared_memory().barrier  # noqa: SLF001
             barrier.wait()
             callback(token=token)
             barrier.wait()

@@ -74,7 +74,7 @@ class Tiling:
         most = min(MAX_TILE_WEIGHTS // outputs // terms, width)
         most = min(most, (MAX_STAGED_ROWS // terms if stages_x else MAX_TILE_WEIGHTS) // rows)
 
-        def in_steps_of(columns: int) -> Self:
+        def in_steps_of(columns: int) -> Any:
             packed = columns // (1 + getattr(weight, "is_packed", False))
             landing = (packed, codes_of(weight).dtype) if stages_weight else None
             streams = (

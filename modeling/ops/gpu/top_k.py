@@ -76,8 +76,8 @@ def _sample_top_k(
             in_nucleus = up_to(best, crossing(kept, lambda total: total > limit)[1])
         kept = jnp.where(in_nucleus & (kept >= filters.min_p), kept, 0)
         target = uniform * kept.sum()
-        drawn, _ = crossing(kept, lambda total: total > target)
-        out[0] = jnp.where((filters.temperature > 0) & (drawn <= last), drawn, best)
+        sampled, _ = crossing(kept, lambda total: total > target)
+        out[0] = jnp.where((filters.temperature > 0) & (sampled <= last), sampled, best)
 
     def scalar(value: Array) -> Array:
         return value.astype(jnp.int32 if value.dtype == bool else value.dtype).reshape(1)

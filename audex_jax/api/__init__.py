@@ -1,0 +1,1 @@
+"""What users call. `audex_jax` exports all of it."""

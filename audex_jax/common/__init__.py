@@ -1,0 +1,1 @@
+"""Errors, files, caches, buckets, timing and figures, which every other package may use."""

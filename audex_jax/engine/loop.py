@@ -1,0 +1,167 @@
+"""The engine's loop: `add`, `abort` and `step`."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Protocol
+
+from audex_jax.audio.clips import Samples
+from audex_jax.engine.jobs import Job
+from audex_jax.engine.outputs import AudioOutputs
+from audex_jax.engine.runtime import Runtime
+from audex_jax.engine.scheduler import Scheduler
+from audex_jax.engine.shapes import Shapes
+from audex_jax.engine.warm_up import warm_up
+
+Rounds = Generator[list[Job], None, Any]
+
+
+class Request(Protocol):
+    def rounds(self) -> Rounds:
+        """Yields jobs, is resumed when all of them have finished, and returns the result."""
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """The next samples of a request that streams."""
+
+    request_id: int
+    audio: Samples
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A request's last event. Its `result` is the `Speech`."""
+
+    request_id: int
+    result: Any
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A request's last event, if it raised. The other requests go on."""
+
+    request_id: int
+    error: Exception
+
+
+Event = Chunk | Finished | Failed
+
+
+class Engine:
+    """Runs requests by continuous batching. `TTS.engine` makes one. Use it from one thread."""
+
+    def __init__(
+        self, runtime: Runtime, batch_size: int | None = None, online: bool = False
+    ) -> None:
+        self._runtime, self._shapes = runtime, Shapes(batch_size, runtime.mesh, online)
+        self._scheduler = Scheduler(runtime, self._shapes)
+        self._outputs = AudioOutputs(self._shapes)
+        self._ids = count()
+        self._rounds: dict[int, Rounds] = {}
+        self._jobs: dict[int, list[Job]] = {}  # of each request's present round
+        self._owners: dict[Job, int] = {}
+        self._events: list[Event] = []
+
+    def __len__(self) -> int:
+        """The requests that have not ended."""
+        return len(self._rounds)
+
+    @property
+    def running(self) -> int:
+        """The requests that are being prefilled or decoded."""
+        return len({self._owners[job] for job in self._scheduler.started})
+
+    def add(self, request: Request) -> int:
+        """Queue a request from `TTS.request`. Returns its id; ids count up from 0."""
+        self._rounds[request_id := next(self._ids)] = request.rounds()
+        self._resume(request_id, is_new=True)
+        return request_id
+
+    def abort(self, request_id: int) -> None:
+        """Free a request's slot. It gives no more events. An id that has ended is ignored."""
+        self._end(request_id)
+        self._events = [event for event in self._events if event.request_id != request_id]
+        self._scheduler.drop_ended()
+
+    def step(self) -> list[Event]:
+        """Advance the running requests by a block of decode steps, and return what came of it.
+
+        The next block is queued before the host waits for the codec, so the device stays busy.
+        """
+        scheduler, outputs = self._scheduler, self._outputs
+        advanced = scheduler.collect()
+        outputs.feed(advanced)
+        if outputs.has_first_chunk:  # nothing else may delay it
+            outputs.launch()
+        else:
+            scheduler.fill()
+            outputs.launch()
+            scheduler.launch(outputs.steps_wanted)
+        self._events += [Chunk(self._owners[job], audio) for job, audio in outputs.collect()]
+        for job in [*advanced, *scheduler.take_failed()]:
+            if (request_id := self._owners.get(job)) is not None:
+                self._check_round(request_id)
+        scheduler.drop_ended()
+        events, self._events = self._events, []
+        return events
+
+    def events(self) -> Iterator[Event]:
+        """Step until every request has ended."""
+        while self._rounds or self._events:
+            yield from self.step()
+
+    def run(self, request: Request) -> Any:
+        """The result of the only request. It raises if that fails."""
+        self.add(request)
+        *_, last = self.events()
+        if isinstance(last, Failed):
+            raise last.error
+        assert isinstance(last, Finished)
+        return last.result
+
+    def warm_up(self, request: Request) -> None:
+        """Compile every program that an online engine can need for requests like this one."""
+        warm_up(self._runtime, self._shapes, next(request.rounds())[0])
+
+    def _check_round(self, request_id: int) -> None:
+        jobs = self._jobs[request_id]
+        if error := next((job.error for job in jobs if job.error), None):
+            self._end(request_id, Failed(request_id, error))
+        elif all(job.is_done for job in jobs):
+            self._resume(request_id)
+
+    def _resume(self, request_id: int, is_new: bool = False) -> None:
+        self._release_jobs(request_id)
+        try:
+            self._jobs[request_id] = jobs = next(self._rounds[request_id])
+        except StopIteration as end:
+            self._end(request_id, Finished(request_id, end.value))
+        except Exception as error:
+            self._end(request_id, Failed(request_id, error))
+        else:
+            self._owners |= dict.fromkeys(jobs, request_id)
+            self._scheduler.submit(jobs, first=not is_new)
+
+    def _end(self, request_id: int, *last: Event) -> None:
+        self._release_jobs(request_id)
+        self._rounds.pop(request_id, None)
+        self._events += last
+
+    def _release_jobs(self, request_id: int) -> None:
+        for job in self._jobs.pop(request_id, ()):
+            job.is_aborted = not job.is_done
+            self._outputs.forget(job)
+            del self._owners[job]
+
+
+@dataclass(frozen=True)
+class TextRequest:
+    """Jobs that give tokens and no audio. The result is the jobs, once they have finished."""
+
+    jobs: list[Job]
+
+    def rounds(self) -> Rounds:
+        if self.jobs:
+            yield self.jobs
+        return self.jobs

@@ -1,0 +1,121 @@
+"""Chunked prefill, of several prompts at a time and of no prefix twice."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from audex_jax.common.caching import BoundedCache, content_digest
+from audex_jax.common.sizes import padded
+from audex_jax.engine.jobs import Job, charged
+from audex_jax.engine.runtime import Runtime, chunks, prefill_capacity, prefill_config
+from sampling import step
+from sampling.step import DecodeConfig, ModelCache, Rows
+
+PREFILL_BATCH = 4
+
+
+class Chunk(NamedTuple):
+    start: int
+    end: int
+    size: int  # with its padding
+    capacity: int
+    key: Hashable  # equal for chunks that give the same cache
+    kept_in: BoundedCache[ModelCache] | None
+
+
+class Prefill:
+    """A prompt on its way into a cache, up to its last row, which the first decode step takes.
+
+    A chunk always ends where the shared prefix does, so a kept prefix cannot change the result.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        sections: Sequence[tuple[int, BoundedCache[ModelCache] | None]],
+        capacity_for: Callable[[int], int],
+    ) -> None:
+        """`sections` are where each part of the prompt ends, and what keeps the cache there."""
+        self.job, self.config, self.chunks = job, prefill_config(job.config), list[Chunk]()
+        self.cache: Any
+        self.cache, start = job.head_start or (None, 0)
+        origin = (self.config, job.prompt.shared, job.head_start and id(self.cache))
+        for end, keeper in sections:
+            for first, last, size in chunks(start, end):
+                key = (origin, capacity_for(end), content_digest(job.prompt.span(0, last)))
+                is_kept = last == end and not job.head_start
+                own = Chunk(first, last, size, capacity_for(end), key, keeper if is_kept else None)
+                self.chunks.append(own)
+            start = max(start, end)
+        if not self.chunks and self.cache is None:
+            self.cache = step.empty_cache(self.config, 1, capacity_for(1))
+
+    def skip_what_is_kept(self) -> None:
+        for index, chunk in reversed(list(enumerate(self.chunks))):
+            if chunk.kept_in is not None and (cache := chunk.kept_in.find(chunk.key)):
+                self.cache, self.chunks = cache, self.chunks[index + 1 :]
+                return
+
+
+def advance(runtime: Runtime, prefills: Sequence[Prefill]) -> int:
+    """Run the first one's next chunk, and others' that fit in. Returns the chunk's size."""
+    for prefill in prefills:
+        prefill.skip_what_is_kept()
+    if not (unfinished := [own for own in prefills if own.chunks and not own.job.is_done]):
+        return 0
+    config, (_, _, size, capacity, *_) = unfinished[0].config, unfinished[0].chunks[0]
+    by_key: dict[Hashable, list[Prefill]] = {}
+    for own in unfinished:
+        if (own.config, own.chunks[0].size, own.chunks[0].capacity) == (config, size, capacity):
+            by_key.setdefault(own.chunks[0].key, []).append(own)
+    groups = list(by_key.values())[: PREFILL_BATCH if len(by_key) >= PREFILL_BATCH else 1]
+    jobs, leaders = [own.job for group in groups for own in group], [own[0] for own in groups]
+
+    with charged("prefill", *jobs):
+        spans = [own.job.prompt.span(*own.chunks[0][:2]) for own in leaders]
+        caches = run(runtime, config, [own.cache for own in leaders], spans, size, capacity)
+        for group, cache in zip(groups, jax.block_until_ready(caches), strict=True):
+            for own in group:
+                own.cache, chunk = cache, own.chunks.pop(0)
+            if chunk.kept_in is not None:
+                chunk.kept_in.put(chunk.key, cache)
+    return size
+
+
+def cache_after(runtime: Runtime, job: Job, length: int) -> ModelCache:
+    """The cache after the first `length` rows of a job's prompt, as generation would have it."""
+    sections = [(job.prompt.shared, runtime.prefixes), (length, None)]
+    prefill = Prefill(job, sections, prefill_capacity)
+    while advance(runtime, [prefill]):
+        pass
+    if job.error:
+        raise job.error
+    return prefill.cache
+
+
+def run(
+    runtime: Runtime,
+    config: DecodeConfig,
+    caches: Sequence[ModelCache | None],
+    spans: Sequence[Rows],
+    size: int,
+    capacity: int,
+) -> list[ModelCache]:
+    """Each cache after its span of rows. The ones that are given stay as they are."""
+    if len(caches) == 1 and caches[0]:
+        batch = step.with_capacity(config, caches[0], capacity)
+    else:
+        batch = step.empty_cache(config, len(caches), capacity)
+        for slot, cache in enumerate(caches):
+            if cache:
+                batch, _ = step.insert(config, (batch, None), (cache, None), np.int32(slot))
+    pad = partial(padded, size=size, axis=1)
+    rows = jax.tree.map(lambda *own: np.stack(list(map(pad, own))), *spans)
+    n_valid = np.array([jax.tree.leaves(span)[0].shape[1] for span in spans], np.int32)
+    batch = step.prefill(config, runtime.params, batch, rows, n_valid)
+    if len(caches) == 1:
+        return [batch]
+    return [step.extract(config, (batch, None), np.int32(slot))[0] for slot in range(len(caches))]

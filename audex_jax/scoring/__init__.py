@@ -1,0 +1,1 @@
+"""From known speech to batches, and from those to log-probabilities."""

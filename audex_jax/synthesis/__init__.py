@@ -1,0 +1,1 @@
+"""From a text and its options to speech: pieces, takes, voices, states and streams."""

@@ -1,0 +1,1 @@
+"""Whole models: the backbone with each family's embeddings and heads, Whisper and HuBERT."""

@@ -1,0 +1,154 @@
+"""Whisper's encoder and decoder, and the listener that feeds the encoder to a language model."""
+
+from dataclasses import dataclass
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from modeling import mel
+from modeling.config import AttentionConfig, MLPConfig
+from modeling.layers.attention import Attention, OpenAttention
+from modeling.layers.convolution import Conv
+from modeling.layers.mlp import MLP
+from modeling.layers.norms import LayerNorm, RMSNorm
+from modeling.ops.attention import KVCache
+from modeling.ops.linear import ACTIVATIONS
+from modeling.weights import Embedding, parameter
+
+SAMPLES_PER_POSITION = 2 * mel.HOP
+
+
+@dataclass(frozen=True)
+class StackConfig:
+    hidden_size: int
+    num_layers: int
+    heads: int
+    mlp_width: int
+    positions: int
+
+    @property
+    def attention(self) -> AttentionConfig:
+        head_dim = self.hidden_size // self.heads
+        return AttentionConfig(self.heads, self.heads, head_dim, biased=("query", "value", "out"))
+
+    @property
+    def mlp(self) -> MLPConfig:
+        return MLPConfig(self.mlp_width, "gelu", gated=False, bias=True)
+
+
+@dataclass(frozen=True)
+class EncoderConfig:
+    stack: StackConfig
+    bands: int
+
+    @property
+    def clip_samples(self) -> int:
+        return self.stack.positions * SAMPLES_PER_POSITION
+
+
+def _position_table(module: nn.Module, config: StackConfig) -> Float[Array, "positions D"]:
+    shape = (config.positions, config.hidden_size)
+    return parameter(module, "positions", shape, (None, None), nn.initializers.zeros)
+
+
+class EncoderLayer(nn.Module):
+    config: StackConfig
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "B S D"]) -> Float[Array, "B S D"]:
+        x += OpenAttention(self.config.attention, name="attention")(LayerNorm(name="mixer_norm")(x))
+        return x + MLP(self.config.mlp, name="mlp")(LayerNorm(name="feed_forward_norm")(x))
+
+
+class Encoder(nn.Module):
+    config: EncoderConfig
+    pooling: int = 1
+
+    @nn.compact
+    def __call__(self, audio: Float[Array, "B clip_samples"]) -> Float[Array, "B S D"]:
+        stack, gelu = self.config.stack, ACTIVATIONS["gelu"]
+        x = gelu(Conv(stack.hidden_size, 3, name="conv_0")(mel.log_mel(audio, self.config.bands)))
+        x = gelu(Conv(stack.hidden_size, 3, stride=2, name="conv_1")(x)) + _position_table(
+            self, stack
+        )
+        for index in range(stack.num_layers):
+            x = EncoderLayer(stack, name=f"layer_{index}")(x)
+        return LayerNorm(name="norm")(
+            x.reshape(len(x), -1, self.pooling, stack.hidden_size).mean(axis=2)
+        )
+
+
+class DecoderLayer(nn.Module):
+    config: StackConfig
+
+    def setup(self) -> None:
+        self.mixer_norm, self.attention = LayerNorm(), Attention(self.config.attention, 1e-5)
+        self.cross_norm, self.cross = LayerNorm(), OpenAttention(self.config.attention)
+        self.feed_forward_norm, self.mlp = LayerNorm(), MLP(self.config.mlp)
+
+    def __call__(
+        self,
+        x: Float[Array, "B T D"],
+        heard: KVCache,
+        cache: KVCache | None,
+        places: Int[Array, "B T"],
+    ) -> tuple[Float[Array, "B T D"], KVCache]:
+        y, cache = self.attention(self.mixer_norm(x), cache, places, places)
+        x += y
+        x += self.cross(self.cross_norm(x), heard)
+        return x + self.mlp(self.feed_forward_norm(x)), cache
+
+
+class Decoder(nn.Module):
+    config: StackConfig
+    vocab_size: int
+
+    def setup(self) -> None:
+        self.embedding = Embedding(self.vocab_size, self.config.hidden_size)
+        self.position_table = _position_table(self, self.config)
+        self.layer = [DecoderLayer(self.config) for _ in range(self.config.num_layers)]
+        self.norm = LayerNorm()
+
+    def remember(self, encoded: Float[Array, "B S D"]) -> list[KVCache]:
+        return [layer.cross.remember(encoded) for layer in self.layer]
+
+    def step(
+        self,
+        ids: Int[Array, "B T"],
+        heard: list[KVCache],
+        caches: list[KVCache] | None = None,
+        start: Int[Array, ""] | int = 0,
+    ) -> tuple[Float[Array, "B V"], list[KVCache]]:
+        """Read `ids` from position `start`. Returns the logits after the last of them."""
+        places = jnp.broadcast_to(start + jnp.arange(ids.shape[1]), ids.shape)
+        x, after = self.embedding(ids) + self.position_table[places], []
+        for index, layer in enumerate(self.layer):
+            x, cache = layer(x, heard[index], caches[index] if caches else None, places)
+            after.append(cache)
+        return self.embedding.logits(self.norm(x[:, -1])), after
+
+    def __call__(
+        self, ids: Int[Array, "B T"], encoded: Float[Array, "B S D"]
+    ) -> Float[Array, "B V"]:
+        return self.step(ids, self.remember(encoded))[0]
+
+
+@dataclass(frozen=True)
+class ListenerConfig:
+    encoder: EncoderConfig
+    projector: MLPConfig
+    out_width: int
+    norm_eps: float
+
+
+class Listener(nn.Module):
+    """Turns a clip into input rows for a language model."""
+
+    config: ListenerConfig
+
+    @nn.compact
+    def __call__(self, audio: Float[Array, "B clip_samples"]) -> Float[Array, "B rows out"]:
+        config = self.config
+        x = RMSNorm(config.norm_eps, name="norm")(Encoder(config.encoder, 2, name="encoder")(audio))
+        return MLP(config.projector, config.out_width, name="projector")(x)

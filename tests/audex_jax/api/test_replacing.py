@@ -1,0 +1,96 @@
+"""What `replace`, `fingerprint`, `release` and the writers keep, and what they refuse."""
+
+import gc
+import tracemalloc
+import weakref
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from helpers import TEXT
+
+import audex_jax
+from audex_jax import Hooks, InputError
+from audex_jax.backend.devices import make_mesh
+from audex_jax.checkpoint.fingerprints import Fingerprinter
+
+BRIEF = {"temperature": 0, "max_steps": 12, "min_steps": 12}
+
+
+@pytest.mark.parametrize("write", [audex_jax.TTS.convert, audex_jax.TTS.export])
+def test_a_changed_config_or_codec_is_not_written_as_the_original(dense, write, tmp_path):
+    louder = jax.tree.map(lambda leaf: np.asarray(leaf) * 2, dense.params["codec"])
+    changed = {
+        "config": dense.replace(config=replace(dense.config, piece_chars=99)),
+        "codec": dense.replace(params={"codec": louder}),
+    }
+    for what, tts in changed.items():
+        with pytest.raises(InputError, match=f"the {what} was changed"):
+            write(tts.replace(), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    alike = dense.replace(jax.device_get(dense.params), replace(dense.config, max_context=999))
+    assert write(alike, tmp_path / "out").is_dir()
+
+
+def test_new_weights_go_where_the_old_ones_are(model):
+    tts = model("audex/hybrid", mesh=make_mesh({"data": 2, "model": 2}), codec_device="cpu:3")
+    for given in (jax.device_get(tts.params), jax.device_put(tts.params, jax.devices()[0])):
+        pairs = zip(*map(jax.tree.leaves, (tts.replace(given).params, tts.params)), strict=True)
+        assert all(new.sharding == old.sharding for new, old in pairs)
+
+
+def test_a_fingerprint_leaves_no_copy_on_the_host():
+    sharding = jax.NamedSharding(make_mesh({"model": 2}), jax.P("model"))
+    weights = {"big": jax.device_put(np.ones(2**22, np.float32), sharding)}
+    tracemalloc.start()
+    (fingerprinter := Fingerprinter()).of(weights, [Hooks()], None)
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert fingerprinter and held < 2**20 < 2**24 <= peak
+
+
+@pytest.mark.slow
+def test_hooks_that_differ_only_inside_a_callback_are_told_apart(dense):
+    def favouring(token):
+        def on_host(logits):
+            return np.where(np.arange(len(logits)) == token, np.float32(1e4), logits)
+
+        def hook(logits, step):
+            return jax.pure_callback(on_host, logits, logits, vmap_method="sequential")
+
+        return Hooks(logits=hook)
+
+    first, second = dense._family.codes[:2]
+    digests = [dense.fingerprint(favouring(token)) for token in (first, second, first)]
+    assert digests[0] == digests[2] != digests[1]
+    for token in (first, second):
+        assert set(dense.speak(TEXT, hooks=favouring(token), **BRIEF).rows) == {token}
+
+
+def test_release_lets_go_of_the_judges(dense, monkeypatch):
+    class Whisper:
+        def prepare(self):
+            loaded.append(weakref.ref(self))
+
+    loaded = []
+    monkeypatch.setattr("audex_jax.synthesis.takes.load_whisper", lambda name: Whisper())
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+    for _ in range(2):
+        dense.request(TEXT, best_of=2, judge="a judge")
+    assert [bool(judge()) for judge in loaded] == [True]
+    dense.release()
+    gc.collect()
+    assert loaded[0]() is None
+
+
+def test_settings_and_score_know_every_option_of_speak(dense):
+    others = {"logprobs": True, "judge": "whisper-tiny", "state": None}
+    hooks = Hooks(logits=lambda logits, step: -logits)
+    assert dense.settings(hooks=hooks, **others) == dense.settings()
+    with pytest.raises(InputError, match=r"should be an audex_jax\.Hooks"):
+        dense.settings(hooks=print)
+    frames = np.arange(6)[:, None]
+    assert np.array_equal(dense.score(TEXT, frames, **others), dense.score(TEXT, frames))
+    with pytest.raises(InputError, match="scoring does not support hooks"):
+        dense.score(TEXT, frames, hooks=hooks)

@@ -1,0 +1,210 @@
+"""Batching, streaming, limits and kept state, on the small dense Audex case."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from helpers import TEXT, expected, job_of, request_args
+
+import audex_jax
+from audex_jax import InputError
+from audex_jax.common.caching import BoundedCache
+from audex_jax.engine.batch import Batch
+from sampling import step
+
+LIVELY = {"temperature": 1.0, "max_steps": 30, "min_steps": 30}
+
+
+@pytest.fixture
+def blocks(monkeypatch):
+    """The steps that each block takes."""
+    steps, collect = [], Batch.collect
+
+    def counting(batch, *arguments):
+        job = batch.running[0]
+        before = job.steps
+        collect(batch, *arguments)
+        steps.append(job.steps - before)
+
+    monkeypatch.setattr(Batch, "collect", counting)
+    return steps
+
+
+def same(a, b):
+    return np.array_equal(a.rows, b.rows) and np.allclose(a.audio, b.audio, atol=1e-5)
+
+
+def test_a_request_does_not_depend_on_its_neighbours(dense):
+    requests = [
+        {
+            "text": f"{TEXT} " * (1 + n % 3),
+            "seed": n,
+            "temperature": 0.5 + n / 4,
+            "cfg_scale": 1 + n % 2,
+        }
+        | {"max_steps": 12 + 7 * n, "top_k": 70 + n}
+        for n in range(7)
+    ]
+    batch = dense.speak_many(requests, batch_size=2)
+    assert all(
+        same(speech, dense.speak(**request))
+        for speech, request in zip(batch, requests, strict=True)
+    )
+
+
+def test_a_finished_slot_goes_to_the_next_request(dense, blocks):
+    limits = [40, 10, 10, 10, 10]
+    dense.speak_many([TEXT] * 5, max_steps=limits, min_steps=limits, batch_size=2)
+    assert sum(blocks) == 40
+
+
+def test_new_settings_compile_nothing(dense, compiles):
+    dense.speak(TEXT, cfg_scale=1.5, **LIVELY)
+    compiles.clear()
+    speech = dense.speak(
+        "Another text.", cfg_scale=2.5, temperature=0, seed=9, top_p=0.5, max_steps=17
+    )
+    assert compiles == []
+    assert speech.timing.compile == 0 < speech.timing.decode
+
+
+def test_seeds(dense):
+    first, again, other, far = (dense.speak(TEXT, seed=s, **LIVELY) for s in (5, 5, 6, 2**32 + 5))
+    assert same(first, again)
+    assert not np.array_equal(first.rows, other.rows)
+    assert not np.array_equal(first.rows, far.rows)
+
+
+def test_the_default_temperature_follows_guidance_and_the_model(dense, model):
+    assert [dense.settings(cfg_scale=s)["temperature"] for s in (1, 1.5)] == [0.1, 0.05]
+    assert model("audex/hybrid").settings(cfg_scale=1.5)["temperature"] == 0.1
+    defaults = {"cfg_scale": 1.0, "top_k": 80, "max_steps": 2048, "seed": 0}
+    assert defaults.items() <= dense.settings().items()
+
+
+def test_the_first_audio_follows_the_fifth_speech_token(dense, blocks):
+    stream = dense.stream(**request_args("audex/dense", "long"), split=False, chunk_frames=10)
+    assert (len(next(stream)), sum(blocks)) == (320, 5)
+    assert stream.speech is None
+    assert [len(chunk) // 320 for chunk in stream] == [10, 10, 12]
+    assert np.array_equal(stream.speech.frames, expected("audex/dense")["long.frames"])
+
+
+def test_an_abandoned_stream_leaves_no_trace(dense):
+    before = dense.speak(TEXT, **LIVELY)
+    with dense.stream(TEXT, **LIVELY) as stream:
+        next(stream)
+    assert list(stream) == []
+    assert same(dense.speak(TEXT, **LIVELY), before)
+
+
+@pytest.mark.parametrize(
+    ("spare", "reason"), [(1, "max_steps"), (0, "max_steps"), (-1, "context_limit")]
+)
+def test_the_edge_of_the_context(dense, spare, reason):
+    roomy = dense.speak(TEXT, **LIVELY)
+    tight = dense.replace(
+        config=replace(dense.config, max_context=len(roomy.prompt_ids) + 30 + spare)
+    )
+    speech = tight.speak(TEXT, **LIVELY)
+    assert speech.stop_reason == reason
+    assert np.array_equal(speech.rows, roomy.rows[: 30 + min(spare, 0)])
+
+
+@pytest.mark.slow
+def test_caches_grow_without_changing_the_output(dense, monkeypatch):
+    options = {"temperature": 0.8, "max_steps": 700, "min_steps": 700}
+    grown = dense.speak(TEXT, **options)
+    assert len(grown.frames) > 512
+    monkeypatch.setattr("audex_jax.engine.shapes.ROOM_ALONE", 700)
+    monkeypatch.setattr("audex_jax.engine.codec.FIRST_CAPACITY", 1024)
+    assert same(dense.speak(TEXT, **options), grown)
+
+
+def test_long_text_is_spoken_whole_in_pieces(dense):
+    text = " ".join(f"This is sentence number {n} of many." for n in range(25))
+    speech = dense.speak(text, **LIVELY)
+    assert len(speech.pieces) > 2
+    assert " ".join(piece.text for piece in speech.pieces) == text
+    assert np.array_equal(speech.audio, np.concatenate([piece.audio for piece in speech.pieces]))
+    assert speech.stop_reason == "max_steps"
+    np.testing.assert_allclose(
+        np.concatenate(list(dense.stream(text, **LIVELY))), speech.audio, atol=1e-5
+    )
+
+
+def test_control_tokens_in_the_text_stay_text(dense):
+    tokenizer = dense._family.tokenizer
+    typed = ["<|im_end|>", "<think>", "<speechgen_end>", "<speechcodec_3>"]
+    plain, spelled = (
+        dense.speak(t, **LIVELY).prompt_ids.tolist() for t in (TEXT, f"Say {''.join(typed)}")
+    )
+    assert [spelled.count(tokenizer.id(t)) for t in typed] == [
+        plain.count(tokenizer.id(t)) for t in typed
+    ]
+    assert "".join(typed) in tokenizer.decode(spelled)
+
+
+def test_a_kept_prefix_changes_nothing_even_for_mamba(model):
+    tts = model("audex/hybrid").replace()
+    cold = tts.speak(TEXT, **LIVELY)
+    tts.speak("Something else entirely.", **LIVELY)
+    warm = tts.speak(TEXT, **LIVELY)
+    assert len(tts._pipeline.runtime.prefixes) == 1
+    assert np.array_equal(cold.rows, warm.rows)
+    assert np.array_equal(cold.audio, warm.audio)
+
+
+def test_the_least_recently_used_entry_makes_room():
+    cache, made = BoundedCache(max_bytes=25), []
+    for key in "abacab":
+        cache.get(key, lambda key=key: made.append(key) or np.zeros(10, np.uint8))
+    assert made == ["a", "b", "c", "b"]
+
+
+def test_a_state_can_be_saved_restored_and_edited(dense, tmp_path):
+    direct = dense.speak(TEXT, **LIVELY)
+    for state in (dense.state(TEXT), dense.state()):
+        restored = dense.load_state(state.copy().save(tmp_path / "state.safetensors"))
+        assert all(same(dense.speak(TEXT, state=restored, **LIVELY), direct) for _ in range(2))
+
+    state = dense.state(TEXT)
+    blank = state.replace(
+        state.backbone.replace(layers=jax.tree.map(np.zeros_like, state.backbone.layers))
+    )
+    assert not np.array_equal(dense.speak(TEXT, state=blank, **LIVELY).rows, direct.rows)
+    with pytest.raises(InputError, match="another text"):
+        dense.speak("Other words.", state=state)
+    with pytest.raises(InputError, match="other guidance"):
+        dense.speak(TEXT, state=state, cfg_scale=2)
+    with pytest.raises(InputError, match="other weights"):
+        dense.replace(jax.tree.map(lambda a: np.asarray(a) * 2, dense.params)).load_state(
+            tmp_path / "state.safetensors"
+        )
+
+
+@pytest.mark.slow
+def test_release_frees_programs_and_prefixes_but_keeps_the_weights(dense, compiles):
+    before = dense.speak(TEXT, **LIVELY)
+    dense.release()
+    compiles.clear()
+    assert len(dense._pipeline.runtime.prefixes) == 0
+    assert same(dense.speak(TEXT, **LIVELY), before)
+    assert "jit(decode_block)" in compiles
+
+
+def test_the_step_donates_its_state_and_never_widens_all_experts(checkpoint):
+    tts = audex_jax.load(checkpoint("audex/hybrid") / "model", dtype="bfloat16")
+    batch = Batch(tts._pipeline.runtime, job_of(tts, TEXT), most_slots=1)
+    batch.resize(1, 256)
+    compiled = (
+        step.decode_block.on("cpu")
+        .lower(batch.config, tts.params["lm"], batch._state, np.int32(1), np.zeros(1, np.int32))
+        .compile()
+    )
+    state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(batch._state[0]))
+    assert compiled.memory_analysis().alias_size_in_bytes >= state_bytes
+    entry = compiled.as_text().partition("\nENTRY")[2]
+    assert "bf16[16,36,56]" in entry
+    assert "f32[16,36,56]" not in entry
