@@ -10,6 +10,7 @@ from audex_jax import load_whisper
 from audex_jax.cli.flags import (
     MODEL_ARGUMENTS,
     load_model,
+    manifest_flags,
     model_flags,
     sampling_flags,
     stacked,
@@ -34,7 +35,7 @@ evaluation_flags = stacked(
     click.option("--batch-size", type=int, help="Requests at once. [default: what fits memory]"),
     click.option("--audio-dir", metavar="DIR", help="Score the files ID.wav here, with no model."),
     _set("--lang", type=click.Choice(BUILT_IN), help="A set that ships with the package."),
-    _set("--manifest", metavar="FILE", help="Your own set: .lst, TSV, CSV, JSONL or lines."),
+    _set("--manifest", metavar="FILE", help="Your own set: a table, a list, or a corpus's folder."),
     _set("--language", help="The manifest's language, if it is not English or Chinese."),
     _set("--distinct", is_flag=True, help="Keep only the first row of each text."),
     _set("--limit", type=int, help="Keep only the first rows."),
@@ -47,6 +48,7 @@ evaluation_flags = stacked(
     _score("--strict", is_flag=True, help="Fail if guided CER is above unguided at all."),
     _score("--anchors", metavar="FILE", help="Keep anchors here. [default: in your home]"),
     _score("--record-anchor", is_flag=True, help="Make the baseline's CER the anchor."),
+    manifest_flags,
     model_flags,
     voice_flags,
     sampling_flags(lists=True),
@@ -61,7 +63,10 @@ def evaluate(flags: dict[str, Any], *, is_sweep: bool) -> Results:
     lang, manifest = flags.pop("lang"), flags.pop("manifest")
     if (lang is None) == (manifest is None):
         raise click.UsageError("give either --lang (such as en-24) or --manifest")
-    selection = {name: flags.pop(name) for name in ("language", "limit", "distinct")}
+    selection = {
+        name: flags.pop(name)
+        for name in ("language", "limit", "distinct", "format", "text_column", "encoding")
+    }
     selection["references"] = not flags.pop("no_refs")
     records_anchor, anchors = flags.pop("record_anchor"), gates.anchors_file(flags["anchors"])
     if flags["anchors"] and not records_anchor and not anchors.is_file():

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, cast
 
 import jax
 from tqdm import tqdm
 
 import audex_jax
-from audex_jax.audio.clips import Audio
+from audex_jax.audio.clips import Audio, read_audio
+from audex_jax.common.caching import content_digest
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import read_bytes
 from eval.grid import Grid
@@ -39,7 +41,13 @@ class Evaluation:
 
     def identity(self) -> dict[str, Any]:
         """All that decides the results. Work is resumed only under the same."""
-        clip_digest = cache(lambda path: path and digest(read_bytes(path)))
+        file_digest = cache(lambda path: digest(read_bytes(path)))
+
+        def clip_digest(clip: Audio | None) -> str | None:
+            if isinstance(clip, Path):
+                return file_digest(clip)
+            return content_digest(read_audio(clip)) if clip else None
+
         rows = [(s.id, clip_digest(s.ref_audio), s.ref_text) for s in self.set.sentences]
         return {
             "model": self.system.description(),
@@ -160,7 +168,7 @@ class Evaluation:
             "text": sentence.text,
             "transcript": transcript,
             "stop_reason": facts.get("stop_reason"),
-            "flags": facts["flags"],
+            "flags": facts["flags"] + ["no_reference"] * (not metrics["chars"]),
             "takes": facts.get("takes", []),
             "error": facts.get("error"),
             "metrics": metrics,

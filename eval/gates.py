@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from audex_jax.common.errors import InputError
-from audex_jax.common.files import StrPath, check_format, read_json, write_json
+from audex_jax.common.files import StrPath, check_format, write_json
+from audex_jax.common.text_files import read_json
 from eval.statistics import difference
 from eval.summary import Cell
 

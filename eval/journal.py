@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import threading
 from collections.abc import Iterator
@@ -14,10 +15,11 @@ from audex_jax.common.files import (
     check_format,
     check_resumable,
     locked_folder,
-    read_json,
     write_json,
     write_whole,
+    writing,
 )
+from audex_jax.common.text_files import read_json
 
 FORMAT = 1
 IDENTITY_FILE, LOG_FILE, RESULTS_FILE = "run.json", "journal.jsonl", "results.json"
@@ -57,14 +59,15 @@ class Journal:
                 continue  # its work is simply done again
             self._records[kind, key] = value
         if whole != content:
-            write_whole(self._log, whole)
+            with writing(self._log):
+                os.truncate(self._log, len(whole))
 
     def get(self, kind: str, key: str) -> Any:
         return self._records.get((kind, key))
 
     def put(self, kind: str, key: str, value: Any) -> None:
         line = json.dumps([kind, key, value])
-        with self._lock, self._log.open("a") as log:
+        with self._lock, writing(self._log), self._log.open("a") as log:
             log.write(line + "\n")
         self._records[kind, key] = json.loads(line)[2]  # just as a resumed run will read it
 
@@ -80,7 +83,8 @@ class Journal:
         return bool(record) and file.is_file() and digest(file.read_bytes()) == record["digest"]
 
     def put_audio(self, path: str, wav: bytes, facts: dict[str, Any]) -> None:
-        (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
+        with writing(self.folder / path):
+            (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
         write_whole(self.folder / path, wav)
         self.put("audio", path, facts | {"digest": digest(wav)})
 

@@ -9,8 +9,10 @@ from typing import Literal
 
 from audex_jax.common.errors import InputError
 from audex_jax.text import error_rates
+from eval.spoken import as_spoken
 
 Averaging = Literal["pooled", "mean"]
+KANA_AND_HAN = "\u3040-\u30ff\u3400-\u9fff"
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,16 @@ class Protocol:
         normal = self.normalise(text, language)
         if self.name == "seed-tts-eval":
             return list("".join(normal.split())) if language == "zh" else normal.split()
+        if self.name == "whisper":  # which splits at spaces, though Chinese has none
+            return re.findall(f"[{KANA_AND_HAN}]|[^\\s{KANA_AND_HAN}]+", normal)
         return error_rates.words_of(normal)
 
     def metrics(self, text: str, transcript: str, language: str) -> dict[str, float]:
         pair = (text, transcript)
         characters = error_rates.character_edits(*(self.normalise(x, language) for x in pair))
         words = error_rates.word_edits(*(self.words(x, language) for x in pair))
+        if not characters.length:  # there is nothing to get wrong, so it stays out of the rates
+            characters = words = error_rates.Edits(0, 0)
         return {
             "cer": characters.rate,
             "wer": words.rate,
@@ -74,6 +80,7 @@ PROTOCOLS = {
     protocol.name: protocol
     for protocol in (
         Protocol("default", error_rates.normalise),
+        Protocol("spoken", as_spoken),
         Protocol("audex", _audex, is_strict=True),
         Protocol("seed-tts-eval", _seed_tts_eval, averaging="mean"),
         Protocol("whisper", _whisper),

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from audex_jax.common.errors import InputError
-from audex_jax.common.files import StrPath, check_format, read_json
+from audex_jax.common.files import StrPath, check_format
+from audex_jax.common.text_files import read_json
 from eval.gates import Gate
 from eval.journal import RESULTS_FILE
 from eval.reports import heatmap, page, table

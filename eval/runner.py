@@ -34,7 +34,7 @@ Identity = dict[str, Any]
 
 def run(
     tts: audex_jax.TTS | None,
-    sentences: StrPath | Iterable[str] = "en-24",
+    sentences: StrPath | Iterable[Any] = "en-24",
     *,
     grid: Mapping[str, Any] | None = None,
     seeds: int | Iterable[int] | None = None,
@@ -52,13 +52,16 @@ def run(
     strict: bool = False,
     batch_size: int | None = None,
     progress: bool = True,
+    format: str | None = None,
+    text_column: str | int | None = None,
+    encoding: str | None = None,
     **options: Any,
 ) -> Results:
     """Speak a set of sentences, have a judge transcribe them, and report CER with error bars.
 
     Args:
         tts: The model, or None to evaluate the files in `audio_dir`.
-        sentences: The name of a set, a manifest, or a list of texts.
+        sentences: The name of a set, a manifest, or a list of texts or of dicts.
         grid: From options to the values to sweep. By default the model speaks unguided and guided.
         seeds: How many seeds each cell gets, or which.
         out: The results folder. Work in it is resumed. By default it is a temporary one.
@@ -75,10 +78,20 @@ def run(
         strict: Fail the guidance gate whenever guided speech is worse than unguided.
         batch_size: The most requests that run at once.
         progress: Whether to show progress bars.
+        format: Of a manifest that could mean two things, such as `ljspeech` or `lines`.
+        text_column: The name of the column that holds the text, or its number from 1.
+        encoding: Of a manifest that is not Unicode, such as `cp1250`.
         **options: Other options of `speak`, `hooks` among them, which stay fixed.
     """
     chosen = select(
-        sentences, language=language, limit=limit, distinct=distinct, references=references
+        sentences,
+        language=language,
+        limit=limit,
+        distinct=distinct,
+        references=references,
+        format=format,
+        text_column=text_column,
+        encoding=encoding,
     )
     listener = judge_for(judge, chosen.language, tts)
     system: System
@@ -86,7 +99,12 @@ def run(
         hookless = {name: value for name, value in options.items() if name != "hooks"}
         cells = make_grid(tts, grid, seeds, hookless)
         batch_size = optional_count("batch_size", batch_size)
-        system = Model(tts, chosen.sentences, options | {"judge": listener.hear_one}, batch_size)
+        system = Model(
+            tts,
+            chosen.sentences,
+            options | {"judge": listener.hear_one, "language": chosen.language},
+            batch_size,
+        )
     elif tts is None and audio_dir is not None:
         if grid or seeds or any(value is not None for value in options.values()):
             raise InputError("stored audio has no settings or seeds to choose")

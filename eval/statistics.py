@@ -40,7 +40,7 @@ class Tally:
             return np.array([[u["metrics"][key] for u in run["utterances"]] for run in runs], float)
 
         if averaging == "mean":
-            return cls(table(metric), np.ones_like(table(metric)))
+            return cls(table(metric), np.minimum(table("chars"), 1))
         return cls(*map(table, COUNTS[metric]))
 
     @property

@@ -151,8 +151,9 @@ class AudioFolder:
         self._folder = Path(folder).expanduser()
         if not self._folder.is_dir():
             raise InputError(f"there is no folder {folder}")
-        found = sorted(file for file in self._folder.iterdir() if file.suffix.lower() in SUFFIXES)
-        self._files = {file.stem: file for file in found}  # `.wav` sorts last, so it wins
+        files = sorted(self._folder.iterdir())  # of two with one id, the later suffix wins
+        found = (file for kind in SUFFIXES for file in files if file.suffix.lower() == kind)
+        self._files = {file.stem: file for file in found}
         for sentence in sentences:
             if sentence.id not in self._files:
                 raise InputError(f"{sentence.origin}: there is no {sentence.id}.wav in {folder}")

@@ -1,6 +1,7 @@
 """Greedy decoding for Whisper, as one jitted loop over a batch of clips."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,16 @@ class SearchRules:
     eos: int
     never: tuple[int, ...]
     never_first: tuple[int, ...]
+    no_speech: int
+
+
+class Search(NamedTuple):
+    ids: Int[Array, "B positions"]  # the prompt and the transcript, padded with the end token
+    log_probability: Float[Array, " B"]  # of the transcript and its end
+    no_speech: Float[Array, " B"]  # the probability that the clip holds none
+
+
+Loop = tuple[Int[Array, ""], Search, list[KVCache], Bool[Array, " B"]]
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -27,9 +38,7 @@ def greedy_search(
     encoded: Float[Array, "B S D"],
     prompt: Int[Array, "B P"],
     wanted: Bool[Array, " B"],
-) -> Int[Array, "B positions"]:
-    """The prompt and the transcript of each wanted clip, padded with `rules.eos`."""
-    Loop = tuple[Int[Array, ""], Int[Array, "B positions"], list[KVCache], Bool[Array, " B"]]
+) -> Search:
     config = decoder.config
     batch, prompt_length = prompt.shape
     heard = call(decoder, params, encoded, method="remember")
@@ -41,14 +50,17 @@ def greedy_search(
         return (loop[0] + 1 < config.positions) & loop[3].any()
 
     def advance(loop: Loop) -> Loop:
-        at, ids, caches, running = loop
+        at, (ids, total, no_speech), caches, running = loop
         logits, caches = call(decoder, params, ids[:, at, None], heard, caches, at, method="step")
         barred = never | (never_first & (at + 1 == prompt_length))
-        best = jnp.where(barred, -jnp.inf, logits).argmax(axis=-1)
-        token = jnp.where(running & (at + 1 >= prompt_length), best, ids[:, at + 1])
-        return at + 1, ids.at[:, at + 1].set(token), caches, running & (token != rules.eos)
+        allowed, is_new = jnp.where(barred, -jnp.inf, logits), running & (at + 1 >= prompt_length)
+        token = jnp.where(is_new, allowed.argmax(axis=-1), ids[:, at + 1])
+        total += is_new * jax.nn.log_softmax(allowed).max(axis=-1)
+        no_speech = jnp.where(at == 0, jax.nn.softmax(logits)[:, rules.no_speech], no_speech)
+        search = Search(ids.at[:, at + 1].set(token), total, no_speech)
+        return at + 1, search, caches, running & (token != rules.eos)
 
     ids = jnp.full((batch, config.positions), rules.eos).at[:, :prompt_length].set(prompt)
     empty = KVCache.empty(config.attention, batch, config.positions, jnp.float32)
-    start = (jnp.int32(0), ids, [empty] * config.num_layers, wanted)
+    start = (jnp.int32(0), Search(ids, *jnp.zeros((2, batch))), [empty] * config.num_layers, wanted)
     return jax.lax.while_loop(goes_on, advance, start)[1]

@@ -12,6 +12,7 @@ from audex_jax.cli import running
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
+INPUTS = ROOT / "tests" / "inputs"
 TEXT = "Our neighbour sold a brass compass in the rain."
 
 needs_new_jax = pytest.mark.skipif(bool(jax_obstacle()), reason=f"GPU kernels: {jax_obstacle()}")

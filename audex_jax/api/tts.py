@@ -129,6 +129,7 @@ class TTS:
         speaker: Voice | StrPath | None = None,
         ref_audio: Audio | list[Audio] | None = None,
         ref_text: str | list[str] | None = None,
+        language: str | None = None,
         **options: Any,
     ) -> Speech:
         """Speak a text. An option that is None takes the family's default, which `settings` shows.
@@ -144,6 +145,7 @@ class TTS:
             speaker: A `Voice`, or a voice file.
             ref_audio: A clip whose voice to clone, as a path or `(array, sample_rate)`.
             ref_text: What is said in that clip.
+            language: A code such as `de`, which says where a long text's sentences end.
             **options: The others in `docs/api.md`, such as `best_of`, `hooks` and `logprobs`.
 
         Raises:
@@ -151,7 +153,7 @@ class TTS:
             GenerationError: The model gave no audio, or gave NaN.
         """
         options |= {"cfg_scale": cfg_scale, "temperature": temperature, "seed": seed}
-        options |= {"top_k": top_k, "top_p": top_p, "max_steps": max_steps}
+        options |= {"top_k": top_k, "top_p": top_p, "max_steps": max_steps, "language": language}
         options |= {"speaker": speaker, "ref_audio": ref_audio, "ref_text": ref_text}
         return self.engine().run(self._pipeline.request(text, options))
 

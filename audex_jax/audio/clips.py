@@ -1,53 +1,68 @@
 """Reading audio as people have it."""
 
 import io
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
-import soundfile
-from jaxtyping import Float
 
+from audex_jax.audio.decoding import Limit, Span, as_floats, decode, too_long
+from audex_jax.audio.resampling import Samples
 from audex_jax.common.errors import InputError
-from audex_jax.common.files import StrPath
+from audex_jax.common.files import StrPath, reading
 
-Samples = Float[np.ndarray, " samples"]
-Audio = StrPath | tuple[Any, int]
+# A dict is as in Hugging Face's datasets: `array` and `sampling_rate`, or `bytes`, or `path`.
+Audio = StrPath | tuple[Any, int] | Mapping[str, Any]
 
 RATES = range(1_000, 768_001)
 MAX_CHANNELS, MAX_ENCODED_SECONDS = 64, 100
 SILENCE = 1e-3  # a peak below -60 dB
-SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
+SUFFIXES = (".m4a", ".aac", ".mp4", ".webm", ".opus", ".sph", ".flac", ".mp3", ".ogg", ".wav")
 
 
 def describe(audio: Audio) -> str:
-    return os.fspath(audio) if isinstance(audio, str | os.PathLike) else "the audio"
+    path = audio.get("path") if isinstance(audio, Mapping) else audio
+    return os.fspath(path) if isinstance(path, str | os.PathLike) else "the audio"
 
 
-def read_audio(audio: Audio, max_seconds: float = np.inf) -> tuple[Samples, int]:
-    """Mono float32 samples and their rate, from a path or from `(array, sample_rate)`."""
-    name = describe(audio)
+def is_audio(value: Any) -> bool:
+    if isinstance(value, tuple | list) and len(value) == 2:
+        return np.isscalar(value[0]) != np.isscalar(value[1])  # samples, and their rate
+    return isinstance(value, str | os.PathLike | Mapping) or hasattr(value, "get_all_samples")
 
-    def check_length(count: int, rate: int) -> None:
-        if count > max_seconds * rate:
-            raise InputError(f"{name} lasts {count / rate:.1f} s; the limit is {max_seconds:g} s")
 
-    if isinstance(audio, str | os.PathLike):
-        samples, rate = _read_file(Path(audio).expanduser(), check_length)
-    elif isinstance(audio, tuple | list) and len(audio) == 2:
+def read_audio(audio: Any, max_seconds: float = math.inf) -> tuple[Samples, int]:
+    """Mono float32 samples and their rate."""
+    name, limit = describe(audio), Limit(max_seconds)
+    if hasattr(audio, "get_all_samples"):  # the decoder that newer `datasets` give for a dict
+        audio = {key: audio[key] for key in ("array", "sampling_rate")}
+    fields = audio if isinstance(audio, Mapping) else {"path": audio}
+    if isinstance(audio, tuple | list) and len(audio) == 2:
         samples, rate = _read_array(*audio)
+    elif fields.get("array") is not None:
+        samples, rate = _read_array(fields["array"], fields.get("sampling_rate"))
+    elif isinstance(data := fields.get("bytes"), bytes | bytearray | memoryview):
+        samples, rate = decode(io.BytesIO(data), name, _span_of(fields), limit)
+    elif isinstance(path := fields.get("path"), str | os.PathLike):
+        if not os.path.isfile(path := Path(path).expanduser()):
+            raise InputError(f"there is no audio file {path}")
+        with reading(path), path.open("rb") as file:
+            samples, rate = decode(file, name, _span_of(fields), limit)
     else:
         raise InputError(
-            f"audio should be a path or (array, sample_rate), not {type(audio).__name__}"
+            "audio should be a path, (array, sample_rate), or a dict with array and sampling_rate "
+            f"or with bytes, not {type(audio).__name__}"
         )
     if rate not in RATES:
         raise InputError(f"{name} has a sample rate of {rate}, outside {RATES[0]} to {RATES[-1]}")
-    check_length(len(samples), rate)
+    if len(samples) > max_seconds * rate:
+        raise too_long(name, len(samples) / rate, limit)
     if not np.isfinite(samples).all():
         raise InputError(f"{name} has samples that are not finite")
-    return samples.mean(axis=1, dtype=np.float32), rate
+    return samples, rate
 
 
 def read_clip(audio: Audio, max_seconds: float) -> tuple[Samples, int]:
@@ -62,40 +77,11 @@ def is_silent(samples: Samples) -> bool:
     return not len(samples) or float(np.ptp(samples)) < 2 * SILENCE
 
 
-def decode_audio(data: bytes, name: str, max_samples: int) -> tuple[np.ndarray, int]:
-    """A file's bytes as `(array, sample_rate)`. A few of them can unpack to gigabytes."""
-
-    def check_size(file: soundfile.SoundFile) -> None:
-        if file.frames * file.channels > max_samples:
-            raise InputError(f"{name} has more than the limit of {max_samples:,} samples")
-
-    return _read_stream(io.BytesIO(data), name, check_size)
-
-
-def _read_file(path: Path, check_length: Callable[[int, int], None]) -> tuple[np.ndarray, int]:
-    if not os.path.isfile(path):
-        raise InputError(f"there is no audio file {path}")
-    try:
-        with path.open("rb") as stream:
-            return _read_stream(
-                stream, str(path), lambda file: check_length(file.frames, file.samplerate)
-            )
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _read_stream(
-    stream: BinaryIO, name: str, check: Callable[[soundfile.SoundFile], None]
-) -> tuple[np.ndarray, int]:
-    try:
-        with soundfile.SoundFile(stream) as file:
-            check(file)
-            return file.read(dtype="float32", always_2d=True), file.samplerate
-    except InputError:
-        raise
-    except (soundfile.SoundFileError, TypeError, ValueError, MemoryError) as error:
-        reason = getattr(error, "error_string", error)
-        raise InputError(f"cannot read {name} as WAV, FLAC, OGG or MP3: {reason}") from None
+def _span_of(fields: Mapping[str, Any]) -> Span:
+    span = Span(**{name: fields[name] for name in Span._fields if fields.get(name) is not None})
+    if not all(isinstance(own, int | float) and own >= 0 for own in span[:2]) or span.offset > 1e7:
+        raise InputError(f"offset and duration should be seconds from 0, not {span[:2]!r:.60}")
+    return span
 
 
 def _read_array(values: Any, rate: Any) -> tuple[np.ndarray, int]:
@@ -107,17 +93,14 @@ def _read_array(values: Any, rate: Any) -> tuple[np.ndarray, int]:
         samples = np.asarray(values)
     except ValueError:
         raise InputError("the audio's channels differ in length") from None
-    if samples.dtype.kind in "iu":
-        limits = np.iinfo(np.int16 if samples.dtype == np.int64 else samples.dtype)
-        half = (limits.max - limits.min + 1) / 2
-        samples = (samples - (limits.min + half)) / half
-    elif samples.dtype.kind != "f" and samples.dtype.name != "bfloat16":
+    if samples.dtype.kind not in "iuf" and samples.dtype.name != "bfloat16":
         raise InputError(f"audio samples should be numbers, not {samples.dtype}")
-    samples = np.squeeze(samples).astype(np.float32)
+    samples = as_floats(np.squeeze(samples))
     if samples.ndim < 2 or not samples.size:
-        return samples.reshape(-1, 1), int(rate)
+        return samples.ravel(), int(rate)
     if samples.ndim > 2 or min(samples.shape) > MAX_CHANNELS:
         raise InputError(
             f"audio should be samples by channels, either way round, not {samples.shape}"
         )
-    return (samples if len(samples) > samples.shape[1] else samples.T), int(rate)
+    by_channel = samples if len(samples) > samples.shape[1] else samples.T
+    return by_channel.mean(axis=1, dtype=np.float32), int(rate)

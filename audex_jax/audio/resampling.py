@@ -5,9 +5,10 @@ from typing import Literal
 
 import numpy as np
 import soxr
+from jaxtyping import Float
 from numpy.lib.stride_tricks import sliding_window_view
 
-from audex_jax.audio.clips import Samples
+Samples = Float[np.ndarray, " samples"]
 
 ZERO_CROSSINGS, ROLL_OFF, BLOCK = 6, 0.99, 2**16
 

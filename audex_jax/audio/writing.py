@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from audex_jax.audio.clips import SUFFIXES, Samples
+from audex_jax.audio.clips import Samples
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath, write_whole
 
+SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
 ENCODINGS = {  # libsndfile's subtype, byte order and format
     "wav": ("PCM_16", None, "WAV"),
     "pcm": ("PCM_16", "LITTLE", "RAW"),

@@ -18,7 +18,8 @@ from tqdm import tqdm
 import modeling
 from audex_jax.backend.compiled import cache_folder
 from audex_jax.backend.hardware import installed
-from audex_jax.common.files import read_json, write_json
+from audex_jax.common.files import write_json
+from audex_jax.common.text_files import read_json
 
 CHECKER = (sys.executable, "-m", "audex_jax.backend.checking")
 TIME_LIMIT = 180  # seconds for each kernel, most of which go to compiling

@@ -9,7 +9,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from audex_jax.checkpoint.store import Store, write_store
 from audex_jax.common.errors import CheckpointError
-from audex_jax.common.files import StrPath, check_format, new_folder, read_json, write_json
+from audex_jax.common.files import StrPath, check_format, new_folder, write_json
+from audex_jax.common.text_files import read_json
 from modeling.adapters import Adapted
 from modeling.weights import Params
 

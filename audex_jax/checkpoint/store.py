@@ -11,7 +11,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.common.errors import CheckpointError
-from audex_jax.common.files import read_json, write_json
+from audex_jax.common.files import write_json
+from audex_jax.common.text_files import read_json
 from modeling.quantized import Quantized
 from modeling.weights import Params
 

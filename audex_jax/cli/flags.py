@@ -10,6 +10,7 @@ import audex_jax
 from audex_jax.backend import attention, selection
 from audex_jax.checkpoint.storage import DTYPES, QUANTIZATIONS
 from audex_jax.cli.sections import flag_in
+from audex_jax.data.records import FORMATS
 from audex_jax.families import DEFAULT_MODEL
 from audex_jax.options.schema import SCALARS
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
@@ -126,6 +127,17 @@ def output_folder(holds: str = "A new folder.") -> Decorator:
 
 _model, _storage, _voice = flag_in("Model"), flag_in("Memory and devices"), flag_in("Voice")
 
+encoding_flag = click.option(
+    "--encoding", help="Of the text file, such as cp1250, if it is not Unicode."
+)
+_manifest = flag_in("A manifest that could mean two things")
+manifest_flags = stacked(
+    _manifest("--format", type=click.Choice(FORMATS), help="[default: from its name and content]"),
+    _manifest(
+        "--text-column", metavar="NAME", help="The column to speak: its name, or its number."
+    ),
+    _manifest("--encoding", help="Such as cp1250, if it is not Unicode."),
+)
 source_flags = stacked(
     _model("--revision", help="A hub branch, tag or commit."),
     _model("--codec", help="A codec that is published separately: a hub id or a folder."),

@@ -1,5 +1,6 @@
 """The commands that run a model."""
 
+import io
 import sys
 from typing import Any
 
@@ -9,6 +10,7 @@ from audex_jax import Speech
 from audex_jax.audio.clips import read_audio
 from audex_jax.audio.writing import format_of
 from audex_jax.cli.flags import (
+    encoding_flag,
     load_model,
     model_flags,
     output_file,
@@ -17,7 +19,8 @@ from audex_jax.cli.flags import (
     voice_flags,
 )
 from audex_jax.cli.sections import sectioned_command
-from audex_jax.common.files import check_writable, decode_text, read_text
+from audex_jax.common.files import check_writable
+from audex_jax.common.text_files import check_plain, decoded_lines, read_text
 from audex_jax.options.schema import SCALARS, checked
 from audex_jax.synthesis.takes import Take
 from audex_jax.text.splitting import check_text
@@ -56,20 +59,28 @@ def _describe(take: Take) -> str:
 @sectioned_command
 @click.argument("text", required=False)
 @click.option("--text-file", metavar="FILE", help="Read the text from a file; - is standard input.")
+@encoding_flag
+@click.option("--language", help="A code such as de, for where a long text's sentences end.")
 @output_file("speech.wav")
 @model_flags
 @voice_flags
 @click.option("--judge", help="The Whisper that picks for --best-of. [default: whisper-small]")
 @sampling_flags()
-def speak(text: str | None, text_file: str | None, output: str, **flags: Any) -> None:
+def speak(
+    text: str | None, text_file: str | None, encoding: str | None, output: str, **flags: Any
+) -> None:
     """Speak TEXT into an audio file."""
     if (text is None) == (text_file is None):
         raise click.UsageError("give either a text or --text-file")
     if text_file == "-":
-        text = decode_text(sys.stdin.buffer.read(), "standard input")
+        text = "".join(
+            decoded_lines(io.BytesIO(sys.stdin.buffer.read()), "standard input", encoding)
+        )
     elif text_file is not None:
-        text = read_text(text_file)
+        text = read_text(text_file, encoding)
+        check_plain(text, text_file)
     text = check_text(text)
+    checked({"language": flags["language"]})
     _check_before_loading(output, flags)
     _save(load_model(flags).speak(text, **flags), output)
 

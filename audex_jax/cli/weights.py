@@ -8,9 +8,10 @@ from typing import Any
 import click
 
 import audex_jax
-from audex_jax.cli.flags import load_model, model_flags, output_folder, voice_flags
+from audex_jax.cli.flags import load_model, manifest_flags, model_flags, output_folder, voice_flags
 from audex_jax.cli.sections import sectioned_command
 from audex_jax.common.files import check_new_folder
+from audex_jax.data.records import Reading
 from audex_jax.training.data import read_rows
 from audex_jax.training.finetuning import HELD_OUT
 from audex_jax.training.recipe import FULL_RATE, LORA_RATE, NULL_SHARE, Recipe
@@ -63,6 +64,7 @@ def convert(source: str | None, output: str, **flags: Any) -> None:
 @click.option(
     "--seed", type=int, help="Of the order of rows and of the first weights. [default: 0]"
 )
+@manifest_flags
 @model_flags
 @voice_flags
 def finetune(manifest: str, output: str, export: str | None, validation: str, **flags: Any) -> None:
@@ -74,9 +76,10 @@ def finetune(manifest: str, output: str, export: str | None, validation: str, **
     Recipe.of({field.name: flags[field.name] for field in fields(Recipe)})
     if export:
         check_new_folder(export)
-    rows = read_rows(manifest)
+    how = Reading(*map(flags.pop, ("format", "text_column", "encoding")))
+    rows = read_rows(manifest, how)
     is_share = re.fullmatch(r"\d*\.?\d+", validation)
-    held_out = float(validation) if is_share else read_rows(validation)
+    held_out = float(validation) if is_share else read_rows(validation, how)
     tts = load_model(flags)
     if export:
         tts.check_export(export)

@@ -1,5 +1,8 @@
 """The errors that a user can cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class AudexError(Exception):
     """Something about the request or the files is wrong. The message is one line."""
@@ -19,3 +22,12 @@ class GenerationError(AudexError):
 
 class TrainingError(AudexError):
     """Training cannot go on."""
+
+
+@contextmanager
+def located(origin: str) -> Iterator[None]:
+    """Say where the input came from that an error in the block is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from None

@@ -1,6 +1,5 @@
-"""Reading text files as people save them, and writing files whole or not at all."""
+"""Writing files whole or not at all, and naming the file when that fails."""
 
-import codecs
 import json
 import os
 import secrets
@@ -14,56 +13,29 @@ from audex_jax.common.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
-_MARKED_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
-
-def read_bytes(path: StrPath) -> bytes:
+@contextmanager
+def reading(path: StrPath) -> Iterator[None]:
     try:
-        return Path(path).expanduser().read_bytes()
+        yield
+    except InputError:
+        raise
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path}: {_reason(error)}") from None
 
 
-def read_text(path: StrPath) -> str:
-    return decode_text(read_bytes(path), str(path))
-
-
-def decode_text(data: bytes, origin: str) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252, with any line endings made `\\n`."""
-    encoding = next((name for mark, name in _MARKED_ENCODINGS if data.startswith(mark)), "utf-8")
+@contextmanager
+def writing(path: StrPath) -> Iterator[None]:
+    """A full disk's error does not name the file."""
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        text = _as_western(data) if encoding == "utf-8" else ""
-        if not text:
-            line = data[: error.start].count(b"\n") + 1
-            raise InputError(f"{origin}, line {line}: not UTF-8; save the file as UTF-8") from None
-    if "\0" in text:
-        raise InputError(f"{origin} is not a text file; save it as UTF-8")
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {_reason(error)}") from None
 
 
-def _as_western(data: bytes) -> str:
-    """The text in Windows-1252, or nothing if long runs of high bytes suggest another script."""
-    if b"\xff" * 4 in bytes(0xFF if byte > 0x7F else 0 for byte in data):
-        return ""
-    try:
-        return data.decode("cp1252")
-    except UnicodeDecodeError:
-        return ""
-
-
-def read_json(path: StrPath) -> Any:
-    text = read_text(path)
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
+def read_bytes(path: StrPath) -> bytes:
+    with reading(path):
+        return Path(path).expanduser().read_bytes()
 
 
 def check_format(fields: Any, newest: int, path: StrPath, what: str) -> None:
@@ -103,7 +75,7 @@ def write_whole(path: StrPath, content: bytes | str) -> Path:
     given = Path(path).expanduser()
     target = given.resolve()
     partial = target.with_name(f".{secrets.token_hex(6)}.partial")
-    try:
+    with writing(path):
         if given.exists() and not given.is_file():  # a pipe or a device cannot be replaced
             given.write_bytes(data)
             return given
@@ -112,8 +84,6 @@ def write_whole(path: StrPath, content: bytes | str) -> Path:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {_reason(error)}") from None
     return given
 
 
@@ -154,11 +124,10 @@ def new_folder(path: StrPath, outside: Path | None = None) -> Iterator[Path]:
     target = check_new_folder(path, outside)
     partial = target.with_name(f".{secrets.token_hex(6)}.partial")
     try:
-        partial.mkdir(parents=True)
-        yield partial
-        partial.replace(target)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {_reason(error)}") from None
+        with writing(path):
+            partial.mkdir(parents=True)
+            yield partial
+            partial.replace(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

@@ -1,140 +1,215 @@
-"""The rows of a `.lst`, TSV, CSV, JSONL or plain file, as fields under our names."""
+"""A manifest's rows, one at a time, whichever format it has."""
 
+import gzip
 import json
 import re
-from collections.abc import Iterator
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from audex_jax.common.errors import InputError
-from audex_jax.common.files import StrPath, read_text
-from audex_jax.data.tables import Row, read_rows
+from more_itertools import spy
 
-COLUMN_NAMES = {
-    "id": ("id", "utt", "utt_id", "utterance_id", "key", "name"),
-    "text": ("text", "sentence", "target_text", "gen_text", "transcript"),
-    "ref_text": ("ref_text", "prompt_text", "reference_text"),
-    "ref_audio": ("ref_audio", "prompt_wav", "prompt_audio", "reference_audio", "ref_wav"),
-    # These are for training.
-    "audio": (
-        "audio",
-        "wav",
-        "audio_path",
-        "wav_path",
-        "audio_filepath",
-        "file_name",
-        "path",
-        "file",
-    ),
-    "frames": ("frames", "codes"),
-    "words": ("words",),
-}
-# Without a header the number of fields gives their meaning, as in seed-tts-eval's lists.
-LAYOUTS = {
-    1: ("text",),
-    2: ("id", "text"),
-    3: ("id", "text", "ref_audio"),
-    4: ("id", "ref_text", "ref_audio", "text"),
-    5: ("id", "ref_text", "ref_audio", "text", "audio"),
-}
-MAX_TITLE_ROWS = 10
-ID_LIKE = r"(?:[^\s,;]*[\d_-][^\s,;]*|\w)"
+from audex_jax.common.errors import InputError, located
+from audex_jax.common.files import StrPath, reading
+from audex_jax.common.text_files import check_plain, decoded_lines
+from audex_jax.data import corpora
+from audex_jax.data.binary_tables import parquet_rows, sheet_rows
+from audex_jax.data.columns import (
+    ID_LIKE,
+    MAX_TITLE_ROWS,
+    SAMPLED_ROWS,
+    Record,
+    columns_of,
+    named,
+    note_other_texts,
+    table_records,
+)
+from audex_jax.data.tables import LIST_SEPARATOR, Row, read_rows
+
+FORMATS = ("lines", "csv", "tsv", "lst", "ljspeech", "jsonl", "kaldi", "parquet", "xlsx")
+BY_SUFFIX = {"json": "jsonl", "ndjson": "jsonl", "xls": "xlsx", "ods": "xlsx", "xlsm": "xlsx"}
 # What pasting leaves behind: code fences and terminal colours.
-DEBRIS = re.compile(r"^```\w*$|\x1b\[[\d;]*m", re.MULTILINE)
-
-Record = tuple[int, dict[str, Any]]  # a line's number, and its fields
+DEBRIS = re.compile(r"^```\w*$|\x1b\[[\d;]*m")
 
 
-def read_records(path: StrPath) -> Iterator[Record]:
-    text, file = DEBRIS.sub("", read_text(path)).replace("\u00a0", " "), Path(path).expanduser()
-    suffix = file.suffix.lower()
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if suffix in (".jsonl", ".json") and text.lstrip().startswith("["):
-        raise InputError(f"{file} is one JSON list; write one object on each line instead")
-    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
-        return _json_records(lines, file)
-    if suffix == ".lst":
-        return _table_records(read_rows(text, "|", str(file)), file, "|")
-    is_tabbed = bool(lines) and all("\t" in line.strip() for _, line in lines)
-    if suffix not in (".csv", ".tsv") and not is_tabbed:
-        return ((number, {"text": line}) for number, line in lines)
-    text = re.sub(r'\A"?sep=."?(?=\n)', "", text)  # a note that Excel reads
-    delimiter = _delimiter([line for _, line in lines], "," if suffix == ".csv" else "\t")
-    return _table_records(read_rows(text, delimiter, str(file)), file, delimiter)
+@dataclass(frozen=True)
+class Reading:
+    """What a user says of a manifest that could mean two things."""
+
+    format: str | None = None
+    text_column: str | int | None = None  # its name, or its number from 1
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.format not in (None, *FORMATS):
+            raise InputError(
+                f"format should be one of {', '.join(FORMATS)}, not {self.format!r:.40}"
+            )
+        if self.column == "0":
+            raise InputError("text_column is a name, or a number from 1")
+
+    @property
+    def column(self) -> str | None:
+        return None if self.text_column is None else str(self.text_column)
 
 
-def _json_records(lines: list[tuple[int, str]], file: Path) -> Iterator[Record]:
-    for number, line in lines:
-        try:
-            fields = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "too complex")
-            raise InputError(f"{file}, line {number}: not a JSON object ({reason})") from None
-        if not isinstance(fields, dict):
-            raise InputError(f"{file}, line {number}: each line should be one JSON object")
-        yield number, dict(zip(_columns(list(fields)), fields.values(), strict=True))
+def read_records(path: StrPath, how: Reading) -> Iterator[tuple[Path, Record]]:
+    """Each with the folder that its paths start from."""
+    with reading(path):
+        files = corpora.files_in(path)
+    for file in files:
+        with reading(file):
+            yield from ((file.parent, record) for record in _file_records(file, how))
 
 
-def _columns(header: list[str]) -> list[str]:
-    """Our name for each column, or an empty one. Of several spellings the first listed wins."""
-    names = [re.sub(r"[\s-]+", "_", cell.strip(' \t"#\u00a0').lower()) for cell in header]
-    columns = [""] * len(header)
-    for column, spellings in COLUMN_NAMES.items():
-        if spelling := next((spelling for spelling in spellings if spelling in names), None):
-            columns[names.index(spelling)] = column
-    return columns
+def python_rows(rows: Any) -> Iterable[Any]:
+    """A data frame would give its column names, and has NaN where a value is missing."""
+    if hasattr(rows, "to_dicts"):
+        return rows.to_dicts()
+    if hasattr(rows, "columns") and hasattr(rows, "notna"):
+        return rows.astype(object).where(rows.notna(), None).to_dict("records")
+    if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
+        raise InputError(f"expected a manifest or a list of rows, not a {type(rows).__name__}")
+    return rows
 
 
-def _delimiter(lines: list[str], usual: str) -> str:
-    """The one that reveals a header, or else the one that is on every line."""
+def _file_records(file: Path, how: Reading) -> Iterator[Record]:
+    origin, suffix = str(file), Path(file.name.lower().removesuffix(".gz")).suffix[1:]
+    kind = how.format or BY_SUFFIX.get(suffix, suffix)
+    if kind == "parquet":
+        return _object_records(parquet_rows(file), origin, "row", how)
+    if kind == "xlsx":
+        return table_records(sheet_rows(file), origin, "\t", None, how.column)
+
+    head, lines = spy(_lines(file, how), SAMPLED_ROWS)
+    sample = [line.strip("\n") for line in head if line.strip()]
+    if not how.format and sample:
+        check_plain(sample[0], file)
+        kind = _kind_of(sample, kind, file, how)
+    if kind == "kaldi":
+        return corpora.kaldi_records(file, lambda own: _lines(own, replace(how, format=kind)))
+    if kind == "jsonl":
+        return _object_records(_json_objects(lines, file), origin, "line", how)
+    if kind == "lines":
+        numbered = enumerate(lines, 1)
+        return (Record(f"{file}, line {n}", {"text": line}) for n, line in numbered if line.strip())
+    is_list = kind in ("lst", "ljspeech")
+    delimiter = "|" if is_list else _delimiter(sample, "," if kind == "csv" else "\t", how)
+    rows = read_rows(lines, delimiter, origin)
+    if not any(delimiter in line for line in sample) and not how.format:
+        rows = _noting_joins(rows, file)
+    return table_records(rows, origin, delimiter, how.format if is_list else None, how.column)
+
+
+def _lines(file: Path, how: Reading) -> Iterator[str]:
+    try:
+        opener: Any = gzip.open if file.suffix.lower() == ".gz" else open
+        with opener(file, "rb") as stream:
+            for number, line in enumerate(decoded_lines(stream, file, how.encoding)):
+                is_for_excel = not number and re.fullmatch(r'"?sep=."?\n', line)
+                yield "\n" if is_for_excel else DEBRIS.sub("", line).replace("\u00a0", " ")
+    except (EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {file}: {error}") from None
+
+
+def _kind_of(sample: list[str], suffix: str, file: Path, how: Reading) -> str:
+    """A table or a list is often saved as `.txt`."""
+    if suffix == "jsonl" or re.match(r'\s*\{\s*"', sample[0]):
+        return "jsonl"
+    if suffix in ("csv", "tsv", "lst"):
+        return suffix
+    if corpora.is_kaldi_text(file):
+        return "kaldi"
+    if all("\t" in line.strip() for line in sample):
+        return "tsv"
+    headers = (columns_of(tuple(sample[0].split(own)), how.column) for own in ",;|")
+    if how.column or any("text" in own and len(set(own) - {""}) > 1 for own in headers):
+        return "csv"
+    if all(re.match(rf"{ID_LIKE} ?\|(?!>)", line) for line in sample):
+        return "lst"
+    # Ids are alike but for their digits.
+    first, *others = {
+        re.sub(r"\d+", "0", re.findall(r"[^\s,;]*.?", own.strip())[0]) for own in sample
+    }
+    opening = re.fullmatch(r"(?:[A-Za-z_]+|0[_-])[\w.-]*?0(?:\.\w+)?([ ,;])", first)
+    if opening and len(sample) > 1 and not others:
+        raise InputError(
+            f"{file} looks like a table: are its lines ids with their texts, or sentences? "
+            f"Give --format {'kaldi' if opening[1] == ' ' else 'csv'} or --format lines"
+        )
+    return "lines"
+
+
+def _delimiter(lines: list[str], usual: str, how: Reading) -> str:
+    """The one that reveals a header, or else the one that follows the first field of every line."""
     headers = [
         (len(cells), delimiter == usual, delimiter)
         for line in lines[:MAX_TITLE_ROWS]
         for delimiter in ",;\t|"
-        if "text" in _columns(cells := line.split(delimiter))
+        if "text" in columns_of(cells := tuple(line.split(delimiter)), how.column)
     ]
     if headers:
         return max(headers)[2]
     if usual == "\t" and all(usual in line for line in lines):
         return usual
-    after_ids = (d for d in "\t;," if all(re.match(f"{ID_LIKE}{d}\\S", line) for line in lines))
+    for delimiter in "\t|":
+        firsts = [
+            (LIST_SEPARATOR if delimiter == "|" else re.compile("\t")).split(line, 1)
+            for line in lines
+        ]
+        if all(len(own) == 2 and usual not in own[0] for own in firsts):
+            return delimiter
+    # The first line may be a header that we do not know.
+    after_ids = (
+        d
+        for d in ";,"
+        if all(re.match(f"{ID_LIKE}{d}\\S", line) for line in lines[1:] or lines)
+        and d in "".join(lines[:1])
+    )
     return next(after_ids, usual)
 
 
-def _table_records(rows: list[Row], file: Path, delimiter: str) -> Iterator[Record]:
-    def is_header(row: Row) -> bool:
-        columns = _columns(row.cells)
-        # One known name among others could be a sentence that reads "text".
-        return "text" in columns and (row is rows[0] or any(map(bool, set(columns) - {"text"})))
-
-    header = next(filter(is_header, rows[:MAX_TITLE_ROWS]), None)
-    if header is None:
-        yield from _headless_records(rows, file, delimiter)
-        return
-    columns = _columns(header.cells)
-    width = max(index for index, cell in enumerate(header.cells) if cell) + 1
-    for line, cells in rows[rows.index(header) + 1 :]:
-        if any(cells[width:]):
-            raise InputError(
-                f"{file}, line {line}: more fields than the header's {width}; "
-                f"put text that holds {delimiter!r} in quotation marks"
+def _noting_joins(rows: Iterator[Row], file: Path) -> Iterator[Row]:
+    """In a lone column, a quotation over several lines may be one sentence or several."""
+    for row in rows:
+        if joins := row.cells[0].count("\n"):
+            message = (
+                f"{file}, line {row.line}: one quotation joins {joins + 1} lines into one text. "
+                "Give --format csv if that is meant, or --format lines to speak each line"
             )
-        if cells != header.cells:  # files joined end to end repeat it
-            yield line, dict(zip(columns, cells, strict=False))
+            if ".csv" not in file.name.lower():  # where it is the standard
+                raise InputError(message)
+            warnings.warn(message, stacklevel=1)
+        yield row
 
 
-def _headless_records(rows: list[Row], file: Path, delimiter: str) -> Iterator[Record]:
-    advice = "add a header row that names the columns (id, text, ref_audio, ref_text)"
-    widths = [max(index for index, cell in enumerate(cells) if cell) + 1 for _, cells in rows]
-    for (line, cells), width in zip(rows, widths, strict=True):
-        # A seed-tts-eval list may mix layouts. In a table that means a stray or missing delimiter.
-        if width not in LAYOUTS or (width == 1 if delimiter == "|" else width != widths[0]):
-            raise InputError(
-                f"{file}, line {line}: cannot tell what {width} field(s) mean; {advice}"
-            )
-        # After a comma or a semicolon, even one plain word may be the start of a sentence.
-        if width > 1 and not re.fullmatch(ID_LIKE if delimiter in ",;" else r"\S+", cells[0]):
-            raise InputError(
-                f"{file}, line {line}: is {cells[0]!r:.40} an id or text? Please {advice}"
-            )
-        yield line, dict(zip(LAYOUTS[width], cells, strict=False))
+def _json_objects(lines: Iterable[str], file: Path) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(lines, 1):
+        if line.lstrip().startswith("["):
+            raise InputError(f"{file}, line {number}: a JSON list; write one object on each line")
+        try:
+            fields = json.loads(line) if line.strip() else None
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", "too complex")
+            raise InputError(f"{file}, line {number}: not a JSON object ({reason})") from None
+        if isinstance(fields, dict) and ("supervisions" in fields or "tracks" in fields):
+            with located(f"{file}, line {number}"):
+                yield from ((number, own) for own in corpora.lhotse_rows(fields, file))
+        elif isinstance(fields, dict):
+            yield number, fields
+        elif line.strip():
+            raise InputError(f"{file}, line {number}: each line should be one JSON object")
+
+
+def _object_records(
+    objects: Iterable[tuple[int, Any]], origin: str, unit: str, how: Reading
+) -> Iterator[Record]:
+    for index, (number, fields) in enumerate(objects):
+        if not index:
+            note_other_texts(list(fields), origin, how.column)
+        with located(where := f"{origin}, {unit} {number}"):
+            fields = named(fields, how.column)
+        yield Record(where, fields)

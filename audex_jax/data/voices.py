@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Float, Shaped
 
 from audex_jax.common.errors import InputError
-from audex_jax.common.files import StrPath, check_format, read_json, write_json
+from audex_jax.common.files import StrPath, check_format, write_json
+from audex_jax.common.text_files import read_json
 
 FORMAT = 1
 OUTETTS_INTERFACE = 3

@@ -182,8 +182,8 @@ class Family(ABC, Generic[Config]):
         samples = resample(clip.samples, clip.rate, self.config.codec.sample_rate, "sinc")
         return Voice(self.name, self.encode(samples, loaded), clip.text)
 
-    def split(self, text: str) -> list[str]:
-        return split_text(text, self.config.piece_chars)
+    def split(self, text: str, language: str | None = None) -> list[str]:
+        return split_text(text, self.config.piece_chars, language=language)
 
     def finish(self, audio: Samples, options: Options) -> Samples:
         return audio

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from audex_jax.common.errors import InputError
-from audex_jax.common.files import StrPath, read_text
+from audex_jax.common.files import StrPath
+from audex_jax.common.text_files import read_text
 from audex_jax.options.presets import checked_in
 from audex_jax.options.schema import Number, Options, optional_count
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from audex_jax.common.errors import InputError
-from audex_jax.common.files import StrPath, check_format, read_json, write_json
+from audex_jax.common.files import StrPath, check_format, write_json
+from audex_jax.common.text_files import read_json
 from audex_jax.options.schema import SCALARS, Options, checked
 
 PRESET_FORMAT = 1

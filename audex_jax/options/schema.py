@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from audex_jax.common.errors import InputError
+from audex_jax.common.languages import language_code
 from sampling.settings import Settings
 
 Options = dict[str, Any]
@@ -88,7 +89,7 @@ VOICE_OPTIONS = (
     "speaker_embedding",
     "instruction",
 )
-KNOWN = (*SCALARS, *VOICE_OPTIONS, "noise")
+KNOWN = (*SCALARS, *VOICE_OPTIONS, "noise", "language")
 NOT_SETTINGS = ("preset", "hooks", "state", "judge", "logprobs")  # which `speak` takes as well
 
 _ONE_FOR_EACH_TEXT = ("speaker", "ref_text", "ref_audio", "instruction")
@@ -98,7 +99,7 @@ SAMPLER_DEFAULTS: Options = {
     "seed": 0,
 }
 AUDIO_DEFAULTS: Options = {"seed": 0, "split": False, "max_steps_per_char": 0.0, "retries": 0}
-SPEECH_DEFAULTS: Options = AUDIO_DEFAULTS | {"split": True, "best_of": 1}
+SPEECH_DEFAULTS: Options = AUDIO_DEFAULTS | {"split": True, "best_of": 1, "language": None}
 CLONING_DEFAULTS: Options = dict.fromkeys(("speaker", "ref_audio", "ref_text"))
 
 
@@ -121,6 +122,8 @@ def checked(given: Mapping[str, Any]) -> Options:
             )
         if value is not None:
             options[name] = SCALARS[name].check(name, value) if name in SCALARS else value
+    if "language" in options:
+        options["language"] = language_code(options["language"])
     low, high = options.get("min_steps", 0), options.get("max_steps", math.inf)
     if low > high:
         raise InputError(f"min_steps ({low}) is above max_steps ({high})")

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -30,6 +32,8 @@ SIZES = ("tiny", "base", "small", "medium", "large")
 BATCH_SIZE = 8
 # A long clip is cut where its window's last third is quietest for a fifth of a second.
 PAUSE_SAMPLES = SAMPLE_RATE // 5
+# OpenAI's bounds on both probabilities. A few invented words, such as "you", can pass the second.
+NO_SPEECH, UNSURE_LOG_PROBABILITY, FEW_TOKENS = 0.6, -1.0, 5
 
 
 def load_whisper(source: StrPath = DEFAULT_WHISPER, *, revision: str | None = None) -> "Whisper":
@@ -177,14 +181,18 @@ class Whisper:
             return self._rules.sizes(key, low=0) if key in self._rules else ()
 
         eos = self._tokenizer.id("<|endoftext|>")
-        rules = SearchRules(eos, suppressed("suppress_tokens"), suppressed("begin_suppress_tokens"))
+        no_speech = self._tokenizer.id("<|notimestamps|>") - 1  # its name differs between versions
+        never, never_first = suppressed("suppress_tokens"), suppressed("begin_suppress_tokens")
+        rules = SearchRules(eos, never, never_first, no_speech)
         prompts = np.tile(np.array(prompt, np.int32), (size, 1))
         wanted = np.arange(size) < len(parts)
-        ids = greedy_search(
+        search = greedy_search(
             self._decoder, rules, self._params[1], padded(np.stack(encoded), size), prompts, wanted
         )
-        # Every id from the end token on is a control token or a timestamp.
-        return [
-            self._tokenizer.decode(row[row < eos].tolist()).strip()
-            for row in np.asarray(ids)[wanted]
-        ]
+        texts = []
+        for ids, total, silence in islice(zip(*jax.device_get(search), strict=True), len(parts)):
+            words = ids[ids < eos]  # every id from the end token on is a control token or a time
+            is_unsure = total / (len(words) + 1) < UNSURE_LOG_PROBABILITY
+            is_invented = silence > NO_SPEECH and (is_unsure or len(words) <= FEW_TOKENS)
+            texts.append("" if is_invented else self._tokenizer.decode(words.tolist()).strip())
+        return texts

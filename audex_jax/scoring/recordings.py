@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from audex_jax.audio.clips import MAX_ENCODED_SECONDS, read_clip
+from audex_jax.audio.clips import MAX_ENCODED_SECONDS, is_audio, read_clip
 from audex_jax.audio.frames import checked_frames
 from audex_jax.common.errors import InputError
-from audex_jax.common.files import read_json
+from audex_jax.common.text_files import read_json
 from audex_jax.data.voices import Voice
 from audex_jax.families.base import Conditions, Family, Reference
 from audex_jax.options.schema import Options, Switch, one_request_each
@@ -17,12 +17,6 @@ from audex_jax.scoring.examples import Example
 from audex_jax.synthesis.pipeline import Pipeline
 from audex_jax.synthesis.speech import Speech
 from audex_jax.text.splitting import check_text
-
-
-def is_audio(value: Any) -> bool:
-    if isinstance(value, tuple | list) and len(value) == 2:
-        return np.isscalar(value[0]) != np.isscalar(value[1])  # samples, and their rate
-    return isinstance(value, str | os.PathLike)
 
 
 @dataclass(frozen=True)
@@ -69,7 +63,7 @@ class Recordings:
             is_whole = is_audio(spoken) or isinstance(spoken, Voice)
             ends = is_whole if ends is None else Switch().check("ends", ends)
             rows = family.rows_of(self._recording(text, spoken, words), given, ends)
-            (piece,) = self._pieces(text, 1, options["split"])
+            (piece,) = self._pieces(text, 1, options)
             examples = [Example(family.prompt(piece, given), rows, ends)]
         if (length := max(map(len, examples))) > (most := family.config.max_context):
             raise InputError(
@@ -77,8 +71,8 @@ class Recordings:
             )
         return [replace(own, seed=(options["seed"], n)) for n, own in enumerate(examples)]
 
-    def _pieces(self, text: str, count: int, splits: bool) -> list[str]:
-        pieces = self.family.split(text) if splits else [text]
+    def _pieces(self, text: str, count: int, options: Options) -> list[str]:
+        pieces = self.family.split(text, options.get("language")) if options["split"] else [text]
         if len(pieces) != count > 1:
             raise InputError(
                 f"the speech has {count} pieces and this text {len(pieces)}; score each"
@@ -89,7 +83,11 @@ class Recordings:
         if "best_of" not in speech.settings:
             raise InputError("only speech can be scored, and this is a sound")
         family, examples = self.family, []
-        texts = self._pieces(text, len(speech.pieces), speech.settings["split"])
+        texts = [piece.text for piece in speech.pieces]
+        if len(texts) == 1 or text != speech.text:
+            texts = self._pieces(
+                text, len(texts), given.options | {"split": speech.settings["split"]}
+            )
         for own, piece in zip(texts, speech.pieces, strict=True):
             checked_frames(piece.frames, family.config.codec, "the speech's frames")
             rows = family.unreported(piece.rows)

@@ -4,7 +4,6 @@ Only the fields named here get through, and none of them can be a path.
 """
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -57,6 +56,8 @@ def parse(body: bytes, model: str, voices: Mapping[str, Voice], limits: Limits) 
     _check_can_be_honoured(fields)
     options = {name: fields[name] for name in SAMPLING if name in fields}
     options |= stored_voice(fields, voices) | inline_voice(fields, limits)
+    if (language := typed(fields, "language", str, "auto").lower()) != "auto":
+        options["language"] = "en" if language == "english" else language
     if fields.get("top_k") == -1:  # vLLM's way to switch it off
         options["top_k"] = 0
     if fields.get("instructions"):
@@ -80,10 +81,6 @@ def _check_limits(fields: Mapping[str, Any], limits: Limits) -> None:
 def _check_can_be_honoured(fields: Mapping[str, Any]) -> None:
     if fields.get("speed", 1) != 1:
         raise RefusalError("speed must be 1: these models have no control of it", "speed")
-    language = typed(fields, "language", str, "auto").lower()
-    if not re.fullmatch(r"auto|english|en([-_]\w+)?", language):
-        message = "language cannot be chosen: the model reads it from the text"
-        raise RefusalError(message, "language")
 
 
 def _fields(body: bytes) -> dict[str, Any]:

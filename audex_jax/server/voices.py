@@ -1,11 +1,13 @@
 """The voice that a request names or brings along. None of it can be a path."""
 
 import base64
+import io
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from audex_jax.audio.clips import Audio, decode_audio
+from audex_jax.audio.clips import Audio
+from audex_jax.audio.decoding import Limit, Span, decode
 from audex_jax.data.voices import Voice
 from audex_jax.options.schema import Options
 from audex_jax.server.limits import Limits
@@ -72,4 +74,4 @@ def _clip(value: Any, max_samples: int) -> Audio:
             "a clip must be inline, as a base64 data URI: the server opens no path or URL",
             "ref_audio",
         ) from None
-    return decode_audio(data, "the reference clip", max_samples)
+    return decode(io.BytesIO(data), "the reference clip", Span(), Limit(samples=max_samples))

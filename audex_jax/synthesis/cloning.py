@@ -11,7 +11,7 @@ from audex_jax.audio.clips import read_clip
 from audex_jax.audio.frames import checked_frames
 from audex_jax.common.caching import BoundedCache, content_digest
 from audex_jax.common.errors import InputError
-from audex_jax.common.files import read_json
+from audex_jax.common.text_files import read_json
 from audex_jax.data.voices import Voice, is_name, load_voice
 from audex_jax.families.base import Family, Loaded, Reference
 from audex_jax.options.schema import Options

@@ -60,7 +60,8 @@ class SpeechRequest:
 
     @cached_property
     def texts(self) -> list[str]:
-        return self.family.split(self.text) if self.options["split"] else [self.text]
+        language = self.options.get("language")
+        return self.family.split(self.text, language) if self.options["split"] else [self.text]
 
     def rounds(self) -> Generator[list[Job], None, Speech]:
         spoken: list[Speech] = []

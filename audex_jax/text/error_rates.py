@@ -7,8 +7,9 @@ from functools import cache
 from typing import Any
 
 import jiwer
+import regex
 
-UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # kana and Han, which are written without spaces
+from audex_jax.common.languages import UNSPACED
 
 
 @dataclass(frozen=True)
@@ -27,15 +28,17 @@ def normalise(text: str, language: str = "en") -> str:
 
     Combining marks stay, since they tell words apart in Hindi and Thai.
     """
-    text = unicodedata.normalize("NFKC", simplified(text) if language == "zh" else text).lower()
+    text = unicodedata.normalize("NFKC", simplified(text) if language in ("zh", "yue") else text)
+    text = text.replace("I", "ı") if language in ("tr", "az") else text
+    text = unicodedata.normalize("NFC", text.replace("İ", "i").casefold())
     kinds = ((character, unicodedata.category(character)) for character in text)
     kept = (character if kind[0] in "LMN" else " " for character, kind in kinds if kind != "Cf")
     return re.sub(f"(?<=[{UNSPACED}]) | (?=[{UNSPACED}])", "", " ".join("".join(kept).split()))
 
 
 def words_of(text: str) -> list[str]:
-    """Words between spaces. Each kana or Han character counts as one."""
-    return re.findall(rf"[{UNSPACED}]|[^\s{UNSPACED}]+", text)
+    """Words between spaces. In a script without spaces, each grapheme counts as one."""
+    return regex.findall(rf"(?=[{UNSPACED}])\X|[^\s{UNSPACED}]+", text)
 
 
 def simplified(text: str) -> str:

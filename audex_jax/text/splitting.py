@@ -1,27 +1,24 @@
 """Cutting long text into pieces that a model can speak, at the most natural places."""
 
 import re
-from collections.abc import Iterator
+from bisect import bisect
+from itertools import accumulate
+
+import budoux
+import regex
+import sentencex
 
 from audex_jax.common.errors import InputError
+from audex_jax.common.languages import COMMON_LANGUAGES, DENSE, PHRASE_MODELS, UNSPACED
 
-DENSE_SCRIPTS = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-ABBREVIATION = re.compile(
-    r"(?:\b(?:Mrs?|Ms|Dr|Prof|Sr|Jr|St|Mt|Ft|Gen|Gov|Sen|Rep|Rev|Hon|Capt|Col|Lt|Sgt|Inc|Ltd|Co"
-    r"|Corp|Ave|Blvd|Rd|Jan|Feb|Mar|Apr|Aug|Sept?|Oct|Nov|Dec|Nos?|Figs?|Vol|vs|etc|approx|cf|al)"
-    r"|\b[A-HJ-Z]|\.[A-Za-z]|\bPh\.D|(?:^|\n)\s*\d{1,2})\.\s*\Z"
-)
-CLOSERS = "\"'”’»)\\]」』）"
-# From the best place for a cut to the worst. A cut falls at the end of a match.
-BOUNDARIES = tuple(
-    re.compile(pattern)
-    for pattern in (
-        rf"[.!?…।؟][{CLOSERS}]*\s+(?![\sa-z])|[。！？]+[{CLOSERS}]*\s*|\n[^\S\n]*\n\s*",
-        rf"[,;:.!?—–][{CLOSERS}]*\s+|[，、；：]\s*|\n\s*",
-        r"[^\S\u00a0\u202f]+",
-        r"<\|[^|<>]{1,60}\|>|\d[\d.,:/]{0,30}\d|[A-Za-z]{1,30}|(?s:.)",
-    )
-)
+CLOSERS = r"""["'\p{Pe}\p{Pf}\p{Pi}]*+"""
+QUOTES = r"""[\p{Ps}\p{Pe}\p{Pi}\p{Pf}"'`](?!(?<=\w['’])\w)"""
+# From a sentence's last mark to where the next one starts.
+GAP = rf"{CLOSERS}\s++(?![a-z])|(?<=[^\0-\x7f…]|[{UNSPACED}].)[\p{{Pe}}\p{{Pf}}]*+(?!{CLOSERS}\s)"
+CLAUSE = rf"[,;:.!?—–،؛]{CLOSERS}\s+|[，、；：]\s*|(?<=[{UNSPACED}])[,;:]|\n\s*"
+TOKEN = r"<\|[^|<>]{1,60}\|>|\d[\d.,:/]{0,30}\d|[A-Za-z]{1,30}|[เ-ไເ-ໄ]?\X"
+# sentencex takes "it." and "ill." for abbreviations.
+ENGLISH_STOP = r"(?<=(?<![\w.])[a-z]{2,}(?<!\b(?:vs|cf|al|mrs?|ms|dr|st)))\.(?=\s+\p{Lu})"
 
 
 def has_words(text: str) -> bool:
@@ -40,19 +37,25 @@ def check_text(text: object, what: str = "text") -> str:
 
 def spoken_size(text: str) -> int:
     """A length in English characters. A digit or a syllabic sign takes longer to say."""
-    return len(text) + 3 * len(re.findall(rf"[\d{DENSE_SCRIPTS}]", text))
+    return len(text) + 3 * len(re.findall(rf"[\d{DENSE}]", text))
 
 
-def split_text(text: str, size: int, keep_whole: re.Pattern[str] | None = None) -> list[str]:
+def split_text(
+    text: str, size: int, keep_whole: re.Pattern[str] | None = None, language: str | None = None
+) -> list[str]:
     """Pieces of about `size` at most, which together hold every character but outer spaces."""
     if spoken_size(text) <= size:
         return [text]
-    pieces: list[str] = []
-    for piece in _pack(text, size, 0, keep_whole):
-        if pieces and not (has_words(piece) and has_words(pieces[-1])):
-            pieces[-1] += piece  # marks alone cannot be spoken
-        else:
-            pieces.append(piece)
+    levels, pieces, start = _cut_points(text, keep_whole, language), list[str](), 0
+    sizes = list(accumulate(map(spoken_size, text), initial=0))
+    while start < len(text):
+        reach = bisect(sizes, sizes[start] + size) - 1
+        reach = regex.match(r"\s*", text, pos=reach).end()  # type: ignore[union-attr]
+        fitting = (level[bisect(level, reach) - 1] for level in levels)
+        end = next((at for at in fitting if at > start), 0) or levels[-1][bisect(levels[-1], start)]
+        can_stand = not pieces or (has_words(text[start:end]) and has_words(pieces[-1]))
+        pieces.append(text[start:end] if can_stand else pieces.pop() + text[start:end])
+        start = end
     return [piece.strip() for piece in pieces]
 
 
@@ -66,28 +69,25 @@ def with_speakers(pieces: list[str], tag: re.Pattern[str]) -> list[str]:
     return [piece for piece in tagged if piece]
 
 
-def _pack(text: str, size: int, level: int, keep_whole: re.Pattern[str] | None) -> Iterator[str]:
-    piece = ""
-    for part in _cut(text, BOUNDARIES[level], keep_whole):
-        if piece and spoken_size(piece + part.rstrip()) > size:
-            yield piece
-            piece = ""
-        if spoken_size(part.rstrip()) > size and level + 1 < len(BOUNDARIES):
-            *whole, part = _pack(part, size, level + 1, keep_whole)
-            yield from whole
-        piece += part
-    yield piece
+def _cut_points(text: str, whole: re.Pattern[str] | None, language: str | None) -> list[list[int]]:
+    """Between sentences, clauses, words, the phrases of an unspaced script, and graphemes."""
 
+    def ends(pattern: str, within: str = text) -> set[int]:
+        return {match.end() for match in regex.finditer(pattern, within)}
 
-def _cut(text: str, boundary: re.Pattern[str], keep_whole: re.Pattern[str] | None) -> Iterator[str]:
-    spans = (match.span() for match in keep_whole.finditer(text)) if keep_whole else ()
-    inside = {place for first, end in spans for place in range(first + 1, end)}
-    start = 0
-    for match in boundary.finditer(text):
-        end = match.end()
-        is_abbreviation = end - start <= 200 and ABBREVIATION.search(text, max(end - 16, 0), end)
-        if end not in inside and not is_abbreviation:
-            yield text[start:end]
-            start = end
-    if start < len(text):
-        yield text[start:]
+    plain = regex.sub(QUOTES, " ", text).replace("…", "!")  # sentencex never cuts a quotation
+    codes = [language] if language else COMMON_LANGUAGES if ends(r"[^\P{L}A-Za-z]") else ["en"]
+    stops = ends(r"\p{Terminal_Punctuation}", plain) - ends(r"(?m)^ *\d{1,2}\.")
+    for found in (sentencex.get_sentence_boundaries(code, plain) for code in codes):
+        stops &= {own["start_index"] + len(own["text"].rstrip()) for own in found}
+    stops |= ends(ENGLISH_STOP, plain) if codes == ["en"] else set()
+    sentences = {gap.end() for at in stops if (gap := regex.match(GAP, text, pos=at))}
+
+    # A full stop that ends no sentence is that of an abbreviation or of an ordinal.
+    barred = {own.end() for own in re.finditer(r"(?<=\w\.)\s+", text) if own.start() not in stops}
+    barred.update(*(range(m.start() + 1, m.end()) for m in whole.finditer(text)) if whole else ())
+    model = next((name for script, name in PHRASE_MODELS.items() if ends(script)), None)
+    phrases = getattr(budoux, f"load_default_{model}_parser")().parse(text) if model else []
+    levels = [sentences | ends(r"\n[^\S\n]*\n\s*"), ends(CLAUSE), ends(r"[^\S\u00a0\u202f]+")]
+    levels += [ends(TOKEN) & set(accumulate(map(len, phrases))), ends(TOKEN)]
+    return [sorted(level & ends(r"\X") - barred | {0, len(text)}) for level in levels]

@@ -2,24 +2,29 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from audex_jax.audio.clips import MAX_ENCODED_SECONDS, SUFFIXES, read_clip
-from audex_jax.common.errors import InputError
-from audex_jax.common.files import StrPath, read_json
-from audex_jax.data.manifests import find_file, text_of
-from audex_jax.data.records import read_records
-from audex_jax.scoring.recordings import is_audio
+from audex_jax.audio.clips import MAX_ENCODED_SECONDS, SUFFIXES, is_audio, read_clip
+from audex_jax.common.errors import InputError, located
+from audex_jax.common.files import StrPath
+from audex_jax.common.text_files import read_json
+from audex_jax.data.columns import named
+from audex_jax.data.manifests import find_clip, find_file, text_of
+from audex_jax.data.records import Reading, python_rows, read_records
+from audex_jax.options.schema import VOICE_OPTIONS
 from audex_jax.synthesis.speech import Speech
 from audex_jax.text.splitting import check_text
 
 Data = StrPath | Iterable[Any]
 SPOKEN = ("audio", "frames", "speech")
+ROW_OPTIONS = (*VOICE_OPTIONS, "ends", "words", "seed", "split", "preset")  # all others are ignored
 
 
 @dataclass(frozen=True)
@@ -30,35 +35,33 @@ class Row:
     options: dict[str, Any]
 
 
-def read_rows(data: Data) -> list[Row]:
+def read_rows(data: Data, how: Reading | None = None) -> list[Row]:
     """Every row, with all that can be checked without a model checked."""
-    is_manifest = isinstance(data, str | os.PathLike)
-    if not is_manifest and (isinstance(data, Mapping) or not isinstance(data, Iterable)):
-        raise InputError("the data should be a manifest, or a list of (text, audio or frames)")
-    rows = []
-    for origin, entry in _entries(data):
-        try:
-            if is_manifest:
-                row = _from_manifest(origin, entry, Path(str(data)).expanduser().parent)
-            else:
-                row = _from_python(origin, entry)
-            if is_audio(row.spoken):
+    rows, how = [], how or Reading()
+    for origin, make in _entries(data, how):
+        with located(origin):
+            if is_audio((row := make(origin)).spoken):
                 read_clip(row.spoken, MAX_ENCODED_SECONDS)
-        except InputError as error:
-            raise InputError(f"{origin}: {error}") from None
         rows.append(row)
     if not rows:
-        raise InputError(f"{data if is_manifest else 'the data'} has no rows")
+        raise InputError(
+            f"{data if isinstance(data, str | os.PathLike) else 'the data'} has no rows"
+        )
     return rows
 
 
-def _entries(data: Data) -> Iterator[tuple[str, Any]]:
+def _entries(data: Data, how: Reading) -> Iterator[tuple[str, Callable[[str], Row]]]:
     if isinstance(data, str | os.PathLike):
-        return ((f"{data}, line {line}", fields) for line, fields in read_records(data))
-    return ((f"row {index}", entry) for index, entry in enumerate(data))
+        records = read_records(data, how)
+        return (
+            (own.origin, partial(_from_manifest, own.fields, folder)) for folder, own in records
+        )
+    return (
+        (f"row {n}", partial(_from_python, own, how)) for n, own in enumerate(python_rows(data))
+    )
 
 
-def _from_python(origin: str, entry: Any) -> Row:
+def _from_python(entry: Any, how: Reading, origin: str) -> Row:
     if isinstance(entry, Row):
         return entry
     if isinstance(entry, Speech):
@@ -67,38 +70,53 @@ def _from_python(origin: str, entry: Any) -> Row:
         return Row(origin, check_text(entry[0]), entry[1], {})
     if not isinstance(entry, Mapping):
         raise InputError("a row should be (text, audio or frames), a Speech or a dict")
-    options = dict(entry)
-    given = [value for name in SPOKEN if (value := options.pop(name, None)) is not None]
+    fields = {**entry, **named(entry, how.column)}
+    given = [value for name in SPOKEN if (value := fields.get(name)) is not None]
     if len(given) != 1:
         raise InputError(f"give one of {', '.join(SPOKEN)}")
-    return Row(origin, check_text(options.pop("text", None)), given[0], options)
+    options = {name: fields[name] for name in ROW_OPTIONS if name in fields}
+    if isinstance(options.get("speaker"), Integral):  # a corpus's number for the speaker
+        del options["speaker"]
+    return Row(origin, check_text(fields["text"]), _span(given[0], fields), options)
 
 
-def _from_manifest(origin: str, record: dict[str, Any], folder: Path) -> Row:
-    fields = {name: value for name, value in record.items() if name and value not in (None, "")}
-    text, options = text_of(record), {}
+def _from_manifest(record: dict[str, Any], folder: Path, origin: str) -> Row:
+    fields = {
+        name: value
+        for name, value in record.items()
+        if value is not None and not (isinstance(value, str) and not value)
+    }
+    text, options = text_of(record), dict[str, Any]()
     if not {"audio", "frames"} & set(fields) and "ref_text" not in fields and "ref_audio" in fields:
         fields["audio"] = fields.pop("ref_audio")  # `id|text|clip` has no other clip to learn from
-    if "ref_audio" in fields:
-        options = {
-            "ref_audio": find_file(folder, fields["ref_audio"], "reference clip"),
-            "ref_text": fields.get("ref_text"),
-        }
+    if reference := find_clip(folder, fields.get("ref_audio"), "reference clip"):
+        options = {"ref_audio": reference, "ref_text": fields.get("ref_text")}
     if "words" in fields:
         options["words"] = _inline_or_file(fields["words"], folder, "file of words")
     if "frames" in fields:
         frames = _inline_or_file(fields["frames"], folder, "file of frames")
         return Row(origin, text, _whole_as_integers(frames), options)
-    if "audio" in fields:
-        return Row(origin, text, find_file(folder, fields["audio"], "audio file"), options)
-    name = str(fields.get("id", ""))
-    files = [name + suffix for suffix in ("", *SUFFIXES)]
-    places = (folder / f"{within}{file}" for within in ("", "wavs/") for file in files)
+    if audio := find_clip(folder, fields.get("audio"), "audio file"):
+        return Row(origin, text, _span(audio, fields), options)
+    name = str(fields.get("id", fields.get("name", "")))
+    files = [name + suffix for suffix in ("", ".wav", ".flac", ".ogg", *SUFFIXES[::-1])]
+    places = (folder / f"{within}{file}" for within in ("", "wavs/", "wav/") for file in files)
     if not name or not (clip := next(filter(os.path.isfile, places), None)):
         raise InputError(
             "there is no audio or frames field, and no audio file named by the row's id"
         )
     return Row(origin, text, clip, options)
+
+
+def _span(audio: Any, fields: Mapping[str, Any]) -> Any:
+    """With an `offset`, as in NeMo's manifests, a row is a part of its file."""
+    if fields.get("offset") is None or not isinstance(audio, str | os.PathLike):
+        return audio
+    try:
+        seconds = {name: float(fields[name]) for name in ("offset", "duration") if fields.get(name)}
+    except (TypeError, ValueError):
+        raise InputError("offset and duration should be numbers of seconds") from None
+    return {"path": audio, **seconds}
 
 
 def _whole_as_integers(frames: Any) -> Any:

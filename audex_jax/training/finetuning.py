@@ -16,8 +16,10 @@ from audex_jax.api.tts import TTS
 from audex_jax.checkpoint import adapters
 from audex_jax.checkpoint.fingerprints import fingerprint_in
 from audex_jax.common.caching import content_digest
-from audex_jax.common.errors import InputError, TrainingError
+from audex_jax.common.errors import TrainingError, located
 from audex_jax.common.files import StrPath, check_outside, locked_folder
+from audex_jax.data.records import Reading
+from audex_jax.data.voices import is_name
 from audex_jax.options.schema import VOICE_OPTIONS, Number
 from audex_jax.scoring.examples import Example
 from audex_jax.training import trainable
@@ -66,6 +68,9 @@ def finetune(
     *,
     validation: Data | float = HELD_OUT,
     progress: bool = True,
+    format: str | None = None,
+    text_column: str | int | None = None,
+    encoding: str | None = None,
     **settings: Any,
 ) -> Finetuned:
     """Fine-tune a model, with LoRA by default. `tts` itself is unchanged.
@@ -76,13 +81,17 @@ def finetune(
         out: The run's folder. Unfinished work in it is resumed.
         validation: The share of rows to hold out, or other data.
         progress: Whether to show progress bars.
+        format: Of a manifest that could mean two things, such as `ljspeech` or `lines`.
+        text_column: The name of the column that holds the text, or its number from 1.
+        encoding: Of a manifest that is not Unicode, such as `cp1250`.
         **settings: Such as `steps`, `learning_rate`, `rank` and `full`; see `docs/finetuning.md`.
             Options of `speak` that name a voice apply to every row.
     """
     voice = {name: settings.pop(name) for name in VOICE_OPTIONS if name in settings}
     recipe = Recipe.of(settings, is_guided=tts.guidance is not None)
     folder = check_outside(out, tts.folder)
-    taught, held_out = _split(read_rows(data), validation, recipe.seed)
+    how = Reading(format, text_column, encoding)
+    taught, held_out = _split(read_rows(data, how), validation, recipe.seed, how)
     prepared = partial(_examples, tts, voice=voice, progress=progress)
     run = _Run(tts, recipe, prepared(taught), prepared(held_out))
     start = trainable.initial(tts.params["lm"], recipe, tts.mesh)
@@ -98,9 +107,11 @@ def finetune(
     return Finetuned(tuned, folder, record.losses, record.validation_losses)
 
 
-def _split(rows: list[Row], validation: Data | float, seed: int) -> tuple[list[Row], list[Row]]:
+def _split(
+    rows: list[Row], validation: Data | float, seed: int, how: Reading
+) -> tuple[list[Row], list[Row]]:
     if not isinstance(validation, int | float | None):
-        return rows, read_rows(validation)
+        return rows, read_rows(validation, how)
     count = math.floor(Number(float, 0, 0.5).check("validation", validation or 0) * len(rows))
     held_out = set(np.random.default_rng(seed).permutation(len(rows))[:count])
     taught = [row for index, row in enumerate(rows) if index not in held_out]
@@ -112,12 +123,12 @@ def _examples(
 ) -> list[Example]:
     examples = []
     for row in tqdm(rows, "preparing", unit="row", disable=not (progress and rows), delay=1):
-        has_own_voice = "ref_audio" in row.options
-        options = row.options if has_own_voice else voice | row.options
-        try:
+        own = dict(row.options)
+        if is_name(own.get("speaker")) and tts.family != "ming":  # a corpus's name for the speaker
+            del own["speaker"]
+        options = own if own.get("ref_audio") is not None else voice | own
+        with located(row.origin):
             examples += tts.examples(row.text, row.spoken, **{"ends": True} | options)
-        except InputError as error:
-            raise InputError(f"{row.origin}: {error}") from None
     return examples
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from audex_jax.common.errors import InputError
-from audex_jax.common.files import check_format, check_resumable, read_json, write_json, write_whole
+from audex_jax.common.files import check_format, check_resumable, write_json, write_whole
+from audex_jax.common.text_files import read_json
 
 if TYPE_CHECKING:
     from audex_jax.common.figures import NotebookFigure

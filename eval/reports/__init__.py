@@ -47,7 +47,8 @@ def _seed_tts_list(chosen: SentenceSet) -> str:
     """The list that seed-tts-eval's scorer takes, with the ids that the WAVs are named by."""
     lines, stems = [], file_stems([sentence.id for sentence in chosen.sentences])
     for stem, row in zip(stems, chosen.sentences, strict=True):
-        reference = [row.ref_text or "", str(row.ref_audio.resolve())] if row.ref_audio else []
+        clip = row.ref_audio
+        reference = [row.ref_text or "", str(clip.resolve())] if isinstance(clip, Path) else []
         fields = (re.sub(r"[|\r\n]+", " ", field) for field in (stem, *reference, row.text))
         lines.append("|".join(fields) + "\n")
     return "".join(lines)

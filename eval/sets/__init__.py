@@ -6,13 +6,16 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
+from audex_jax.common.languages import language_code
 from audex_jax.data.manifests import Sentence, read_manifest
+from audex_jax.data.records import Reading
 from audex_jax.options.schema import optional_count
-from audex_jax.text.splitting import check_text
 
 BUILT_IN = ("en-24", "en-hard", "zh-24")
 
@@ -31,32 +34,27 @@ class SentenceSet:
 
 
 def select(
-    source: StrPath | Iterable[str],
+    source: StrPath | Iterable[Any],
     *,
     language: str | None = None,
     limit: int | None = None,
     distinct: bool = False,
     references: bool = True,
+    **reading: Any,
 ) -> SentenceSet:
     """`distinct` keeps the first row of each text, and `limit` then keeps the first rows."""
+    name, language = "sentences", language and language_code(language)
+    limit, how = optional_count("limit", limit), Reading(**reading)
+    read = partial(read_manifest, references=references, distinct=distinct, limit=limit)
     if isinstance(source, str) and source in BUILT_IN:
-        name, rows = source, read_manifest(Path(__file__).with_name(f"{source}.txt"))
+        name, rows = source, read(Path(__file__).with_name(f"{source}.txt"))
         rows = [replace(row, origin=f"{source}, sentence {row.id}") for row in rows]
     elif isinstance(source, str | os.PathLike):
         if not Path(source).suffix and not Path(source).expanduser().exists():
             raise InputError(f"{source} is not a file or one of the sets {', '.join(BUILT_IN)}")
-        name, rows = Path(source).name, read_manifest(source, references=references)
+        name, rows = Path(source).name or "sentences", read(source, how)
     else:
-        name = "sentences"
-        rows = [
-            Sentence(f"{n:03d}", check_text(t), origin=f"text {n}") for n, t in enumerate(source, 1)
-        ]
-    if not rows:
-        raise InputError("there are no sentences")
-    if distinct:
-        first = {row.text: row for row in reversed(rows)}
-        rows = [row for row in rows if first[row.text] is row]
-    rows = rows[: optional_count("limit", limit)]
+        rows = read(source, how)
     return SentenceSet(name, language or _language_of(rows), tuple(rows))
 
 

@@ -1,10 +1,13 @@
 """Whole evaluations, with a quick judge whose transcript is a function of the audio."""
 
 import csv
+import errno
 import json
 import shutil
 import threading
 import zlib
+from itertools import count
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -268,6 +271,40 @@ def test_the_judge_listens_while_the_model_speaks(dense, tmp_path, monkeypatch, 
     grid = {"temperature": [1]}
     results = run(dense, tmp_path, ["Yes."], grid=grid, seeds=2 * BATCH_SIZE, batch_size=2)
     assert (len(spoken), results.cells[0].cer.value) == (2 * BATCH_SIZE, 0)
+
+
+def test_a_reference_that_normalises_to_nothing_is_flagged_and_left_out(dense, tmp_path):
+    results = run(
+        dense,
+        tmp_path,
+        ["Hmm.", "Thank you all."],
+        grid={},
+        protocol="whisper",
+        judge=lambda *_: "Thank you",
+    )
+    assert ["no_reference" in own["flags"] for own in results.runs[0]["utterances"]] == [
+        True,
+        False,
+    ]
+    assert results.baseline.cer.value == pytest.approx(4 / 13)
+
+
+@pytest.mark.parametrize("name", ["journal.jsonl", "partial"])
+def test_a_full_disk_is_named_and_the_run_resumes(swept, dense, tmp_path, monkeypatch, name):
+    writes, usual = count(), Path.open
+
+    def open_until_full(path, mode="r", *others, **more):
+        if path.name.endswith(name) and mode[0] in "aw" and next(writes) > 12:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return usual(path, mode, *others, **more)
+
+    with (
+        monkeypatch.context() as full,
+        pytest.raises(InputError, match=r"cannot write .*\.\w+: No space"),
+    ):
+        full.setattr(Path, "open", open_until_full)
+        run(dense, tmp_path, **SWEEP)
+    assert run(dense, tmp_path, **SWEEP).runs == swept[0].runs
 
 
 def test_discarded_takes_are_reported(dense, tmp_path):

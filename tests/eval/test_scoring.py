@@ -27,7 +27,7 @@ from eval.summary import gather, verdict_on
         ("seed-tts-eval", "en", "Fifty.", "50", (5, 5, 1, 1)),
         ("seed-tts-eval", "zh", "你好，学生。", "您好學生", (1, 4, 1, 4)),
         ("whisper", "en", "Fifty colours (really).", "50 colors", (0, 9, 0, 2)),
-        ("whisper", "en", "Hmm.", "a b", (3, 0, 2, 0)),
+        ("whisper", "en", "Hmm.", "a b", (0, 0, 0, 0)),
     ],
 )
 def test_edits(protocol, language, text, heard, edits):

@@ -148,8 +148,8 @@ class Drama(Family[DramaConfig]):
     def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> DepthRows:
         return self.unreported(np.concatenate([self._audio(spoken.frames), self._text(END)[:ends]]))
 
-    def split(self, text: str) -> list[str]:
-        return texts.split(text, self.config.piece_chars)
+    def split(self, text: str, language: str | None = None) -> list[str]:
+        return texts.split(text, self.config.piece_chars, language)
 
     def encode(self, samples: Samples, loaded: Loaded, noise: Any = None) -> Frames:
         hop = self.config.codec.hop

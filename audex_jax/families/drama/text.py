@@ -31,9 +31,9 @@ def tagged(text: str, *, is_transcript: bool = False) -> Iterator[str | Plain]:
         yield part if index % 2 else Plain(part)
 
 
-def split(text: str, size: int) -> list[str]:
+def split(text: str, size: int, language: str | None = None) -> list[str]:
     # A line break can end the model's turn early.
-    pieces = [re.sub(r"\s*\n\s*", " ", piece) for piece in split_text(text, size, CUES)]
+    pieces = [re.sub(r"\s*\n\s*", " ", piece) for piece in split_text(text, size, CUES, language)]
     return [part for piece in with_speakers(pieces, SPEAKER) for part in _few_speakers(piece)]
 
 

@@ -121,8 +121,8 @@ class Higgs(Family[ModelConfig]):
     def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> Rows:
         return self.head.delayed(spoken.frames)  # its last frames share their rows with the end
 
-    def split(self, text: str) -> list[str]:
-        return tags.carried_over(super().split(text))
+    def split(self, text: str, language: str | None = None) -> list[str]:
+        return tags.carried_over(super().split(text, language))
 
     def encode(self, samples: Samples, loaded: Loaded, noise: Any = None) -> Frames:
         return codec.encode(samples, *loaded("encoder"))

@@ -161,8 +161,8 @@ class Ming(Family[MingConfig]):
         )
         return Voice(self.name, self.encode(samples, loaded), clip.text)
 
-    def split(self, text: str) -> list[str]:
-        pieces = super().split(text)
+    def split(self, text: str, language: str | None = None) -> list[str]:
+        pieces = super().split(text, language)
         if len(pieces) == 1:
             return pieces
         # A piece touches the transcript before it, with no space added.

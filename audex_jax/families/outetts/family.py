@@ -153,9 +153,9 @@ class OuteTTS(Family[ModelConfig]):
     def recording(self, clip: Reference, loaded: Loaded) -> Voice:
         return self._profile(replace(clip, text=normalise(clip.text)), loaded)
 
-    def split(self, text: str) -> list[str]:
+    def split(self, text: str, language: str | None = None) -> list[str]:
         # Normalising deletes line breaks, which would fuse the words around them.
-        return [" ".join(piece.split()) for piece in super().split(text)]
+        return [" ".join(piece.split()) for piece in super().split(text, language)]
 
     def finish(self, audio: Samples, options: Options) -> Samples:
         rate = self.config.codec.sample_rate

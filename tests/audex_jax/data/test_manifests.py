@@ -1,13 +1,17 @@
 """Manifests as people save them."""
 
 import contextlib
+import gzip
+import tracemalloc
 
 import pytest
+from helpers import INPUTS
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from audex_jax import InputError
 from audex_jax.data.manifests import read_manifest
+from audex_jax.data.records import Reading
 from eval.sets import select
 
 FIRST, SECOND = 'Café, she said, "is shut".', '"Why?" he asked.'
@@ -22,11 +26,17 @@ FORMS = {
     "headless.csv": f"a1,{QUOTED[0]}\nb2,{QUOTED[1]}\n",
     "titled.csv": f"My sentences,\n,\nid,sentence\na1, {QUOTED[0]} \n,\nb2,{QUOTED[1]}\n",
     "european.csv": f"sep=;\nid;text;\na1;{QUOTED[0]};\nb2;{QUOTED[1]};\n",
+    "ljspeech.csv": f"a1|{FIRST.upper()}|{FIRST}\nb2|{SECOND}|{SECOND}\n",
+    "quoted.lst": f'"a1"|{QUOTED[0]}\nb2|{QUOTED[1]}\n',
+    "pipes.txt": f"a1|{FIRST}\nb2|{SECOND}\n",
+    "joined.csv": f"id,text\na1,{QUOTED[0]}\nText,ID\n{QUOTED[1]},b2\n",
+    "named.csv": f"name,transcription,gender\na1,{QUOTED[0]},f\nb2,{QUOTED[1]},m\n",
     "a.jsonl": '{"id": "a1", "text": "Café, she said, \\"is shut\\"."}\n\n'
     '{"Text": "\\"Why?\\" he asked.", "utt_id": "b2", "ref_audio": null}\n',
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 @pytest.mark.parametrize("name", FORMS)
 @pytest.mark.parametrize(
     ("encoding", "newline"),
@@ -38,6 +48,77 @@ def test_every_form_reads_alike(tmp_path, name, encoding, newline):
         ("a1", FIRST),
         ("b2", SECOND),
     ]
+
+
+def texts_of(source, **how):
+    return {row.id: row.text for row in read_manifest(source, Reading(**how))}
+
+
+TWO, PRINTING = ["Hello there.", "The train leaves."], "Printing, in the only sense"
+
+
+@pytest.mark.parametrize(
+    ("name", "ids", "texts"),
+    [
+        ("ljspeech-2col.csv", "LJ001-0001 LJ001-0002", [PRINTING, "However, it is modern."]),
+        (
+            "ljspeech-metadata.csv",
+            "LJ001-0001 LJ001-0002",
+            [PRINTING, "in being comparatively modern."],
+        ),
+        ("hf-transcription.csv", "001 002", TWO),
+        ("joined-bom.csv", "u1 u2", TWO),
+        ("name-col.csv", "001 002", TWO),
+        ("csv-as.txt", "u1 u2", TWO),
+        ("book.xlsx", "u1", TWO[:1]),
+    ],
+)
+def test_files_from_other_tools(name, ids, texts):
+    assert texts_of(INPUTS / name) == dict(zip(ids.split(), texts, strict=True))
+
+
+def test_a_flag_settles_what_could_mean_two_things(tmp_path):
+    with pytest.raises(InputError, match="line 2: one quotation joins 3 lines"):
+        texts_of(INPUTS / "one-col-quotes.tsv")
+    assert len(texts_of(INPUTS / "one-col-quotes.tsv", format="csv")) == 1
+    with pytest.raises(InputError, match="is rich text"):
+        texts_of(INPUTS / "textedit.rtf")
+    for content, how in [
+        ("utt;Satz\nu1;One is here.", {"text_column": "satz"}),
+        ("id,text,english\nu1,Eins.,One is here.", {"text_column": 3}),
+        ("u1|Ann|One is here.", {"text_column": "3"}),
+        ("u1|1|One is here.", {"format": "ljspeech"}),
+        ("u1 One is here.", {"format": "kaldi"}),
+    ]:
+        (tmp_path / "a.txt").write_text(content)
+        assert texts_of(tmp_path / "a.txt", **how) == {"u1": "One is here."}
+
+
+def test_an_encoding_that_is_not_unicode_is_warned_of():
+    with pytest.warns(UserWarning, match="line 3 .*Don’t go.*--encoding"):
+        mixed = texts_of(INPUTS / "mixed-utf8-cp1252.txt")
+    assert list(mixed.values()) == ["It’s a café.", "The naïve one.", "Don’t go."]
+    with pytest.warns(UserWarning, match="line 1 .*Dziêkujê"):
+        texts_of(polish := INPUTS / "polish-cp1250.txt")
+    assert texts_of(polish, encoding="cp1250")["001"] == "Dziękuję bardzo, proszę pana."
+    for wrong in ("utf-8", "no-such-codec"):
+        with pytest.raises(InputError, match=f"cannot read .* as {wrong}"):
+            texts_of(polish, encoding=wrong)
+
+
+def test_a_limit_reads_only_the_start_of_a_large_file(tmp_path):
+    rows = "".join(f"u{n},Sentence {n} is here.\n" for n in range(200_000))
+    (file := tmp_path / "a.csv.gz").write_bytes(gzip.compress(f"id,text\n{rows}".encode(), 1))
+    tracemalloc.start()
+    chosen = select(file, limit=2).sentences
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert [row.id for row in chosen] == ["u0", "u1"] and peak < len(rows) / 4
+
+
+def test_rows_in_python_may_have_any_other_columns():
+    rows = [{"sentence": "One.", "id": 7, "age": 3}, " Two. "]
+    assert texts_of(rows) == {"7": "One.", "002": " Two. "}
 
 
 def test_plain_lines_are_taken_as_they_are(tmp_path):
@@ -90,7 +171,15 @@ def test_a_seed_tts_eval_list(tmp_path):
         ("a.tsv", "The text first.\tu1", "line 1: is 'The text first.' an id or text"),
         ("a.json", '[{"text": "One."}]', "one object on each line"),
         ("a.txt", "\n \n", "no sentences"),
-        ("a.txt", "One.\n今天天气很好".encode("gbk"), "line 2: not UTF-8"),
+        ("a.csv", "utt,phrase\nu1,One is here.", "is 'utt, phrase' a header or a sentence"),
+        ("a.tsv", "Satz\nEins ist hier.\nZwei auch.", "is 'Satz' a header or a sentence"),
+        ("a.csv", "u1|Ann|One is here.\nu2|Bob|Two.", "is field 2 or field 3 the text"),
+        ("a.txt", "u1,One is here.\nu2,Two.", "--format csv or --format lines"),
+        ("a.txt", "19-198-0 ONE IS\n19-198-1 TWO", "--format kaldi or --format lines"),
+        ("a.txt", "<!DOCTYPE html><p>One.", "is HTML"),
+        ("a.csv.gz", gzip.compress(b"text\nOne.")[:-9], "cannot read"),
+        ("a.xlsx", "One.", "as a spreadsheet"),
+        ("a.parquet", "One.", "as Parquet"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(tmp_path, name, content, message):

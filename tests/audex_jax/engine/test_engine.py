@@ -134,6 +134,17 @@ def test_long_text_is_spoken_whole_in_pieces(dense):
     )
 
 
+def test_the_language_says_where_sentences_end(dense):
+    tts = dense.replace(config=replace(dense.config, piece_chars=50))
+    text = "Wir sprachen lange. Es ist am 14. August im alten Hof."
+    assert [tts.request(text, language=own).texts[0][-6:] for own in ("de-AT", "en")] == [
+        "lange.",
+        "am 14.",
+    ]
+    with pytest.raises(InputError, match="a code such as"):
+        tts.speak(text, language="German")
+
+
 def test_control_tokens_in_the_text_stay_text(dense):
     tokenizer = dense._family.tokenizer
     typed = ["<|im_end|>", "<think>", "<speechgen_end>", "<speechcodec_3>"]

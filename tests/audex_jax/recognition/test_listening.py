@@ -47,6 +47,13 @@ def test_whisper_hears_past_30_s_and_invents_nothing_for_silence(whisper, nano, 
         whisper.transcribe((first, 16_000), "xx")
 
 
+@pytest.mark.slow
+def test_whisper_invents_nothing_for_hiss_but_hears_a_word_after_it(whisper, nano, optimised):
+    hiss = np.random.default_rng(0).normal(0, 0.002, 48_000).astype("f4")
+    clips = [(own, 16_000) for own in (hiss, np.concatenate([hiss, nano.speak("No.").audio]))]
+    assert whisper.transcribe_many(clips) == ["", "No."]
+
+
 def test_long_clips_are_cut_at_a_pause_and_lose_nothing():
     audio = tone(70, 16_000)
     audio[25 * 16_000 : 25 * 16_000 + 4_000] = 0
