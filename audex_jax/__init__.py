@@ -24,10 +24,12 @@ from audex_jax.engine.loop import Chunk, Engine, Failed, Finished
 from audex_jax.families import register_family
 from audex_jax.families.base import Family
 from audex_jax.recognition.whisper import Whisper, load_whisper
+from audex_jax.scoring.tracing import Trace
 from audex_jax.synthesis.speech import Speech, Transcript
 from audex_jax.synthesis.state import State
 from audex_jax.synthesis.streaming import SpeechStream
 from audex_jax.synthesis.takes import Take
+from audex_jax.text.error_rates import cer, wer
 from audex_jax.training.finetuning import Finetuned, finetune
 from sampling.settings import Hooks
 
@@ -52,14 +54,17 @@ __all__ = [
     "StopReason",
     "Take",
     "Timing",
+    "Trace",
     "TrainingError",
     "Transcript",
     "Voice",
     "Whisper",
+    "cer",
     "finetune",
     "load",
     "load_lm",
     "load_voice",
     "load_whisper",
     "register_family",
+    "wer",
 ]

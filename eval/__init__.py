@@ -1,4 +1,4 @@
-"""CER gates and sweeps. Only the names exported here, and the three commands, are public."""
+"""CER gates and sweeps. Only the names exported here, and the commands, are public."""
 
 from eval.comparison import difference_between
 from eval.results import Results, load_results

@@ -1,5 +1,7 @@
 """What `eval.cer` and `eval.sweep` share."""
 
+import pkgutil
+import re
 from dataclasses import astuple
 from typing import Any
 
@@ -17,10 +19,12 @@ from audex_jax.cli.flags import (
     voice_flags,
 )
 from audex_jax.cli.sections import flag_in
+from audex_jax.metrics import built_in
 from audex_jax.options.schema import SCALARS, checked
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
 from eval import gates, hosts
 from eval.judges import SELF
+from eval.measures import Measures
 from eval.protocols import PROTOCOLS
 from eval.reports import PAGE_FILE
 from eval.results import Results
@@ -29,11 +33,57 @@ from eval.sets import BUILT_IN, select
 
 _set, _score, _hosts = flag_in("Sentences"), flag_in("Scores and gates"), flag_in("Several hosts")
 
+
+def _metrics(context: click.Context, flag: click.Parameter, given: tuple[str, ...]) -> Any:
+    names = [name.strip() for listed in given for name in listed.split(",")]
+    try:
+        return [pkgutil.resolve_name(name) if ":" in name else name for name in names] or None
+    except (ImportError, AttributeError, ValueError) as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _variants(context: click.Context, flag: click.Parameter, given: tuple[str, ...]) -> Any:
+    axes: dict[str, dict[str, str | None]] = {}
+    for text in given:
+        if not (parts := re.fullmatch(r"([\w-]+):([^=]+)=(.*)", text, re.DOTALL)):
+            raise click.BadParameter("write it like adapter:tuned=runs/first, or adapter:base=")
+        axes.setdefault(parts[1].replace("-", "_"), {})[parts[2]] = parts[3] or None
+    return axes
+
+
+measure_flags = stacked(
+    _score("--protocol", type=click.Choice(list(PROTOCOLS)), help="Scoring rules."),
+    _score(
+        "--metrics",
+        multiple=True,
+        callback=_metrics,
+        metavar="NAME,...",
+        help=f"Any of {', '.join(built_in())}, or your own module:function.",
+    ),
+    _score("--gate", "gates", multiple=True, metavar="RULE", help="Such as 'mos>=3'; repeatable."),
+    _score("--rank-by", metavar="METRIC", help="Which metric says what is best. [default: cer]"),
+    _score("--similarity", metavar="ONNX", help="A speaker embedder to use in place of WavLM."),
+    _score("--target-voice", metavar="FILE", help="The clip to measure similarity with."),
+    _score(
+        "--strict", is_flag=True, default=None, help="Fail if guided CER is above unguided at all."
+    ),
+    _score("--anchors", metavar="FILE", help="Keep anchors here. [default: in your home]"),
+)
 evaluation_flags = stacked(
-    click.option("--out", metavar="DIR", help="Where to write or resume. [default: in results/]"),
+    click.option(
+        "--out", metavar="DIR", help="Where to write, resume or extend. [default: in results/]"
+    ),
     click.option("--seeds", type=int, metavar="N", help="Speak with the seeds 0 to N - 1."),
     click.option("--batch-size", type=int, help="Requests at once. [default: what fits memory]"),
     click.option("--audio-dir", metavar="DIR", help="Score the files ID.wav here, with no model."),
+    click.option(
+        "--variant",
+        "variants",
+        multiple=True,
+        callback=_variants,
+        metavar="AXIS:NAME=VALUE",
+        help="Compare models, adapters, voices or negative prompts; repeatable.",
+    ),
     _set("--lang", type=click.Choice(BUILT_IN), help="A set that ships with the package."),
     _set("--manifest", metavar="FILE", help="Your own set: a table, a list, or a corpus's folder."),
     _set("--language", help="The manifest's language, if it is not English or Chinese."),
@@ -41,12 +91,7 @@ evaluation_flags = stacked(
     _set("--limit", type=int, help="Keep only the first rows."),
     _set("--no-refs", is_flag=True, help="Leave out the manifest's reference clips."),
     _score("--judge", default=DEFAULT_WHISPER, show_default=True, help="Any Whisper, or `self`."),
-    _score(
-        "--protocol", type=click.Choice(list(PROTOCOLS)), default="default", help="Scoring rules."
-    ),
-    _score("--similarity", metavar="ONNX", help="A speaker embedder, to compare voices."),
-    _score("--strict", is_flag=True, help="Fail if guided CER is above unguided at all."),
-    _score("--anchors", metavar="FILE", help="Keep anchors here. [default: in your home]"),
+    measure_flags,
     _score("--record-anchor", is_flag=True, help="Make the baseline's CER the anchor."),
     manifest_flags,
     model_flags,
@@ -75,17 +120,24 @@ def evaluate(flags: dict[str, Any], *, is_sweep: bool) -> Results:
     # Check what needs no model before minutes are spent on loading one.
     select(lang or manifest, **selection)
     grid = _take_grid(flags, is_sweep)
+    Measures.of(None, flags["metrics"], flags["similarity"])
     hosts.join(*map(flags.pop, ("coordinator", "hosts", "host_index")))
     if flags["judge"] != SELF:
-        flags["judge"] = load_whisper(flags["judge"])
+        flags["judge"] = load_whisper(flags["judge"], dtype="auto")
         click.echo(f"Judge: {flags['judge'].download_notice()}")
-    tts = None if flags["audio_dir"] else load_model(flags)
+    if models := (variants := flags.pop("variants")).get("model"):
+        sources = {name: source or flags["model"] for name, source in models.items()}
+        variants["model"] = {k: load_model(flags | {"model": v}) for k, v in sources.items()}
+    tts = None if flags["audio_dir"] or models else load_model(flags)
+    grid = variants | (grid or {}) if variants else grid
     if is_sweep and tts and not grid:
         # Given nothing to sweep, compare unguided with guided at one temperature.
         scales = astuple(tts.guidance) if tts.guidance and "cfg_scale" not in flags else ()
         grid = {"cfg_scale": list(scales)} if scales else {}
     flags = {
-        name: value for name, value in flags.items() if name not in ("model", *MODEL_ARGUMENTS)
+        name: value
+        for name, value in flags.items()
+        if name not in ("model", *MODEL_ARGUMENTS) and value is not None
     }
 
     results = run(tts, lang or manifest, grid=grid, under="results", **selection, **flags)
@@ -96,7 +148,7 @@ def evaluate(flags: dict[str, Any], *, is_sweep: bool) -> Results:
     return results
 
 
-def _take_grid(flags: dict[str, Any], is_sweep: bool) -> dict[str, list[Any]] | None:
+def _take_grid(flags: dict[str, Any], is_sweep: bool) -> dict[str, Any] | None:
     """Move the options that have several values out of `flags`; the rest stay as fixed ones."""
     grid = {}
     for name in SCALARS:
@@ -114,3 +166,7 @@ def _take_grid(flags: dict[str, Any], is_sweep: bool) -> dict[str, list[Any]] | 
     if not is_sweep and list(grid) == ["seed"] and flags["seeds"] is None:
         flags["seeds"] = grid.pop("seed")
     return grid or None
+
+
+def status_of_rules(results: Results) -> int:
+    return int(any(gate.status == "fail" and gate.name in results.rules for gate in results.gates))

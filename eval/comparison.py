@@ -7,8 +7,9 @@ from tabulate import tabulate
 
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
+from eval.reports.scales import scales_of
 from eval.results import Results, load_results
-from eval.statistics import Estimate, Metric, Tally, difference
+from eval.statistics import Estimate, Tally, difference
 from eval.summary import Cell
 
 
@@ -18,28 +19,38 @@ class Pair:
 
     first: Cell
     second: Cell
-    cer_change: Estimate
-    wer_change: Estimate
+    changes: dict[str, Estimate]  # in each metric that both have
+
+    @property
+    def cer_change(self) -> Estimate:
+        return self.changes["cer"]
+
+    @property
+    def wer_change(self) -> Estimate:
+        return self.changes["wer"]
 
     @property
     def verdict(self) -> str:
-        if self.first.tally.errors.shape[1] < 2 or self.cer_change.low <= 0 <= self.cer_change.high:
+        if self.first.tally.sentences < 2 or self.cer_change.low <= 0 <= self.cer_change.high:
             return "cannot tell"
         return "second is worse" if self.cer_change.low > 0 else "second is better"
 
 
 class Comparison(list[Pair]):
     def __repr__(self) -> str:
+        scales = scales_of([cell for pair in self for cell in (pair.first, pair.second)])
+        scales = [own for own in scales if any(own.name in pair.changes for pair in self)]
         rows = [
             (
                 " / ".join(dict.fromkeys((pair.first.label, pair.second.label))),
                 *(f"{100 * cell.cer.value:.2f}" for cell in (pair.first, pair.second)),
-                *(change.percent("+") for change in (pair.cer_change, pair.wer_change)),
+                *(scale.text(pair.changes.get(scale.name), "+") for scale in scales),
                 pair.verdict,
             )
             for pair in self
         ]
-        headers = ("setting", "first CER %", "second CER %", "CER change", "WER change", "")
+        changes = (f"{scale.symbol} change" for scale in scales)
+        headers = ("setting", "first CER %", "second CER %", *changes, "")
         return tabulate(rows, headers, disable_numparse=True)
 
 
@@ -51,11 +62,16 @@ def difference_between(first: Results | StrPath, second: Results | StrPath) -> C
     _check_equal("judges", a.record["judge"]["name"], b.record["judge"]["name"])
     _check_equal("protocols", a.record["protocol"], b.record["protocol"])
 
-    def change(x: Cell, y: Cell, metric: Metric) -> Estimate:
+    def change(x: Cell, y: Cell, metric: str) -> Estimate:
         before, after = (Tally.of(_by_text(cell), metric, a.record["averaging"]) for cell in (x, y))
         return difference(after, before)
 
-    return Comparison(Pair(x, y, change(x, y, "cer"), change(x, y, "wer")) for x, y in _pairs(a, b))
+    makers = [side.record.get("metrics", {}) for side in (a, b)]
+    alike = ["cer", "wer", *(name for name, own in makers[0].items() if makers[1].get(name) == own)]
+    return Comparison(
+        Pair(x, y, {n: change(x, y, n) for n in alike if n in x.metrics and n in y.metrics})
+        for x, y in _pairs(a, b)
+    )
 
 
 def _check_equal(what: str, first: str, second: str) -> None:
@@ -76,6 +92,6 @@ def _pairs(a: Results, b: Results) -> list[tuple[Cell, Cell]]:
     every = [(x, y) for x in a.cells for y in b.cells]
     if len(a.cells) == 1 or len(b.cells) == 1:
         return every
-    equal = [(x, y) for x, y in every if x.settings == y.settings]
+    equal = [(x, y) for x, y in every if (x.settings, x.variants) == (y.settings, y.variants)]
     alike = [(x, y) for x, y in every if x.label == y.label]
     return max(equal, alike, key=len) or [(a.baseline, b.baseline)]

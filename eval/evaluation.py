@@ -1,179 +1,173 @@
-"""The work of an evaluation: speaking, listening and scoring whatever a journal lacks."""
+"""The work of an evaluation: speaking and measuring whatever a folder lacks."""
 
-import json
 import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
 from importlib.metadata import version
-from pathlib import Path
-from typing import Any, cast
+from itertools import chain, product
+from pathlib import PurePosixPath
+from typing import Any
 
 import jax
+from more_itertools import map_reduce, unique_everseen
 from tqdm import tqdm
 
 import audex_jax
-from audex_jax.audio.clips import Audio, read_audio
-from audex_jax.common.caching import content_digest
+from audex_jax.audio.clips import Audio
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import read_bytes
 from eval.grid import Grid
-from eval.journal import Journal, digest, file_stems
-from eval.judges import Judge, Similarity
-from eval.listening import Listening
-from eval.protocols import Protocol
-from eval.results import FORMAT
+from eval.journal import Function, Journal
+from eval.layout import Layout
+from eval.measures import Measures
 from eval.sets import SentenceSet
-from eval.statistics import Tally
-from eval.summary import label_of, varying
-from eval.systems import Item, System
+from eval.summary import labels_of
+from eval.systems import AudioFolder, Item, System
+
+Runs = Sequence[Sequence[Item]]  # a list of items for each cell and seed
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    system: System
     set: SentenceSet
     grid: Grid
-    judge: Judge
-    protocol: Protocol
-    similarity: Similarity | None
+    measures: Measures
+    target_voice: Audio | None
     progress: bool
 
-    def identity(self) -> dict[str, Any]:
-        """All that decides the results. Work is resumed only under the same."""
-        file_digest = cache(lambda path: digest(read_bytes(path)))
+    @property
+    def systems(self) -> list[System]:
+        return list(dict.fromkeys(cell.system for cell in self.grid.cells))
 
-        def clip_digest(clip: Audio | None) -> str | None:
-            if isinstance(clip, Path):
-                return file_digest(clip)
-            return content_digest(read_audio(clip)) if clip else None
-
-        rows = [(s.id, clip_digest(s.ref_audio), s.ref_text) for s in self.set.sentences]
-        return {
-            "model": self.system.description(),
-            "set": {
-                "name": self.set.name,
-                "language": self.set.language,
-                "sentences": len(rows),
-                "hash": self.set.digest,
-                "ids_and_clips": digest(json.dumps(rows).encode()),
-            },
-            "judge": {"name": self.judge.name, "revision": self.judge.revision},
-            "protocol": self.protocol.name,
-            "similarity": self.similarity and self.similarity.name,
-            "settings": self.grid.cells,
-            "seeds": self.grid.seeds,
-        }
+    @property
+    def functions(self) -> list[Function]:
+        own = (function for system in self.systems for function in system.functions)
+        return list(unique_everseen(chain(self.measures.functions, own), id))
 
     def prepare(self) -> None:
-        if self.similarity:
-            clips = [clip for s in self.set.sentences if (clip := self.system.reference(s))]
-            if not clips:
-                raise InputError(
-                    "similarity needs reference clips, in the manifest or as ref_audio"
-                )
-            self.similarity.direction(clips[0])
-        self.system.prepare()
-        self.judge.prepare()
+        pairs = product(self.systems, self.set.sentences)
+        has_reference = (self.target_voice or own.reference(row) for own, row in pairs)
+        if self.measures.needs_reference and not any(has_reference):
+            raise InputError(
+                "similarity needs reference clips: in the manifest, as ref_audio or as target_voice"
+            )
+        for system in self.systems:
+            system.prepare(self.set.sentences)
+        self.measures.prepare()
 
-    @property
-    def items(self) -> list[Item]:
-        return [item for cell, seed in self._plan for item in self._items(cell, seed)]
+    def laid_out(self, layout: Layout, journal: Journal, base: dict[str, Any]) -> Runs:
+        """`base` describes the folder's own model."""
+        cells, paths = self.grid.cells, []
+        stems = list(map(layout.stem_of, self.set.rows))
+        labels = labels_of([(cell.variants, cell.settings) for cell in cells])
+        for (system, settings, _), label in zip(cells, labels, strict=True):
+            other = [] if system.description == base else [system.description]
+            name = layout.folder_of(label, settings, *other, *system.depends_on(settings, journal))
+            for seed in self.grid.seeds:
+                folder = "audio" if seed is None else f"audio/{name}/seed-{seed}"
+                paths.append([f"{folder}/{stem}.wav" for stem in stems])
+        runs = self.runs_at(paths)
+        if isinstance(system, AudioFolder):
+            system.check_unchanged(runs[0], journal)
+        layout.save()
+        self._copy_renamed(journal, runs, layout.aliases())
+        return runs
 
-    def work_on(self, journal: Journal, items: Sequence[Item]) -> None:
-        self._speak_and_listen(journal, items)
-        self._compare_voices(journal, items)
+    def runs_at(self, paths: Sequence[Sequence[str]]) -> Runs:
+        runs = []
+        for (cell, seed), own in zip(product(self.grid.cells, self.grid.seeds), paths, strict=True):
+            settings = cell.settings if seed is None else cell.settings | {"seed": seed}
+            pairs = zip(self.set.sentences, own, strict=True)
+            runs.append([Item(cell.system, sentence, settings, path) for sentence, path in pairs])
+        return runs
 
-    def complete(self, journal: Journal, identity: dict[str, Any]) -> dict[str, Any]:
-        """Do whatever the journal lacks, and return the record of the results."""
-        self.work_on(journal, items := self.items)
-        runs = [self._run(journal, cell, self._items(cell, seed)) for cell, seed in self._plan]
+    def missing(self, journal: Journal, runs: Runs) -> list[Item]:
+        distinct = unique_everseen(chain(*runs), lambda item: item.path)
+        return [item for item in distinct if not journal.has_audio(item.path)]
+
+    def work_on(self, journal: Journal, runs: Runs) -> list[list[dict[str, Any]]]:
+        """Each run's utterances, with their transcripts and metrics."""
+        missing, utterances = self.missing(journal, runs), dict[int, dict[str, Any]]()
+        waiting = map_reduce(chain(*runs), lambda item: item.path)
+        references, total = self._references(journal, runs), sum(map(len, runs))
+        done, is_quiet = len(waiting) - len(missing), not self.progress
+        with (
+            tqdm(
+                desc="speaking", total=len(waiting), initial=done, unit="clip", disable=is_quiet
+            ) as bar,
+            self.measures.started(journal, total, self.progress) as measuring,
+        ):
+
+            def measure(path: str) -> None:
+                for item in waiting[path]:
+                    utterances[id(item)] = own = _utterance(item, journal.get("audio", path))
+                    if reference := references[item.system, item.sentence.id]:
+                        own["reference"] = reference
+                    measuring.add(own)
+
+            lacking = {item.path for item in missing}
+            for path in (own for own in waiting if own not in lacking):
+                measure(path)
+            for system, items in map_reduce(missing, lambda item: item.system).items():
+                for item, wav, facts in system.record(items):
+                    journal.put_audio(item.path, wav, facts)
+                    bar.update()
+                    measure(item.path)
+        measuring.set_transcripts(utterances.values())
+        return [[utterances[id(item)] for item in run] for run in runs]
+
+    def complete(self, journal: Journal, runs: Runs) -> dict[str, Any]:
+        """Do whatever the journal lacks, and return that part of the record."""
+        cells, listed = self.grid.cells, []
+        for number, utterances in enumerate(self.work_on(journal, runs)):
+            cell, settings = number // len(self.grid.seeds), runs[number][0].settings
+            run = {name: settings.get(name) for name in ("cfg_scale", "temperature", "seed")}
+            named = {"variants": cells[cell].variants} if cells[cell].variants else {}
+            listed.append(
+                {"cell": cell, **run, "settings": settings, **named, "utterances": utterances}
+            )
         return {
-            "format": FORMAT,
-            **{name: value for name, value in identity.items() if name != "settings"},
-            "normaliser": self.protocol.name,
-            "averaging": self.protocol.averaging,
+            **({"systems": [own.system.description for own in cells]} if named else {}),
             "versions": _versions(),
             "device": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
-            **_speed(journal, items),
+            **_speed([journal.get("audio", item.path) for item in chain(*runs)]),
             "baseline": self.grid.baseline,
-            "runs": runs,
+            "unguided": [own.system.guidance and own.system.guidance.unguided for own in cells],
+            "runs": listed,
         }
 
-    @property
-    def _plan(self) -> list[tuple[int, int | None]]:
-        return [(cell, seed) for cell in range(len(self.grid.cells)) for seed in self.grid.seeds]
+    def _references(self, journal: Journal, runs: Runs) -> dict[tuple[System, str], str | None]:
+        kept, found = dict[int, str](), dict[tuple[System, str], str | None]()
+        for item in chain(*runs):
+            clip = self.target_voice or item.system.reference(item.sentence)
+            if clip and id(clip) not in kept:
+                kept[id(clip)] = journal.put_reference(clip)
+            found[item.system, item.sentence.id] = kept.get(id(clip))
+        return found
 
-    def _items(self, cell: int, seed: int | None) -> list[Item]:
-        settings, folder = self.grid.cells[cell], "audio"
-        if seed is not None:
-            label = label_of(settings, varying(self.grid.cells))
-            (name,) = file_stems([label.replace(", ", "_").replace(" ", "-")])
-            settings, folder = settings | {"seed": seed}, f"audio/{name}/seed-{seed}"
-        sentences = self.set.sentences
-        stems = file_stems([sentence.id for sentence in sentences])
-        return [
-            Item(s, settings, f"{folder}/{stem}.wav")
-            for s, stem in zip(sentences, stems, strict=True)
-        ]
+    def _copy_renamed(self, journal: Journal, runs: Runs, aliases: dict[str, list[str]]) -> None:
+        """A line that is put into a list moves the ids of those after it."""
+        for item in chain(*runs):
+            path = PurePosixPath(item.path)
+            if item.system.speaks and not journal.get("audio", item.path):
+                others = (str(path.with_name(f"{stem}.wav")) for stem in aliases[path.stem][:8])
+                if twin := next(filter(journal.has_audio, others), None):
+                    wav = read_bytes(journal.folder / twin)
+                    journal.put_audio(item.path, wav, journal.get("audio", twin))
 
-    def _speak_and_listen(self, journal: Journal, items: Sequence[Item]) -> None:
-        missing = {item.path for item in items if not journal.has_audio(item.path)}
-        bar = partial(tqdm, total=len(items), unit="clip", disable=not self.progress)
-        with (
-            bar(desc="speaking", initial=len(items) - len(missing)) as speaking,
-            bar(desc="listening") as heard,
-            Listening(self.judge, journal, heard.update) as listening,
-        ):
-            for item in items:
-                if item.path not in missing:
-                    listening.add(item.path)
-            for item, wav, facts in self.system.record(items, missing):
-                journal.put_audio(item.path, wav, facts)
-                speaking.update()
-                listening.add(item.path)
 
-    def _compare_voices(self, journal: Journal, items: Sequence[Item]) -> None:
-        if not self.similarity:
-            return
-        direction = self.similarity.direction
-        reference = cache(lambda sentence: direction(cast(Audio, self.system.reference(sentence))))
-        for item in items:
-            facts = journal.get("audio", item.path)
-            if "similarity" not in facts and self.system.reference(item.sentence):
-                cosine = 0.0  # silence has no voice, and counts so rather than leaving the mean
-                if "silent" not in facts["flags"]:
-                    cosine = float(direction(journal.folder / item.path) @ reference(item.sentence))
-                journal.put("audio", item.path, facts | {"similarity": cosine})
-
-    def _run(self, journal: Journal, cell: int, items: Sequence[Item]) -> dict[str, Any]:
-        settings = items[0].settings
-        scored = [{"utterances": [self._utterance(journal, item) for item in items]}]
-        return {
-            "cell": cell,
-            **{name: settings.get(name) for name in ("cfg_scale", "temperature", "seed")},
-            "settings": settings,
-            "cer": Tally.of(scored, "cer", self.protocol.averaging).rate,
-            "wer": Tally.of(scored, "wer", self.protocol.averaging).rate,
-            **scored[0],
-        }
-
-    def _utterance(self, journal: Journal, item: Item) -> dict[str, Any]:
-        facts, sentence = journal.get("audio", item.path), item.sentence
-        transcript = journal.get("transcript", facts["digest"]) or ""
-        metrics = self.protocol.metrics(sentence.text, transcript, self.set.language)
-        metrics |= {name: facts[name] for name in ("seconds", "similarity") if name in facts}
-        return {
-            "id": sentence.id,
-            "text": sentence.text,
-            "transcript": transcript,
-            "stop_reason": facts.get("stop_reason"),
-            "flags": facts["flags"] + ["no_reference"] * (not metrics["chars"]),
-            "takes": facts.get("takes", []),
-            "error": facts.get("error"),
-            "metrics": metrics,
-            "audio": item.path,
-        }
+def _utterance(item: Item, facts: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "id": item.sentence.id,
+        "text": item.sentence.text,
+        "transcript": "",
+        "stop_reason": facts.get("stop_reason"),
+        "flags": facts["flags"],
+        "takes": facts.get("takes", []),
+        "error": facts.get("error"),
+        "metrics": {"seconds": facts["seconds"]},
+        "audio": item.path,
+    }
 
 
 def _versions() -> dict[str, str]:
@@ -181,9 +175,8 @@ def _versions() -> dict[str, str]:
     return {"audex-jax": audex_jax.__version__, "python": platform.python_version(), **libraries}
 
 
-def _speed(journal: Journal, items: Sequence[Item]) -> dict[str, float | None]:
-    timed = [facts for item in items if "timing" in (facts := journal.get("audio", item.path))]
-    if not timed:
+def _speed(clips: Sequence[dict[str, Any]]) -> dict[str, float | None]:
+    if not (timed := [facts for facts in clips if "timing" in facts]):
         return {"rtf": None, "compile_seconds": None}
     timing = sum((audex_jax.Timing(**facts["timing"]) for facts in timed), audex_jax.Timing())
     seconds = sum(facts["seconds"] for facts in timed)

@@ -1,13 +1,15 @@
 """The checks that pass or fail a run, and the anchors that they compare with."""
 
+import operator
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from audex_jax.common.errors import InputError
-from audex_jax.common.files import StrPath, check_format, write_json
+from audex_jax.common.files import StrPath, check_format, write_json, writing
 from audex_jax.common.text_files import read_json
 from eval.statistics import difference
 from eval.summary import Cell
@@ -15,6 +17,11 @@ from eval.summary import Cell
 ANCHORS_FORMAT = 1
 MARGIN = 0.02
 BUNDLED_ANCHORS = Path(__file__).with_name("anchors.json")
+RULE = re.compile(
+    r"\s*(?P<name>[^<>=]+?)(?P<change>_change)?(?:\.(?P<end>low|high))?\s*(?P<relation>[<>]=?)"
+    r"\s*(?P<bound>[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(?P<percent>%?)\s*"
+)
+RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
 @dataclass(frozen=True)
@@ -63,13 +70,14 @@ def find_anchor(record: dict[str, Any], file: Path) -> float | None:
 def record_anchor(record: dict[str, Any], cer: float, file: Path) -> None:
     key = anchor_key(record)
     others = [anchor for anchor in read_anchors(file) if not key.items() <= anchor.items()]
-    file.parent.mkdir(parents=True, exist_ok=True)
+    with writing(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
     anchor = {**key, "set_name": record["set"]["name"], "cer": cer}
     write_json(file, {"format": ANCHORS_FORMAT, "anchors": [*others, anchor]})
 
 
 def anchor_gate(cells: Sequence[Cell], anchor: float | None) -> Gate:
-    if anchor is None:
+    if anchor is None or not cells:
         reason = "no anchor for this model, set, judge and protocol; --record-anchor sets one"
         return Gate("anchor", "skipped", reason)
     worst = max(cells, key=lambda cell: cell.cer.value)
@@ -79,19 +87,34 @@ def anchor_gate(cells: Sequence[Cell], anchor: float | None) -> Gate:
     return Gate("anchor", "pass" if passes else "fail", reason)
 
 
-def guidance_gate(cells: Sequence[Cell], unguided: float | None, strict: bool) -> Gate:
-    if unguided is None:
+def guidance_gate(cells: Sequence[Cell], strict: bool) -> Gate:
+    if all(cell.unguided is None for cell in cells):
         return Gate("guidance", "skipped", "this system has no guidance")
-    plain = [cell for cell in cells if cell.settings["cfg_scale"] == unguided]
-    guided = [cell for cell in cells if cell.settings["cfg_scale"] != unguided]
-    if not plain or not guided:
+    plain: dict[str, list[Cell]] = {}
+    for cell in cells:
+        if cell.unguided is not None and cell.settings["cfg_scale"] == cell.unguided:
+            plain.setdefault(repr(cell.variants), []).append(cell)
+    guided = [
+        cell
+        for cell in cells
+        if repr(cell.variants) in plain and cell.settings["cfg_scale"] != cell.unguided
+    ]
+    if not guided:
         return Gate("guidance", "skipped", "it needs an unguided and a guided setting")
-    if not strict and cells[0].tally.errors.shape[1] < 2:
+    if not strict and cells[0].tally.sentences < 2:
         return Gate("guidance", "skipped", "a bootstrap needs at least two sentences")
+
+    def all_but_guidance(cell: Cell) -> str:
+        return repr((cell.variants, cell.settings | {"cfg_scale": None}))
+
+    exact = {all_but_guidance(cell): cell for group in plain.values() for cell in group}
 
     def twin(cell: Cell) -> Cell:
         """The unguided cell that is most like `cell` in everything else."""
-        return max(plain, key=lambda other: len(other.settings.items() & cell.settings.items()))
+        return exact.get(all_but_guidance(cell)) or max(
+            plain[repr(cell.variants)],
+            key=lambda own: len(own.settings.items() & cell.settings.items()),
+        )
 
     gaps = [(difference(cell.tally, twin(cell).tally), cell) for cell in guided]
     gap, cell = max(gaps, key=lambda pair: pair[0].value if strict else pair[0].low)
@@ -103,3 +126,42 @@ def guidance_gate(cells: Sequence[Cell], unguided: float | None, strict: bool) -
 def audio_gate(cells: Sequence[Cell]) -> Gate:
     empty = sum(not take["metrics"]["seconds"] for cell in cells for take in cell.utterances)
     return Gate("audio", "fail" if empty else "pass", f"{empty} utterances have no audio")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A user's gate, such as `mos>=3` or `cer_change.high<1%`. Every cell must keep it."""
+
+    text: str
+    metric: str
+    is_change: bool
+    end: str
+    relation: str
+    bound: float
+
+    @classmethod
+    def parse(cls, text: Any, metrics: Collection[str]) -> Self:
+        if not isinstance(text, str) or not (parts := RULE.fullmatch(text)):
+            raise InputError(f"a gate should be like mos>=3 or cer_change<1%, not {text!r:.60}")
+        name, is_change = parts["name"], bool(parts["change"])
+        if is_change and f"{name}_change" in metrics:
+            name, is_change = f"{name}_change", False
+        if name not in metrics:
+            raise InputError(f"the gate {text} needs {name} among the metrics")
+        bound = float(parts["bound"]) / (100 if parts["percent"] else 1)
+        return cls(text.strip(), name, is_change, parts["end"] or "value", parts["relation"], bound)
+
+    def gate(self, cells: Sequence[Cell]) -> Gate:
+        figures = {}
+        for cell in cells:
+            if self.is_change and cell.is_baseline:
+                continue
+            if not (found := (cell.changes if self.is_change else cell.metrics).get(self.metric)):
+                return Gate(self.text, "fail", f"{cell.label} has no {self.metric}")
+            figures[cell.label] = round(getattr(found, self.end), 12)
+        if not figures:
+            return Gate(self.text, "skipped", "a change needs more than one cell")
+        worst = (max if "<" in self.relation else min)(figures, key=figures.__getitem__)
+        passes = RELATIONS[self.relation](figures[worst], round(self.bound, 12))
+        reason = f"the worst is {figures[worst]:.4g} ({worst})"
+        return Gate(self.text, "pass" if passes else "fail", reason)

@@ -11,10 +11,12 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from audex_jax.common.errors import InputError
-from eval.evaluation import Evaluation
-from eval.journal import Journal, open_journal
+from audex_jax.common.files import locked_folder, write_json, writing
+from audex_jax.common.text_files import read_json
+from eval.evaluation import Evaluation, Runs
+from eval.journal import Journal
 
-SHARES = ".hosts"
+SHARES, PLAN = ".hosts", "plan.json"
 LOOPBACK = ("localhost:", "127.", "[::1]:")
 
 
@@ -36,21 +38,44 @@ def join(coordinator: str | None, count: int | None, index: int | None) -> None:
     )
 
 
-def do_share(evaluation: Evaluation, folder: Path, identity: dict[str, Any]) -> None:
-    """Do this host's part in a folder of its own, and wait until the others have done theirs."""
-    own = np.frombuffer(hashlib.sha256(json.dumps(identity).encode()).digest(), np.uint8)
-    if (multihost_utils.process_allgather(own) != own).any():
-        raise InputError("the hosts were given different models, sentences or settings")
-    index, gathered = jax.process_index(), Journal(folder)
-    items = evaluation.items[index :: jax.process_count()]
-    if not all(gathered.has_audio(item.path) for item in items):
-        with open_journal(folder / SHARES / str(index), identity) as journal:
-            evaluation.work_on(journal, items)
+def check_agree(identity: dict[str, Any]) -> None:
+    if jax.process_count() > 1:
+        own = np.frombuffer(hashlib.sha256(json.dumps(identity).encode()).digest(), np.uint8)
+        if (multihost_utils.process_allgather(own) != own).any():
+            raise InputError("the hosts were given different models, sentences or settings")
+
+
+def lead(evaluation: Evaluation, journal: Journal, runs: Runs) -> None:
+    """Tell the other hosts what the folder lacks, take a share of it, and gather theirs."""
+    gather(journal)
+    if jax.process_count() > 1:
+        plan = {
+            "paths": [[item.path for item in run] for run in runs],
+            "missing": [item.path for item in evaluation.missing(journal, runs)],
+            "versions": [journal.versions[id(own)] for own in evaluation.functions],
+        }
+        with writing(journal.folder / SHARES):
+            (journal.folder / SHARES).mkdir()
+        write_json(journal.folder / SHARES / PLAN, plan)
+        follow(evaluation, journal.folder)
+        gather(journal)
+
+
+def follow(evaluation: Evaluation, folder: Path) -> None:
+    """Do this host's share in a folder of its own, and wait until the others have done theirs."""
+    meet("planned")
+    plan, index = read_json(folder / SHARES / PLAN), jax.process_index()
+    own = set(plan["missing"][index :: jax.process_count()])
+    with locked_folder(share := folder / SHARES / str(index), "evaluation"):
+        journal = Journal(share)
+        journal.versions = dict(zip(map(id, evaluation.functions), plan["versions"], strict=True))
+        runs = evaluation.runs_at(plan["paths"])
+        evaluation.work_on(journal, [[item for item in run if item.path in own] for run in runs])
     meet("done")
 
 
 def gather(journal: Journal) -> None:
-    for share in sorted((journal.folder / SHARES).glob("*")):
+    for share in sorted((journal.folder / SHARES).glob("*/")):
         journal.adopt(Journal(share))
     shutil.rmtree(journal.folder / SHARES, ignore_errors=True)
 

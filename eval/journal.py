@@ -1,46 +1,37 @@
-"""A results folder while it fills: what it is for, and a log of what is done."""
+"""The log of the work that a results folder holds."""
 
 import hashlib
 import json
 import os
-import re
+import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from audex_jax.common.errors import InputError
-from audex_jax.common.files import (
-    check_format,
-    check_resumable,
-    locked_folder,
-    write_json,
-    write_whole,
-    writing,
-)
-from audex_jax.common.text_files import read_json
+from audex_jax.audio.clips import Audio, read_audio
+from audex_jax.audio.writing import encode_audio
+from audex_jax.common.files import read_bytes, write_whole, writing
+from audex_jax.common.functions import function_digest
 
-FORMAT = 1
-IDENTITY_FILE, LOG_FILE, RESULTS_FILE = "run.json", "journal.jsonl", "results.json"
-RESERVED_ON_WINDOWS = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\..*)?")
+Function = Callable[..., Any]
+
+LOG_FILE, RESULTS_FILE = "journal.jsonl", "results.json"
 
 
 def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def file_stems(ids: list[str]) -> list[str]:
-    """The ids themselves wherever they are safe as file names, and distinct on any disk."""
-    stems, taken = [], set()
-    for identifier in ids:
-        stem = re.sub(r'[\x00-\x1f\x7f/\\:*?"<>|]|^[.-]', "_", identifier)
-        stem = stem.encode()[:200].decode(errors="ignore")
-        if stem != identifier or stem.casefold() in taken or RESERVED_ON_WINDOWS.fullmatch(stem):
-            stem = f"{digest(identifier.encode())[:8]}-{stem}"
-        taken.add(stem.casefold())
-        stems.append(stem)
-    return stems
+def key_of(*parts: Any) -> str:
+    return digest(json.dumps(parts, sort_keys=True).encode())
+
+
+def as_wav(audio: Audio) -> bytes:
+    """A WAV file is kept byte for byte."""
+    is_wav = isinstance(audio, Path) and audio.suffix.lower() == ".wav"
+    return read_bytes(str(audio)) if is_wav else encode_audio(*read_audio(audio))
 
 
 class Journal:
@@ -49,7 +40,8 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder, self._log = folder, folder / LOG_FILE
         self._lock = threading.Lock()  # the judge has a thread of its own
-        self._records: dict[tuple[str, str], Any] = {}
+        self._records: dict[tuple[str, str | None], Any] = {}
+        self.versions: dict[int, str] = {}  # of the user's functions, by their ids
         content = self._log.read_bytes() if self._log.exists() else b""
         whole = content[: content.rfind(b"\n") + 1]  # a kill can leave half a line
         for line in whole.splitlines():
@@ -62,10 +54,10 @@ class Journal:
             with writing(self._log):
                 os.truncate(self._log, len(whole))
 
-    def get(self, kind: str, key: str) -> Any:
+    def get(self, kind: str, key: str | None) -> Any:
         return self._records.get((kind, key))
 
-    def put(self, kind: str, key: str, value: Any) -> None:
+    def put(self, kind: str, key: str | None, value: Any) -> None:
         line = json.dumps([kind, key, value])
         with self._lock, writing(self._log), self._log.open("a") as log:
             log.write(line + "\n")
@@ -75,7 +67,7 @@ class Journal:
         for (kind, key), value in other._records.items():  # noqa: SLF001
             if kind != "audio":
                 self.put(kind, key, value)
-            elif other.has_audio(key):
+            elif key and other.has_audio(key):
                 self.put_audio(key, (other.folder / key).read_bytes(), value)
 
     def has_audio(self, path: str) -> bool:
@@ -83,26 +75,35 @@ class Journal:
         return bool(record) and file.is_file() and digest(file.read_bytes()) == record["digest"]
 
     def put_audio(self, path: str, wav: bytes, facts: dict[str, Any]) -> None:
+        self._write(path, wav)
+        self.put("audio", path, facts | {"digest": digest(wav)})
+
+    def put_reference(self, audio: Audio) -> str:
+        """Keep a reference clip, so that voices can be compared later. Returns its path."""
+        path = f"references/{digest(wav := as_wav(audio))}.wav"
+        if not (self.folder / path).is_file():
+            self._write(path, wav)
+        return path
+
+    def _write(self, path: str, wav: bytes) -> None:
         with writing(self.folder / path):
             (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
         write_whole(self.folder / path, wav)
-        self.put("audio", path, facts | {"digest": digest(wav)})
 
+    @contextmanager
+    def following(self, functions: Sequence[Function]) -> Iterator[None]:
+        """Settle each function's version before it is first called.
 
-@contextmanager
-def open_journal(folder: Path, identity: dict[str, Any]) -> Iterator[Journal]:
-    """Start or resume in `folder`, which must not hold the work of other settings."""
-    with locked_folder(folder, "evaluation"):
-        _claim(folder, identity)
-        yield Journal(folder)
-
-
-def _claim(folder: Path, identity: dict[str, Any]) -> None:
-    file = folder / IDENTITY_FILE
-    if not file.exists():
-        if any((folder / name).exists() for name in (LOG_FILE, RESULTS_FILE)):
-            raise InputError(f"{folder} holds results of unknown settings; choose another folder")
-        write_json(file, {"format": FORMAT, **identity})
-        return
-    check_format(earlier := read_json(file), FORMAT, file, "an evaluation's settings")
-    check_resumable(folder, earlier, identity, "results")
+        A function may change itself as it works, as one does that loads a model on first use or
+        counts its calls. What it has become by the end is then noted as the same version.
+        """
+        for function in functions:
+            found = function_digest(function) or secrets.token_hex(8)
+            self.versions[id(function)] = self.get("became", found) or found
+        try:
+            yield
+        finally:
+            for function in functions:
+                version, after = self.versions[id(function)], function_digest(function)
+                if after not in (None, version) and self.get("became", after) != version:
+                    self.put("became", after, version)

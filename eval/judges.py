@@ -2,20 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from audex_jax import TTS, Whisper, load_whisper
-from audex_jax.audio import speaker_embedding
-from audex_jax.audio.clips import Audio, Samples, read_audio
-from audex_jax.audio.resampling import resample
+from audex_jax.audio.clips import Clip, Samples
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
-from audex_jax.synthesis.takes import Listen
-
-Clip = tuple[Samples, int]
-Embed = Callable[[Samples, int], Any]
+from audex_jax.common.functions import name_of
+from audex_jax.synthesis.scorers import Listen
+from eval.journal import Journal
 
 SELF = "self"
 # A reply's step limit must follow the clip, or a long one would lose its end.
@@ -29,26 +25,35 @@ class Judge:
     prepare: Callable[[], object] = lambda: None  # fails early if the judge cannot work
     revision: str | None = None
     is_thread_safe: bool = False  # a user's function may not be
+    # A transcript is reused only under the same user's function, or else the same version.
+    function: Listen | None = None
+    version: Callable[[], str] = lambda: ""
+
+    def version_in(self, journal: Journal) -> str:
+        return journal.versions[id(self.function)] if self.function else self.version()
 
     def hear_one(self, samples: Samples, rate: int) -> str:
         return self.transcribe([(samples, rate)])[0]
 
 
-def judge_for(judge: StrPath | Whisper | Listen, language: str, tts: TTS | None) -> Judge:
+def judge_for(judge: StrPath | Whisper | Listen, language: str, tts: object) -> Judge:
     if callable(judge):
         listen = judge
-        return Judge(_name_of(listen), lambda clips: [str(listen(*clip)) for clip in clips])
+        return Judge(
+            name_of(listen), lambda clips: [str(listen(*clip)) for clip in clips], function=listen
+        )
     if judge == SELF:
-        if tts is None:
-            raise InputError("the judge `self` needs a model, and stored audio has none")
+        if not isinstance(tts, TTS):
+            raise InputError("the judge `self` needs a model, and there is none here")
         return _self_judge(tts)
-    whisper = judge if isinstance(judge, Whisper) else load_whisper(judge)
+    whisper = judge if isinstance(judge, Whisper) else load_whisper(judge, dtype="auto")
     return Judge(
         whisper.name,
         lambda clips: whisper.transcribe_many(clips, language),
         lambda: whisper.prepare(language),
         whisper.revision,
         is_thread_safe=True,
+        version=lambda: f"{whisper.fingerprint} {whisper.dtype} {language}",
     )
 
 
@@ -57,24 +62,9 @@ def _self_judge(tts: TTS) -> Judge:
         return tts.transcribe(clip, max(256, STEPS_PER_SECOND * len(clip[0]) // clip[1])).text
 
     silence = (np.zeros(tts.sample_rate, np.float32), tts.sample_rate)
-    return Judge(SELF, lambda clips: list(map(listen, clips)), lambda: tts.transcribe(silence, 1))
-
-
-class Similarity:
-    """The cosine between the speaker embeddings of a clip and of its reference, both at 16 kHz."""
-
-    def __init__(self, embedder: StrPath | Embed) -> None:
-        self._embed = embedder if callable(embedder) else speaker_embedding.OnnxEmbedder(embedder)
-        self.name = _name_of(self._embed)
-
-    def direction(self, audio: Audio) -> np.ndarray:
-        rate = speaker_embedding.SAMPLE_RATE
-        vector = np.ravel(np.asarray(self._embed(resample(*read_audio(audio), rate), rate), float))
-        if not np.isfinite(vector).all():
-            raise InputError(f"the embedder {self.name} gave values that are not finite")
-        return vector / max(np.linalg.norm(vector), 1e-30)
-
-
-def _name_of(function: Any) -> str:
-    names = (getattr(function, attribute, None) for attribute in ("name", "__name__"))
-    return next((name for name in names if isinstance(name, str)), type(function).__name__)
+    return Judge(
+        SELF,
+        lambda clips: list(map(listen, clips)),
+        lambda: tts.transcribe(silence, 1),
+        version=tts.fingerprint,
+    )

@@ -7,7 +7,7 @@ from typing import Self
 
 from audex_jax.audio.clips import read_audio
 from audex_jax.recognition.whisper import BATCH_SIZE
-from eval.journal import Journal
+from eval.journal import Journal, key_of
 from eval.judges import Judge
 
 
@@ -19,9 +19,10 @@ class Listening:
 
     def __init__(self, judge: Judge, journal: Journal, report: Callable[[int], object]) -> None:
         self._judge, self._journal, self._report = judge, journal, report
+        self._version = judge.version_in(journal)
         self._thread, self._queued = ThreadPoolExecutor(1, "audex-judge"), deque[Future[None]]()
         self._seen: set[str] = set()
-        self._batch: dict[str, str] = {}  # paths by digest
+        self._batch: dict[str, str] = {}  # paths by key
 
     def __enter__(self) -> Self:
         return self
@@ -37,7 +38,7 @@ class Listening:
 
     def add(self, path: str) -> None:
         facts = self._journal.get("audio", path)
-        is_new = (key := facts["digest"]) not in self._seen and "silent" not in facts["flags"]
+        is_new = (key := self._key(path)) not in self._seen and "silent" not in facts["flags"]
         if is_new and self._journal.get("transcript", key) is None:
             self._seen.add(key)
             self._batch[key] = path
@@ -47,6 +48,12 @@ class Listening:
             self._submit()
         while self._queued and self._queued[0].done():
             self._queued.popleft().result()  # a judge that fails stops the speaking too
+
+    def transcript(self, path: str) -> str:
+        return self._journal.get("transcript", self._key(path)) or ""
+
+    def _key(self, path: str) -> str:
+        return key_of(self._version, self._journal.get("audio", path)["digest"])
 
     def _submit(self) -> None:
         batch, self._batch = self._batch, {}

@@ -7,19 +7,21 @@ import click
 from audex_jax.cli import running
 from audex_jax.cli.sections import sectioned_command
 from audex_jax.options.presets import PRESET_FILE
-from eval.command import evaluate, evaluation_flags
+from eval.command import evaluate, evaluation_flags, status_of_rules
 
 
 @sectioned_command
 @evaluation_flags
-def command(**given: Any) -> None:
+def command(**given: Any) -> int:
     """Compare settings: give any sampling option several values, as in --cfg 1,1.5,2.
 
-    Options that are not swept stay fixed. Run the same command again to resume it.
+    Options that are not swept stay fixed. Run the same command again to resume it, or give
+    more values and the same --out to extend it. The exit status is 1 if a --gate fails.
     """
     results = evaluate(given, is_sweep=True)
     if len(results.cells) > 1:
-        click.echo(f"To speak with the lowest cell: --preset {results.folder / PRESET_FILE}")
+        click.echo(f"To speak with the leading cell: --preset {results.folder / PRESET_FILE}")
+    return status_of_rules(results)
 
 
 if __name__ == "__main__":

@@ -1,34 +1,41 @@
-"""Where the audio comes from: a model that speaks it, or another system's files."""
+"""Where the audio comes from: a model, a user's function, or another system's files."""
 
+import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from audex_jax import TTS, AudexError, Speech, StopReason
-from audex_jax.audio.clips import SUFFIXES, Audio, read_audio
+from audex_jax.audio.clips import SUFFIXES, Audio, Samples, read_audio
 from audex_jax.audio.writing import encode_audio
 from audex_jax.common.caching import content_digest
-from audex_jax.common.errors import InputError
+from audex_jax.common.errors import InputError, located
 from audex_jax.common.files import StrPath, read_bytes
+from audex_jax.common.functions import name_of
 from audex_jax.data.manifests import Sentence
 from audex_jax.data.voices import Voice, is_name, load_voice
-from audex_jax.options.schema import SCALARS, VOICE_OPTIONS, Options
+from audex_jax.families.base import Guidance
+from audex_jax.metrics import ERROR_RATES, direction_of
+from audex_jax.options.schema import SCALARS, VOICE_OPTIONS, Options, extra_args_of
 from audex_jax.synthesis.cloning import several
 from audex_jax.synthesis.takes import flags_of
-from eval.journal import digest
+from eval.journal import Function, Journal, as_wav, digest
+from eval.judges import Judge
+from sampling.settings import keywords_of
 
-# Rounding depends on how a batch is filled. So work goes in fixed groups, and a resumed run
-# repeats an unfinished group whole: it then batches exactly as an uninterrupted run did.
-GROUP_SIZE = 256
+GROUP_SIZE = 256  # requests that are held at once
 
 
 @dataclass(frozen=True)
 class Item:
     """One sentence under one setting and seed."""
 
+    system: "System"
     sentence: Sentence
     settings: Options
     path: str  # of its WAV, within the results folder
@@ -37,47 +44,73 @@ class Item:
 Recording = tuple[Item, bytes, dict[str, Any]]  # the WAV, and the facts about it
 
 
-class System(Protocol):
-    def description(self) -> dict[str, Any]:
-        """What a result records of the system. A folder is resumed only if this is unchanged."""
+class System(ABC):
+    guidance: Guidance | None = None
+    extra_args: Sequence[str] = ()
+    functions: Sequence[Function] = ()  # the user's, which its audio may depend on
+    speaks = True  # so two ids with one text have the same audio
 
-    def prepare(self) -> None:
+    def __init__(self, options: Options) -> None:
+        self.options = {name: value for name, value in options.items() if value is not None}
+
+    @property
+    @abstractmethod
+    def description(self) -> dict[str, Any]:
+        """What a result records of the system."""
+
+    @abstractmethod
+    def settings(self, numbers: Options) -> Options: ...
+
+    @abstractmethod
+    def record(self, items: Sequence[Item]) -> Iterator[Recording]: ...
+
+    def depends_on(self, settings: Options, journal: Journal) -> list[Any]:
+        """What decides its audio, besides its description and these settings."""
+        return [journal.versions[id(function)] for function in self.functions]
+
+    def prepare(self, sentences: Sequence[Sentence]) -> None:  # noqa: B027
         """Fail now on whatever would fail later."""
 
-    def reference(self, sentence: Sentence) -> Audio | None: ...
+    def reference(self, sentence: Sentence) -> Audio | None:
+        return sentence.ref_audio or several(self.options.get("ref_audio"))[0]
 
-    def record(self, items: Sequence[Item], missing: set[str]) -> Iterator[Recording]: ...
 
-
-def _facts(samples: np.ndarray, rate: int, flags: Sequence[str], **more: Any) -> dict[str, Any]:
+def _facts(samples: Samples, rate: int, flags: Sequence[str], **more: Any) -> dict[str, Any]:
     return {"seconds": len(samples) / rate, "flags": list(flags), **more}
 
 
-class Model:
-    def __init__(
-        self, tts: TTS, sentences: Sequence[Sentence], options: Options, batch_size: int | None
-    ) -> None:
-        self._tts, self._sentences, self._batch_size = tts, sentences, batch_size
-        # Numeric options arrive with each item, a preset's included.
-        self._options = {
-            k: v for k, v in options.items() if k not in (*SCALARS, "preset") and v is not None
-        }
-        self._voices: dict[str, Voice] = {}
-        if cloned := next((sentence for sentence in sentences if sentence.ref_audio), None):
-            try:
-                tts.settings(ref_audio=cloned.ref_audio)
-            except InputError as error:
-                raise InputError(
-                    f"{cloned.origin}: {error}; --no-refs leaves the clips out"
-                ) from None
+def _recorded(item: Item, audio: Audio) -> Recording:
+    samples, rate = read_audio(audio)
+    flags = flags_of(samples, rate, item.sentence.text, StopReason.EOS)
+    return item, as_wav(audio), _facts(samples, rate, flags)
 
+
+class Model(System):
+    def __init__(
+        self, tts: TTS, options: Options, judge: Judge, language: str, batch_size: int | None
+    ) -> None:
+        super().__init__(options)
+        self.tts, self.guidance, self._judge, self._batch_size = (
+            tts,
+            tts.guidance,
+            judge,
+            batch_size,
+        )
+        self.extra_args = list(extra_args_of(options.get("hooks")))
+        select = self.options.get("select", "cer")
+        self._selectors = dict(select) if isinstance(select, dict) else {select: 1}
+        self.functions = [own for own in self._selectors if callable(own)]
+        # Numeric options arrive with each item, a preset's included.
+        self._shared = {k: v for k, v in self.options.items() if k not in (*SCALARS, "preset")}
+        self._shared |= {"judge": judge.hear_one, "language": language}
+        self._shared["logprobs"] = tts.score_name == "log_probability"
+        self._voices: dict[str, Voice] = {}
+
+    @cached_property
     def description(self) -> dict[str, Any]:
-        tts, options = self._tts, self._options
-        voice = {
-            name: _content(name, options[name])
-            for name in (*VOICE_OPTIONS, "noise")
-            if name in options
-        }
+        tts, options = self.tts, self.options
+        conditions = (*VOICE_OPTIONS, "noise", "negative_prompt", "state")
+        voice = {name: _content(name, options[name]) for name in conditions if name in options}
         return {
             "name": tts.name,
             "family": tts.family,
@@ -87,46 +120,70 @@ class Model:
             "voice": voice or None,
         }
 
-    def prepare(self) -> None:
-        if any(name in self._options for name in VOICE_OPTIONS):
-            self._tts.request("Any text.", **self._options)  # checks the voice
-        for sentence in self._sentences:
-            if sentence.ref_audio:
-                try:
-                    voice = self._tts.voice(sentence.ref_audio, sentence.ref_text)
-                except InputError as error:
-                    raise InputError(f"{sentence.origin}: {error}") from None
-                self._voices[sentence.id] = voice
+    def settings(self, numbers: Options) -> Options:
+        return self.tts.settings(**self.options | numbers)
+
+    def depends_on(self, settings: Options, journal: Journal) -> list[Any]:
+        def version(selector: Any) -> Any:
+            if callable(selector):
+                return journal.versions[id(selector)]
+            is_judged = direction_of(str(selector))[0] in ERROR_RATES
+            return selector, is_judged and self._judge.version_in(journal)
+
+        if settings["best_of"] == 1:
+            return []
+        return [(version(own), weight) for own, weight in self._selectors.items()]
+
+    def prepare(self, sentences: Sequence[Sentence]) -> None:
+        if any(name in self.options for name in (*VOICE_OPTIONS, "select")):
+            self.tts.request("Any text.", **self.options | self._shared)  # which checks them
+        for sentence in (own for own in sentences if own.ref_audio):
+            try:
+                self.tts.settings(ref_audio=sentence.ref_audio)
+            except InputError as error:
+                raise InputError(
+                    f"{sentence.origin}: {error}; --no-refs leaves the clips out"
+                ) from None
+            with located(sentence.origin):
+                assert sentence.ref_audio
+                self._voices[sentence.id] = self.tts.voice(sentence.ref_audio, sentence.ref_text)
 
     def reference(self, sentence: Sentence) -> Audio | None:
-        return sentence.ref_audio or several(self._options.get("ref_audio"))[0]
+        return super().reference(sentence) or self._decoded_speaker
 
-    def record(self, items: Sequence[Item], missing: set[str]) -> Iterator[Recording]:
+    @cached_property
+    def _decoded_speaker(self) -> Audio | None:
+        speaker = several(self.options.get("speaker"))[0]
+        if speaker is None or is_name(speaker):
+            return None
+        frames = (speaker if isinstance(speaker, Voice) else load_voice(speaker)).frames
+        return (self.tts.decode(frames), self.tts.sample_rate) if frames.size else None
+
+    def record(self, items: Sequence[Item]) -> Iterator[Recording]:
         for start in range(0, len(items), GROUP_SIZE):
-            group = items[start : start + GROUP_SIZE]
-            if missing.isdisjoint(item.path for item in group):
-                continue
-            requests = map(self._request, group)
-            outcomes = self._tts.speak_as_completed(requests, batch_size=self._batch_size)
-            for index, outcome in outcomes:
-                if group[index].path in missing:
-                    yield group[index], *self._stored(outcome)
+            requests = map(self._request, group := items[start : start + GROUP_SIZE])
+            for index, outcome in self.tts.speak_as_completed(
+                requests, batch_size=self._batch_size
+            ):
+                yield group[index], *self._stored(outcome)
 
     def _request(self, item: Item) -> Options:
-        request = self._options | item.settings | {"text": item.sentence.text}
+        request = self._shared | item.settings | {"text": item.sentence.text}
         if voice := self._voices.get(item.sentence.id):
             request |= {name: None for name in VOICE_OPTIONS if name != "instruction"}
             request["speaker"] = voice
         return request
 
     def _stored(self, outcome: Speech | AudexError) -> tuple[bytes, dict[str, Any]]:
-        rate = self._tts.sample_rate
+        rate = self.tts.sample_rate
         if isinstance(outcome, AudexError):
             nothing = np.zeros(0, np.float32)
             facts = _facts(nothing, rate, ["failed", "silent"], error=str(outcome))
             return encode_audio(nothing, rate), facts
         facts = _facts(outcome.audio, rate, outcome.flags, stop_reason=outcome.stop_reason)
         facts["takes"] = list(map(asdict, outcome.takes))
+        if outcome.logprobs is not None:
+            facts["logprob"] = float(outcome.logprobs.mean())
         return encode_audio(outcome.audio, rate), facts | {"timing": asdict(outcome.timing)}
 
 
@@ -139,15 +196,57 @@ def _content(name: str, value: Any) -> str:
         if name == "speaker" and not is_name(item):
             voice = item if isinstance(item, Voice) else load_voice(item)
             return content_digest((voice.frames, voice.embeddings)), voice.text, voice.words
+        if name == "state":
+            return content_digest(item.cache)
         return item.tolist() if hasattr(item, "tolist") else item
 
     return digest(repr(list(map(held, several(value)))).encode())
 
 
-class AudioFolder:
+class FunctionSystem(System):
+    """From a text to audio. It is given the options, `seed` among them, that it has names for."""
+
+    def __init__(self, function: Function, options: Options) -> None:
+        super().__init__(keywords_of(function, options))
+        self._function, self.functions = function, [function]
+        self.extra_args = [
+            name for name in inspect.signature(function).parameters if name not in SCALARS
+        ][1:]
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return {"name": name_of(self._function), "revision": None}
+
+    def settings(self, numbers: Options) -> Options:
+        own = {k: v for k, v in self.options.items() if isinstance(v, int | float)}
+        given = keywords_of(self._function, numbers)
+        return own | {k: v.item() if isinstance(v, np.generic) else v for k, v in given.items()}
+
+    def depends_on(self, settings: Options, journal: Journal) -> list[Any]:
+        others = {k: _content(k, v) for k, v in self.options.items() if k not in settings}
+        return [*super().depends_on(settings, journal), others]
+
+    def record(self, items: Sequence[Item]) -> Iterator[Recording]:
+        for item in items:
+            row, offered = item.sentence, self.options | item.settings
+            if row.ref_audio:
+                offered |= {"ref_audio": row.ref_audio, "ref_text": row.ref_text}
+            audio = self._function(row.text, **keywords_of(self._function, offered))
+            with located(f"what {name_of(self._function)} returned for {row.origin}"):
+                is_speech = isinstance(audio, Speech)
+                recording = _recorded(
+                    item, (audio.audio, audio.sample_rate) if is_speech else audio
+                )
+            yield recording
+
+
+class AudioFolder(System):
     """A file named `ID.wav` for each sentence, as seed-tts-eval expects."""
 
+    speaks = False
+
     def __init__(self, folder: StrPath, sentences: Sequence[Sentence]) -> None:
+        super().__init__({})
         self._folder = Path(folder).expanduser()
         if not self._folder.is_dir():
             raise InputError(f"there is no folder {folder}")
@@ -159,23 +258,27 @@ class AudioFolder:
                 raise InputError(f"{sentence.origin}: there is no {sentence.id}.wav in {folder}")
         self._files = {sentence.id: self._files[sentence.id] for sentence in sentences}
 
+    @cached_property
     def description(self) -> dict[str, Any]:
         contents = "".join(digest(read_bytes(file)) for file in self._files.values())
         name = f"audio in {self._folder.resolve().name}"
         return {"name": name, "revision": None, "fingerprint": digest(contents.encode())}
 
-    def prepare(self) -> None:
+    def settings(self, numbers: Options) -> Options:
+        return {}
+
+    def prepare(self, sentences: Sequence[Sentence]) -> None:
         for file in self._files.values():
             read_audio(file)
 
-    def reference(self, sentence: Sentence) -> Audio | None:
-        return sentence.ref_audio
-
-    def record(self, items: Sequence[Item], missing: set[str]) -> Iterator[Recording]:
+    def check_unchanged(self, items: Sequence[Item], journal: Journal) -> None:
         for item in items:
-            if item.path in missing:
-                samples, rate = read_audio(file := self._files[item.sentence.id])
-                is_wav = file.suffix.lower() == ".wav"
-                wav = read_bytes(file) if is_wav else encode_audio(samples, rate)
-                flags = flags_of(samples, rate, item.sentence.text, StopReason.EOS)
-                yield item, wav, _facts(samples, rate, flags)
+            kept, file = journal.get("audio", item.path), self._files[item.sentence.id]
+            if kept and kept["digest"] != digest(as_wav(file)):
+                raise InputError(
+                    f"{journal.folder} holds results from a different model: {file} has changed; "
+                    "choose another folder"
+                )
+
+    def record(self, items: Sequence[Item]) -> Iterator[Recording]:
+        return (_recorded(item, self._files[item.sentence.id]) for item in items)

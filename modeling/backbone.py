@@ -59,10 +59,10 @@ class Layer(nn.Module):
     def __call__(
         self,
         x: Float[Array, "B T D"],
-        state: LayerState,
-        places: Int[Array, "B T"],
-        positions: Int[Array, "B T"],
-        n_valid: Int[Array, " B"],
+        state: LayerState = None,
+        places: Int[Array, "B T"] | None = None,
+        positions: Int[Array, "B T"] | None = None,
+        n_valid: Int[Array, " B"] | None = None,
     ) -> tuple[Float[Array, "B T D"], LayerState]:
         eps, width, is_scaled = self.norm_eps, x.shape[-1], self.config.scaled
 

@@ -38,7 +38,7 @@ def parameter(
         blank = nn.with_logical_partitioning(jnp.zeros, axes)
         return module.variable("params", name, blank, shape).value
     # `param` would trace the initialiser again to check a shape that the loader has checked.
-    return module.get_variable("params", name)
+    return nn.unbox(module.get_variable("params", name))
 
 
 def dtype_of(params: Params) -> str:

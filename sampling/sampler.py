@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from modeling.ops.top_k import pick, relative_odds
 from modeling.sequences import take_window
-from sampling import filters
+from sampling import filters, guidance
 from sampling.settings import SamplerSpec, Settings, hooked
 
 History = Int[Array, "B W K"]
@@ -60,6 +60,18 @@ def sample_token(
     )
 
 
+def guide_slots(
+    branches: Float[Array, "B branches ..."],
+    settings: Settings,
+    step: Int[Array, " B"],
+    spec: SamplerSpec,
+) -> Float[Array, "B ..."]:
+    if branches.shape[1] == 1:
+        return branches[:, 0]
+    guide = jax.vmap(partial(guidance.guided, hooks=spec.hooks))
+    return guide(branches[:, 0], branches[:, 1], settings, step)
+
+
 def sample_tokens(
     logits: Float[Array, "B branches K V"],
     history: History,
@@ -71,11 +83,11 @@ def sample_tokens(
     resample: Resample = resample_unfiltered,
 ) -> tuple[Int[Array, "B K"], Bool[Array, " B"]]:
     """One token for each codebook of each slot, and whether the slot's logits were finite."""
-    guided = jax.vmap(filters.guide)(logits, settings.cfg_scale)
-    finite = jnp.isfinite(guided.sum(axis=(1, 2)))
-    if hook := spec.hooks.logits:  # with one codebook, a hook sees a plain vector
-        shown = guided[:, 0] if guided.shape[1] == 1 else guided
-        guided = hooked(hook, shown, step).reshape(guided.shape)
+    finite = jnp.isfinite(logits.sum(axis=(1, 2, 3)))
+    shown = logits[:, :, 0] if logits.shape[2] == 1 else logits  # a hook sees a plain vector
+    guided = hooked(spec.hooks.logits, guide_slots(shown, settings, step, spec), step, settings)
+    guided = guided.reshape(len(logits), *logits.shape[2:])
+    if spec.hooks.logits or spec.hooks.guidance:
         finite &= ~jnp.isnan(guided).any(axis=(1, 2))
     uniforms = jax.vmap(lambda key: jax.random.uniform(key, (guided.shape[1], 2)))(keys)
     by_codebook = jax.vmap(

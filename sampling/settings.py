@@ -1,8 +1,10 @@
 """What may differ between requests: settings are data, and only a `SamplerSpec` is compiled in."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 import jax
@@ -34,6 +36,13 @@ class Settings(struct.PyTreeNode):
     sigma: Float[Array, "*B"] | float = 0.0
     stop_threshold: Float[Array, "*B"] | float = 0.5
     noise: Float[Array, "*B steps patch L"] | None = None  # each step's start, if it is not sampled
+    # These are compiled in only if they are given.
+    cfg_start: Int[Array, "*B"] | int | None = None
+    cfg_end: Int[Array, "*B"] | int | None = None
+    cfg_time_start: Float[Array, "*B"] | float | None = None
+    cfg_time_end: Float[Array, "*B"] | float | None = None
+    cfg_rescale: Float[Array, "*B"] | float | None = None
+    extra_args: dict[str, Array] | None = None  # the user's own numbers, for hooks
 
 
 Step = Int[Array, ""]
@@ -41,23 +50,47 @@ Step = Int[Array, ""]
 
 @dataclass(frozen=True)
 class Hooks:
-    """Pure functions `(value, step) -> value`, traced into the decode step.
+    """Pure functions that are traced into the decode step.
 
-    Each sees one request and its own step count, which starts at 0. `state` changes the backbone's
-    state before the step, `settings` the settings for this step alone, and `logits` the logits
-    after guidance and before any filter.
+    Each sees one request and its own step count, which starts at 0.
+
+    Args:
+        state: `(state, step)` gives the backbone's state before the step.
+        settings: `(settings, step)` gives the settings for this step alone.
+        logits: `(logits, step)` gives the logits after guidance and before any filter.
+        guidance: `(conditional, unconditional, step)` gives the guided logits, or for Ming the
+            guided velocity. It may also take `cfg_scale`, and for Ming `time`, by name.
+        extra_args: Numbers of your own, with their defaults. A hook takes one by its name, and
+            `speak` takes it as an option, so a new value compiles nothing.
     """
 
-    state: Callable[[BackboneState, Step], BackboneState] | None = None
-    settings: Callable[[Settings, Step], Settings] | None = None
-    logits: Callable[[Float[Array, "... V"], Step], Float[Array, "... V"]] | None = None
+    state: Callable[..., BackboneState] | None = None
+    settings: Callable[..., Settings] | None = None
+    logits: Callable[..., Float[Array, "... V"]] | None = None
+    guidance: Callable[..., Float[Array, "... N"]] | None = None
+    extra_args: Mapping[str, float] = field(default_factory=dict, hash=False)
 
 
-def hooked(hook: Callable[[Any, Step], Any] | None, value: PyTree, step: Int[Array, " B"]) -> Any:
+def keywords_of(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `offered` that `function` has a parameter for."""
+    if not offered:
+        return {}
+    parameters = inspect.signature(function).parameters
+    takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
+    return {name: value for name, value in offered.items() if takes_any or name in parameters}
+
+
+def call_hook(hook: Callable[..., Any], /, *values: Any, **offered: Any) -> Any:
+    return hook(*values, **keywords_of(hook, offered))
+
+
+def hooked(
+    hook: Callable[..., Any] | None, value: PyTree, step: Int[Array, " B"], settings: Settings
+) -> Any:
     """`value` after `hook` has seen each slot of it."""
     if hook is None:
         return value
-    changed = jax.vmap(hook)(value, step)
+    changed = jax.vmap(partial(call_hook, hook))(value, step, **settings.extra_args or {})
     return jax.tree.map(lambda old, new: new.astype(old.dtype), value, changed)
 
 
@@ -78,6 +111,7 @@ class SamplerSpec:
     # Hooks compare by what they compute, so a function whose globals changed is a new one.
     hooks: Hooks = field(default=Hooks(), compare=False)
     hooks_digest: str = ""
+    given: tuple[str, ...] = ()  # which of the settings that may be None are not, and extra args
 
 
 class Stop(IntEnum):

@@ -47,7 +47,7 @@ class Head(Protocol):
 
     @property
     def logits_shape(self) -> tuple[int, ...]:
-        """What a logits hook is given. Empty if there are no logits, and so no second branch."""
+        """What a logits hook is given. Empty if there are no logits."""
 
     def init_carry(self, slots: int, capacity: int, spec: SamplerSpec) -> Carry: ...
 
@@ -173,21 +173,27 @@ def forward(
     params: Params,
     state: BackboneState,
     rows: Rows,
-    n_valid: Int[Array, " B"],
+    n_valid: Int[Array, " B"] | Int[Array, "B branches"],
 ) -> tuple[BackboneState, Float[Array, "B branches T D"]]:
     x = config.head.embed(params, rows)
-    by_branch = (x.reshape(-1, *x.shape[2:]), state, jnp.repeat(n_valid, x.shape[1]))
+    counts = jnp.repeat(n_valid, x.shape[1]) if n_valid.ndim == 1 else n_valid.reshape(-1)
+    by_branch = (x.reshape(-1, *x.shape[2:]), state, counts)
     hidden, state = call(Backbone(config.head.backbone), params["backbone"], *by_branch)
     return state, hidden.reshape(x.shape)
 
 
 @partial(PlatformJit, static_argnums=0, donate_argnums=2)
 def prefill(
-    config: DecodeConfig, params: Params, cache: ModelCache, rows: Rows, n_valid: Int[Array, " B"]
+    config: DecodeConfig,
+    params: Params,
+    cache: ModelCache,
+    rows: Rows,
+    n_valid: Int[Array, " B"] | Int[Array, "B branches"],
 ) -> ModelCache:
     with using(config.backend):
         backbone, hidden = forward(config, params, cache.backbone, rows, n_valid)
-        carry = config.head.prefill(params, cache.carry, hidden, rows, n_valid)
+        first = n_valid if n_valid.ndim == 1 else n_valid[:, 0]
+        carry = config.head.prefill(params, cache.carry, hidden, rows, first)
     return config.placed(ModelCache(backbone, carry), len(n_valid))
 
 
@@ -197,14 +203,14 @@ def decode_step(
     head, spec, step, running = config.head, config.spec, state.step, state.running
     if spec.hooks.state:
         by_slot = jax.tree.map(lambda a: a.reshape(-1, spec.branches, *a.shape[1:]), cache.backbone)
-        by_slot = hooked(spec.hooks.state, by_slot, step)
+        by_slot = hooked(spec.hooks.state, by_slot, step, state.settings)
         cache = cache.replace(backbone=jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), by_slot))
 
     rows = jax.tree.map(lambda a: a[:, :, None], state.pending)
     backbone, hidden = forward(config, params, cache.backbone, rows, running.astype(jnp.int32))
     seeds = jax.random.wrap_key_data(state.seed, impl="threefry2x32")
     keys = jax.vmap(jax.random.fold_in)(seeds, step)
-    settings = hooked(spec.hooks.settings, state.settings, step)
+    settings = hooked(spec.hooks.settings, state.settings, step, state.settings)
     carry, row, stop, log_probability = head.sample(
         params, cache.carry, hidden[:, :, 0], state.pending, settings, keys, step, spec
     )

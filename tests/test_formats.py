@@ -40,13 +40,28 @@ def test_results_and_their_preset(nano, monkeypatch):
         nano.settings(preset={"top_k": 3})
 
 
-def test_an_evaluation_resumes_and_finds_its_anchor(nano, tmp_path):
+def test_an_evaluation_resumes_and_finds_its_anchor(nano, tmp_path, monkeypatch):
     folder = shutil.copytree(STORED / "results", tmp_path / "results")
     (folder / "results.json").unlink()
     anchors = STORED / "anchors.json"
-    results = evaluate(nano, folder, lambda *_: pytest.fail("heard again"), anchors=anchors)
+    monkeypatch.setattr(nano, "speak_as_completed", lambda *_: pytest.fail("spoken again"))
+    results = evaluate(nano, folder, lambda *_: "Yes.", anchors=anchors)
     assert results.runs == eval.load_results(STORED / "results").runs
     assert results.gates[0].status == "pass"
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_a_results_folder_can_be_rescored_and_extended(nano, tmp_path, version):
+    folder = shutil.copytree(STORED.with_name(version) / "results", tmp_path / "results")
+    before = {wav: wav.stat().st_mtime_ns for wav in folder.rglob("*.wav")}
+    rescored = eval.load_results(folder).rescore(metrics=["duration"], progress=False)
+    assert (rescored.baseline.cer.value, rescored.baseline.metrics["duration"].value) == (0.6, 0.16)
+    grid, judge = {"temperature": [0, 0.5, 1]}, lambda *_: "no"
+    grown = eval.run(nano, [*TEXTS, "Maybe."], grid=grid, max_steps=8, judge=judge, out=folder)
+    assert before.items() < {wav: wav.stat().st_mtime_ns for wav in folder.rglob("*.wav")}.items()
+    assert len(list(folder.rglob("*.wav"))) == 9
+    assert {own["transcript"] for own in grown.baseline.utterances} == {"no"}
+    assert [own.baseline.cer.value for own in grown.earlier] == [0.6, 0.6]
 
 
 @pytest.mark.slow
@@ -115,9 +130,11 @@ def test_work_goes_on_under_a_fingerprint_that_depended_on_the_processor(monkeyp
     assert now.speak(TEXTS[0], state=state).stop_reason == "audio_end"
 
     begun = evaluate(before, None, lambda *_: "yes", under=tmp_path)
+    monkeypatch.setattr(now, "speak_as_completed", lambda *_: pytest.fail("spoken again"))
     for place in ({"out": None, "under": tmp_path}, {"out": begun.folder}):
-        resumed = evaluate(now, judge=lambda *_: pytest.fail("heard again"), **place)
+        resumed = evaluate(now, judge=lambda *_: "yes", **place)
         assert (resumed.folder, resumed.runs) == (begun.folder, begun.runs)
+    monkeypatch.undo()
     fresh = evaluate(now, tmp_path / "fresh", lambda *_: "yes")
     assert fresh.record["model"]["fingerprint"] == now.fingerprint()
 

@@ -16,6 +16,7 @@ from audex_jax.common.files import StrPath, reading
 
 # A dict is as in Hugging Face's datasets: `array` and `sampling_rate`, or `bytes`, or `path`.
 Audio = StrPath | tuple[Any, int] | Mapping[str, Any]
+Clip = tuple[Samples, int]
 
 RATES = range(1_000, 768_001)
 MAX_CHANNELS, MAX_ENCODED_SECONDS = 64, 100

@@ -52,7 +52,7 @@ def measure(name: str) -> Measurement:
     for trial, pair in zip(trials, pairs, strict=True):
         operands = jax.device_put(trial.operands)
         plain, kernel = (program.result() for program in pair)
-        want, got = plain(*operands), kernel(*operands)
+        want, got = jax.block_until_ready((plain(*operands), kernel(*operands)))
         speedups.append(_seconds(plain, operands) / _seconds(kernel, operands))
         for own in (got, kernel(*operands)):  # a race may spare the first run
             errors.append(trial.error(own, want) / trial.tolerance)

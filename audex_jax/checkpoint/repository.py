@@ -1,9 +1,11 @@
 """A model's files, in a folder or on the hub. Hub files are downloaded when first asked for."""
 
+import hashlib
 import logging
 import os
 import re
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from audex_jax.checkpoint.config_file import ConfigFile
@@ -48,6 +50,17 @@ class Repository:
     def model_type(self) -> object:
         """What the top config says, if there is one."""
         return self.config().fields.get("model_type") if self.has("config.json") else None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The commit, or else a digest of every file."""
+        if self.revision:
+            return self.revision
+        whole = hashlib.sha256()
+        for name in (own for own in self.files() if not own.startswith(".")):
+            with self.file(name).open("rb") as file:
+                whole.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
+        return whole.hexdigest()
 
     def size(self, file: str) -> int:
         return self.file(file).stat().st_size

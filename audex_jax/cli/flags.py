@@ -27,13 +27,20 @@ SAMPLING_HELP = {
         "min_p": "Least probability, relative to the best token's.",
         "seed": "The same seed gives the same audio.",
     },
+    "Variants of guidance": {
+        "cfg_start": "The first step that is guided.",
+        "cfg_end": "The step at which guidance ends.",
+        "cfg_time_start": "For Ming, the flow's time from which it is guided, 0 to 1.",
+        "cfg_time_end": "For Ming, the flow's time at which guidance ends.",
+        "cfg_rescale": "How far to restore the unguided spread, 0 to 1.",
+    },
     "Length and bad takes": {
         "max_steps": "Step limit for each piece of the text.",
         "min_steps": "Steps before the model may stop.",
         "max_steps_per_char": "Also limit the steps by the text's length; 0 is off.",
         "split": "Speak long text in pieces.",
         "retries": "Speak a flagged piece again, up to this many times.",
-        "best_of": "Speak each piece this many times, and keep what the judge hears best.",
+        "best_of": "Speak each piece this many times, and keep the best.",
     },
     "Finer control of tokens": {
         "repetition_penalty": "1 is none.",
@@ -206,7 +213,11 @@ def sampling_flags(*, lists: bool = False) -> Decorator:
 
     preset = click.option("--preset", metavar="PATH", help="A sweep's preset, or its folder.")
     numeric = (flag(title, *own) for title, helps in SAMPLING_HELP.items() for own in helps.items())
-    return stacked(preset, *numeric)
+    negative = flag_in("Variants of guidance")("--negative-prompt", help="A text to guide against.")
+    select = flag_in("Length and bad takes")(
+        "--select", metavar="METRIC", help="What --best-of goes by, such as mos. [default: cer]"
+    )
+    return stacked(preset, *numeric, negative, select)
 
 
 def load_model(flags: dict[str, Any], *, quietly: bool = False) -> audex_jax.TTS:

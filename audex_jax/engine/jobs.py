@@ -37,9 +37,26 @@ class Prompt:
     rows: Rows  # arrays of shape [branches, P, ...]
     ids: Int[np.ndarray, " P"]  # the first branch, as the family's authors write it
     shared: int = 0  # this many leading rows are the same whatever the text
+    lengths: tuple[int, ...] = ()  # of each branch, if they differ
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return max(self.lengths, default=len(self.ids))
+
+    def against(self, negative: "Prompt") -> "Prompt":
+        """With `negative` as its second branch. The shorter one repeats its last row."""
+        lengths = (len(self), len(negative))
+
+        def stacked(*branches: np.ndarray) -> np.ndarray:
+            places = np.arange(max(lengths))
+            return np.stack([own[0].take(places, axis=0, mode="clip") for own in branches])
+
+        rows = jax.tree.map(stacked, self.rows, negative.rows)
+        return Prompt(rows, self.ids, min(self.shared, negative.shared), lengths)
+
+    def n_valid(self, start: int, end: int) -> Int[np.ndarray, " branches"]:
+        """How many of these rows prefill takes. A branch's last row is left for the first step."""
+        lengths = self.lengths or (len(self),) * len(jax.tree.leaves(self.rows)[0])
+        return np.clip(np.array(lengths, np.int32) - 1 - start, 0, end - start)
 
     def span(self, start: int, end: int) -> Rows:
         return jax.tree.map(lambda rows: rows[:, start:end], self.rows)

@@ -9,10 +9,10 @@ import numpy as np
 
 from audex_jax.common.caching import BoundedCache, content_digest
 from audex_jax.common.sizes import padded
-from audex_jax.engine.jobs import Job, charged
+from audex_jax.engine.jobs import Job, Prompt, charged
 from audex_jax.engine.runtime import Runtime, chunks, prefill_capacity, prefill_config
 from sampling import step
-from sampling.step import DecodeConfig, ModelCache, Rows
+from sampling.step import DecodeConfig, ModelCache
 
 PREFILL_BATCH = 4
 
@@ -75,7 +75,7 @@ def advance(runtime: Runtime, prefills: Sequence[Prefill]) -> int:
     jobs, leaders = [own.job for group in groups for own in group], [own[0] for own in groups]
 
     with charged("prefill", *jobs):
-        spans = [own.job.prompt.span(*own.chunks[0][:2]) for own in leaders]
+        spans = [(own.job.prompt, own.chunks[0].start, own.chunks[0].end) for own in leaders]
         caches = run(runtime, config, [own.cache for own in leaders], spans, size, capacity)
         for group, cache in zip(groups, jax.block_until_ready(caches), strict=True):
             for own in group:
@@ -100,7 +100,7 @@ def run(
     runtime: Runtime,
     config: DecodeConfig,
     caches: Sequence[ModelCache | None],
-    spans: Sequence[Rows],
+    spans: Sequence[tuple[Prompt, int, int]],
     size: int,
     capacity: int,
 ) -> list[ModelCache]:
@@ -113,8 +113,10 @@ def run(
             if cache:
                 batch, _ = step.insert(config, (batch, None), (cache, None), np.int32(slot))
     pad = partial(padded, size=size, axis=1)
-    rows = jax.tree.map(lambda *own: np.stack(list(map(pad, own))), *spans)
-    n_valid = np.array([jax.tree.leaves(span)[0].shape[1] for span in spans], np.int32)
+    parts = (prompt.span(start, end) for prompt, start, end in spans)
+    rows = jax.tree.map(lambda *own: np.stack(list(map(pad, own))), *parts)
+    n_valid = np.stack([prompt.n_valid(start, end) for prompt, start, end in spans])
+    n_valid = n_valid[:, 0] if (n_valid == n_valid[:, :1]).all() else n_valid
     batch = step.prefill(config, runtime.params, batch, rows, n_valid)
     if len(caches) == 1:
         return [batch]

@@ -8,10 +8,10 @@ import numpy as np
 
 from audex_jax.common.errors import InputError
 from audex_jax.common.sizes import bucket, padded
-from audex_jax.engine.hooks import hooks_digests
+from audex_jax.engine.hooks import check_signatures, hooks_digests
 from audex_jax.options.schema import SCALARS, Options
 from sampling.heads.token import TokenHead
-from sampling.settings import Hooks, SamplerSpec, Settings
+from sampling.settings import Hooks, SamplerSpec, Settings, call_hook
 from sampling.step import Head
 
 ARRAY_TYPES = {float: np.float32, int: np.int32, bool: np.bool_}
@@ -20,22 +20,26 @@ MIN_TOP_K_BUCKET, MIN_WINDOW, MIN_NOISE = 32, 64, 64
 
 def settings_for(options: Options) -> Settings:
     values: dict[str, Any] = {
-        f.name: np.array(options.get(f.name, f.default), ARRAY_TYPES[SCALARS[f.name].kind])
-        for f in fields(Settings)
-        if f.name in SCALARS
+        own.name: np.array(value, ARRAY_TYPES[SCALARS[own.name].kind])
+        for own in fields(Settings)
+        if own.name in SCALARS and (value := options.get(own.name, own.default)) is not None
     }
     if (noise := options.get("noise")) is not None:
         values["noise"] = padded(noise, bucket(len(noise), MIN_NOISE))
+    if extra_args := options.get("extra_args"):
+        values["extra_args"] = {k: np.array(v, ARRAY_TYPES[type(v)]) for k, v in extra_args.items()}
     return Settings(**values)
 
 
 def spec_for(head: Head, options: Options, hooks: Hooks | None = None) -> SamplerSpec:
     """The least machinery that serves these options, and whatever a hook may make of them."""
-    hooks = Hooks() if hooks is None else hooks
-    if not isinstance(hooks, Hooks):
-        raise InputError(f"hooks should be an audex_jax.Hooks, not {type(hooks).__name__}")
-    settings = settings_for(options)
+    hooks, settings = hooks or Hooks(), settings_for(options)
+    check_signatures(hooks)
+    if hooks.guidance and "cfg_scale" not in options:
+        raise InputError("this model does not support a guidance hook: it has no guidance")
     varied = _settings_varied_by(hooks, settings)
+    if unset := {name for name in varied if getattr(settings, name) is None}:
+        raise InputError(f"the settings hook changes {min(unset)}, so give it as an option too")
     if foreign := varied - set(options) - {"noise"}:
         raise InputError(
             f"the settings hook changes {min(foreign)}, which this model does not support"
@@ -46,16 +50,27 @@ def spec_for(head: Head, options: Options, hooks: Hooks | None = None) -> Sample
         raise InputError(f"a hook cannot change {min(fixed)}; give it as an option")
     if head.logits_shape:
         spec = _token_spec(settings, varied, head.logits_shape[-1])
+        spec = replace(spec, branches=2) if hooks.guidance else spec
         if isinstance(head, TokenHead) and not varied & {"allowed_token_min", "allowed_token_max"}:
             ends = (int(settings.allowed_token_min), int(settings.allowed_token_max))
             spec = replace(spec, codes_only=all(end in head.head_rows for end in ends))
     else:
         noise_steps = 0 if settings.noise is None else len(settings.noise)
-        spec = SamplerSpec(solver_steps=options["solver_steps"], noise_steps=noise_steps)
+        branches = 1 + (options.get("negative_prompt") is not None)
+        spec = SamplerSpec(branches, solver_steps=options["solver_steps"], noise_steps=noise_steps)
+    optional = (own.name for own in fields(Settings) if own.default is None)
+    given = [name for name in optional if getattr(settings, name) is not None]
+    given += [f"{name} {value.dtype}" for name, value in (settings.extra_args or {}).items()]
+    spec = replace(spec, given=tuple(sorted(given)))
     if hooks == Hooks():
         return spec
-    digests = hooks_digests(head, hooks, spec.branches, settings_for({}))
+    digests = hooks_digests(head, hooks, spec.branches, probe_settings(options))
     return replace(spec, hooks=hooks, hooks_digest=digests.compiled)
+
+
+def probe_settings(options: Options) -> Settings:
+    """What hooks are traced with to tell them apart: only its structure counts."""
+    return settings_for(options | {"noise": None})
 
 
 def _token_spec(settings: Settings, varied: set[str], vocab_size: int) -> SamplerSpec:
@@ -85,7 +100,8 @@ def _settings_varied_by(hooks: Hooks, settings: Settings) -> set[str]:
     varied: set[str] = set()
 
     def probe(before: Settings, step: jax.Array) -> None:
-        after = hooks.settings(before, step) if hooks.settings else before
+        assert hooks.settings
+        after = call_hook(hooks.settings, before, step, **before.extra_args or {})
         if not isinstance(after, Settings):
             raise InputError(
                 "the settings hook must return settings, as from settings.replace(...)"

@@ -41,7 +41,7 @@ def warm_up(runtime: Runtime, shapes: Shapes, job: Job) -> None:
 
 
 def _warm_up_prefill(runtime: Runtime, job: Job, capacities: list[int]) -> None:
-    config, row = prefill_config(job.config), job.prompt.span(0, 1)
+    config, row = prefill_config(job.config), (job.prompt, 0, 1)
     for capacity, count in product(capacities, (1, prefill.PREFILL_BATCH)):
         prefill.run(runtime, config, [None] * count, [row] * count, LONG_CHUNK, capacity)
         for earlier in (own for own in capacities if own <= capacity):

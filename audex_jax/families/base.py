@@ -148,6 +148,13 @@ class Family(ABC, Generic[Config]):
     def frames(self, rows: Rows) -> Frames:
         """The complete frames in the rows sampled so far. More rows only ever add frames."""
 
+    def guided_prompt(self, text: str, given: Conditions) -> Prompt:
+        """`prompt`, with any negative prompt in place of the unconditional branch."""
+        if given.branches == 1 or (negative := given.options.get("negative_prompt")) is None:
+            return self.prompt(text, given)
+        alone = replace(given, branches=1)
+        return self.prompt(text, alone).against(self.prompt(negative, alone))
+
     def with_config(self, config: Config) -> Self:
         return replace(self, config=config, published_config=self.published_config or self.config)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from audex_jax.common.errors import InputError
 from audex_jax.common.languages import language_code
-from sampling.settings import Settings
+from sampling.settings import Hooks, Settings
 
 Options = dict[str, Any]
 
@@ -54,6 +54,11 @@ class Switch:
 POSITIVE_COUNT = Number(int, 1, MAX_COUNT)
 SCALARS: dict[str, Number | Switch] = {
     "cfg_scale": Number(float, 0, 10),
+    "cfg_start": Number(int, 0, MAX_COUNT),
+    "cfg_end": Number(int, 0, MAX_COUNT),
+    "cfg_time_start": Number(float, 0, 1),
+    "cfg_time_end": Number(float, 0, 1),
+    "cfg_rescale": Number(float, 0, 1),
     "temperature": Number(float, 0, 100),
     "top_k": Number(int, 0, MAX_COUNT),
     "top_p": Number(float, 0, 1, excludes_low=True),
@@ -89,14 +94,24 @@ VOICE_OPTIONS = (
     "speaker_embedding",
     "instruction",
 )
-KNOWN = (*SCALARS, *VOICE_OPTIONS, "noise", "language")
-NOT_SETTINGS = ("preset", "hooks", "state", "judge", "logprobs")  # which `speak` takes as well
+KNOWN = (*SCALARS, *VOICE_OPTIONS, "noise", "language", "negative_prompt")
+# `speak` takes these as well.
+NOT_SETTINGS = ("preset", "hooks", "state", "judge", "select", "logprobs")
 
-_ONE_FOR_EACH_TEXT = ("speaker", "ref_text", "ref_audio", "instruction")
-_NOT_THE_SAMPLERS = ("cfg_scale", "codebook_top_k", "sigma", "stop_threshold", "noise")
+_ONE_FOR_EACH_TEXT = ("speaker", "ref_text", "ref_audio", "instruction", "negative_prompt")
+_NOT_THE_SAMPLERS = ("cfg_scale", "codebook_top_k", "sigma", "stop_threshold")
 SAMPLER_DEFAULTS: Options = {
-    **{f.name: f.default for f in fields(Settings) if f.name not in _NOT_THE_SAMPLERS},
-    "seed": 0,
+    own.name: own.default
+    for own in fields(Settings)
+    if own.name not in _NOT_THE_SAMPLERS and own.default is not None
+} | {"seed": 0}
+GUIDANCE_DEFAULTS: Options = dict.fromkeys(
+    ("cfg_start", "cfg_end", "cfg_rescale", "negative_prompt")
+)
+_EXTRA_ARGS: dict[type, Number | Switch] = {
+    bool: Switch(),
+    int: Number(int, -(2**31), 2**31 - 1),
+    float: Number(float, -math.inf, math.inf),
 }
 AUDIO_DEFAULTS: Options = {"seed": 0, "split": False, "max_steps_per_char": 0.0, "retries": 0}
 SPEECH_DEFAULTS: Options = AUDIO_DEFAULTS | {"split": True, "best_of": 1, "language": None}
@@ -110,6 +125,28 @@ def optional_count(name: str, value: Any) -> int | None:
 def suggestion(word: str, known: Any) -> str:
     close = difflib.get_close_matches(word, list(known), n=1)
     return f"; did you mean {close[0]}?" if close else ""
+
+
+def extra_args_of(hooks: Any) -> dict[str, Number | Switch]:
+    """The user's own numbers that these hooks declare. Each has the type of its default."""
+    if not isinstance(hooks, Hooks | None):
+        raise InputError(f"hooks should be an audex_jax.Hooks, not {type(hooks).__name__}")
+    if hooks and not isinstance(hooks.extra_args, Mapping):
+        raise InputError("extra_args should be a dict from names to their defaults")
+    kinds = {}
+    for name, default in hooks.extra_args.items() if hooks else ():
+        if name in (*KNOWN, *NOT_SETTINGS, "text", "step", "time") or not str(name).isidentifier():
+            raise InputError(f"{name!r:.40} cannot be the name of an extra arg; choose another")
+        kind = type(np.asarray(default).tolist())
+        kinds[name] = _EXTRA_ARGS.get(kind, _EXTRA_ARGS[float])
+        kinds[name].check(name, default)
+    return kinds
+
+
+def numeric(options: Options) -> Options:
+    """The numeric options that are set, the user's own included."""
+    own = {name: value for name, value in options.items() if name in SCALARS and value is not None}
+    return own | options.get("extra_args", {})
 
 
 def checked(given: Mapping[str, Any]) -> Options:
@@ -127,6 +164,9 @@ def checked(given: Mapping[str, Any]) -> Options:
     low, high = options.get("min_steps", 0), options.get("max_steps", math.inf)
     if low > high:
         raise InputError(f"min_steps ({low}) is above max_steps ({high})")
+    for start, end in (("cfg_start", "cfg_end"), ("cfg_time_start", "cfg_time_end")):
+        if options.get(start, 0) > options.get(end, math.inf):
+            raise InputError(f"{start} ({options[start]}) is above {end} ({options[end]})")
     return options
 
 
@@ -161,8 +201,9 @@ def one_request_each(texts: Any, options: Mapping[str, Any]) -> list[Options]:
     if isinstance(texts, str | Mapping) or not isinstance(texts, Iterable):
         raise InputError("texts should be a list of strings, or of dicts of speak's arguments")
     requests = [dict(text) if isinstance(text, Mapping) else {"text": text} for text in texts]
+    extra_args = extra_args_of(options.get("hooks"))
     for name, value in options.items():
-        if name in SCALARS:
+        if name in SCALARS or name in extra_args:
             is_spread = isinstance(value, list | tuple | range) or np.ndim(value) == 1
         else:
             is_spread = name in _ONE_FOR_EACH_TEXT and isinstance(value, list)

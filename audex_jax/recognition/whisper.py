@@ -16,6 +16,7 @@ from audex_jax.checkpoint.architectures.whisper import read_encoder, read_stack,
 from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.checkpoint.network import Network, floats, ints
 from audex_jax.checkpoint.repository import Repository, open_repository
+from audex_jax.checkpoint.storage import Storage
 from audex_jax.checkpoint.tensors import INDEX, SINGLE_FILE, SafeTensors
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
@@ -28,6 +29,7 @@ from modeling.weights import Params
 from sampling.whisper_search import SearchRules, greedy_search
 
 DEFAULT_WHISPER = "openai/whisper-small"
+TURBO = "whisper-large-v3-turbo"
 SIZES = ("tiny", "base", "small", "medium", "large")
 BATCH_SIZE = 8
 # A long clip is cut where its window's last third is quietest for a fifth of a second.
@@ -36,11 +38,24 @@ PAUSE_SAMPLES = SAMPLE_RATE // 5
 NO_SPEECH, UNSURE_LOG_PROBABILITY, FEW_TOKENS = 0.6, -1.0, 5
 
 
-def load_whisper(source: StrPath = DEFAULT_WHISPER, *, revision: str | None = None) -> "Whisper":
-    """A recogniser from a hub id, a folder, or a short name such as `whisper-tiny`."""
-    if isinstance(source, str) and source.startswith(tuple(f"whisper-{size}" for size in SIZES)):
-        source = source if "/" in source or Path(source).is_dir() else f"openai/{source}"
-    return Whisper(open_repository(source, revision))
+def load_whisper(
+    source: StrPath = DEFAULT_WHISPER, *, revision: str | None = None, dtype: str = "float32"
+) -> "Whisper":
+    """Load a speech recogniser.
+
+    Args:
+        source: A hub id, a folder, or a short name such as `whisper-tiny` or `turbo`.
+        revision: A branch, tag or commit on the hub.
+        dtype: Of its matrices: `float32`, `bfloat16`, or `auto` for bfloat16 on a GPU alone.
+    """
+    storage = Storage(dtype)
+    if dtype == "auto":
+        storage = Storage("float32" if jax.default_backend() == "cpu" else "bfloat16")
+    if isinstance(source, str) and "/" not in source and not Path(source).is_dir():
+        source = TURBO if source in ("turbo", "whisper-turbo") else source
+        is_short = source.startswith(tuple(f"whisper-{size}" for size in SIZES))
+        source = f"openai/{source}" if is_short else source
+    return Whisper(open_repository(source, revision), storage)
 
 
 def windows(samples: Samples, size: int) -> Iterator[Samples]:
@@ -57,8 +72,8 @@ def windows(samples: Samples, size: int) -> Iterator[Samples]:
 class Whisper:
     """Made by `audex_jax.load_whisper`. The weights are fetched when they are first needed."""
 
-    def __init__(self, repository: Repository) -> None:
-        self._repository = repository
+    def __init__(self, repository: Repository, storage: Storage) -> None:
+        self._repository, self._storage, self.dtype = repository, storage, storage.dtype
         self.name, self.revision = repository.name, repository.revision
         file = repository.config()
         file.choice("model_type", ("whisper",))
@@ -69,6 +84,11 @@ class Whisper:
         name = "generation_config.json"
         rules = repository.config(name).fields if repository.has(name) else {}
         self._rules = ConfigFile(file.fields | rules, f"{self.name}/{name}")
+
+    @property
+    def fingerprint(self) -> str:
+        """The commit on the hub, or else a digest of the folder's files."""
+        return self._repository.fingerprint
 
     def download_notice(self) -> str:
         """The size of the weights, and whether they have yet to be downloaded."""
@@ -159,7 +179,7 @@ class Whisper:
 
         def load(module: object, inputs: tuple, names: dict, other: str) -> Params:
             network = Network(module, inputs, names, lambda: tensors, (other, "proj_out.weight"))
-            return network.load(network.checked_tensors())
+            return network.load(network.checked_tensors(), self._storage)
 
         prepare_jax()
         encoder_names = stack_names(encoder.stack, "model.encoder.")

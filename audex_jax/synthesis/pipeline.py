@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, Self
 
+from audex_jax.audio.clips import Clip, read_audio
 from audex_jax.backend.placement import Placement
 from audex_jax.checkpoint.fingerprints import Fingerprinter
 from audex_jax.checkpoint.storage import Storage
@@ -15,8 +16,9 @@ from audex_jax.engine.hooks import hooks_digests
 from audex_jax.engine.jobs import Job, Prompt
 from audex_jax.engine.loop import Engine, TextRequest
 from audex_jax.engine.runtime import Runtime
-from audex_jax.engine.specs import settings_for, spec_for
+from audex_jax.engine.specs import probe_settings, spec_for
 from audex_jax.families.base import Conditions, Family, ModelConfig
+from audex_jax.metrics.similarity import speaker_model
 from audex_jax.options.deployment import Deployment
 from audex_jax.options.presets import read_preset
 from audex_jax.options.schema import (
@@ -26,12 +28,13 @@ from audex_jax.options.schema import (
     Switch,
     checked,
     completed,
+    extra_args_of,
 )
-from audex_jax.synthesis.cloning import Voices
+from audex_jax.synthesis.cloning import Voices, several
 from audex_jax.synthesis.networks import OptionalNetworks
 from audex_jax.synthesis.requests import SpeechRequest
+from audex_jax.synthesis.scorers import Listen, Scorer, listener_for, scorer_for
 from audex_jax.synthesis.state import State
-from audex_jax.synthesis.takes import listener_for
 from audex_jax.text.splitting import check_text
 from modeling.weights import Params
 from sampling.settings import Hooks
@@ -76,13 +79,19 @@ class Pipeline:
     def options(self, given: Mapping[str, Any], family: Family[Any] | None = None) -> Options:
         """The family's defaults, then the deploy config, then a preset, and then what is given."""
         family = family or self.family
-        own = {name: value for name, value in given.items() if name not in NOT_SETTINGS}
+        extra_args = extra_args_of(hooks := given.get("hooks"))
+        own = {k: v for k, v in given.items() if k not in NOT_SETTINGS and k not in extra_args}
         is_deployed = self.deployment.is_for_sounds == (family is not self.family)
         options = dict(self.deployment.options if is_deployed else {})
         options |= {} if given.get("preset") is None else read_preset(given["preset"])
         options = family.checked(options | checked(own))
         name, logits_shape = family.repository.name, family.head.logits_shape
         options = completed(options, family.defaults(options), name, logits_shape)
+        if options.get("negative_prompt") is not None:
+            check_text(options["negative_prompt"], "negative_prompt")
+        if hooks and extra_args:
+            values = {**hooks.extra_args, **{k: v for k, v in given.items() if v is not None}}
+            options["extra_args"] = {k: kind.check(k, values[k]) for k, kind in extra_args.items()}
         if Switch().check("logprobs", given.get("logprobs") or False) and not logits_shape:
             raise InputError(f"{name} does not support logprobs: it samples no tokens")
         if not isinstance(state := given.get("state"), State | None):
@@ -96,22 +105,41 @@ class Pipeline:
         chunk_frames: tuple[int, int] | None = None,
         family: Family[Any] | None = None,
     ) -> SpeechRequest:
-        family, state, judge = family or self.family, given.get("state"), given.get("judge")
+        family, state = family or self.family, given.get("state")
         text, options = check_text(text), self.options(given, family)
         if state and state.model_fingerprint not in self.fingerprints():
             raise InputError("the state was made by a model with other weights or another config")
         spec = spec_for(family.head, options, given.get("hooks"))
-        spec = replace(spec, records=bool(given.get("logprobs")))
         with timed("reference", setup := Timing()):
             conditions = Conditions(self.voices.named_by(options), (), options, spec.branches)
-        listen = None
+        runtime, decoder, selector = self.runtime, self.decoder(family), None
         if options.get("best_of", 1) > 1 and not chunk_frames:
-            listen = judge if callable(judge) else self._judges(judge)
-        runtime, decoder = self.runtime, self.decoder(family)
+            selector = self.scorer(given.get("select") or "cer", given, "select")
+        needs_logprobs = bool(selector and selector.needs_logprobs)
+        spec = replace(spec, records=bool(given.get("logprobs")) or needs_logprobs)
         config = runtime.decode_config(family.head, spec)
         return SpeechRequest(
-            text, family, runtime, decoder, config, conditions, chunk_frames, state, listen, setup
+            text, family, runtime, decoder, config, conditions, chunk_frames, state, selector, setup
         )
+
+    def scorer(self, wanted: Any, given: Mapping[str, Any], what: str) -> Scorer:
+        """From the name of a metric, or a function. `given` are the arguments of `speak`."""
+
+        def listener() -> Listen:
+            return judge if callable(judge := given.get("judge")) else self._judges(judge)
+
+        def reference() -> Clip | None:
+            if given.get("ref_audio") is not None:
+                return read_audio(several(given["ref_audio"])[0])
+            voices, decoder = self.voices.named_by(self.options(given)), self.decoder()
+            if not voices or not voices[0].frames.size:
+                return None
+            return decoder.decode(voices[0].frames), decoder.config.sample_rate
+
+        scorer = scorer_for(wanted, what, listener, reference)
+        if scorer.needs_logprobs and not self.family.head.logits_shape:
+            raise InputError(f"{self.family.repository.name} has no logprob: it samples no tokens")
+        return scorer
 
     def reply(self, head: Head, prompt: Prompt, what: str, given: Mapping[str, Any]) -> Job:
         """Generate text, greedily unless `given` says otherwise."""
@@ -123,8 +151,9 @@ class Pipeline:
     def fingerprints(self, hooks: Hooks | None = None) -> list[str]:
         family, digests = self.family, None
         if hooks is not None:
-            spec = spec_for(family.head, self.options({}), hooks)
-            digests = hooks_digests(family.head, hooks, spec.branches, settings_for({}))
+            options = self.options({"hooks": hooks})
+            spec = spec_for(family.head, options, hooks)
+            digests = hooks_digests(family.head, hooks, spec.branches, probe_settings(options))
         configs = (family.with_published_context, family.config)
         return self._fingerprinter.of(self.params, configs, digests.stored if digests else None)
 
@@ -158,4 +187,5 @@ class Pipeline:
     def release(self) -> None:
         self.voices.clear()
         self._judges.cache_clear()
+        speaker_model.cache_clear()
         self._runtime.prefixes.clear()

@@ -16,10 +16,11 @@ from audex_jax.engine.codec import Decoder
 from audex_jax.engine.jobs import AudioOutput, Job
 from audex_jax.engine.runtime import Runtime
 from audex_jax.families.base import Conditions, Family
-from audex_jax.options.schema import SCALARS, Options
+from audex_jax.options.schema import Options, numeric
+from audex_jax.synthesis.scorers import Scorer
 from audex_jax.synthesis.speech import Speech, joined
 from audex_jax.synthesis.state import State
-from audex_jax.synthesis.takes import Listen, Take, flags_of, judged_cer
+from audex_jax.synthesis.takes import Take, flags_of
 from audex_jax.text.splitting import spoken_size
 from sampling.step import DecodeConfig
 
@@ -40,7 +41,7 @@ class SpeechRequest:
     given: Conditions
     chunk_frames: tuple[int, int] | None = None  # of the first and of later chunks, if it streams
     state: State | None = None
-    judge: Listen | None = None
+    selector: Scorer | None = None  # of the best take
     setup: Timing = field(default_factory=Timing)  # the first piece reports it
 
     def __post_init__(self) -> None:
@@ -56,7 +57,7 @@ class SpeechRequest:
 
     @cached_property
     def settings(self) -> Options:
-        return {name: value for name, value in self.options.items() if name in SCALARS}
+        return numeric(self.options)
 
     @cached_property
     def texts(self) -> list[str]:
@@ -77,10 +78,7 @@ class SpeechRequest:
             yield (jobs := [self._job(text, spoken, take) for take in takes])
             for take, job in zip(takes, jobs, strict=True):
                 own = self._speech(text, job)
-                cer = self.judge and judged_cer(self.judge, text, own.audio, own.sample_rate)
-                attempts[Take(len(spoken), take, own.seconds, own.stop_reason, own.flags, cer)] = (
-                    own
-                )
+                attempts[self._described(own, len(spoken), take)] = own
             kept = min(attempts, key=lambda take: take.demerit)
             if not kept.flags or retries == self.options["retries"]:
                 break
@@ -93,13 +91,19 @@ class SpeechRequest:
         listed = tuple(replace(take, is_kept=take is kept) for take in attempts)
         return replace(best, takes=listed, timing=timing)
 
+    def _described(self, speech: Speech, piece: int, index: int) -> Take:
+        take = Take(piece, index, speech.seconds, speech.stop_reason, speech.flags)
+        if not self.selector or (score := self.selector.score(speech)) is None:
+            return take
+        return replace(take, score=score, cer=-score if self.selector.name == "cer" else None)
+
     def _job(self, text: str, spoken: list[Speech], take: int) -> Job:
         family, options = self.family, self.options
         if per_char := options["max_steps_per_char"]:
             by_length = STEP_ALLOWANCE + math.ceil(per_char * spoken_size(text))
             options = options | {"max_steps": min(options["max_steps"], by_length)}
         earlier = tuple(Voice(family.name, own.frames, own.text) for own in spoken)
-        prompt = family.prompt(text, replace(self.given, earlier=earlier))
+        prompt = family.guided_prompt(text, replace(self.given, earlier=earlier))
         job = self.runtime.job(self.config, prompt, options, len(spoken), take)
         chunks = self.chunk_frames
         if chunks and spoken:  # only the very first chunk is hurried

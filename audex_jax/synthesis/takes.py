@@ -1,24 +1,17 @@
-"""Telling a bad take from a good one, by its shape or by a judge's ear."""
+"""Telling a bad take from a good one by its shape."""
 
-import re
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from audex_jax.audio.clips import Samples, is_silent
-from audex_jax.common.files import StrPath
 from audex_jax.engine.jobs import StopReason
-from audex_jax.recognition.whisper import DEFAULT_WHISPER, Whisper, load_whisper
-from audex_jax.text.error_rates import character_edits, normalise
-from audex_jax.text.splitting import spoken_size
-
-Listen = Callable[[Samples, int], str]
+from audex_jax.text.splitting import spoken_size, without_markup
 
 # Ordinary speech takes about 0.07 s a character. These bounds leave a factor of three or more.
 FASTEST, SLOWEST, SPARE_SECONDS = 0.02, 0.25, 3.0
 STALL_SECONDS, QUIET_SHARE, WINDOWS_A_SECOND = 3.0, 0.01, 10
-MARKUP = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|speaker_\d+:")
 
 
 @dataclass(frozen=True)
@@ -32,11 +25,13 @@ class Take:
     flags: tuple[str, ...]
     cer: float | None = None  # if a judge heard it
     is_kept: bool = False
+    score: float | None = None  # by `select`; higher is better
 
     @property
     def demerit(self) -> tuple[bool, float, int]:
         """The least is kept, and of equals the first."""
-        return "silent" in self.flags, self.cer or 0.0, len(self.flags) + (not self.seconds)
+        loss = math.inf if self.score is None else -self.score
+        return "silent" in self.flags, loss, len(self.flags) + (not self.seconds)
 
 
 def flags_of(
@@ -46,7 +41,7 @@ def flags_of(
     seconds, silent = len(audio) / rate, is_silent(audio)
     found = {"silent": silent, "cut_off": stop_reason.is_cut_off}
     if text is not None:
-        said = spoken_size(" ".join(MARKUP.sub(" ", text).split()))
+        said = spoken_size(without_markup(text))
         found["instant_stop"] = not stop_reason.is_cut_off and seconds < FASTEST * said
         found["run_on"] = seconds > SPARE_SECONDS + SLOWEST * spoken_size(text)
         found["stall"] = not silent and _longest_pause(audio, rate) >= STALL_SECONDS
@@ -59,15 +54,3 @@ def _longest_pause(audio: Samples, rate: int) -> float:
     levels = audio[: len(audio) // size * size].reshape(-1, size).std(axis=1)
     loud = np.flatnonzero(levels > QUIET_SHARE * levels.max(initial=0))
     return float(np.diff(loud, prepend=-1, append=len(levels)).max() - 1) / WINDOWS_A_SECOND
-
-
-def listener_for(judge: StrPath | Whisper | None) -> Listen:
-    whisper = judge if isinstance(judge, Whisper) else load_whisper(judge or DEFAULT_WHISPER)
-    whisper.prepare()
-    return lambda samples, rate: whisper.transcribe((samples, rate), language=None)
-
-
-def judged_cer(listen: Listen, text: str, audio: Samples, rate: int) -> float:
-    heard = "" if is_silent(audio) else listen(audio, rate)
-    # Simplifying changes only Chinese, which Whisper writes in either script.
-    return character_edits(normalise(MARKUP.sub(" ", text), "zh"), normalise(heard, "zh")).rate

@@ -61,6 +61,16 @@ def word_edits(reference: list[str], heard: list[str]) -> Edits:
     return _edits(jiwer.process_words(" ".join(reference), " ".join(heard)))
 
 
+def cer(text: str, transcript: str, language: str = "en") -> float:
+    """The character error rate of `transcript` against `text`, under the default protocol."""
+    return character_edits(normalise(text, language), normalise(transcript, language)).rate
+
+
+def wer(text: str, transcript: str, language: str = "en") -> float:
+    """The word error rate of `transcript` against `text`, under the default protocol."""
+    return word_edits(*(words_of(normalise(own, language)) for own in (text, transcript))).rate
+
+
 def _edits(counts: jiwer.CharacterOutput | jiwer.WordOutput) -> Edits:
     wrong = counts.substitutions + counts.deletions
     return Edits(wrong + counts.insertions, wrong + counts.hits)

@@ -35,6 +35,11 @@ def check_text(text: object, what: str = "text") -> str:
     return text
 
 
+def without_markup(text: str) -> str:
+    """The words that are spoken, without tags, cues and speakers' labels."""
+    return " ".join(re.sub(r"<[^<>]*>|\[[^\[\]]*\]|speaker_\d+:", " ", text).split())
+
+
 def spoken_size(text: str) -> int:
     """A length in English characters. A digit or a syllabic sign takes longer to say."""
     return len(text) + 3 * len(re.findall(rf"[\d{DENSE}]", text))

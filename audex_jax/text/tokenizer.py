@@ -33,6 +33,15 @@ class PromptTokenizer:
         if vocab_size is not None:
             self.check_fits(vocab_size)
 
+    def copy(self) -> Tokenizer:
+        """The library's own tokenizer, which its owner may change."""
+        return Tokenizer.from_str(self._full.to_str())
+
+    def label(self, token: int) -> str:
+        """The token as it reads, or as the vocabulary spells it if it is part of a character."""
+        text = self._full.decode([token], skip_special_tokens=False)
+        return text if text and "\ufffd" not in text else self._full.id_to_token(token) or ""
+
     def has(self, token: str) -> bool:
         return self._full.token_to_id(token) is not None
 

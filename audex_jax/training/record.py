@@ -36,7 +36,7 @@ class Record:
 
     def save_plot(self) -> None:
         figure = plot_losses(self.losses, self.validation_losses)
-        write_whole(self._folder / PLOT, figure.png(dpi=120))
+        write_whole(self._folder / PLOT, figure.encoded(dpi=120))
 
 
 def plot_losses(losses: dict[int, float], validation_losses: dict[int, float]) -> "NotebookFigure":

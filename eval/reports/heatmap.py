@@ -1,65 +1,81 @@
-"""The cells' CER as a picture."""
+"""One metric over the grid, as a picture."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from eval.summary import Cell, label_of, varying
+from audex_jax.metrics import direction_of
+from eval.reports.scales import Scale
+from eval.statistics import Estimate
+from eval.summary import PERCENTAGES, Cell, Summary, coordinates, label_of
 
 if TYPE_CHECKING:
     from audex_jax.common.figures import NotebookFigure
 
-# Colours span at least this much CER, so that noise does not look like a finding.
+# Colours span at least this much of a rate, so that noise does not look like a finding.
 MIN_SPAN = 0.02
+MOST_LABELLED = 24  # rows or columns
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The first option that varies runs across, and all the others down."""
+    """The first numeric axis runs across, and all the others down."""
 
+    scale: Scale
     columns: list[str]
     rows: list[str]
-    cells: dict[tuple[str, str], Cell]  # by row and column
+    estimates: dict[tuple[str, str], Estimate]  # by row and column
     shades: dict[tuple[str, str], float]  # from 0 for the best to 1
 
 
-def lay_out(cells: Sequence[Cell]) -> Layout:
-    names = varying([cell.settings for cell in cells])
-    across, down = names[:1], names[1:]
+def lay_out(summary: Summary, metric: str) -> Layout:
+    (name, sign), cells = direction_of(metric), summary.cells
+    scale = Scale.measured(name, cells)
+    across = sorted(summary.axes, key=lambda axis: axis in cells[0].variants)[:1]
+    down = [axis for axis in summary.axes if axis not in across]
 
     def place(cell: Cell) -> tuple[str, str]:
-        return label_of(cell.settings, down) if down else "", label_of(cell.settings, across)
+        row, column = (coordinates((cell.variants, cell.settings), own) for own in (down, across))
+        return label_of(row) if row else "", label_of(column)
 
-    placed = {place(cell): cell for cell in cells}
-    # A broken setting would flatten all the rest on a linear scale.
-    levels = np.log(np.array([cell.cer.value for cell in cells]) + MIN_SPAN)
-    shades = (levels - levels.min()) / max(np.ptp(levels), 1)
-    rows, columns = (list(dict.fromkeys(labels)) for labels in zip(*placed, strict=True))
-    return Layout(columns, rows, placed, dict(zip(placed, shades.tolist(), strict=True)))
+    estimates = {place(cell): cell.metrics[name] for cell in cells if name in cell.metrics}
+    values, lows, highs = np.array(list(estimates.values())).T
+    if name in PERCENTAGES:  # a broken setting would flatten all the rest on a linear scale
+        levels, least_span = -sign * np.log(np.abs(values) + MIN_SPAN), 1.0
+    else:
+        levels, least_span = -sign * values, np.median(highs - lows) or 1e-30
+    shades = (levels - levels.min()) / max(np.ptp(levels), least_span)
+    rows, columns = (list(dict.fromkeys(own)) for own in zip(*map(place, cells), strict=True))
+    return Layout(
+        scale, columns, rows, estimates, dict(zip(estimates, shades.tolist(), strict=True))
+    )
 
 
-def draw(cells: Sequence[Cell]) -> "NotebookFigure":
+def draw(summary: Summary, metric: str) -> "NotebookFigure":
     from audex_jax.common.figures import NotebookFigure  # slow to import
 
-    layout = lay_out(cells)
-    size = (2 + 1.4 * len(layout.columns), 0.9 + 0.75 * len(layout.rows))
-    figure = NotebookFigure(figsize=size, layout="constrained")
-    axes = figure.subplots()
-    shades = [
-        [layout.shades.get((row, column), np.nan) for column in layout.columns]
-        for row in layout.rows
-    ]
-    axes.imshow(shades, cmap="OrRd", vmin=0, vmax=1.15, aspect="auto")
-    for (row, column), cell in layout.cells.items():
-        text = cell.cer.percent().replace(" ", "\n", 1)
-        at = (layout.columns.index(column), layout.rows.index(row))
-        colour = "white" if layout.shades[row, column] > 0.7 else "black"
-        axes.text(*at, text, ha="center", va="center", color=colour, fontsize=9)
-    axes.set_xticks(range(len(layout.columns)), layout.columns)
-    axes.set_yticks(range(len(layout.rows)), layout.rows)
-    axes.set_title("CER % with 95% intervals", fontsize=11)
+    layout = lay_out(summary, metric)
+    rows, columns = ({own: n for n, own in enumerate(x)} for x in (layout.rows, layout.columns))
+    width, height = min(len(columns), MOST_LABELLED), min(len(rows), MOST_LABELLED)
+    margin = 0.6 + 0.08 * min(max(map(len, rows)), 80)
+    figure = NotebookFigure(
+        figsize=(margin + 0.6 + 1.5 * width, 0.9 + 0.75 * height), layout="constrained"
+    )
+    axes, shades = figure.subplots(), np.full((len(rows), len(columns)), np.nan)
+    for (row, column), estimate in layout.estimates.items():
+        shades[rows[row], columns[column]] = shade = layout.shades[row, column]
+        if (height, width) == shades.shape:
+            text = layout.scale.text(estimate).replace(" ", "\n", 1)
+            colour = "white" if shade > 0.7 else "black"
+            axes.text(columns[column], rows[row], text, ha="center", va="center", c=colour, size=9)
+    edges = (np.arange(size + 1) - 0.5 for size in shades.shape[::-1])
+    axes.pcolormesh(*edges, shades, cmap="OrRd", vmin=0, vmax=1.15)
+    axes.invert_yaxis()
+    for axis, labels in ((axes.xaxis, layout.columns), (axes.yaxis, layout.rows)):
+        every = -(-len(labels) // MOST_LABELLED)
+        axis.set_ticks(range(0, len(labels), every), labels[::every], parse_math=False)
+    axes.set_title(f"{layout.scale.title} with 95% intervals", fontsize=11, parse_math=False)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     return figure

@@ -1,68 +1,106 @@
-"""One HTML page that needs no other file: the grid, then the worst utterances."""
+"""One HTML page that works offline: the grid, the worst utterances, and a way through the rest."""
 
 import base64
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import jiwer
+from more_itertools import roundrobin, unique_everseen
 
 from audex_jax.audio.clips import read_audio
 from audex_jax.audio.writing import encode_audio
 from eval.protocols import protocol_named
 from eval.reports import heatmap, table
-from eval.summary import Cell, Verdict
+from eval.reports.scales import scales_of
+from eval.summary import Cell, Summary
 
 WORST_SHOWN = 20
+HERE = Path(__file__).parent
 
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
+    loader=jinja2.FileSystemLoader(HERE), autoescape=True, trim_blocks=True
 )
 
 
-def summary_html(record: dict[str, Any], cells: Sequence[Cell], verdict: Verdict) -> str:
-    return _TEMPLATES.get_template("summary.html").render(_summary(record, cells, verdict))
+def summary_html(summary: Summary) -> str:
+    return _TEMPLATES.get_template("summary.html").render(_overview(summary))
 
 
-def report_html(
-    record: dict[str, Any], cells: Sequence[Cell], verdict: Verdict, folder: Path
-) -> str:
+def report_html(summary: Summary, folder: Path) -> str:
+    script = (HERE / "report.js").read_text(encoding="utf-8")
+    names = (own.name for own in scales_of(summary.cells) if own.name != "wer")
     return _TEMPLATES.get_template("report.html").render(
-        _summary(record, cells, verdict),
-        layout=heatmap.lay_out(cells),
-        worst=_worst(record, cells, folder),
-        settings=cells[record["baseline"]].settings,
+        _overview(summary),
+        subject=table.subject(summary.record),
+        layouts=[heatmap.lay_out(summary, name) for name in names],
+        worst=_worst(summary, folder),
+        takes=_takes(summary),
+        settings=summary.baseline.settings,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
-def _summary(record: dict[str, Any], cells: Sequence[Cell], verdict: Verdict) -> dict[str, Any]:
-    columns = table.columns(cells)
+def _overview(summary: Summary) -> dict[str, Any]:
+    columns = table.columns(summary)
     return {
-        "record": record,
-        "heading": table.heading(record),
+        "record": summary.record,
+        "heading": table.heading(summary.record),
         "headers": list(columns),
         "rows": list(zip(*columns.values(), strict=True)),
-        "footnote": table.footnote(record),
-        "verdict": verdict if len(cells) > 1 else None,
+        "footnote": table.footnote(summary.record),
+        "verdict": summary.verdict if len(summary.cells) > 1 else None,
     }
 
 
-def _worst(record: dict[str, Any], cells: Sequence[Cell], folder: Path) -> list[dict[str, Any]]:
-    """The worst take of each sentence comes before any second take of one."""
-    takes = [
-        {"label": cell.label, "seed": run["seed"], **utterance}
-        for cell in cells
-        for run in cell.runs
-        for utterance in run["utterances"]
-    ]
-    takes.sort(key=lambda take: (-take["metrics"]["cer"], not take["flags"]))
-    firsts = {take["id"]: take for take in reversed(takes)}
-    distinct = {(take["id"], take["transcript"]): take for take in reversed(takes)}
-    takes = [take for take in takes if distinct[take["id"], take["transcript"]] is take]
-    takes.sort(key=lambda take: (not take["metrics"]["cer"], firsts[take["id"]] is not take))
-    shown = sorted(takes[:WORST_SHOWN], key=lambda take: -take["metrics"]["cer"])
+def _takes(summary: Summary) -> dict[str, Any]:
+    """Every take, for the page's script, in lists that stay small."""
+    scales = [own for own in scales_of(summary.cells) if own.name not in ("wer", "flagged")]
+    return {
+        "cells": [cell.label for cell in summary.cells],
+        "metrics": [own.title for own in scales],
+        "sentences": [(own["id"], own["text"]) for own in summary.runs[0]["utterances"]],
+        "takes": [
+            (
+                index,
+                None if run["seed"] is None else str(run["seed"]),
+                sentence,
+                *(own[name] for name in ("transcript", "flags", "audio")),
+                [scale.number(own["metrics"].get(scale.name)) for scale in scales],
+            )
+            for index, cell in enumerate(summary.cells)
+            for run in cell.runs
+            for sentence, own in enumerate(run["utterances"])
+        ],
+    }
+
+
+def _worst(summary: Summary, folder: Path) -> list[dict[str, Any]]:
+    """The cells take turns, so that a broken one cannot fill the list."""
+
+    def badness(take: dict[str, Any]) -> tuple[float, bool]:
+        return take["metrics"]["cer"], bool(take["flags"])
+
+    def faulty(cell: Cell) -> list[dict[str, Any]]:
+        """The worst take of each sentence, the worst of them first."""
+        takes = (
+            {"label": cell.label, "seed": run["seed"], **own}
+            for run in cell.runs
+            for own in run["utterances"]
+            if any(badness(own))
+        )
+        ordered = sorted(takes, key=badness, reverse=True)
+        return list(islice(unique_everseen(ordered, lambda take: take["id"]), WORST_SHOWN))
+
+    by_cell = sorted(filter(None, map(faulty, summary.cells)), key=lambda own: badness(own[0]))
+    turns = unique_everseen(roundrobin(*by_cell[::-1]), lambda own: (own["id"], own["transcript"]))
+    shown = sorted(islice(turns, WORST_SHOWN), key=badness, reverse=True)
+    record = summary.record
     words = partial(protocol_named(record["protocol"]).words, language=record["set"]["language"])
     for take in shown:
         take["changes"] = list(_changes(words(take["text"]), words(take["transcript"])))

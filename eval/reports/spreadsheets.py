@@ -1,62 +1,64 @@
-"""Results as CSV, in which a text can never be taken for a formula."""
+"""Results as rows, and as CSV in which a text can never be taken for a formula."""
 
 import csv
 import io
-from collections.abc import Sequence
 from typing import Any
 
-from eval.statistics import Estimate
-from eval.summary import Cell, varying
+from audex_jax.metrics import ERROR_RATES
+from eval.summary import Cell, Summary
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def cells_csv(cells: Sequence[Cell]) -> str:
+def cell_rows(summary: Summary) -> list[dict[str, Any]]:
     def row(cell: Cell) -> dict[str, Any]:
-        figures: dict[str, float | str] = {}
-        for name in ("cer", "wer", "cer_change", "wer_change"):
-            estimate: Estimate | None = getattr(cell, name)
-            columns = (name, f"{name}_low", f"{name}_high")
-            figures |= dict(zip(columns, estimate or ("", "", ""), strict=True))
+        figures: dict[str, float | None] = {}
+        for names in (ERROR_RATES, summary.metrics[len(ERROR_RATES) :]):
+            estimates = {name: cell.metrics.get(name) for name in names}
+            estimates |= {f"{name}_change": cell.changes.get(name) for name in names}
+            for name, estimate in estimates.items():
+                columns = (name, f"{name}_low", f"{name}_high")
+                figures |= dict(zip(columns, estimate or (None,) * 3, strict=True))
         flagged = sum(bool(utterance["flags"]) for utterance in cell.utterances)
-        counts = {"utterances": len(cell.utterances), "flagged": flagged}
-        return _settings(cell, cells) | figures | counts | {"similarity": cell.similarity}
+        # The metric `flagged`, which is a rate, takes the place of this count.
+        counts = {"utterances": len(cell.utterances), "flagged": flagged, "similarity": None}
+        others = {name: value for name, value in counts.items() if name not in figures}
+        return _coordinates(cell, summary) | figures | others | {"label": cell.label}
 
-    return _csv(list(map(row, cells)))
-
-
-def utterances_csv(cells: Sequence[Cell]) -> str:
-    return _csv(
-        [
-            {
-                **_settings(cell, cells),
-                "seed": run["seed"],
-                **{name: utterance[name] for name in ("id", "text", "transcript", "stop_reason")},
-                "flags": " ".join(utterance["flags"]),
-                "takes": len(utterance["takes"]),
-                **utterance["metrics"],
-                "audio": utterance["audio"],
-            }
-            for cell in cells
-            for run in cell.runs
-            for utterance in run["utterances"]
-        ]
-    )
+    return list(map(row, summary.cells))
 
 
-def _settings(cell: Cell, cells: Sequence[Cell]) -> dict[str, Any]:
-    names = ("cfg_scale", "temperature", *varying([other.settings for other in cells]))
-    return {name: cell.settings.get(name) for name in names}
+def utterance_rows(summary: Summary) -> list[dict[str, Any]]:
+    return [
+        {
+            **_coordinates(cell, summary),
+            "seed": run["seed"],
+            **{name: utterance[name] for name in ("id", "text", "transcript", "stop_reason")},
+            "flags": " ".join(utterance["flags"]),
+            "takes": len(utterance["takes"]),
+            **utterance["metrics"],
+            "audio": utterance["audio"],
+            "label": cell.label,
+        }
+        for cell in summary.cells
+        for run in cell.runs
+        for utterance in run["utterances"]
+    ]
 
 
-def _csv(rows: list[dict[str, Any]]) -> str:
+def _coordinates(cell: Cell, summary: Summary) -> dict[str, Any]:
+    own = cell.settings | cell.variants
+    return {name: own.get(name) for name in ("cfg_scale", "temperature", *summary.axes)}
+
+
+def as_csv(rows: list[dict[str, Any]]) -> str:
     def inert(value: Any) -> Any:
         is_formula = isinstance(value, str) and value.lstrip().startswith(FORMULA_STARTS)
         return f"'{value}" if is_formula else value
 
     out = io.StringIO()
     writer = csv.DictWriter(out, list(dict.fromkeys(name for row in rows for name in row)))
-    writer.writeheader()
+    writer.writerow({name: inert(name) for name in writer.fieldnames})
     writer.writerows({name: inert(value) for name, value in row.items()} for row in rows)
     # Excel reads other scripts rightly only after a byte order mark.
     return out.getvalue() if out.getvalue().isascii() else "\ufeff" + out.getvalue()

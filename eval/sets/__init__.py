@@ -1,21 +1,23 @@
 """The sentences to evaluate on: a set that ships with the package, a manifest, or a list."""
 
-import hashlib
-import json
 import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from audex_jax.audio.clips import Audio, read_audio
+from audex_jax.common.caching import content_digest
 from audex_jax.common.errors import InputError
-from audex_jax.common.files import StrPath
+from audex_jax.common.files import StrPath, read_bytes
 from audex_jax.common.languages import language_code
 from audex_jax.data.manifests import Sentence, read_manifest
 from audex_jax.data.records import Reading
 from audex_jax.options.schema import optional_count
+from eval.journal import digest
+from eval.layout import Row, digests_of
 
 BUILT_IN = ("en-24", "en-hard", "zh-24")
 
@@ -26,11 +28,21 @@ class SentenceSet:
     language: str
     sentences: tuple[Sentence, ...]
 
+    @cached_property
+    def rows(self) -> list[Row]:
+        file_digest = cache(lambda path: digest(read_bytes(path)))
+
+        def clip_digest(clip: Audio | None) -> str | None:
+            if isinstance(clip, Path):
+                return file_digest(clip)
+            return content_digest(read_audio(clip)) if clip else None
+
+        return [Row(s.id, s.text, clip_digest(s.ref_audio), s.ref_text) for s in self.sentences]
+
     @property
-    def digest(self) -> str:
-        """A hash of the texts alone, in order."""
-        texts = json.dumps([sentence.text for sentence in self.sentences])
-        return hashlib.sha256(texts.encode()).hexdigest()[:16]
+    def description(self) -> dict[str, Any]:
+        facts = {"name": self.name, "language": self.language, "sentences": len(self.rows)}
+        return facts | digests_of(self.rows)
 
 
 def select(

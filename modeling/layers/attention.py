@@ -27,13 +27,16 @@ class Attention(nn.Module):
     def __call__(
         self,
         x: Float[Array, "B T D"],
-        cache: KVCache | None,
-        places: Int[Array, "B T"],
-        positions: Int[Array, "B T"],
+        cache: KVCache | None = None,
+        places: Int[Array, "B T"] | None = None,
+        positions: Int[Array, "B T"] | None = None,
         norm: Norm | None = None,
         residual: Float[Array, "B T D"] | None = None,
     ) -> tuple[Float[Array, "B T D"], KVCache]:
+        """`places` are where the inputs go in the cache, and `positions` what RoPE sees."""
         config, width = self.config, x.shape[-1]
+        places = jnp.indices(x.shape[:2])[1] if places is None else places
+        positions = places if positions is None else positions
         axes = {"query": "heads", "key": "kv_heads", "value": "kv_heads"}
         layers = [
             Dense(
@@ -81,9 +84,10 @@ class OpenAttention(nn.Module):
         x: Float[Array, "B T D"],
         memory: KVCache | None = None,
         visible: Bool[Array, "B 1 S"] | None = None,
+        bias: Float[Array, "B H T S"] | None = None,
     ) -> Float[Array, "B T D"]:
         queries = self._rotated(self._by_head(self.query(x)))
-        mixed, weights = attend(queries, memory or self.remember(x), visible)
+        mixed, weights = attend(queries, memory or self.remember(x), visible, bias=bias)
         self.sow("intermediates", "attention", weights)
         return self.out(mixed)
 

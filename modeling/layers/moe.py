@@ -55,7 +55,7 @@ class MoE(nn.Module):
         norm: Norm | None = None,
         residual: Float[Array, "B T D"] | None = None,
     ) -> Float[Array, "B T D"]:
-        config = self.config
+        config, inputs = self.config, jnp.asarray(inputs)
         count, width, hidden = config.experts, inputs.shape[-1], config.expert.intermediate_size
         routers = [parameter(self, "router", (count, width), (None, "embed"), fan_in_normal)]
         bias = None

@@ -2,6 +2,7 @@
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -24,8 +25,8 @@ class Mamba(nn.Module):
     def __call__(
         self,
         x: Float[Array, "B T D"],
-        state: RecurrentState | None,
-        n_valid: Int[Array, " B"],
+        state: RecurrentState | None = None,
+        n_valid: Int[Array, " B"] | None = None,
         norm: Norm | None = None,
         residual: Float[Array, "B T D"] | None = None,
     ) -> tuple[Float[Array, "B T D"], RecurrentState]:
@@ -37,7 +38,7 @@ class Mamba(nn.Module):
         y, state = mamba(
             project(x, [into], norm)[0].reshape(batch, length, config.groups, -1),
             state or RecurrentState.empty(config, batch),
-            n_valid,
+            jnp.full(batch, length) if n_valid is None else n_valid,
             _recurrent_weights(self, config, config.conv_bias),
             parameter(self, "skip", (config.heads,), BY_GROUP, nn.initializers.ones),
             Norm(parameter(self, "gain", (inner,), BY_GROUP, nn.initializers.ones), self.norm_eps),
@@ -55,12 +56,12 @@ class GatedDelta(nn.Module):
     def __call__(
         self,
         x: Float[Array, "B T D"],
-        state: RecurrentState | None,
-        n_valid: Int[Array, " B"],
+        state: RecurrentState | None = None,
+        n_valid: Int[Array, " B"] | None = None,
         norm: Norm | None = None,
         residual: Float[Array, "B T D"] | None = None,
     ) -> tuple[Float[Array, "B T D"], RecurrentState]:
-        config, (batch, _, width) = self.config, x.shape
+        config, (batch, length, width) = self.config, x.shape
         channels, inner = (
             config.groups * config.group_conv_width,
             config.groups * config.group_width,
@@ -74,7 +75,7 @@ class GatedDelta(nn.Module):
         y, state = gated_delta(
             DeltaInputs(*project(x, layers, norm)),
             state or RecurrentState.empty(config, batch),
-            n_valid,
+            jnp.full(batch, length) if n_valid is None else n_valid,
             _recurrent_weights(self, config, has_bias=False),
             RMSNorm(self.norm_eps, name="norm").weights(config.head_dim),
             config=config,

@@ -141,10 +141,13 @@ class FlowLM(nn.Module):
         return self.dit(lead, latents, slice(-self.flow.patch, None))
 
     def leads(
-        self, times: Float[Array, " steps"], hidden: Float[Array, "B D"]
+        self,
+        times: Float[Array, " steps"],
+        hidden: Float[Array, "B D"],
+        negative: Float[Array, "B D"] | None = None,
     ) -> Float[Array, "steps 2*B D"]:
-        """The solver's first row at each time: with `hidden`, and with zeros in its place."""
-        both = jnp.concatenate([hidden, jnp.zeros_like(hidden)])
+        """The solver's first row at each time: with `hidden`, and with `negative` or zeros."""
+        both = jnp.concatenate([hidden, jnp.zeros_like(hidden) if negative is None else negative])
         return self.embed_time(times)[:, None] + self.condition(both)
 
     def velocity(

@@ -54,14 +54,34 @@ class HubertLayer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "B T D"], visible: Bool[Array, "B 1 T"]
+        self,
+        x: Float[Array, "B T D"],
+        visible: Bool[Array, "B 1 T"],
+        bias: Float[Array, "B H T T"] | None = None,
     ) -> Float[Array, "B T D"]:
         heads = self.config.heads
         attention = AttentionConfig(heads, heads, x.shape[-1] // heads, biased=get_args(Projection))
         mlp = MLPConfig(self.config.mlp_width, "gelu", gated=False, bias=True)
-        x += OpenAttention(attention, name="attention")(x, None, visible)
+        x += OpenAttention(attention, name="attention")(x, None, visible, bias)
         x = LayerNorm(name="mixer_norm")(x)
         return LayerNorm(name="feed_forward_norm")(x + MLP(mlp, name="mlp")(x))
+
+
+def embed_audio(
+    config: HubertConfig, audio: Float[Array, "B samples"], n_valid: Int[Array, " B"]
+) -> tuple[Float[Array, "B T D"], Int[Array, " B"]]:
+    """The first layer's input and its length. It declares its weights in the calling module."""
+    x = audio[..., None]
+    for index, (taps, stride) in enumerate(zip(config.taps, config.strides, strict=True)):
+        x = Conv(config.channels, taps, stride, padding=0, bias=False, name=f"conv_{index}")(x)
+        n_valid = (n_valid - taps) // stride + 1
+        x = gelu(ClipNorm(name="clip_norm")(x, n_valid) if index == 0 else x)
+    x = LayerNorm(name="conv_norm")(x)
+    x = Dense(config.hidden_size, (None, None), bias=True, name="projection")(x)
+    groups = config.position_groups
+    positions = Conv(config.hidden_size, config.position_taps, groups=groups, name="positions")
+    x += gelu(positions(zero_padding(x, n_valid))[:, : x.shape[1]])
+    return LayerNorm(name="norm")(x), n_valid
 
 
 class Hubert(nn.Module):
@@ -72,19 +92,8 @@ class Hubert(nn.Module):
         self, audio: Float[Array, "B samples"], n_valid: Int[Array, " B"]
     ) -> tuple[Float[Array, "B T D"], Int[Array, " B"]]:
         """The mean of all hidden states, the first layer's input included, and their count."""
-        config, x = self.config, audio[..., None]
-        for index, (taps, stride) in enumerate(zip(config.taps, config.strides, strict=True)):
-            x = Conv(config.channels, taps, stride, padding=0, bias=False, name=f"conv_{index}")(x)
-            n_valid = (n_valid - taps) // stride + 1
-            x = gelu(ClipNorm(name="clip_norm")(x, n_valid) if index == 0 else x)
-        x = LayerNorm(name="conv_norm")(x)
-        x = Dense(config.hidden_size, (None, None), bias=True, name="projection")(x)
-        groups = config.position_groups
-        positions = Conv(config.hidden_size, config.position_taps, groups=groups, name="positions")
-        x += gelu(positions(zero_padding(x, n_valid))[:, : x.shape[1]])
-
-        states = [LayerNorm(name="norm")(x)]
-        visible = length_mask(n_valid, x.shape[1])[:, None]
-        for index in range(config.num_layers):
-            states.append(HubertLayer(config, name=f"layer_{index}")(states[-1], visible))
+        x, n_valid = embed_audio(self.config, audio, n_valid)
+        states, visible = [x], length_mask(n_valid, x.shape[1])[:, None]
+        for index in range(self.config.num_layers):
+            states.append(HubertLayer(self.config, name=f"layer_{index}")(states[-1], visible))
         return jnp.mean(jnp.stack(states), axis=0), n_valid

@@ -52,6 +52,7 @@ def attend(
     memory: KVCache,
     visible: Bool[Array, "B queries S"] | None = None,
     filled: Int[Array, " B"] | None = None,
+    bias: Float[Array, "B H T S"] | None = None,
 ) -> tuple[Float[Array, "B T H*D"], Float[Array, "B H T S"]]:
     """Scaled dot-product attention: the mixed values, and the weights that mixed them.
 
@@ -62,6 +63,8 @@ def attend(
     # Queries that share a KV head become rows of one product, so the cache is read once.
     grouped = queries.swapaxes(1, 2).reshape(batch, kv_heads, -1, head_dim) * head_dim**-0.5
     scores = cache_matmul(grouped, memory.keys, filled).reshape(batch, heads, length, -1)
+    if bias is not None:
+        scores += bias
     if visible is not None:
         scores = jnp.where(visible[:, None], scores, -1e30)
     weights = jax.nn.softmax(scores, axis=-1)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from modeling.config import MambaConfig
-from modeling.ops.dispatch import operation
+from modeling.ops.dispatch import current_backend, operation
 from modeling.ops.linear import Norm, unit_rms
 from modeling.ops.recurrences import (
     RecurrentState,
@@ -36,7 +36,9 @@ def recurrent_step(
     # In its stored shape and behind a barrier, a CPU updates it in place and only once.
     added = by_head(x[:, 0, ..., None]) * by_head(write[:, 0, :, None, None])
     after = by_head(jnp.exp(log_decay[:, 0, ..., None, None])) * by_head(state) + added
-    state = jax.lax.optimization_barrier(after).reshape(state.shape)
+    if current_backend().platform == "cpu":
+        after = jax.lax.optimization_barrier(after)
+    state = after.reshape(state.shape)
     return state, read_out(state, read)[:, None]
 
 

@@ -13,8 +13,9 @@ from modeling.config import BackboneConfig
 from modeling.models.flow_lm import FlowLM, FlowRows, NotText
 from modeling.sequences import length_mask, take_window
 from modeling.weights import Params, call
+from sampling.guidance import guided
 from sampling.scoring import NLL, Batch, log_probability
-from sampling.settings import SamplerSpec, Settings, Stop
+from sampling.settings import Hooks, SamplerSpec, Settings, Stop
 from sampling.step import Sample
 
 Patch = Float[Array, "B patch L"]
@@ -42,22 +43,27 @@ def solve(
     leads: Float[Array, "steps 2*B D"],
     kicks: Float[Array, "steps B patch L"],
     settings: Settings,
+    step: Int[Array, " B"] | int = 0,
+    hooks: Hooks | None = None,
 ) -> Float[Array, "steps B patch L"]:
     """The state after each Euler step. Noise is added between steps, and not after the last."""
-    scale, sigma, temperature = (
-        jnp.reshape(value, (-1, 1, 1))
-        for value in (settings.cfg_scale, settings.sigma, settings.temperature)
+    by_slot = jax.tree.map(
+        lambda value: jnp.broadcast_to(value, len(start)), (settings.replace(noise=None), step)
+    )
+    sigma, temperature = (
+        jnp.reshape(value, (-1, 1, 1)) for value in (settings.sigma, settings.temperature)
     )
     times = jnp.asarray(time_grid(len(kicks)))
 
-    def advance(patch: Patch, step: tuple[Array, Array, Patch]) -> tuple[Patch, Patch]:
-        lead, span, kick = step
-        told, untold = velocity(patch, lead)
-        guided = told + scale * (told - untold)
-        patch += span * guided + sigma * jnp.sqrt(temperature * span) * kick
+    def advance(patch: Patch, inputs: tuple[Array, Array, Array, Patch]) -> tuple[Patch, Patch]:
+        lead, time, span, kick = inputs
+        guide = jax.vmap(partial(guided, hooks=hooks or Hooks(), time=time))
+        drift = guide(*velocity(patch, lead), *by_slot)
+        patch += span * drift + sigma * jnp.sqrt(temperature * span) * kick
         return patch, patch
 
-    return jax.lax.scan(advance, start, (leads, jnp.diff(times), kicks.at[-1].set(0)))[1]
+    inputs = (leads, times[:-1], jnp.diff(times), kicks.at[-1].set(0))
+    return jax.lax.scan(advance, start, inputs)[1]
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,10 @@ class FlowHead:
     @property
     def logits_shape(self) -> tuple[int, ...]:
         return ()
+
+    @property
+    def patch_shape(self) -> tuple[int, int]:
+        return self.model.flow.patch, self.model.flow.latent_width
 
     def init_carry(self, slots: int, capacity: int, spec: SamplerSpec) -> History:
         flow = self.model.flow
@@ -109,18 +119,18 @@ class FlowHead:
     ) -> Sample:
         last = jax.tree.map(lambda a: a[:, :, None], row)
         history = self.prefill(params, carry, hidden, last, jnp.ones_like(step))
-        hidden = hidden[:, 0]
+        hidden, *negative = jnp.unstack(hidden, axis=1)
         shape = (1 + spec.solver_steps, *row.patch.shape[2:])
         noise = jax.vmap(lambda key: jax.random.normal(key, shape), out_axes=1)(keys)
         start = noise[0] if settings.noise is None else settings.noise[jnp.arange(len(step)), step]
 
         apply = partial(call, self.model, params)
-        leads = apply(time_grid(spec.solver_steps)[:-1], hidden, method="leads")
+        leads = apply(time_grid(spec.solver_steps)[:-1], hidden, *negative, method="leads")
 
         def velocity(patch: Patch, lead: Float[Array, "2*B D"]) -> Float[Array, "2 B patch L"]:
             return apply(patch, lead, history, method="velocity")
 
-        patch = solve(velocity, start, leads, noise[1:], settings)[-1]
+        patch = solve(velocity, start, leads, noise[1:], settings, step, spec.hooks)[-1]
         probability = jax.nn.softmax(apply(hidden, method="stop_logits"))[:, 1]
         is_finite = jnp.isfinite(patch.sum(axis=(1, 2)) + probability)
         stops = (step >= settings.min_steps) & (probability > settings.stop_threshold)

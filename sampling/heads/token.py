@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
@@ -13,8 +12,8 @@ from modeling.config import BackboneConfig, LMConfig
 from modeling.ops.dispatch import current_backend
 from modeling.ops.matmul import row_block
 from modeling.weights import Params, call
-from sampling.filters import guide
-from sampling.sampler import History, empty_history, remember, sample_tokens
+from sampling.guidance import is_linear
+from sampling.sampler import History, empty_history, guide_slots, remember, sample_tokens
 from sampling.scoring import NLL, Batch, in_spans, log_probability
 from sampling.settings import SamplerSpec, Settings, Stop
 from sampling.step import Rows, Sample
@@ -86,22 +85,25 @@ class TokenHead:
     ) -> Sample:
         carry = remember(carry, row[:, :1, None], jnp.ones_like(step))
         project = partial(call, LanguageModel(self.lm), params, method="logits")
-        # The head is linear, so guiding its input gives the guided logits for half the work.
-        guided = jax.vmap(guide)(hidden, settings.cfg_scale)
-        if (spec.codes_only or self.samples_only_codes) and not (spec.records or spec.hooks.logits):
+        # Guiding the head's input takes half the work of guiding its output.
+        guides_input = is_linear(settings, spec.hooks)
+        inputs = guide_slots(hidden, settings, step, spec) if guides_input else hidden
+        needs_all = spec.records or spec.hooks.logits or not guides_input
+        if (spec.codes_only or self.samples_only_codes) and not needs_all:
             ends = (jnp.full_like(step, end) for end in self.audio_end)
             others = jnp.stack([jnp.maximum(settings.allowed_special_token, 0), *ends], axis=1)
-            arguments = (guided, self.head_rows, others)
+            arguments = (inputs, self.head_rows, others)
             logits = call(LanguageModel(self.lm), params, *arguments, method="some_logits")
         else:
-            logits = project(guided)
+            logits = project(inputs)
         barred = self.barred(settings, step)[:, None]
-        one_branch = logits[:, None, None]
-        tokens, finite = sample_tokens(one_branch, carry, barred, settings, keys, step, spec)
+        by_branch = logits.reshape(len(step), -1, 1, self.lm.vocab_size)
+        tokens, finite = sample_tokens(by_branch, carry, barred, settings, keys, step, spec)
         token = tokens[:, 0]
         reasons = [~finite, is_among(token, self.eos), is_among(token, self.audio_end)]
         stop = jnp.select(reasons, [Stop.NOT_FINITE, Stop.EOS, Stop.AUDIO_END])
-        unguided = logits if spec.branches == 1 else project(hidden[:, 0])
+        is_mixed = guides_input and spec.branches == 2
+        unguided = project(hidden[:, 0]) if is_mixed else by_branch[:, 0, 0]
         return Sample(carry, token, stop, log_probability(unguided, token))
 
     def nll(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> NLL:

@@ -9,9 +9,10 @@ from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
 from eval import gates
 from eval.protocols import PROTOCOLS
+from eval.reports.pareto import front
 from eval.sets import select
 from eval.statistics import Tally, difference, estimate
-from eval.summary import gather, verdict_on
+from eval.summary import Summary, verdict_on
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,7 @@ def test_edits(protocol, language, text, heard, edits):
 def test_whispers_normaliser_equals_transformers():
     with open(hf_hub_download("openai/whisper-tiny", "normalizer.json")) as spellings:  # noqa: PTH123
         peer = EnglishTextNormalizer(json.load(spellings))
-    step_losses = [
+    texts = [
         "Oh no",
         "John's book",
         "it’s",
@@ -50,7 +51,7 @@ def test_whispers_normaliser_equals_transformers():
         "a < b and c > d",
         "Hmm.",
     ]
-    for text in [*step_losses, *(row.text for row in select("en-hard").sentences)]:
+    for text in [*texts, *(row.text for row in select("en-hard").sentences)]:
         assert PROTOCOLS["whisper"].normalise(text, "en") == peer(text).strip()
 
 
@@ -69,7 +70,9 @@ def run_of(edits, cell=0, cfg_scale=1.0, sizes=None):
 
 def cells_of(*edits):
     runs = [run_of(own, cell, 1.0 + cell) for cell, own in enumerate(edits)]
-    return gather({"runs": runs, "baseline": 0, "averaging": "pooled"})
+    return Summary(
+        {"runs": runs, "baseline": 0, "averaging": "pooled", "model": {"family": "audex"}}
+    ).cells
 
 
 def test_pooled_and_mean_rates():
@@ -99,7 +102,7 @@ def test_pairing_sees_a_small_steady_change_that_separate_intervals_hide():
 def test_one_bad_seed_does_not_make_a_finding():
     steady = Tally(np.zeros((3, 24)), np.full((3, 24), 50.0))
     assert (
-        difference(Tally(steady.errors + np.array([[0], [0], [5]]), steady.sizes), steady).low == 0
+        difference(Tally(steady.totals + np.array([[0], [0], [5]]), steady.sizes), steady).low == 0
     )
 
 
@@ -113,7 +116,7 @@ def test_one_bad_seed_does_not_make_a_finding():
     ],
 )
 def test_one_character_decides_the_guidance_gate_only_when_strict(guided, strict, status):
-    assert gates.guidance_gate(cells_of([0] * 24, guided), 1.0, strict).status == status
+    assert gates.guidance_gate(cells_of([0] * 24, guided), strict).status == status
 
 
 @pytest.mark.parametrize(("anchor", "status"), [(0.04, "pass"), (0.039, "fail"), (None, "skipped")])
@@ -123,7 +126,32 @@ def test_the_anchor_gate_allows_two_points_in_the_worst_cell(anchor, status):
 
 def test_a_best_cell_must_beat_every_other():
     clear = verdict_on(cells_of([3] * 24, [0] * 24, [2] * 24))
-    assert (clear.is_decisive, clear.lowest.label) == (True, "cfg 2")
+    assert (clear.is_decisive, clear.leader.label) == (True, "cfg 2")
     close = verdict_on(cells_of([3] * 24, [0] * 24, [1] + [0] * 23))
     assert [cell.label for cell in close.rivals] == ["cfg 3"]
     assert "cannot tell" in str(close)
+
+
+def test_a_tie_names_no_lowest_cell():
+    said = str(verdict_on(cells_of([0] * 24, [0] * 24, [2] * 24)))
+    assert "These tie at CER 0.00%: cfg 1; cfg 2." in said
+    assert "Lowest" not in said
+
+
+@pytest.mark.parametrize(
+    ("rule", "status"),
+    [
+        ("cer<=4%", "pass"),
+        ("cer < 0.04", "fail"),
+        ("cer>=.02", "pass"),
+        ("cer_change.high<=2%", "pass"),
+        ("wer_change.low<0", "fail"),
+    ],
+)
+def test_every_cell_must_keep_a_rule(rule, status):
+    assert gates.Rule.parse(rule, ["cer", "wer"]).gate(cells_of([1] * 4, [2] * 4)).status == status
+
+
+def test_the_pareto_front():
+    merits = np.array([[1, 1], [3, 0], [2, 2], [0, 2], [2, 2], [0, 3], [3, -1]], float)
+    assert front(merits) == [1, 2, 4, 5]

@@ -28,7 +28,13 @@ from audex_jax.families.base import (
     read_piece_chars,
     read_tokenizer,
 )
-from audex_jax.options.schema import AUDIO_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
+from audex_jax.options.schema import (
+    AUDIO_DEFAULTS,
+    GUIDANCE_DEFAULTS,
+    SAMPLER_DEFAULTS,
+    SPEECH_DEFAULTS,
+    Options,
+)
 from audex_jax.text.tokenizer import Plain
 from modeling.config import MambaConfig
 from sampling.heads.token import TokenHead
@@ -93,7 +99,7 @@ class Audex(Family[ModelConfig]):
         is_hybrid = any(isinstance(x.mixer, MambaConfig) for x in self.config.lm.backbone.layers)
         temperature = 0.05 if given.get("cfg_scale", 1) > 1 and not is_hybrid else 0.1
         own = {"cfg_scale": 1.0, "temperature": temperature, "top_k": 80, "max_steps": 2048}
-        return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | own
+        return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | GUIDANCE_DEFAULTS | own
 
     def prompt(self, text: str, given: Conditions) -> Prompt:
         return self._instructed(template.SPEAK, text, template.SPEECH_START, given.branches)
@@ -162,7 +168,7 @@ class AudexSounds(Audex):
 
     def defaults(self, given: Options) -> Options:
         own = {"cfg_scale": 3.0, "temperature": 1.0, "top_k": 80, "max_steps": 4200}
-        return SAMPLER_DEFAULTS | AUDIO_DEFAULTS | own
+        return SAMPLER_DEFAULTS | AUDIO_DEFAULTS | GUIDANCE_DEFAULTS | own
 
     def prompt(self, text: str, given: Conditions) -> Prompt:
         return self._instructed(template.SOUND, text, template.SOUND_START, given.branches)

@@ -34,12 +34,20 @@ from sampling.step import Sample
 
 TENSORS = ("audio_encoder.*", "audio_projector.*")
 MAX_SECONDS = 900
-# A reply may wrap the words, as in `Language: English. The spoken content of the audio is '...'`.
-WRAPPED = re.compile(
-    r"(?:transcription|content of the (?:input )?audio)(?: is)?:?\s*"
-    r"""['"“‘](.*?)(?:['"”’]\.?)?\s*\Z""",
+# A reply may name the language and announce the words, and may put them in quotation marks.
+LANGUAGE = (
+    r"(?:(?:detected |spoken )?language\s*:|the language is\b)[ \t]*"
+    r"(?:(?-i:[A-Z])\w*(?:[ \t]+\w+(?=[ \t]*\n))?|\w+(?=[ \t]*\n))[.,;]?"
+)
+ANNOUNCEMENT = (
+    r"(?:the )?(?:transcri(?:ption|pt)(?: of the (?:input )?audio)?(?: is\b:?|\s*:)"
+    r"|(?:spoken )?content of the (?:input )?audio(?: is\b)?:?)"
+)
+PREAMBLE = re.compile(
+    rf""".*?{ANNOUNCEMENT}\s*(?=['"“‘])|(?:{LANGUAGE})?\s*(?:{ANNOUNCEMENT})?\s*""",
     re.IGNORECASE | re.DOTALL,
 )
+QUOTED = re.compile(r"""['"“‘](.*?)(?:['"”’]\.?)?\s*\Z""", re.DOTALL)
 
 
 class HeardRows(NamedTuple):
@@ -119,5 +127,7 @@ def prompt(
 
 
 def quoted_words(reply: str) -> str:
-    match = WRAPPED.search(reply)
-    return match[1].strip() if match else reply
+    preamble = PREAMBLE.match(reply)
+    words = reply[preamble.end() :] if preamble else reply
+    quoted = QUOTED.match(words)
+    return (quoted[1] if quoted else words).strip()

@@ -10,8 +10,8 @@ from audex_jax.audio.frames import Frames
 from audex_jax.audio.resampling import resample
 from audex_jax.backend.programs import apply_module
 from audex_jax.checkpoint.architectures import dac
-from audex_jax.checkpoint.architectures.whisper import attention_names
-from audex_jax.checkpoint.names import NameTable, Source, convolutions, linears, norms, under
+from audex_jax.checkpoint.architectures.hubert import hubert_names
+from audex_jax.checkpoint.names import NameTable, convolutions, linears, under
 from audex_jax.checkpoint.network import Network, OpenTensors, floats, ints
 from audex_jax.common.sizes import padded, round_up
 from modeling.codecs import CodecConfig, semantic_encoder
@@ -54,7 +54,7 @@ def encoder_network(config: CodecConfig, tensors: OpenTensors) -> Network:
     hubert = HubertConfig()
     names = {
         **under("acoustic", dac.network_names(f"{PREFIX}acoustic_encoder.", len(STRIDES), "conv1")),
-        **under("hubert", _hubert_names(hubert, f"{PREFIX}semantic_model.")),
+        **under("hubert", hubert_names(hubert, f"{PREFIX}semantic_model.")),
         **under("semantic", _semantic_names(f"{PREFIX}encoder_semantic.")),
         **linears(PREFIX, latent="fc"),
         **dac.quantizer_names(PREFIX, config.codebooks),
@@ -77,27 +77,6 @@ def encode(samples: Samples, module: SemanticEncoder, params: Params) -> Frames:
     for audio, size in ((samples, room * hop), (semantic, room * 2 * HUBERT_HOP)):
         inputs += [padded(audio, size)[None], np.array([len(audio)], np.int32)]
     return np.asarray(apply_module(module, params, *inputs))[0, :count]
-
-
-def _hubert_names(config: HubertConfig, prefix: str) -> NameTable:
-    convs = {f"conv_{n}": f"{n}.conv" for n in range(len(config.taps))}
-    position = f"{prefix}encoder.pos_conv_embed.conv."
-    lengths = (f"{position}parametrizations.weight.original0", 2)
-    table = {
-        **convolutions(f"{prefix}feature_extractor.conv_layers.", **convs),
-        **norms(prefix, clip_norm="feature_extractor.conv_layers.0.layer_norm"),
-        **norms(prefix, conv_norm="feature_projection.layer_norm", norm="encoder.layer_norm"),
-        **linears(prefix, projection="feature_projection.projection"),
-        "positions/kernel": Source(f"{position}parametrizations.weight.original1", lengths=lengths),
-        "positions/bias": Source(f"{position}bias"),
-    }
-    for index in range(config.num_layers):
-        at = f"{prefix}encoder.layers.{index}."
-        mlp = linears(f"{at}feed_forward.", up="intermediate_dense", down="output_dense")
-        layer = norms(at, mixer_norm="layer_norm", feed_forward_norm="final_layer_norm")
-        layer |= under("attention", attention_names(f"{at}attention.")) | under("mlp", mlp)
-        table |= under(f"layer_{index}", layer)
-    return table
 
 
 def _semantic_names(prefix: str) -> NameTable:

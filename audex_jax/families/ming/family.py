@@ -36,7 +36,13 @@ from audex_jax.families.base import (
 from audex_jax.families.ming import networks, prompts
 from audex_jax.families.ming.caption import caption
 from audex_jax.families.ming.config import read_flow, read_lm, read_vae
-from audex_jax.options.schema import AUDIO_DEFAULTS, CLONING_DEFAULTS, SPEECH_DEFAULTS, Options
+from audex_jax.options.schema import (
+    AUDIO_DEFAULTS,
+    CLONING_DEFAULTS,
+    GUIDANCE_DEFAULTS,
+    SPEECH_DEFAULTS,
+    Options,
+)
 from audex_jax.text.splitting import with_speakers
 from modeling.codecs.spectral_vae import SpectralVaeConfig
 from modeling.models.flow_lm import FlowConfig, FlowLM, FlowRows, NotText
@@ -56,6 +62,9 @@ FLOW_DEFAULTS: Options = {
     "max_steps": 200,
     "min_steps": 4,
     "stop_threshold": 0.5,
+    "cfg_time_start": None,
+    "cfg_time_end": None,
+    **GUIDANCE_DEFAULTS,
 }
 
 

@@ -197,4 +197,6 @@ def test_a_filler_or_a_vowel_sign_still_scores(protocol, reference, heard, langu
         "progress": False,
     }
     results = eval.run(None, [reference], judge=lambda samples, rate: heard, **arguments)
-    assert 0 < results.runs[0]["cer"] < np.inf
+    is_flagged = "no_reference" in results.runs[0]["utterances"][0]["flags"]
+    assert is_flagged == (protocol == "whisper" and language == "en")
+    assert is_flagged or 0 < results.runs[0]["cer"] < np.inf

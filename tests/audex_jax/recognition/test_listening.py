@@ -70,10 +70,25 @@ def test_long_clips_are_cut_at_a_pause_and_lose_nothing():
         "The language is English. Transcription: 'It's the dogs' day.'",
         "Language: English. The spoken content of the audio is 'It's the dogs' day.'.",
         "Transcription: 'It's the dogs' day.",
+        "Language: English\nIt's the dogs' day.",
+        "Language: English\n'It's the dogs' day.'",
+        "language: english\n\n“It's the dogs' day.”",
+        "Language: Mandarin Chinese\n\"It's the dogs' day.\"",
+        "Language: English. It's the dogs' day.",
+        "Language: English\nTranscription: It's the dogs' day.",
+        "The transcription of the audio is: It's the dogs' day.",
+        "Sure. The content of the input audio is 'It's the dogs' day.'",
     ],
 )
 def test_the_words_are_taken_out_of_audexs_reply(reply):
     assert quoted_words(reply) == "It's the dogs' day."
+
+
+@pytest.mark.parametrize(
+    "said", ["The language is hard.", "Language matters.", "Transcription takes time."]
+)
+def test_words_that_only_resemble_a_preamble_are_kept(said):
+    assert quoted_words(said) == said
 
 
 @slow

@@ -1,0 +1,91 @@
+"""The attributes of a loaded speech model."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from jax.sharding import Mesh
+from tokenizers import Tokenizer
+
+from audex_jax.backend.selection import describe
+from audex_jax.families.base import Guidance, ModelConfig
+from audex_jax.synthesis.pipeline import Pipeline
+from modeling.weights import Params
+
+Request = str | Mapping[str, Any]
+
+
+class Model:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._family = pipeline, pipeline.family
+
+    @property
+    def name(self) -> str:
+        """The alias, hub id or folder that it was loaded from."""
+        return self._family.repository.name
+
+    @property
+    def revision(self) -> str | None:
+        """The commit on the hub, if it came from there."""
+        return self._family.repository.revision
+
+    @property
+    def folder(self) -> Path:
+        """Where its files are."""
+        return self._family.repository.folder
+
+    @property
+    def family(self) -> str:
+        """Such as `audex` or `higgs`."""
+        return self._family.name
+
+    @property
+    def config(self) -> ModelConfig:
+        """A frozen dataclass with `lm`, `codec`, `max_context` and `piece_chars`."""
+        return self._family.config
+
+    @property
+    def params(self) -> dict[str, Params]:
+        """The weights, as two Flax trees under `lm` and `codec`."""
+        return self._pipeline.params
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """A copy of the text tokenizer, from the `tokenizers` library."""
+        return self._family.tokenizer.copy()
+
+    @property
+    def dtype(self) -> str:
+        """Of the language model's matrices."""
+        return self._pipeline.runtime.dtype
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """The devices that the language model is sharded over, if it is."""
+        return self._pipeline.placement.mesh
+
+    @property
+    def backend(self) -> str:
+        """The devices and the kernels that run the language model, in words."""
+        return describe(self._pipeline.placement.backend, self.mesh)
+
+    @property
+    def batch_size(self) -> int | None:
+        """The default batch size, if a deploy config sets one."""
+        return self._pipeline.deployment.batch_size
+
+    @property
+    def sample_rate(self) -> int:
+        """Of the audio that it makes, in hertz."""
+        return self.config.codec.sample_rate
+
+    @property
+    def guidance(self) -> Guidance | None:
+        """The unguided and guided values of `cfg_scale`, if the family has guidance."""
+        return self._family.guidance
+
+    @property
+    def score_name(self) -> str:
+        """What `score` returns: `log_probability`, or for Ming `flow_matching_loss`."""
+        return self._family.score_name

@@ -1,0 +1,75 @@
+"""The tensor names of HuBERT, and the config and names of WavLM's speaker model."""
+
+from audex_jax.checkpoint.architectures.whisper import attention_names
+from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.names import NameTable, Source, convolutions, linears, norms, under
+from modeling.models.hubert import HubertConfig
+from modeling.models.wavlm import XVectorConfig
+
+# The two spellings of torch's weight normalisation.
+PARAMETRIZED = ("parametrizations.weight.original0", "parametrizations.weight.original1")
+LEGACY = ("weight_g", "weight_v")
+
+
+def hubert_names(
+    config: HubertConfig, prefix: str, weight_norm: tuple[str, str] = PARAMETRIZED
+) -> NameTable:
+    convs = {f"conv_{n}": f"{n}.conv" for n in range(len(config.taps))}
+    position = f"{prefix}encoder.pos_conv_embed.conv."
+    lengths, directions = (position + name for name in weight_norm)
+    table = {
+        **convolutions(f"{prefix}feature_extractor.conv_layers.", **convs),
+        **norms(prefix, clip_norm="feature_extractor.conv_layers.0.layer_norm"),
+        **norms(prefix, conv_norm="feature_projection.layer_norm", norm="encoder.layer_norm"),
+        **linears(prefix, projection="feature_projection.projection"),
+        "positions/kernel": Source(directions, lengths=(lengths, 2)),
+        "positions/bias": Source(f"{position}bias"),
+    }
+    for index in range(config.num_layers):
+        at = f"{prefix}encoder.layers.{index}."
+        mlp = linears(f"{at}feed_forward.", up="intermediate_dense", down="output_dense")
+        layer = norms(at, mixer_norm="layer_norm", feed_forward_norm="final_layer_norm")
+        layer |= under("attention", attention_names(f"{at}attention.")) | under("mlp", mlp)
+        table |= under(f"layer_{index}", layer)
+    return table
+
+
+def read_xvector(file: ConfigFile) -> XVectorConfig:
+    file.choice("model_type", ("wavlm",))
+    file.choice("feat_extract_norm", ("group",), "group")
+    encoder = HubertConfig(
+        file.size("hidden_size"),
+        file.size("num_hidden_layers", high=256),
+        file.size("num_attention_heads"),
+        file.size("intermediate_size"),
+        file.sizes("conv_dim")[0],
+        file.sizes("conv_kernel"),
+        file.sizes("conv_stride"),
+        file.size("num_conv_pos_embeddings"),
+        file.size("num_conv_pos_embedding_groups"),
+    )
+    layers = (file.sizes(f"tdnn_{name}") for name in ("dim", "kernel", "dilation"))
+    return XVectorConfig(
+        encoder,
+        file.size("num_buckets"),
+        file.size("max_bucket_distance"),
+        file.flag("use_weighted_layer_sum"),
+        tuple(zip(*layers, strict=True)),
+        file.size("xvector_output_dim"),
+    )
+
+
+def xvector_names(config: XVectorConfig, weight_norm: tuple[str, str]) -> NameTable:
+    table = hubert_names(config.encoder, "wavlm.", weight_norm)
+    for index in range(config.encoder.num_layers):
+        at = f"wavlm.encoder.layers.{index}.attention."
+        table |= under(f"gate_{index}", linears(at, linear="gru_rel_pos_linear"))
+        table[f"gate_{index}/gain"] = Source(
+            f"{at}gru_rel_pos_const", (1, config.encoder.heads, 1, 1)
+        )
+    tdnn = {f"tdnn_{index}": f"tdnn.{index}.kernel" for index in range(len(config.tdnn))}
+    return table | {
+        "position_bias": Source("wavlm.encoder.layers.0.attention.rel_attn_embed.weight"),
+        "layer_weights": Source("layer_weights"),
+        **linears("", projector="projector", out="feature_extractor", **tdnn),
+    }

@@ -1,0 +1,30 @@
+"""`python -m eval.rescore`: measure a results folder's audio again, with no model."""
+
+from typing import Any
+
+import click
+
+from audex_jax.cli import running
+from audex_jax.cli.sections import sectioned_command
+from eval.command import measure_flags, status_of_rules
+from eval.reports import PAGE_FILE
+from eval.results import load_results
+
+
+@sectioned_command
+@click.argument("folder", metavar="DIR")
+@click.option("--judge", help="Any Whisper.")
+@measure_flags
+def command(folder: str, gates: tuple[str, ...], **flags: Any) -> int:
+    """Score the audio in DIR with another judge or protocol, or with more metrics.
+
+    What you leave out stays as it was, and earlier scores are kept. The exit status is 1 if a
+    --gate fails.
+    """
+    results = load_results(folder).rescore(gates=gates or None, **flags)
+    click.echo(f"\n{results}\nResults: {results.folder / PAGE_FILE}")
+    return status_of_rules(results)
+
+
+if __name__ == "__main__":
+    running.run(command, "python -m eval.rescore")

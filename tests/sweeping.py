@@ -1,0 +1,28 @@
+"""Evaluations with a quick judge whose transcript is a function of the audio."""
+
+import zlib
+
+import eval
+
+TEXTS = ["The cat sat down.", "A dog ran home.", "Birds sing at dawn."]
+SWEEP = {"grid": {"cfg_scale": [1, 2], "temperature": [0, 1]}, "seeds": 2, "batch_size": 2}
+
+
+class Listener:
+    name, revision = "listener", "1"
+
+    def __init__(self, dies_after=None):
+        self.calls, self._dies_after = 0, dies_after
+
+    def __call__(self, samples, rate):
+        if self.calls == self._dies_after:
+            raise KeyboardInterrupt
+        self.calls += 1
+        return TEXTS[zlib.crc32(samples.tobytes()) % 3]
+
+
+def run(tts, out, sentences=TEXTS, **arguments):
+    defaults = {"judge": Listener(), "progress": False} | (
+        {"max_steps": 12, "min_steps": 12} if tts else {}
+    )
+    return eval.run(tts, sentences, out=out, **defaults | arguments)
