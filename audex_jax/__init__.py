@@ -10,6 +10,7 @@ Only the names exported here are public.
 from audex_jax.api.lm import LM
 from audex_jax.api.loading import load, load_lm
 from audex_jax.api.tts import TTS
+from audex_jax.checkpoint.adapters import apply_lora
 from audex_jax.common.errors import (
     AudexError,
     CheckpointError,
@@ -17,6 +18,7 @@ from audex_jax.common.errors import (
     InputError,
     TrainingError,
 )
+from audex_jax.common.hosts import HostError
 from audex_jax.common.timing import Timing
 from audex_jax.data.voices import Voice, load_voice
 from audex_jax.engine.jobs import StopReason
@@ -30,7 +32,9 @@ from audex_jax.synthesis.state import State
 from audex_jax.synthesis.streaming import SpeechStream
 from audex_jax.synthesis.takes import Take
 from audex_jax.text.error_rates import cer, wer
-from audex_jax.training.finetuning import Finetuned, finetune
+from audex_jax.training.finetuning import finetune
+from audex_jax.training.posttraining import Posttrained, posttrain
+from audex_jax.training.trainer import Finetuned
 from sampling.settings import Hooks
 
 __version__ = "0.1.0"
@@ -47,7 +51,9 @@ __all__ = [
     "Finished",
     "GenerationError",
     "Hooks",
+    "HostError",
     "InputError",
+    "Posttrained",
     "Speech",
     "SpeechStream",
     "State",
@@ -59,12 +65,14 @@ __all__ = [
     "Transcript",
     "Voice",
     "Whisper",
+    "apply_lora",
     "cer",
     "finetune",
     "load",
     "load_lm",
     "load_voice",
     "load_whisper",
+    "posttrain",
     "register_family",
     "wer",
 ]

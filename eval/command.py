@@ -11,6 +11,7 @@ import jax
 from audex_jax import load_whisper
 from audex_jax.cli.flags import (
     MODEL_ARGUMENTS,
+    join_hosts,
     load_model,
     manifest_flags,
     model_flags,
@@ -22,7 +23,7 @@ from audex_jax.cli.sections import flag_in
 from audex_jax.metrics import built_in
 from audex_jax.options.schema import SCALARS, checked
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
-from eval import gates, hosts
+from eval import gates
 from eval.judges import SELF
 from eval.measures import Measures
 from eval.protocols import PROTOCOLS
@@ -31,7 +32,7 @@ from eval.results import Results
 from eval.runner import run
 from eval.sets import BUILT_IN, select
 
-_set, _score, _hosts = flag_in("Sentences"), flag_in("Scores and gates"), flag_in("Several hosts")
+_set, _score = flag_in("Sentences"), flag_in("Scores and gates")
 
 
 def _metrics(context: click.Context, flag: click.Parameter, given: tuple[str, ...]) -> Any:
@@ -97,9 +98,6 @@ evaluation_flags = stacked(
     model_flags,
     voice_flags,
     sampling_flags(lists=True),
-    _hosts("--hosts", type=int, metavar="N", help="Share the work among N processes."),
-    _hosts("--host-index", type=int, help="Which of them this is, from 0."),
-    _hosts("--coordinator", metavar="HOST:PORT", help="Where host 0 listens for the others."),
 )
 
 
@@ -121,7 +119,7 @@ def evaluate(flags: dict[str, Any], *, is_sweep: bool) -> Results:
     select(lang or manifest, **selection)
     grid = _take_grid(flags, is_sweep)
     Measures.of(None, flags["metrics"], flags["similarity"])
-    hosts.join(*map(flags.pop, ("coordinator", "hosts", "host_index")))
+    join_hosts(flags)
     if flags["judge"] != SELF:
         flags["judge"] = load_whisper(flags["judge"], dtype="auto")
         click.echo(f"Judge: {flags['judge'].download_notice()}")

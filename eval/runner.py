@@ -19,6 +19,7 @@ from audex_jax.audio.clips import Audio, read_clip
 from audex_jax.checkpoint.fingerprints import fingerprint_in
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath, locked_folder, write_whole
+from audex_jax.common.hosts import meet, watching
 from audex_jax.metrics.similarity import Embed
 from audex_jax.options.schema import Options, optional_count
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
@@ -37,6 +38,7 @@ from eval.systems import AudioFolder, FunctionSystem, Model, System
 Identity = dict[str, Any]
 
 
+@watching()
 def run(
     tts: audex_jax.TTS | Function | None,
     sentences: StrPath | Iterable[Any] = "en-24",
@@ -143,7 +145,7 @@ def run(
     hosts.check_agree(identity)
     if jax.process_index() > 0:
         hosts.follow(evaluation, folder)
-        hosts.meet("written")
+        meet("written")
         return load_results(folder)
     # A folder of audio may grow, so its files are compared one by one.
     model = {"name": description["name"]} if audio_dir is not None else identity["model"]
@@ -156,7 +158,7 @@ def run(
             record |= measures.described({}) | evaluation.complete(journal, runs)
         record = conclude(record, criteria, folder)
         write_whole(folder / "sentences.lst", _seed_tts_list(chosen, names))
-    hosts.meet("written")
+    meet("written")
     return Results(record, folder, temporary)
 
 

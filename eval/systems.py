@@ -17,6 +17,7 @@ from audex_jax.common.caching import content_digest
 from audex_jax.common.errors import InputError, located
 from audex_jax.common.files import StrPath, read_bytes
 from audex_jax.common.functions import name_of
+from audex_jax.common.hosts import spans_hosts
 from audex_jax.data.manifests import Sentence
 from audex_jax.data.voices import Voice, is_name, load_voice
 from audex_jax.families.base import Guidance
@@ -49,6 +50,7 @@ class System(ABC):
     extra_args: Sequence[str] = ()
     functions: Sequence[Function] = ()  # the user's, which its audio may depend on
     speaks = True  # so two ids with one text have the same audio
+    spans_hosts = False
 
     def __init__(self, options: Options) -> None:
         self.options = {name: value for name, value in options.items() if value is not None}
@@ -96,6 +98,7 @@ class Model(System):
             judge,
             batch_size,
         )
+        self.spans_hosts = spans_hosts(tts.mesh)
         self.extra_args = list(extra_args_of(options.get("hooks")))
         select = self.options.get("select", "cer")
         self._selectors = dict(select) if isinstance(select, dict) else {select: 1}

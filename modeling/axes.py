@@ -11,3 +11,7 @@ RULES = {
     "experts": "model",
     "vocab": "model",
 }
+# Training divides weights, gradients and the optimiser's state over `data` as well (FSDP).
+FSDP_RULES = RULES | {"embed": "data"}
+# Ming's solver runs these tens of times in a step, on few rows, so exchanges would cost the most.
+WHOLE_ON_EACH_DEVICE = ("dit/", "aggregator/", "time/")

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from itertools import compress
+from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from modeling.axes import RULES
+from modeling.axes import FSDP_RULES, RULES
 from modeling.backbone import BackboneState
 from modeling.config import AttentionConfig, BackboneConfig, RecurrentConfig
 from modeling.ops.attention import KVCache
@@ -27,16 +29,33 @@ def whole_units(config: BackboneConfig) -> dict[str, int]:
 
 
 def sharding_for(
-    mesh: Mesh | AbstractMesh, axes: Axes, shape: tuple[int, ...], units: Mapping[str, int]
+    mesh: Mesh | AbstractMesh,
+    axes: Axes,
+    shape: tuple[int, ...],
+    units: Mapping[str, int],
+    fsdp: bool = False,
 ) -> NamedSharding:
     """What the mesh does not divide is replicated."""
+    rules = FSDP_RULES if fsdp else RULES
 
     def mesh_axis(axis: str | None, length: int) -> str | None:
-        if axis not in RULES or math.gcd(units.get(axis, 0), length) % mesh.shape[RULES[axis]]:
+        if axis not in rules or math.gcd(units.get(axis, 0), length) % mesh.shape[rules[axis]]:
             return None
-        return RULES[axis]
+        return rules[axis]
 
     return NamedSharding(mesh, PartitionSpec(*map(mesh_axis, axes, shape)))
+
+
+def path_of(keys: tuple[Any, ...]) -> str:
+    """A leaf's parameter, followed by `down` or `up` if it is a factor of its LoRA."""
+    names = (getattr(key, "key", None) or key.name for key in keys)
+    own = (hasattr(key, "key") or key.name in ("down", "up") for key in keys)
+    return "/".join(compress(names, own))
+
+
+def factor_axes(axes: Axes, factor: str) -> Axes:
+    *stack, outputs, inputs = axes
+    return (*stack, None, inputs) if factor == "down" else (*stack, outputs, None)
 
 
 def place_state(state: PyTree, config: BackboneConfig, slots: int, mesh: Mesh | None) -> PyTree:

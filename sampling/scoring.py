@@ -15,6 +15,13 @@ from sampling.step import Head, Rows
 LOGITS_AT_A_TIME = 2**24
 
 
+class Policy(NamedTuple):
+    """How logits became the distribution that was sampled, apart from penalties and filters."""
+
+    temperature: Float[Array, " B"]
+    cfg_scale: Float[Array, "B T-1"] | None = None
+
+
 class Batch(struct.PyTreeNode):
     """Prompts, each followed by the rows of its speech and then by padding."""
 
@@ -23,6 +30,16 @@ class Batch(struct.PyTreeNode):
     ends: Bool[Array, " B"]  # the speech is complete, rather than cut off
     is_null: Bool[Array, " B"]  # for a head that is guided by a condition of its own
     seed: UInt32[Array, "B 2"]
+    sampled_under: Policy | None = None
+    # The same speech after the unconditional prompt, which is longer by `lag` rows.
+    unconditional: Rows | None = None
+    lag: Int[Array, " B"] | None = None
+    temperature: Float[Array, " B"] | None = None  # for a head to divide its logits by
+
+    def tempered(self, logits: Float[Array, "B ..."]) -> Float[Array, "B ..."]:
+        if self.temperature is None:
+            return logits
+        return logits / self.temperature.reshape(-1, *(1,) * (logits.ndim - 1))
 
 
 class NLL(NamedTuple):
@@ -36,10 +53,26 @@ class ScoredHead(Head, Protocol):
     def nll(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> NLL: ...
 
 
-def nll(head: ScoredHead, params: Params, batch: Batch, remat: bool = False) -> NLL:
+def nll(
+    head: ScoredHead,
+    params: Params,
+    batch: Batch,
+    remat: bool = False,
+    policy: Policy | None = None,
+) -> NLL:
     """Zero wherever a row was not sampled."""
-    x = head.embed(params, jax.tree.map(lambda rows: rows[:, None, :-1], batch.rows))[:, 0]
-    hidden, _ = call(Backbone(head.backbone, remat=remat), params["backbone"], x)
+
+    def hidden_of(rows: Rows) -> Float[Array, "B T-1 D"]:
+        x = head.embed(params, jax.tree.map(lambda own: own[:, None, :-1], rows))[:, 0]
+        return call(Backbone(head.backbone, remat=remat), params["backbone"], x)[0]
+
+    hidden = hidden_of(batch.rows)
+    if policy:  # greedy choice has no distribution, so it is scored as it would be at 1
+        batch = batch.replace(temperature=jnp.where(policy.temperature > 0, policy.temperature, 1))
+    if policy and policy.cfg_scale is not None and batch.lag is not None:
+        places = jnp.clip(jnp.arange(hidden.shape[1]) + batch.lag[:, None], 0, hidden.shape[1] - 1)
+        other = jnp.take_along_axis(hidden_of(batch.unconditional), places[..., None], axis=1)
+        hidden += (policy.cfg_scale[..., None] - 1) * (hidden - other)  # the head is linear
     losses = (jax.checkpoint(head.nll) if remat else head.nll)(params, hidden, batch)
     return NLL(*(jnp.where(batch.loss_mask[:, 1:], own, 0) for own in losses))
 

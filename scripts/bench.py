@@ -12,7 +12,7 @@ if not __package__:  # run as a file rather than with -m
 
 from audex_jax.cli import flags, running
 from audex_jax.cli.sections import sectioned_command
-from scripts.benchmarks import decoding, quantization, serving, speech
+from scripts.benchmarks import decoding, posttraining, quantization, serving, speech
 from scripts.benchmarks.machine import apart, bandwidth
 
 BACKBONES = ("smollm2", "hybrid")
@@ -37,6 +37,7 @@ def bench(names: tuple[str, ...], **options: Any) -> None:
     An alias such as audex-30b is built at its published sizes with random weights, and a folder or
     hub id is loaded. `smollm2` and `hybrid` time a backbone beside transformers and llama.cpp.
     `quantization` measures what int8 and int4 cost, and `serving` loads a server of its own.
+    `grpo` post-trains audex-nano, and measures its CER before and after.
     """
     device, most = apart(bandwidth)
     print(f"{device}: memory reads at {most / 1e9:.1f} GB/s\n")
@@ -46,6 +47,8 @@ def bench(names: tuple[str, ...], **options: Any) -> None:
             decoding.compare(name, options["repeats"])
         elif name == "quantization":
             apart(quantization.compare)
+        elif name == "grpo":
+            apart(posttraining.compare)
         elif name == "serving":
             serving.soak()
         else:

@@ -100,7 +100,7 @@ def train_thinker(work: Path) -> Params:
     def train(params: Params, stage: Stage) -> Params:
         source = rows.Rows(lexicon, durations_in(work), stage.echo_share)
 
-        def batch_at(step: int) -> rows.Batch:
+        def batch_at(step: int, _: Params) -> rows.Batch:
             rng = np.random.default_rng([stage.seed, step])
             return source.batch(*stage.curriculum(step / stage.steps, rng), rng)
 
@@ -124,7 +124,7 @@ def train_decoder(work: Path) -> Params:
         model.loss,
         model.init(jax.random.key(1)),
         muon_and_adam(0.01, 0.003, 0.02, steps=DECODER_STEPS, steady_share=0.4),
-        lambda step: model.batch(step, step / DECODER_STEPS, np.random.default_rng([3, step])),
+        lambda step, _: model.batch(step, step / DECODER_STEPS, np.random.default_rng([3, step])),
         steps=DECODER_STEPS,
         folder=work / "decoder",
         report=log_means(),

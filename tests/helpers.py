@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
 import onnx
 import pytest
@@ -45,6 +46,10 @@ def relative_error(got, want):
 def is_drawn_in_a_notebook(value):
     shown, _ = DisplayFormatter().format(value)
     return shown.get("image/png", b"").startswith(b"\x89PNG")
+
+
+def flattened(tree):
+    return np.concatenate([np.ravel(np.asarray(leaf)) for leaf in jax.tree.leaves(tree)])
 
 
 def edit_json(path, **changes):

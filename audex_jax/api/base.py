@@ -36,6 +36,11 @@ class Model:
         return self._family.repository.folder
 
     @property
+    def base_adapter(self) -> Path | None:
+        """The folder of the full fine-tuning whose weights it holds, if it holds any."""
+        return self._family.base_adapter
+
+    @property
     def family(self) -> str:
         """Such as `audex` or `higgs`."""
         return self._family.name

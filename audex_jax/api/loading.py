@@ -12,11 +12,18 @@ from jax.sharding import Mesh
 
 from audex_jax.api.lm import LM
 from audex_jax.api.tts import TTS
-from audex_jax.backend.devices import MeshLike, claim_gpu_share, find_device, make_mesh, mesh_sizes
+from audex_jax.backend.devices import (
+    MeshLike,
+    claim_gpu_share,
+    find_device,
+    join_slurm_for,
+    make_mesh,
+    mesh_sizes,
+)
 from audex_jax.backend.placement import Placement
 from audex_jax.backend.programs import prepare_jax
 from audex_jax.backend.selection import check_choices, choose_backend, devices_of
-from audex_jax.checkpoint.adapters import Adapter
+from audex_jax.checkpoint.adapters import Adapter, apply_lora, replicated
 from audex_jax.checkpoint.architectures import read_architecture, read_eos
 from audex_jax.checkpoint.conversion import Conversion, open_conversion
 from audex_jax.checkpoint.footprints import Footprint, check_fit, footprint
@@ -55,12 +62,13 @@ def load(
     attention: str = "auto",
     adapter: StrPath | None = None,
     kernels: str = "auto",
+    fsdp: bool = False,
 ) -> TTS:
     """Load a speech model from its published files, which also say which family it is of.
 
     Args:
         source: An alias (`audex-jax models` lists them), a hub id or a folder.
-        codec: A codec that is published separately: OuteTTS's DAC or Audex's XCodec.
+        codec: A codec that is published separately: OuteTTS's DAC, or Audex's XCodec or X-Codec2.
         dtype: Of the language model's matrices: `auto` (as stored), `float32` or `bfloat16`.
         quantize: `int8` or `int4`, to quantize the language model's weights as they load.
         mesh: A `jax.sharding.Mesh`, or sizes such as `{"data": 2, "model": 4}`.
@@ -72,8 +80,9 @@ def load(
         codec_device: Where the codec runs, such as `gpu:1` or `cpu`.
         device_expert_layers: From this layer on, routed experts stay in host memory.
         attention: Which attention implementation prefill uses; see `docs/scaling.md`.
-        adapter: The folder of a fine-tuning run.
+        adapter: The folder of a training run, or of one of its checkpoints.
         kernels: Whether a GPU runs the engine's own kernels: `auto`, `off` or `interpret`.
+        fsdp: Divide the weights over the mesh's `data` axis too. Each pass then gathers them.
     """
     storage = storage_for(dtype, quantize, device_expert_layers)
     deployment = Deployment() if deploy_config is None else read_deploy_config(deploy_config)
@@ -82,6 +91,7 @@ def load(
     if deployment.gpu_share:
         claim_gpu_share(deployment.gpu_share)
     max_context = optional_count("max_context", max_context)
+    join_slurm_for(mesh)
     deployment = deployment.within(jax.local_device_count())
     devices = make_mesh(deployment.mesh, deployment.devices) if mesh is None else make_mesh(mesh)
     codec_device = find_device(
@@ -94,10 +104,12 @@ def load(
     family = replace(
         family.with_config(replace(family.config, max_context=context)), aligner=aligner
     )
-    storage = replace(storage, dtype=deployment.dtype if dtype == "auto" else dtype, mesh=devices)
+    storage = replace(
+        storage, dtype=deployment.dtype if dtype == "auto" else dtype, mesh=devices, fsdp=bool(fsdp)
+    )
     check_choices(kernels, attention, storage.dtype, devices)
     if codec_device is None and devices:
-        codec_device = devices.devices.flat[0]
+        codec_device = devices_of(devices)[0]
 
     def check_memory(weights: Weights | None) -> None:
         first = devices_of(devices)[0]
@@ -107,17 +119,19 @@ def load(
     trained = None if adapter is None else Adapter(adapter, family.name)
     if trained and not trained.is_full:
         trained.check_fits(model.lm.shapes)
+    if tuned := trained and trained.weights:
+        family = replace(family, base_adapter=tuned.folder)
     if family.repository.revision and not model.conversion:  # before the weights are downloaded
         check_memory(None)
     codec_weights = model.codec.checked_tensors()
-    weights = model.checked_weights(trained.store if trained and trained.is_full else None)
+    weights = model.checked_weights(tuned.store if tuned else None)
     check_memory(weights)
     lm, decoder = (model.lm, weights), (model.codec, codec_weights)
     tts = TTS(
         load_pipeline(family, lm, decoder, storage, kernels, attention, codec_device, deployment)
     )
     if trained and not trained.is_full:
-        tts.params["lm"] = trained.applied(tts.params["lm"], devices)
+        tts.params["lm"] = apply_lora(tts.params["lm"], replicated(trained.lora(), devices))
     return tts
 
 
@@ -138,7 +152,7 @@ def load_pipeline(
     }
     mesh, backbone = cast(Mesh | None, storage.mesh), family.config.lm.backbone
     backend = choose_backend(kernels, attention, params["lm"], backbone, mesh)
-    placement = Placement(mesh, codec_device, backend, storage.expert_layers)
+    placement = Placement(mesh, codec_device, backend, storage.expert_layers, storage.fsdp)
     return Pipeline(family, params, placement, deployment)
 
 

@@ -1,14 +1,15 @@
 """A loaded speech model: the public API."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+from jaxtyping import PyTree
 
 from audex_jax.api.scoring import Scoring
 from audex_jax.api.speaking import Speaking
-from audex_jax.checkpoint.adapters import Adapter
+from audex_jax.checkpoint import adapters
 from audex_jax.checkpoint.conversion import write_conversion
 from audex_jax.checkpoint.export import export
 from audex_jax.checkpoint.storage import Storage
@@ -16,6 +17,7 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath, check_new_folder
 from audex_jax.families.base import ModelConfig
 from modeling.adapters import folded
+from modeling.weights import Params
 from sampling.settings import Hooks
 
 
@@ -35,17 +37,53 @@ class TTS(Speaking, Scoring):
             raise InputError(f"params should be a dict with the keys {' or '.join(self.params)}")
         return TTS(self._pipeline.replaced(params or {}, config or self.config))
 
-    def with_adapter(self, adapter: StrPath) -> "TTS":
-        """The model with what a training run learnt, as `load(adapter=...)` would give it.
+    def lora(self, rank: int = 16, targets: str | Sequence[str] = (), seed: int = 0) -> Params:
+        """The factors of a new LoRA, for `audex_jax.apply_lora`. At first it changes nothing.
 
-        A LoRA shares all other weights with this model, which stays as it is.
+        Args:
+            rank: Of each matrix's change.
+            targets: Patterns of paths in `params["lm"]`. By default all but the routed experts.
+            seed: Of the factors that start random.
         """
-        trained, network = Adapter(adapter, self.family), self._family.network("lm")
+        patterns = [targets] if isinstance(targets, str) else targets
+        factors = adapters.new_lora(
+            self.params["lm"], adapters.RANK.check("rank", rank), patterns, seed
+        )
+        return adapters.replicated(factors, self.mesh)
+
+    def with_adapter(self, adapter: StrPath | Params) -> "TTS":
+        """The model with `adapter` in place of any LoRA that it has. This one stays as it is.
+
+        `adapter` is a run's folder or one of its checkpoints, or the factors from `lora`.
+        """
+        if isinstance(adapter, Mapping):
+            params = adapters.apply_lora(adapters.without_lora(self.params["lm"]), adapter)
+            return self.replace({"lm": params})
+        trained, model = adapters.Adapter(adapter, self.family), self
+        if (weights := trained.weights) and weights.folder != self.base_adapter:
+            model = TTS(self._pipeline.with_weights(weights))
         if trained.is_full:
-            storage = Storage(self.dtype, mesh=self.mesh)
-            return self.replace({"lm": network.load(network.checked_store(trained.store), storage)})
-        trained.check_fits(network.shapes)
-        return self.replace({"lm": trained.applied(self.params["lm"], self.mesh)})
+            return model.with_adapter({})
+        trained.check_fits(self._family.network("lm").shapes)
+        return model.with_adapter(adapters.replicated(trained.lora(), self.mesh))
+
+    def save_adapter(self, folder: StrPath, *, full: bool = False) -> Path:
+        """Write the model's LoRA, or with `full` all its weights, to a new `folder` for `load`."""
+        params = folded(self.params["lm"]) if full else adapters.lora_in(self.params["lm"])
+        if not params:
+            raise InputError("this model has no LoRA; with_adapter gives it one")
+        fields = {"kind": "full" if full else "lora", "family": self.family, "model": self.name}
+        if self.base_adapter and not full:
+            fields["base_adapter"] = str(self.base_adapter)
+        return adapters.save_adapter(check_new_folder(folder, self.folder), params, **fields)
+
+    def shardings(self, tree: Params, *, fsdp: bool | None = None) -> PyTree:
+        """Where each leaf of a `tree` like `params["lm"]`, or of a LoRA, goes on the mesh.
+
+        With `fsdp` they are divided over `data` as well. By default it is as the model was loaded.
+        """
+        is_divided = self._pipeline.placement.fsdp if fsdp is None else fsdp
+        return self._family.network("lm").shardings(tree, Storage(mesh=self.mesh, fsdp=is_divided))
 
     def convert(self, folder: StrPath) -> Path:
         """Save the model as it is held, quantized or sharded, in a new `folder` for `load`."""

@@ -20,13 +20,8 @@ class OnnxEmbedder:
 
     def __init__(self, path: StrPath) -> None:
         self.name = f"{Path(path).name} ({hashlib.sha256(read_bytes(path)).hexdigest()[:12]})"
-        try:
-            import kaldi_native_fbank  # noqa: F401
-            import onnxruntime
-        except ImportError:
-            raise InputError(
-                f"{path} needs an ONNX runtime: pip install onnxruntime kaldi-native-fbank"
-            ) from None
+        import onnxruntime  # slow to import
+
         try:
             self._session = onnxruntime.InferenceSession(
                 Path(path).expanduser(), providers=["CPUExecutionProvider"]

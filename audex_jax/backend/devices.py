@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from audex_jax.common.errors import InputError
+from audex_jax.common.hosts import join_slurm
 from modeling.axes import MESH_AXES
 
 MeshLike = Mesh | Mapping[str, int] | None
@@ -37,16 +38,27 @@ def mesh_sizes(mesh: Mesh | Mapping[str, int]) -> tuple[int, ...]:
     return tuple(sizes.get(axis, 1) for axis in MESH_AXES)
 
 
+def join_slurm_for(mesh: MeshLike) -> None:
+    if isinstance(mesh, Mapping):
+        join_slurm(math.prod(mesh_sizes(mesh)))
+
+
 def make_mesh(mesh: MeshLike, numbers: Sequence[int] = ()) -> Mesh | None:
-    """A mesh with both of our axes, of this process's devices or of those with these `numbers`."""
+    """A mesh of the devices with these `numbers`, of this process's, or else of every host's."""
     if mesh is None:
         return None
     shape = mesh_sizes(mesh)
+    join_slurm_for(mesh)
     if isinstance(mesh, Mesh):
         order = [mesh.axis_names.index(axis) for axis in MESH_AXES if axis in mesh.shape]
         return Mesh(mesh.devices.transpose(order).reshape(shape), MESH_AXES)
     devices = [find_device(number, "devices") for number in numbers] or jax.local_devices()
-    if (count := math.prod(shape)) > len(devices):
+    if (count := math.prod(shape)) > len(devices) and jax.process_count() > 1:
+        if count != len(devices := jax.devices()):
+            raise InputError(
+                f"a mesh across hosts takes all their {len(devices)} devices, not {count}"
+            )
+    elif count > len(devices):
         hint = f"; on a CPU, set JAX_NUM_CPU_DEVICES={count}" * (jax.default_backend() == "cpu")
         raise InputError(
             f"the mesh {dict(mesh)} needs {count} devices, and there are {len(devices)}{hint}"

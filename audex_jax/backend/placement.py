@@ -14,6 +14,7 @@ class Placement:
     codec_device: Any = None
     backend: Backend = field(default_factory=current_backend)
     expert_layers: int | None = None  # from this layer on, routed experts stay in host memory
+    fsdp: bool = False
 
 
 def kv_dtype_on(platform: str, dtype: str) -> str:

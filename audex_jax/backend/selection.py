@@ -15,6 +15,7 @@ from audex_jax.backend.hardware import cpu_fallback, device_names
 from audex_jax.backend.placement import kv_dtype_on
 from audex_jax.backend.verdicts import verdicts_on
 from audex_jax.common.errors import InputError
+from audex_jax.common.hosts import spans_hosts
 from modeling.config import BackboneConfig
 from modeling.ops.dispatch import Backend
 from modeling.weights import Params, dtype_of
@@ -71,7 +72,7 @@ def usable_kernels(params: Params, platform: str, attention: str = "auto") -> li
 
 
 def devices_of(mesh: Mesh | None) -> list[Any]:
-    return list(mesh.devices.flat) if mesh else jax.local_devices()[:1]
+    return list(mesh.local_devices) if mesh else jax.local_devices()[:1]
 
 
 def describe(backend: Backend, mesh: Mesh | None) -> str:
@@ -85,7 +86,9 @@ def describe(backend: Backend, mesh: Mesh | None) -> str:
     else:
         obstacle = card_obstacle(devices[0]) or jax_obstacle() or "they are off or were turned down"
         kernels = f"XLA and none of our kernels: {obstacle}"
-    return f"{device_names(devices)}, with {'cuDNN and ' * bool(backend.fused_attention)}{kernels}"
+    hosts = f" on each of {mesh.size // len(devices)} hosts" if mesh and spans_hosts(mesh) else ""
+    library = "cuDNN and " * bool(backend.fused_attention)
+    return f"{device_names(devices)}{hosts}, with {library}{kernels}"
 
 
 def _passing(device: Any, names: Sequence[str]) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from numpy.typing import DTypeLike
 
 ALIGNMENT = 64
@@ -33,6 +34,8 @@ def settled(value: np.ndarray, dtype: DTypeLike | None = None) -> np.ndarray:
 
 def on_host(leaf: Any) -> np.ndarray:
     """By way of a copy, since a device array keeps whatever was fetched from it alive."""
+    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:  # every host must ask
+        return np.asarray(multihost_utils.process_allgather(leaf, tiled=True))
     return np.asarray(jax.device_put(leaf, may_alias=False))
 
 

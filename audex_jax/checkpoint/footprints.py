@@ -30,7 +30,7 @@ def footprint(network: Network, storage: Storage, weights: Weights | None = None
     sizes = [0, 0]
     for path, form in network.forms(storage, weights).items():
         for leaf in jax.tree.leaves(form):
-            sharding = storage.mesh and network.sharding(path, leaf.shape, storage.mesh)
+            sharding = storage.mesh and network.sharding(path, leaf.shape, storage)
             shape = sharding.shard_shape(leaf.shape) if sharding else leaf.shape
             sizes[storage.is_on_host(path)] += math.prod(shape) * leaf.dtype.itemsize
     return Footprint(*sizes)

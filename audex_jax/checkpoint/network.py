@@ -14,17 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jaxtyping import PyTree
 
-from audex_jax.checkpoint.arrays import joined, on_host
-from audex_jax.checkpoint.names import NameTable, Shape, Source
-from audex_jax.checkpoint.reading import read_parameter, stored_form
+from audex_jax.checkpoint.arrays import on_host
+from audex_jax.checkpoint.names import NameTable, Shape
+from audex_jax.checkpoint.reading import read_whole, stored_form
+from audex_jax.checkpoint.shards import read_shards
 from audex_jax.checkpoint.storage import Storage
 from audex_jax.checkpoint.store import Store
 from audex_jax.checkpoint.tensors import FLOATS, Tensors
 from audex_jax.checkpoint.writing import write_parameter
 from audex_jax.common.errors import CheckpointError, InputError
-from modeling.axes import RULES
-from modeling.sharding import sharding_for
+from audex_jax.common.hosts import spans_hosts
+from modeling.axes import RULES, WHOLE_ON_EACH_DEVICE
+from modeling.sharding import factor_axes, path_of, sharding_for
 from modeling.weights import Params
 
 OpenTensors = Callable[[], Tensors]
@@ -115,17 +118,33 @@ class Network:
             path: storage.form_of(path, stored(path, shape)) for path, shape in self.shapes.items()
         }
 
-    def sharding(self, path: str, shape: Shape, mesh: Mesh | AbstractMesh) -> NamedSharding:
-        return sharding_for(mesh, self.parameters[path].names, shape, self.units)
+    def sharding(self, path: str, shape: Shape, storage: Storage) -> NamedSharding:
+        """Of a parameter or its scales, or with `/down` or `/up` of its LoRA's factor."""
+        assert storage.mesh
+        if path in self.parameters:
+            axes = self.parameters[path].names
+        else:
+            path, _, factor = path.rpartition("/")
+            axes = factor_axes(self.parameters[path].names, factor)
+        if path.startswith(WHOLE_ON_EACH_DEVICE):
+            axes = tuple(axis if axis not in RULES else None for axis in axes)
+        return sharding_for(storage.mesh, axes, shape, self.units, storage.fsdp)
+
+    def shardings(self, tree: Params, storage: Storage) -> PyTree:
+        def of_leaf(keys: tuple[Any, ...], leaf: Any) -> NamedSharding | None:
+            return self.sharding(path_of(keys), leaf.shape, storage) if storage.mesh else None
+
+        return jax.tree.map_with_path(of_leaf, tree)
 
     def load(self, weights: Weights, storage: Storage | None = None) -> Params:
         """Read the parameters one at a time, straight onto their devices."""
         storage = storage or Storage()
         if storage.mesh:
             self._report_replicated(storage.mesh)
+        read = self._own_shards if spans_hosts(storage.mesh) else self._values
         params = {
             path: jax.tree.map(partial(self._placed, path, storage), value)
-            for path, value in self._values(weights, storage)
+            for path, value in read(weights, storage)
         }
         return unflatten_dict({path: params[path] for path in self.parameters}, sep="/")
 
@@ -180,10 +199,24 @@ class Network:
         # The largest go first, so that their passing copies never add to a full memory.
         for path, shape in sorted(self.shapes.items(), key=lambda item: -math.prod(item[1])):
             convert = partial(storage.converted, path)
-            yield path, _assembled(weights, self.names[path], shape, convert)
+            yield path, read_whole(weights, self.names[path], shape, convert)
+
+    def _own_shards(self, weights: Weights, storage: Storage) -> Iterator[tuple[str, Any]]:
+        """As `_values`, but on the mesh, and each host reads only what its devices hold."""
+        sharding_of, forms = partial(self.sharding, storage=storage), self.forms(storage, weights)
+        if isinstance(weights, Store):
+            is_as_stored = all(weights.forms[path] == form for path, form in forms.items())
+            yield from weights.read(sharding_of) if is_as_stored else self._values(weights, storage)
+            return
+        for path, form in forms.items():
+            convert = partial(storage.converted, path)
+            yield (
+                path,
+                read_shards(weights, self.names[path], form, convert, partial(sharding_of, path)),
+            )
 
     def _placed(self, path: str, storage: Storage, leaf: Any) -> jax.Array:
-        place = self.sharding(path, leaf.shape, storage.mesh) if storage.mesh else storage.device
+        place = self.sharding(path, leaf.shape, storage) if storage.mesh else storage.device
         if storage.is_on_host(path):
             own = place if storage.mesh else jax.device_put(0, place).sharding
             place = own.with_memory_kind("pinned_host")
@@ -192,9 +225,8 @@ class Network:
     def _report_replicated(self, mesh: Mesh | AbstractMesh) -> None:
         whole = set()
         for path, shape in self.shapes.items():
-            splits = zip(
-                self.parameters[path].names, self.sharding(path, shape, mesh).spec, strict=True
-            )
+            axes = self.parameters[path].names
+            splits = zip(axes, sharding_for(mesh, axes, shape, self.units).spec, strict=True)
             whole |= {axis for axis, split in splits if axis in RULES and split is None}
         if whole:
             log.warning(
@@ -202,12 +234,3 @@ class Network:
                 mesh.shape["model"],
                 ", ".join(sorted(whole)),
             )
-
-
-def _assembled(
-    tensors: Tensors, source: Source, shape: Shape, convert: Callable[[Any], Any]
-) -> Any:
-    if isinstance(source.tensors, str):
-        return convert(read_parameter(tensors, source, source.tensors, shape))
-    matrices = (read_parameter(tensors, source, name, shape[1:]) for name in source.tensors)
-    return joined((convert(matrix[None]) for matrix in matrices), shape[0])

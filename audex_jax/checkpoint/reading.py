@@ -1,13 +1,25 @@
 """From a checkpoint's tensors to one parameter, as its `Source` describes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from audex_jax.checkpoint.arrays import joined
 from audex_jax.checkpoint.names import Shape, Source
 from audex_jax.checkpoint.tensors import TYPES, Tensors
 from modeling.quantized import Quantized
+
+
+def read_whole(
+    tensors: Tensors, source: Source, shape: Shape, convert: Callable[[Any], Any]
+) -> Any:
+    """A stack is converted one matrix at a time."""
+    if isinstance(source.tensors, str):
+        return convert(read_parameter(tensors, source, source.tensors, shape))
+    matrices = (read_parameter(tensors, source, name, shape[1:]) for name in source.tensors)
+    return joined((convert(matrix[None]) for matrix in matrices), shape[0])
 
 
 def read_parameter(tensors: Tensors, source: Source, name: str, shape: Shape) -> Any:

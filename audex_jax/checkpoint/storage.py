@@ -30,6 +30,7 @@ class Storage:
     mesh: Mesh | AbstractMesh | None = None
     device: Any = None  # without a mesh, if it is not JAX's default
     expert_layers: int | None = None  # from this layer on, routed experts stay in host memory
+    fsdp: bool = False  # divide the weights over `data` as well
 
     def __post_init__(self) -> None:
         if not isinstance(self.dtype, str) or self.dtype not in DTYPES:

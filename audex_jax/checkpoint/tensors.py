@@ -63,18 +63,24 @@ class SafeTensorsFile:
     def read(self, name: str) -> np.ndarray:
         # The library has checked the offsets. Its own reader maps the file, which would count
         # against the process's memory, and cannot give NumPy FP8.
-        start, header = self._header
-        entry = header[name]
-        if entry["dtype"] not in TYPES:
-            raise CheckpointError(
-                f"{self.path}: tensor {name} is of the unknown type {entry['dtype']}"
-            )
-        values = allocate(tuple(entry["shape"]), TYPES[entry["dtype"]])
+        offset, shape, dtype = self._entry(name)
+        values = allocate(shape, dtype)
         with self.path.open("rb") as file:
-            file.seek(start + entry["data_offsets"][0])
+            file.seek(offset)
             if file.readinto(values.reshape(-1).view(np.uint8).data) != values.nbytes:
                 raise CheckpointError(f"{self.path} was truncated while it was being read")
         return values
+
+    def mapped(self, name: str) -> np.ndarray:
+        """The tensor, of which only what is used gets read."""
+        offset, shape, dtype = self._entry(name)
+        return np.asarray(np.memmap(self.path, dtype, "r", offset, shape or 1)).reshape(shape)
+
+    def _entry(self, name: str) -> tuple[int, Shape, Any]:
+        start, header = self._header
+        if (kind := header[name]["dtype"]) not in TYPES:
+            raise CheckpointError(f"{self.path}: tensor {name} is of the unknown type {kind}")
+        return start + header[name]["data_offsets"][0], tuple(header[name]["shape"]), TYPES[kind]
 
     @cached_property
     def _header(self) -> tuple[int, Any]:
@@ -121,6 +127,9 @@ class SafeTensors:
 
     def read(self, name: str) -> np.ndarray:
         return self._open(self._shards[name]).read(name)
+
+    def mapped(self, name: str) -> np.ndarray:
+        return self._open(self._shards[name]).mapped(name)
 
     def place(self, name: str) -> tuple[Path, str]:
         return self._open(self._shards[name]).path, name

@@ -6,7 +6,7 @@ from typing import NoReturn
 import click
 
 import audex_jax
-from audex_jax.cli import catalogue, doctor, running, serving, speaking, weights
+from audex_jax.cli import catalogue, doctor, running, serving, speaking, training, weights
 from audex_jax.cli.sections import CONTEXT
 
 
@@ -27,7 +27,8 @@ for command in (
     catalogue.inspect,
     doctor.doctor,
     weights.convert,
-    weights.finetune,
+    training.finetune,
+    training.posttrain,
     weights.export,
     serving.serve,
 ):

@@ -1,15 +1,17 @@
 """The flags that commands share, the evaluation's included."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import click
 
 import audex_jax
 from audex_jax.backend import attention, selection
+from audex_jax.backend.devices import join_slurm_for
 from audex_jax.checkpoint.storage import DTYPES, QUANTIZATIONS
 from audex_jax.cli.sections import flag_in
+from audex_jax.common import hosts
 from audex_jax.data.records import FORMATS
 from audex_jax.families import DEFAULT_MODEL
 from audex_jax.options.schema import SCALARS
@@ -76,6 +78,7 @@ MODEL_ARGUMENTS = (
     "attention",
     "adapter",
     "kernels",
+    "fsdp",
 )
 
 
@@ -133,6 +136,7 @@ def output_folder(holds: str = "A new folder.") -> Decorator:
 
 
 _model, _storage, _voice = flag_in("Model"), flag_in("Memory and devices"), flag_in("Voice")
+_hosts = flag_in("Several hosts")
 
 encoding_flag = click.option(
     "--encoding", help="Of the text file, such as cp1250, if it is not Unicode."
@@ -170,7 +174,7 @@ model_flags = stacked(
     ),
     source_flags,
     _model("--experts", help="A Drama release whose FP8 experts replace a conversion's."),
-    _model("--adapter", metavar="DIR", help="Apply what a finetune run has learnt."),
+    _model("--adapter", metavar="DIR", help="A training run, or one of its checkpoints."),
     _model("--aligner", default=DEFAULT_WHISPER, help="The Whisper that times words for OuteTTS."),
     _model("--deploy-config", metavar="YAML", help="Take defaults from a vllm-omni file."),
     storage_flags,
@@ -188,6 +192,10 @@ model_flags = stacked(
         help="auto uses the GPU kernels that pass a check on the card.",
     ),
     _storage("--max-context", type=int, help="Most tokens of prompt and output together."),
+    _storage("--fsdp/--no-fsdp", default=None, help="Divide the weights over the data axis too."),
+    _hosts("--hosts", type=int, metavar="N", help="How many processes there are, outside SLURM."),
+    _hosts("--host-index", type=int, help="Which of them this is, from 0."),
+    _hosts("--coordinator", metavar="HOST:PORT", help="Where host 0 listens for the others."),
 )
 _repeatable: dict[str, Any] = {"multiple": True, "callback": _one_or_several}
 voice_flags = stacked(
@@ -198,7 +206,7 @@ voice_flags = stacked(
 )
 
 
-def sampling_flags(*, lists: bool = False) -> Decorator:
+def sampling_flags(*, lists: bool = False, without: Collection[str] = ()) -> Decorator:
     """A flag for each numeric option of `speak`. With `lists`, each takes several values."""
 
     def flag(section: str, name: str, help: str) -> Decorator:
@@ -212,16 +220,28 @@ def sampling_flags(*, lists: bool = False) -> Decorator:
         return option(*names, name, type=kind, help=help)
 
     preset = click.option("--preset", metavar="PATH", help="A sweep's preset, or its folder.")
-    numeric = (flag(title, *own) for title, helps in SAMPLING_HELP.items() for own in helps.items())
+    numeric = (
+        flag(title, *own)
+        for title, helps in SAMPLING_HELP.items()
+        for own in helps.items()
+        if own[0] not in without
+    )
     negative = flag_in("Variants of guidance")("--negative-prompt", help="A text to guide against.")
     select = flag_in("Length and bad takes")(
         "--select", metavar="METRIC", help="What --best-of goes by, such as mos. [default: cer]"
     )
-    return stacked(preset, *numeric, negative, select)
+    return stacked(preset, *numeric, negative, *[select] * ("select" not in without))
+
+
+def join_hosts(flags: dict[str, Any]) -> None:
+    """Before anything starts JAX."""
+    hosts.join(*(flags.pop(name, None) for name in ("coordinator", "hosts", "host_index")))
+    join_slurm_for(flags.get("mesh"))
 
 
 def load_model(flags: dict[str, Any], *, quietly: bool = False) -> audex_jax.TTS:
     """Load the model that `model_flags` name, and take those flags out of `flags`."""
+    join_hosts(flags)
     tts = audex_jax.load(flags.pop("model"), **{name: flags.pop(name) for name in MODEL_ARGUMENTS})
     if not quietly:
         say_backend(tts)

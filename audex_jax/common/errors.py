@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class AudexError(Exception):
@@ -18,6 +19,8 @@ class CheckpointError(AudexError):
 
 class GenerationError(AudexError):
     """The model ran and produced nothing usable."""
+
+    speech: Any = None  # the take, if it ended without audio
 
 
 class TrainingError(AudexError):

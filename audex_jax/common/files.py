@@ -5,10 +5,13 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from audex_jax.common import hosts
 from audex_jax.common.errors import InputError
 
 StrPath = str | os.PathLike[str]
@@ -119,17 +122,23 @@ def check_new_folder(path: StrPath, outside: Path | None = None) -> Path:
 
 
 @contextmanager
-def new_folder(path: StrPath, outside: Path | None = None) -> Iterator[Path]:
-    """A folder to fill, which appears at `path` only once it is whole."""
-    target = check_new_folder(path, outside)
-    partial = target.with_name(f".{secrets.token_hex(6)}.partial")
+def new_folder(
+    path: StrPath, outside: Path | None = None, is_shared: bool = False
+) -> Iterator[Path]:
+    """A folder to fill, which appears at `path` only once it is whole. Hosts may share one."""
+    target, token = check_new_folder(path, outside), np.uint32(secrets.randbits(32))
+    partial = target.with_name(f".{hosts.gathered(token)[0] if is_shared else token:x}.partial")
+    is_mine = not is_shared or hosts.is_leader()
     try:
         with writing(path):
-            partial.mkdir(parents=True)
+            partial.mkdir(parents=True, exist_ok=is_shared)
             yield partial
-            partial.replace(target)
+            with hosts.together() if is_shared else nullcontext():
+                if is_mine:
+                    partial.replace(target)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        if is_mine:
+            shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_json(path: StrPath, value: Any) -> Path:

@@ -29,6 +29,8 @@ COLUMN_NAMES = {
     "duration": "duration",
     "frames": "frames codes",
     "words": "words",
+    "preferred": "preferred chosen preferred_audio chosen_audio preferred_frames chosen_frames",
+    "rejected": "rejected rejected_audio rejected_frames",
 }
 # Without a header the number of fields gives their meaning, as in seed-tts-eval's lists.
 LAYOUTS = {

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar
 
 from audex_jax.audio.clips import Audio, Samples
@@ -119,6 +119,7 @@ class Family(ABC, Generic[Config]):
     aligner: StrPath = field(default=DEFAULT_WHISPER, kw_only=True)
     given_parts: Parts = field(default=Parts(), kw_only=True)
     is_converted: bool = field(default=False, kw_only=True)  # so its files lack the language model
+    base_adapter: Path | None = field(default=None, kw_only=True)  # if its weights replace them
     published_config: Config | None = field(default=None, kw_only=True)  # if `config` was replaced
 
     @classmethod

@@ -12,7 +12,7 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.text_files import read_json
 from audex_jax.data.voices import Voice
 from audex_jax.families.base import Conditions, Family, Reference
-from audex_jax.options.schema import Options, Switch, one_request_each
+from audex_jax.options.schema import Options, Switch, numeric, one_request_each
 from audex_jax.scoring.examples import Example
 from audex_jax.synthesis.pipeline import Pipeline
 from audex_jax.synthesis.speech import Speech
@@ -54,8 +54,9 @@ class Recordings:
             )
         if words is not None and not family.needs_words:
             raise InputError(f"{family.repository.name} does not support words")
+        asked = {name: value for name, value in options.items() if value is not None}
         options = self.pipeline.options(options)
-        branches = 1 + bool(self.for_training and family.guidance)  # the second is the null prompt
+        branches = 1 + bool(family.guidance and family.head.logits_shape)
         given = Conditions(self.pipeline.voices.named_by(options), (), options, branches)
         if isinstance(spoken, Speech):
             examples = self._of_speech(text, spoken, given)
@@ -64,12 +65,17 @@ class Recordings:
             ends = is_whole if ends is None else Switch().check("ends", ends)
             rows = family.rows_of(self._recording(text, spoken, words), given, ends)
             (piece,) = self._pieces(text, 1, options)
-            examples = [Example(family.prompt(piece, given), rows, ends)]
+            examples = [Example(family.guided_prompt(piece, given), rows, ends)]
         if (length := max(map(len, examples))) > (most := family.config.max_context):
             raise InputError(
                 f"the prompt and its speech have {length} tokens; max_context is {most}"
             )
-        return [replace(own, seed=(options["seed"], n)) for n, own in enumerate(examples)]
+        known = spoken.settings if isinstance(spoken, Speech) else {}
+        settings = known | {
+            name: value for name, value in numeric(options).items() if name in asked
+        }
+        seeds = ((options["seed"], piece) for piece in range(len(examples)))
+        return [replace(own, seed=next(seeds), settings=settings) for own in examples]
 
     def _pieces(self, text: str, count: int, options: Options) -> list[str]:
         pieces = self.family.split(text, options.get("language")) if options["split"] else [text]
@@ -89,14 +95,15 @@ class Recordings:
                 text, len(texts), given.options | {"split": speech.settings["split"]}
             )
         for own, piece in zip(texts, speech.pieces, strict=True):
-            checked_frames(piece.frames, family.config.codec, "the speech's frames")
+            if len(piece.frames):  # a rollout may stop at once
+                checked_frames(piece.frames, family.config.codec, "the speech's frames")
             rows = family.unreported(piece.rows)
             if not np.array_equal(family.frames(rows), piece.frames):
                 raise InputError(
                     "the speech was sampled from other tokens than this model's; give its frames"
                 )
             ends = not piece.stop_reason.is_cut_off
-            examples.append(Example(family.prompt(own, given), rows, ends))
+            examples.append(Example(family.guided_prompt(own, given), rows, ends))
             given = replace(given, earlier=(*given.earlier, Voice(family.name, piece.frames, own)))
         return examples
 

@@ -41,7 +41,7 @@ class Trace:
 def trace(
     head: Head, params: Params, example: Example, tokenizer: PromptTokenizer, layers: Any
 ) -> Trace:
-    count, length = len(head.backbone.layers), len(example)
+    count, length = len(head.backbone.layers), example.start + example.steps
     chosen = np.ravel(range(count) if layers is None else layers)
     if chosen.dtype.kind != "i" or not all(-count <= index < count for index in chosen):
         raise InputError(f"layers should be indices below {count}, not {layers!r:.60}")
@@ -53,7 +53,7 @@ def trace(
         found[kind][index] = own[:, :, 0, :length].swapaxes(0, 1) if kind == "attention" else own
     for kind in ("residual", "routing"):
         found[kind] = {index: values[:, 0] for index, values in found[kind].items()}
-    return Trace(_labels(example, tokenizer), len(example.prompt), *found.values())
+    return Trace(_labels(example, tokenizer), example.start, *found.values())
 
 
 @partial(PlatformJit, static_argnums=(0, 1))

@@ -7,9 +7,11 @@ from typing import Any, Self
 
 from audex_jax.audio.clips import Clip, read_audio
 from audex_jax.backend.placement import Placement
+from audex_jax.checkpoint.adapters import Adapter
 from audex_jax.checkpoint.fingerprints import Fingerprinter
 from audex_jax.checkpoint.storage import Storage
 from audex_jax.common.errors import InputError
+from audex_jax.common.hosts import spans_hosts
 from audex_jax.common.timing import Timing, timed
 from audex_jax.engine.codec import Decoder, takes_tf32
 from audex_jax.engine.hooks import hooks_digests
@@ -126,7 +128,9 @@ class Pipeline:
         """From the name of a metric, or a function. `given` are the arguments of `speak`."""
 
         def listener() -> Listen:
-            return judge if callable(judge := given.get("judge")) else self._judges(judge)
+            if callable(judge := given.get("judge")):
+                return judge
+            return self._judges(judge, self.options(given).get("language"))
 
         def reference() -> Clip | None:
             if given.get("ref_audio") is not None:
@@ -160,7 +164,7 @@ class Pipeline:
     def replaced(self, params: Mapping[str, Any], config: ModelConfig) -> Self:
         family, placement = self.family.with_config(config), self.placement
         storages = {
-            "lm": Storage(mesh=placement.mesh, expert_layers=placement.expert_layers),
+            "lm": self._storage,
             "codec": Storage(device=placement.codec_device),
         }
         trees = {
@@ -170,9 +174,26 @@ class Pipeline:
         optional = self._optional.for_another_config()
         return type(self)(family, trees, placement, self.deployment, optional)
 
+    def with_weights(self, adapter: Adapter) -> Self:
+        """With those of a full fine-tuning, in this model's type."""
+        network, storage = (
+            self.family.network("lm"),
+            replace(self._storage, dtype=self.runtime.dtype),
+        )
+        params = self.params | {"lm": network.load(network.checked_store(adapter.store), storage)}
+        family = replace(self.family, base_adapter=adapter.folder)
+        return type(self)(family, params, self.placement, self.deployment, self._optional)
+
+    @property
+    def _storage(self) -> Storage:
+        own = self.placement
+        return Storage(mesh=own.mesh, expert_layers=own.expert_layers, fsdp=own.fsdp)
+
     def check_writable(self) -> None:
         """A written model keeps the checkpoint's own config and codec files."""
         family = self.family
+        if spans_hosts(self.placement.mesh):
+            raise InputError("a model that spans hosts cannot be written; load it in one process")
         if family.with_published_context != (family.published_config or family.config):
             changed = "config"
         elif not family.network("codec").holds(self.params["codec"]):

@@ -83,10 +83,12 @@ class SpeechRequest:
             if not kept.flags or retries == self.options["retries"]:
                 break
         if not len((best := attempts[kept]).audio):
-            raise GenerationError(
+            error = GenerationError(
                 f"the model gave no audio for {text!r:.60} in {len(attempts)} take(s): "
                 f"it stopped after {len(best.rows)} steps ({best.stop_reason})"
             )
+            error.speech = best
+            raise error
         timing = sum((own.timing for own in attempts.values()), Timing() if spoken else self.setup)
         listed = tuple(replace(take, is_kept=take is kept) for take in attempts)
         return replace(best, takes=listed, timing=timing)

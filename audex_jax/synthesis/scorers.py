@@ -25,11 +25,12 @@ class Scorer:
     needs_logprobs: bool = False
 
 
-def listener_for(judge: StrPath | Whisper | None) -> Listen:
+def listener_for(judge: StrPath | Whisper | None, language: str | None = None) -> Listen:
+    """With no `language` it is detected in each clip, which takes twice as long."""
     if not isinstance(whisper := judge or DEFAULT_WHISPER, Whisper):
         whisper = load_whisper(whisper, dtype="auto")
-    whisper.prepare()
-    return lambda samples, rate: whisper.transcribe((samples, rate), language=None)
+    whisper.prepare(language or "en")
+    return lambda samples, rate: whisper.transcribe((samples, rate), language)
 
 
 def scorer_for(

@@ -1,1 +1,1 @@
-"""Fine-tuning, and the training loop that it shares with the bundled model's recipe."""
+"""Fine-tuning, post-training, and the loop that they share with the bundled model's recipe."""

@@ -1,13 +1,14 @@
 """Training rows: a text with its audio or its frames, from a manifest or from Python."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,30 +19,54 @@ from audex_jax.common.text_files import read_json
 from audex_jax.data.columns import named
 from audex_jax.data.manifests import find_clip, find_file, text_of
 from audex_jax.data.records import Reading, python_rows, read_records
-from audex_jax.options.schema import VOICE_OPTIONS
+from audex_jax.data.voices import is_name
+from audex_jax.options.schema import VOICE_OPTIONS, Number, Options
 from audex_jax.synthesis.speech import Speech
 from audex_jax.text.splitting import check_text
 
 Data = StrPath | Iterable[Any]
+HELD_OUT = 0.05
 SPOKEN = ("audio", "frames", "speech")
 ROW_OPTIONS = (*VOICE_OPTIONS, "ends", "words", "seed", "split", "preset")  # all others are ignored
+
+
+class Pair(NamedTuple):
+    """Two takes of one text, each as audio, frames or a `Speech`."""
+
+    preferred: Any
+    rejected: Any
 
 
 @dataclass(frozen=True)
 class Row:
     origin: str
     text: str
-    spoken: Any
-    options: dict[str, Any]
+    spoken: Any  # None in a prompt
+    options: Options
+
+    def options_under(self, voice: Options, family: str) -> Options:
+        """`voice` applies unless the row has a reference clip of its own."""
+        own = dict(self.options)
+        if is_name(own.get("speaker")) and family != "ming":  # a corpus's name for the speaker
+            del own["speaker"]
+        return own if own.get("ref_audio") is not None else voice | own
+
+    def voice_under(self, voice: Options, family: str) -> Options:
+        options = self.options_under(voice, family)
+        return {name: options.get(name) for name in VOICE_OPTIONS}
 
 
-def read_rows(data: Data, how: Reading | None = None) -> list[Row]:
-    """Every row, with all that can be checked without a model checked."""
+def read_rows(data: Data, how: Reading | None = None, *, prompts: bool = False) -> list[Row]:
+    """Every row, with all that can be checked without a model checked.
+
+    Rows that are `prompts` need only a text, and may hold a pair of takes.
+    """
     rows, how = [], how or Reading()
     for origin, make in _entries(data, how):
         with located(origin):
-            if is_audio((row := make(origin)).spoken):
-                read_clip(row.spoken, MAX_ENCODED_SECONDS)
+            spoken = (row := make(origin, prompts)).spoken
+            for clip in filter(is_audio, spoken if isinstance(spoken, Pair) else [spoken]):
+                read_clip(clip, MAX_ENCODED_SECONDS)
         rows.append(row)
     if not rows:
         raise InputError(
@@ -50,7 +75,19 @@ def read_rows(data: Data, how: Reading | None = None) -> list[Row]:
     return rows
 
 
-def _entries(data: Data, how: Reading) -> Iterator[tuple[str, Callable[[str], Row]]]:
+def split_rows(
+    rows: list[Row], validation: Data | float, seed: int, read: Callable[[Data], list[Row]]
+) -> tuple[list[Row], list[Row]]:
+    """Those to learn from, and those that are held out."""
+    if not isinstance(validation, int | float | None):
+        return rows, read(validation)
+    count = math.floor(Number(float, 0, 0.5).check("validation", validation or 0) * len(rows))
+    held_out = set(np.random.default_rng(seed).permutation(len(rows))[:count])
+    taught = [row for index, row in enumerate(rows) if index not in held_out]
+    return taught, [rows[index] for index in sorted(held_out)]
+
+
+def _entries(data: Data, how: Reading) -> Iterator[tuple[str, Callable[[str, bool], Row]]]:
     if isinstance(data, str | os.PathLike):
         records = read_records(data, how)
         return (
@@ -61,9 +98,12 @@ def _entries(data: Data, how: Reading) -> Iterator[tuple[str, Callable[[str], Ro
     )
 
 
-def _from_python(entry: Any, how: Reading, origin: str) -> Row:
+def _from_python(entry: Any, how: Reading, origin: str, is_prompt: bool) -> Row:
     if isinstance(entry, Row):
         return entry
+    if is_prompt and not isinstance(entry, Mapping):
+        is_pair = isinstance(entry, tuple | list) and len(entry) == 3
+        entry = dict(zip(("text", *Pair._fields), entry if is_pair else [entry], strict=False))
     if isinstance(entry, Speech):
         return Row(origin, entry.text, entry, {})
     if isinstance(entry, tuple | list) and len(entry) == 2:
@@ -72,25 +112,42 @@ def _from_python(entry: Any, how: Reading, origin: str) -> Row:
         raise InputError("a row should be (text, audio or frames), a Speech or a dict")
     fields = {**entry, **named(entry, how.column)}
     given = [value for name in SPOKEN if (value := fields.get(name)) is not None]
-    if len(given) != 1:
+    if len(given) != 1 and not is_prompt:
         raise InputError(f"give one of {', '.join(SPOKEN)}")
     options = {name: fields[name] for name in ROW_OPTIONS if name in fields}
     if isinstance(options.get("speaker"), Integral):  # a corpus's number for the speaker
         del options["speaker"]
-    return Row(origin, check_text(fields["text"]), _span(given[0], fields), options)
+    spoken = _pair(fields, lambda take: take) if is_prompt else _span(given[0], fields)
+    return Row(origin, check_text(fields["text"]), spoken, options)
 
 
-def _from_manifest(record: dict[str, Any], folder: Path, origin: str) -> Row:
+def _pair(fields: Mapping[str, Any], read: Callable[[Any], Any]) -> Pair | None:
+    takes = [read(fields[name]) for name in Pair._fields if fields.get(name) is not None]
+    if len(takes) == 1:
+        raise InputError("a pair needs both preferred and rejected")
+    return Pair(*takes) if takes else None
+
+
+def _take_in(folder: Path, value: Any) -> Any:
+    is_frames = isinstance(value, list) or str(value).strip().endswith(("]", ".npy", ".json"))
+    if not is_frames:
+        return find_clip(folder, value, "audio file")
+    return _whole_as_integers(_inline_or_file(value, folder, "file of frames"))
+
+
+def _from_manifest(record: dict[str, Any], folder: Path, origin: str, is_prompt: bool) -> Row:
     fields = {
         name: value
         for name, value in record.items()
         if value is not None and not (isinstance(value, str) and not value)
     }
     text, options = text_of(record), dict[str, Any]()
-    if not {"audio", "frames"} & set(fields) and "ref_text" not in fields and "ref_audio" in fields:
+    if not (is_prompt or {"audio", "frames", "ref_text"} & set(fields)) and "ref_audio" in fields:
         fields["audio"] = fields.pop("ref_audio")  # `id|text|clip` has no other clip to learn from
     if reference := find_clip(folder, fields.get("ref_audio"), "reference clip"):
         options = {"ref_audio": reference, "ref_text": fields.get("ref_text")}
+    if is_prompt:
+        return Row(origin, text, _pair(fields, partial(_take_in, folder)), options)
     if "words" in fields:
         options["words"] = _inline_or_file(fields["words"], folder, "file of words")
     if "frames" in fields:

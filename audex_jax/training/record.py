@@ -1,52 +1,75 @@
-"""A run's folder: what it is for, and its losses so far."""
+"""A run's folder: what it is for, and its figures so far."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from audex_jax.checkpoint.adapters import RECORD as FILE
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import check_format, check_resumable, write_json, write_whole
+from audex_jax.common.hosts import is_leader
 from audex_jax.common.text_files import read_json
 
 if TYPE_CHECKING:
     from audex_jax.common.figures import NotebookFigure
 
 FORMAT = 1
-FILE, PLOT = "training.json", "loss.png"
+PLOT = "loss.png"
+# From each figure that is kept to its key in the file.
+CURVES = {
+    "loss": "losses",
+    "validation/loss": "validation_losses",
+    "validation/cer": "validation_cers",
+    "reward": "rewards",
+    "validation/reward": "validation_rewards",
+    "lowest_reward": "lowest_rewards",
+}
 
 
 class Record:
     def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
-        """Start or resume in `folder`, which must not hold other work."""
-        self._folder, self._identity = folder, identity
-        self.losses: dict[int, float] = {}
-        self.validation_losses: dict[int, float] = {}
-        if not (file := folder / FILE).exists():
-            if any(not entry.name.startswith(".") for entry in folder.iterdir()):
-                raise InputError(f"{folder} holds other files; choose a new folder")
-            self.save()
-            return
-        check_format(earlier := read_json(file), FORMAT, file, "a training run")
-        check_resumable(folder, earlier, identity, "a run")
-        for name in ("losses", "validation_losses"):
-            getattr(self, name).update({int(step): loss for step, loss in earlier[name].items()})
+        """Read what `folder` holds, which must not be other work."""
+        self._folder, self._header = folder, dict(identity)
+        earlier = {}
+        if (file := folder / FILE).exists():
+            check_format(earlier := read_json(file), FORMAT, file, "a training run")
+            check_resumable(folder, earlier, identity, "a run")
+            self._header["base_adapter"] = earlier.get("base_adapter")
+        elif any(not entry.name.startswith(".") for entry in folder.iterdir()):
+            raise InputError(f"{folder} holds other files; choose a new folder")
+        self.curves: dict[str, dict[int, float]] = {
+            key: {int(step): value for step, value in earlier.get(key, {}).items()}
+            for key in CURVES.values()
+        }
+
+    def begin(self, base_adapter: Path | None) -> None:
+        self._header["base_adapter"] = base_adapter and str(base_adapter)
+        self.save()
+
+    def add(self, step: int, figures: dict[str, float]) -> None:
+        for name in figures.keys() & CURVES.keys():
+            self.curves[CURVES[name]][step] = figures[name]
 
     def save(self) -> None:
-        curves = {"losses": self.losses, "validation_losses": self.validation_losses}
-        write_json(self._folder / FILE, {"format": FORMAT, **self._identity, **curves})
+        if not is_leader():
+            return
+        write_json(self._folder / FILE, {"format": FORMAT, **self._header, **self.curves})
+        name = "reward" if self.curves["rewards"] else "loss"
+        curves = {own: self.curves[CURVES[own]] for own in (name, f"validation/{name}")}
+        if curves[name]:
+            write_whole(self._folder / PLOT, plot_curves(curves).encoded(dpi=120))
 
-    def save_plot(self) -> None:
-        figure = plot_losses(self.losses, self.validation_losses)
-        write_whole(self._folder / PLOT, figure.encoded(dpi=120))
 
-
-def plot_losses(losses: dict[int, float], validation_losses: dict[int, float]) -> "NotebookFigure":
+def plot_curves(curves: dict[str, dict[int, float]]) -> "NotebookFigure":
+    """Of one figure, in training and then in validation."""
     from audex_jax.common.figures import NotebookFigure  # slow to import
 
+    (name, training), (_, validation) = curves.items()
     figure = NotebookFigure(figsize=(6, 3.5), layout="constrained")
     axes = figure.subplots()
-    axes.plot(list(losses), list(losses.values()), linewidth=1, label="training")
-    if validation_losses:
-        axes.plot(*zip(*validation_losses.items(), strict=True), "o-", label="validation")
-    axes.set(xlabel="step", ylabel="loss per row", yscale="log")
+    axes.plot(list(training), list(training.values()), linewidth=1, label="training")
+    if validation:
+        axes.plot(list(validation), list(validation.values()), "o-", label="validation")
+    is_positive = name == "loss" and min(training.values(), default=0) > 0
+    axes.set(xlabel="step", ylabel=name, yscale="log" if is_positive else "linear")
     axes.legend(frameon=False)
     return figure

@@ -1,60 +1,44 @@
-"""The parameters that a run trains."""
+"""The parameters that a run trains, and how they join the frozen ones."""
 
-import zlib
-from fnmatch import fnmatchcase
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.sharding import Mesh
 
-from audex_jax.checkpoint.adapters import replicated
-from audex_jax.common.errors import InputError
+from audex_jax.api.tts import TTS
+from audex_jax.checkpoint.adapters import apply_lora, lora_in
 from audex_jax.training.recipe import Recipe
 from modeling.adapters import Adapted
 from modeling.quantized import as_floats
-from modeling.weights import MATRIX, ROUTED_EXPERTS, Params
+from modeling.weights import MATRIX, Params
 
 
-def initial(params: Params, recipe: Recipe, mesh: Mesh | None) -> Params:
-    """The float32 tree to train: all weights, or a `down` and an `up` for each adapted matrix."""
-    flat = flatten_dict(params, sep="/")
-    if recipe.full:
-        return unflatten_dict({path: _expand(value) for path, value in flat.items()}, sep="/")
-    if any(isinstance(value, Adapted) for value in flat.values()):
-        raise InputError("the model already has an adapter; export it, and train the export")
-    matrices = [path for path in flat if path.endswith(MATRIX)]
-    for pattern in recipe.targets:
-        if not any(fnmatchcase(path, pattern) for path in matrices):
-            raise InputError(
-                f"no matrix matches the target {pattern!r}; they are like {matrices[-1]}"
-            )
+def initial(tts: TTS, recipe: Recipe) -> Params:
+    """The float32 tree to train, in new arrays: all weights, or a LoRA's factors.
 
-    def is_target(path: str) -> bool:
-        if recipe.targets:
-            return any(fnmatchcase(path, pattern) for pattern in recipe.targets)
-        return not ROUTED_EXPERTS.fullmatch(path)
-
-    def factors(path: str) -> dict[str, np.ndarray]:
-        *stack, outs, ins = flat[path].shape
-        rank = min(recipe.rank, outs, ins)
-        rng = np.random.default_rng([recipe.seed, zlib.crc32(path.encode())])
-        down = rng.standard_normal((*stack, rank, ins), np.float32) * np.float32(ins**-0.5)
-        return {"down": down, "up": np.zeros((*stack, outs, rank), np.float32)}
-
-    return replicated({path: factors(path) for path in filter(is_target, matrices)}, mesh)
+    A LoRA that the model already has goes on being trained, and `targets` may add to it.
+    """
+    flat = flatten_dict(tts.params["lm"], sep="/")
+    if not recipe.full:
+        flat = flatten_dict(lora_in(tts.params["lm"]), sep="/")
+        if recipe.targets or not flat:
+            flat = flatten_dict(tts.lora(recipe.rank, recipe.targets, recipe.seed), sep="/") | flat
+    forms = unflatten_dict({p: jax.eval_shape(_expand, own) for p, own in flat.items()}, sep="/")
+    places = flatten_dict(tts.shardings(forms, fsdp=True), sep="/")
+    copies = {p: jax.jit(_expand, out_shardings=places[p])(own) for p, own in flat.items()}
+    return unflatten_dict(copies, sep="/")
 
 
-def in_dtype(params: Params, dtype: str) -> Params:
-    flat = flatten_dict(params, sep="/")
+def joined(frozen: Params | None, trained: Params, dtype: str) -> Params:
+    """The language model's weights. Nothing is `frozen` if all are trained."""
+    if frozen is not None:
+        return apply_lora(frozen, trained)
+    flat = flatten_dict(trained, sep="/")
     matrices = {path: value.astype(dtype) for path, value in flat.items() if path.endswith(MATRIX)}
     return unflatten_dict(flat | matrices, sep="/")
 
 
-@jax.jit
 def _expand(value: Any) -> jax.Array:
-    """Always a new array, since training consumes it."""
     value = jax.device_put(value, jax.memory.Space.Device)
     return jnp.copy(value.merged() if isinstance(value, Adapted) else as_floats(value))

@@ -108,7 +108,7 @@ class DelayHead:
     def nll(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> NLL:
         logits = call(self.model, params, hidden, method="logits")
         step = jnp.cumsum(batch.loss_mask[:, 1:], axis=1) - 1
-        return NLL(-_of_row(logits, batch.rows[:, 1:], step))
+        return NLL(-_of_row(batch.tempered(logits), batch.rows[:, 1:], step))
 
 
 def _of_row(

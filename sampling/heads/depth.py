@@ -139,7 +139,7 @@ class DepthHead:
     def nll(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> NLL:
         rows = batch.rows.own
         main, later = call(self.model, params, hidden, rows, method="forced")
-        return NLL(-self._of_row(main, later, rows[:, 1:]))
+        return NLL(-self._of_row(batch.tempered(main), batch.tempered(later), rows[:, 1:]))
 
     def _of_row(
         self,

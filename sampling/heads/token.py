@@ -109,6 +109,6 @@ class TokenHead:
     def nll(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> NLL:
         def score(hidden: Float[Array, "B S D"], tokens: Int[Array, "B S"]) -> Float[Array, "B S"]:
             logits = call(LanguageModel(self.lm), params, hidden, method="logits")
-            return -log_probability(logits, tokens)
+            return -log_probability(batch.tempered(logits), tokens)
 
         return NLL(in_spans(score, hidden, batch.rows[:, 1:], self.lm.vocab_size))

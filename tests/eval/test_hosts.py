@@ -10,8 +10,8 @@ import pytest
 from helpers import ROOT
 
 HOST = """
-import sys, audex_jax, eval, eval.hosts
-eval.hosts.join(sys.argv[1], 2, index := int(sys.argv[2]))
+import sys, audex_jax, eval
+audex_jax.common.hosts.join(sys.argv[1], 2, index := int(sys.argv[2]))
 results = eval.run(
     audex_jax.load(dtype="float32"), ["One.", "Two words.", "Three."], grid={"temperature": [0.1]},
     out=sys.argv[3], judge=lambda samples, rate: f"host {index}", progress=False, batch_size=1,

@@ -89,7 +89,7 @@ def test_the_wheel_holds_the_model_and_the_sets(tmp_path):
 
 
 def train(folder, poisoned_step=None):
-    def batch_at(step):
+    def batch_at(step, params):
         return np.random.default_rng(step).normal(3, 1, 8) * (
             np.nan if step == poisoned_step else 1
         )

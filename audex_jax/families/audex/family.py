@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from audex_jax.audio.clips import Audio
+from audex_jax.audio.clips import Audio, Samples
 from audex_jax.audio.frames import Frames
 from audex_jax.checkpoint.architectures import Architecture, read_architecture, read_eos
 from audex_jax.checkpoint.network import Network
@@ -16,7 +16,7 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.data.voices import Voice
 from audex_jax.engine.jobs import Prompt
-from audex_jax.families.audex import listener, sounds, speech_decoder, template
+from audex_jax.families.audex import listener, sounds, speech_decoder, speech_encoder, template
 from audex_jax.families.base import (
     Conditions,
     Family,
@@ -24,7 +24,6 @@ from audex_jax.families.base import (
     Loaded,
     ModelConfig,
     Parts,
-    Reference,
     read_piece_chars,
     read_tokenizer,
 )
@@ -36,6 +35,7 @@ from audex_jax.options.schema import (
     Options,
 )
 from audex_jax.text.tokenizer import Plain
+from modeling.codecs.causal_decoder import CausalDecoderConfig
 from modeling.config import MambaConfig
 from sampling.heads.token import TokenHead
 from sampling.step import Head, Rows
@@ -84,6 +84,8 @@ class Audex(Family[ModelConfig]):
     def network(self, name: str) -> Network:
         if name == "listener":
             return listener.network(self.repository, FULL, self.config.lm.backbone.hidden_size)
+        if name == "encoder":
+            return self._encoder_network()
         if name == "codec":
             return speech_decoder.network(self.repository, self.config.codec)
         tensors = partial(SafeTensors, self.repository, self.folder, siblings=[FULL])
@@ -112,16 +114,32 @@ class Audex(Family[ModelConfig]):
         tokens = spoken.frames[:, 0] + self.codes.start
         return np.array([*tokens, *self.head.audio_end * ends], np.int32)
 
-    def recording(self, clip: Reference, loaded: Loaded) -> Voice:
-        raise InputError(
-            "NVIDIA does not bundle Audex's speech encoder, "
-            "so Audex is scored and trained from frames, not from audio"
-        )
+    def encode(self, samples: Samples, loaded: Loaded, noise: Any = None) -> Frames:
+        return speech_encoder.encode(samples, *loaded("encoder"))
+
+    def _encoder_network(self) -> Network:
+        """`xcodec` may name either codec."""
+        decoder = self.config.codec
+        assert isinstance(decoder, CausalDecoderConfig)
+        files = None if self.xcodec == sounds.XCODEC else open_repository(self.xcodec)
+        if not files or files.model_type != speech_encoder.MODEL_TYPE:
+            is_xcodec2 = decoder.levels == speech_encoder.LEVELS
+            files = open_repository(speech_encoder.XCODEC2) if is_xcodec2 else None
+        network = files and speech_encoder.network(files)
+        own = network and (network.module.config.levels, network.module.config.hop)
+        if not network or own != (decoder.levels, speech_encoder.HOP):
+            self.lacks(
+                "a speech encoder: NVIDIA does not bundle one, and its codes are not X-Codec2's, "
+                "so it is scored and trained from frames, not from audio"
+            )
+        return network
 
     def for_sounds(self) -> Family[Any]:
         if not self.tokenizer.has(template.SOUND_START):
             self.lacks("a way to make sounds")
         xcodec = open_repository(self.xcodec)
+        if xcodec.model_type == speech_encoder.MODEL_TYPE:
+            xcodec = open_repository(sounds.XCODEC)
         codec = sounds.read_config(xcodec.config())
         codes = self.tokenizer.id_range(template.SOUND_CODE, codec.codebooks * codec.codebook_size)
         config = replace(self.config, codec=codec)

@@ -38,7 +38,7 @@ def traced_step(family, storage, platform="gpu"):
 
     def placed(path):
         def place(leaf):
-            sharding = storage.mesh and network.sharding(path, leaf.shape, storage.mesh)
+            sharding = storage.mesh and network.sharding(path, leaf.shape, storage)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         return jax.tree.map(place, forms[path])

@@ -11,7 +11,7 @@ import optax
 import pytest
 import soundfile
 from flax.traverse_util import flatten_dict
-from helpers import TEXT, is_drawn_in_a_notebook, relative_error, run_command, tone
+from helpers import TEXT, flattened, is_drawn_in_a_notebook, relative_error, run_command, tone
 from safetensors import safe_open
 
 import audex_jax
@@ -21,17 +21,13 @@ from audex_jax.training import trainable
 from audex_jax.training.batches import Batches
 from audex_jax.training.data import read_rows
 from audex_jax.training.recipe import Recipe
-from audex_jax.training.record import plot_losses
+from audex_jax.training.record import plot_curves
 
 slow, exhaustive = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
 CASES = ["audex/hybrid", "outetts/qwen3", "higgs/tiny", "ming/dense", "drama/small"]
 TEXTS = ["Red kites.", "A blue door."]
 PAIRS = [(text, np.arange(6)[:, None] * (3 + 2 * n) + n) for n, text in enumerate(TEXTS)]
 QUICK = {"learning_rate": 1e-2, "null_dropout": 0, "progress": False}
-
-
-def flattened(tree):
-    return np.concatenate([np.ravel(np.asarray(leaf)) for leaf in jax.tree.leaves(tree)])
 
 
 def rows_for(tts, folder):
@@ -78,7 +74,7 @@ def layout_of(folder):
 def test_gradients_agree_with_finite_differences_and_overfit_two_clips(case, model, tmp_path):
     tts = model(case)
     batch = batch_of(tts, read_rows(rows_for(tts, tmp_path)))
-    params = trainable.initial(tts.params["lm"], Recipe(full=True), None)
+    params = trainable.initial(tts, Recipe(full=True))
     loss = jax.jit(jax.value_and_grad(tts.loss))
     grads = loss(params, batch)[1]
 
@@ -180,6 +176,7 @@ def test_a_run_resumes_to_the_same_result_and_the_command_uses_it(
     manifest = rows_for(audex_jax.load(source), tmp_path)
     flags = {"model": source, "quantize": "int8", "dtype": "float32", "validation": manifest}
     flags |= {"steps": 9, "save_every": 3, "lr": 0.01, "batch_size": 1, "accumulate": 2}
+    flags |= {"validation_samples": 0}
     flags |= {"remat": True, "null_dropout": 0.5, "target": "*mlp*", "out": tmp_path / "run"}
     finetune = partial(run_command, commands, capsys, "finetune", manifest, **flags)
     assert finetune(out=tmp_path / "whole", export=tmp_path / "export").status == 0
@@ -230,7 +227,7 @@ def test_accumulating_remat_and_a_mesh_change_no_loss(full, model, checkpoint, t
 
 
 def test_a_notebook_draws_the_losses_without_pyplot():
-    assert is_drawn_in_a_notebook(plot_losses({1: 2.0, 2: 1.0}, {0: 2.5}))
+    assert is_drawn_in_a_notebook(plot_curves({"loss": {1: 2.0, 2: 1.0}, "held out": {0: 2.5}}))
 
 
 @slow
@@ -247,7 +244,7 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(tmp_path):
             loss,
             {"x": jnp.float32(2.5)},
             optax.adam(1.0),
-            lambda step: 0,
+            lambda step, params: 0,
             steps=9,
             folder=tmp_path,
             save_every=1,

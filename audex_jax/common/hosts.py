@@ -1,0 +1,108 @@
+"""The processes of `jax.distributed`. Each runs the same program, and the first one writes."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from audex_jax.common.errors import AudexError, InputError
+
+HEARTBEAT_SECONDS = 30
+LOOPBACK = ("localhost:", "127.", "[::1]:")
+LOST_PEER = ("gloo", "nccl", "heartbeat", "connection closed", "connection reset", "coordination")
+
+
+class HostError(AudexError):
+    """Another host has stopped."""
+
+
+def join(coordinator: str | None, count: int | None, index: int | None) -> None:
+    if coordinator is None and count is None and index is None:
+        return
+    if coordinator is None or count is None or index is None:
+        raise InputError("--coordinator, --hosts and --host-index go together")
+    if not 0 <= index < count:
+        raise InputError(f"--host-index should be from 0 to {count - 1}, not {index}")
+    if not coordinator.rpartition(":")[2].isdecimal():
+        raise InputError(f"--coordinator should be like node1:1234, not {coordinator!r:.40}")
+    jax.distributed.initialize(
+        coordinator,
+        count,
+        index,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator if coordinator.startswith(LOOPBACK) else None,
+        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+    )
+
+
+def join_slurm(devices_wanted: int) -> None:
+    """Join the other tasks of an `srun`, if this one's devices are too few."""
+    environment = os.environ
+    tasks = int(environment.get("SLURM_STEP_NUM_TASKS") or 1)
+    if tasks == 1 or jax.distributed.is_initialized():
+        return
+    # Asking JAX for its devices would start it, after which it cannot join.
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    own = len(visible.split(",")) if visible else int(environment.get("JAX_NUM_CPU_DEVICES") or 1)
+    if devices_wanted > own:
+        # JAX would give each task one card, even if it is alone on its node.
+        is_alone = int(environment.get("SLURM_STEP_NUM_NODES") or 0) == tasks
+        try:
+            jax.distributed.initialize(
+                local_device_ids=list(range(own)) if is_alone or own == 1 else None,
+                heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+            )
+        except RuntimeError as error:
+            raise InputError(f"cannot join the other SLURM tasks: {error}") from None
+
+
+def is_leader() -> bool:
+    return jax.process_index() == 0
+
+
+def spans_hosts(mesh: object) -> bool:
+    return isinstance(mesh, Mesh) and len(mesh.local_devices) < mesh.size
+
+
+def gathered(value: Any) -> np.ndarray:
+    """Every host's `value`, stacked."""
+    if jax.process_count() == 1:
+        return np.asarray(value)[None]
+    return np.asarray(multihost_utils.process_allgather(np.asarray(value)))
+
+
+def meet(at: str) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(at)
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """An error on one host stops them all here, so that none is left waiting."""
+    try:
+        yield
+    except Exception:
+        gathered(True)
+        raise
+    if (failed := gathered(False)).any():
+        raise HostError(f"host {failed.argmax()} has stopped with an error; see its output")
+
+
+@contextmanager
+def watching() -> Iterator[None]:
+    """Name the cause when a collective fails because a host has gone."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        is_lost = any(word in str(error).lower() for word in LOST_PEER)
+        if isinstance(error, AudexError) or not (is_lost and jax.distributed.is_initialized()):
+            raise
+        raise HostError(
+            "another host has stopped or cannot be reached; start them all again to resume "
+            f"({str(error).splitlines()[0]:.160})"
+        ) from None

@@ -1,0 +1,113 @@
+"""X-Codec2's encoder, which makes the codes that Audex speaks. NVIDIA does not bundle it."""
+
+import numpy as np
+from jaxtyping import Float
+
+from audex_jax.audio.clips import Samples
+from audex_jax.audio.frames import Frames
+from audex_jax.audio.speaker_embedding import filter_banks
+from audex_jax.backend.programs import apply_module
+from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.names import NameTable, Source, convolutions, linears, norms, under
+from audex_jax.checkpoint.network import Network, floats, ints
+from audex_jax.checkpoint.repository import Repository
+from audex_jax.checkpoint.tensors import SafeTensors
+from audex_jax.common.sizes import bucket, padded, round_up
+from modeling.codecs.xcodec2 import DILATIONS, Xcodec2Config, Xcodec2Encoder
+from modeling.models.conformer import ConformerConfig
+from modeling.weights import Params
+
+XCODEC2, MODEL_TYPE, LEVELS = "HKUSTAudio/xcodec2-hf", "xcodec2", (4,) * 8
+BANDS, HOP = 80, 320
+UNUSED = ("acoustic_decoder.*", "quantizer.project_out.*")
+
+
+def read_config(file: ConfigFile) -> Xcodec2Config:
+    file.choice("model_type", (MODEL_TYPE,))
+    own = file.section("semantic_model_config")
+    own.choice("position_embeddings_type", ("relative_key",), "relative_key")
+    own.choice("hidden_act", ("swish", "silu"), "swish")
+    semantic = ConformerConfig(
+        own.size("hidden_size", 1024),
+        own.size("num_hidden_layers", 16, high=256),
+        own.size("num_attention_heads", 16),
+        own.size("intermediate_size", 4096),
+        own.size("conv_depthwise_kernel_size", 31),
+        (
+            own.size("left_max_position_embeddings", 64),
+            own.size("right_max_position_embeddings", 8),
+        ),
+    )
+    return Xcodec2Config(
+        semantic,
+        file.size("encoder_hidden_size", 48),
+        file.sizes("downsampling_ratios") if "downsampling_ratios" in file else (2, 2, 4, 4, 5),
+        file.size("hidden_size", 1024),
+        file.sizes("quantization_levels") if "quantization_levels" in file else LEVELS,
+    )
+
+
+def network(repository: Repository) -> Network:
+    config = read_config(repository.config())
+    names = {
+        **under("semantic", _semantic_names("semantic_encoder.", config.semantic.num_layers)),
+        **under("acoustic", _acoustic_names("acoustic_encoder.", len(config.strides))),
+        **convolutions("semantic_adapter.", **{f"adapter_{n}": f"conv{n}" for n in range(1, 5)}),
+        **linears("", latent="fc_encoder", project="quantizer.project_in"),
+    }
+    inputs = (floats(1, config.hop), floats(1, 1, 2 * BANDS), ints(1))
+    return Network(Xcodec2Encoder(config), inputs, names, lambda: SafeTensors(repository), UNUSED)
+
+
+def features_of(samples: Samples) -> Float[np.ndarray, "T 160"]:
+    """Two frames of standardised Kaldi filter banks for each hop of `samples`."""
+    banks = filter_banks(np.pad(samples, HOP // 2) * 2**15, BANDS)
+    return (banks / np.sqrt(banks.var(axis=0, ddof=1) + 1e-7)).reshape(-1, 2 * BANDS)
+
+
+def encode(samples: Samples, module: Xcodec2Encoder, params: Params) -> Frames:
+    count = len(samples) // HOP + 1  # upstream pads even a clip of whole hops
+    features, room = (
+        features_of(padded(samples, count * HOP)),
+        min(bucket(count, 64), round_up(count, 256)),
+    )
+    inputs = (padded(samples, room * HOP)[None], padded(features, room)[None], np.array([count]))
+    return np.asarray(apply_module(module, params, *inputs))[0, :count, None]
+
+
+def _semantic_names(prefix: str, layers: int) -> NameTable:
+    table = norms(f"{prefix}feature_projection.", in_norm="layer_norm")
+    table |= linears(f"{prefix}feature_projection.", **{"in": "projection"})
+    for index in range(layers):
+        at = f"{prefix}encoder.layers.{index}."
+        attention, conv = f"{at}self_attn.", f"{at}conv_module."
+        layer = {
+            **norms(at, first_norm="ffn1_layer_norm", second_norm="ffn2_layer_norm"),
+            **norms(at, attention_norm="self_attn_layer_norm", norm="final_layer_norm"),
+            **linears(f"{attention}linear_", query="q", key="k", value="v", out="out"),
+            "distances": Source(f"{attention}distance_embedding.weight"),
+            **norms(conv, conv_norm="layer_norm", depthwise_norm="depthwise_layer_norm"),
+            **convolutions(conv, expand="pointwise_conv1", mix="pointwise_conv2"),
+            **convolutions(conv, depthwise="depthwise_conv"),
+        }
+        for name, stored in (("first", "ffn1"), ("second", "ffn2")):
+            mlp = linears(f"{at}{stored}.", up="intermediate_dense", down="output_dense")
+            layer |= under(name, mlp)
+        table |= under(f"layer_{index}", layer)
+    return table
+
+
+def _acoustic_names(prefix: str, blocks: int) -> NameTable:
+    convs, snakes = {"conv_in": "conv1", "conv_out": "conv2"}, {"snake_out": "snake1"}
+    for block in range(blocks):
+        convs[f"down_{block}"] = f"block.{block}.conv1"
+        snakes[f"snake_{block}"] = f"block.{block}.snake1"
+        for unit in range(len(DILATIONS)):
+            at, own = f"block.{block}.res_unit{unit + 1}", f"{block}_{unit}"
+            convs |= {f"conv_{own}": f"{at}.conv1", f"mix_{own}": f"{at}.conv2"}
+            snakes |= {f"first_{own}": f"{at}.snake1", f"second_{own}": f"{at}.snake2"}
+    return convolutions(prefix, **convs) | {
+        f"{name}/{leaf}": Source(f"{prefix}{stored}.act.{leaf}")
+        for name, stored in snakes.items()
+        for leaf in ("alpha", "beta")
+    }
