@@ -25,6 +25,7 @@ from modeling.layers.recurrent import GatedDelta, Mamba
 from modeling.ops.attention import KVCache
 from modeling.ops.matmul import matmul_rows
 from modeling.ops.recurrences import RecurrentState
+from modeling.parallel import run_branch
 from modeling.weights import Embedding, parameter
 
 LayerState = KVCache | RecurrentState | None
@@ -80,7 +81,7 @@ class Layer(nn.Module):
             if isinstance(mixer, AttentionConfig):
                 assert not isinstance(state, RecurrentState)
                 attention = Attention(mixer, eps, name="attention")
-                y, state = attention(x, state, places, positions, **around("mixer", x))
+                y, state = run_branch(attention, x, state, places, positions, **around("mixer", x))
             else:
                 assert not isinstance(state, KVCache)
                 recurrence = (
@@ -88,7 +89,7 @@ class Layer(nn.Module):
                     if isinstance(mixer, MambaConfig)
                     else GatedDelta(mixer, eps, name="delta")
                 )
-                y, state = recurrence(x, state, n_valid, **around("mixer", x))
+                y, state = run_branch(recurrence, x, state, n_valid, **around("mixer", x))
             x = joined("mixer", x, y)
         if config := self.config.feed_forward:
             feed_forward = (
@@ -96,7 +97,8 @@ class Layer(nn.Module):
                 if isinstance(config, MLPConfig)
                 else MoE(config, name="moe")
             )
-            x = joined("feed_forward", x, feed_forward(x, **around("feed_forward", x)))
+            y = run_branch(feed_forward, x, **around("feed_forward", x))
+            x = joined("feed_forward", x, y)
         self.sow("intermediates", "residual", x)
         return x, state
 

@@ -1,20 +1,14 @@
-"""Applying the table of `modeling.axes` to weights and to state."""
-
-import math
-from collections.abc import Mapping
-from itertools import compress
-from typing import Any
+"""Applying the table of `modeling.axes` to state."""
 
 import jax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import PyTree
 
-from modeling.axes import FSDP_RULES, RULES
+from modeling.axes import sharding_for
 from modeling.backbone import BackboneState
 from modeling.config import AttentionConfig, BackboneConfig, RecurrentConfig
 from modeling.ops.attention import KVCache
 from modeling.ops.recurrences import RecurrentState
-from modeling.weights import Axes
 
 
 def whole_units(config: BackboneConfig) -> dict[str, int]:
@@ -28,51 +22,19 @@ def whole_units(config: BackboneConfig) -> dict[str, int]:
     return units
 
 
-def sharding_for(
-    mesh: Mesh | AbstractMesh,
-    axes: Axes,
-    shape: tuple[int, ...],
-    units: Mapping[str, int],
-    fsdp: bool = False,
-) -> NamedSharding:
-    """What the mesh does not divide is replicated."""
-    rules = FSDP_RULES if fsdp else RULES
+def state_shardings(state: PyTree, config: BackboneConfig, mesh: Mesh) -> PyTree:
+    """Each backbone state is sharded like its weights, and the rest is replicated."""
+    units = whole_units(config)
 
-    def mesh_axis(axis: str | None, length: int) -> str | None:
-        if axis not in rules or math.gcd(units.get(axis, 0), length) % mesh.shape[rules[axis]]:
-            return None
-        return rules[axis]
-
-    return NamedSharding(mesh, PartitionSpec(*map(mesh_axis, axes, shape)))
-
-
-def path_of(keys: tuple[Any, ...]) -> str:
-    """A leaf's parameter, followed by `down` or `up` if it is a factor of its LoRA."""
-    names = (getattr(key, "key", None) or key.name for key in keys)
-    own = (hasattr(key, "key") or key.name in ("down", "up") for key in keys)
-    return "/".join(compress(names, own))
-
-
-def factor_axes(axes: Axes, factor: str) -> Axes:
-    *stack, outputs, inputs = axes
-    return (*stack, None, inputs) if factor == "down" else (*stack, outputs, None)
-
-
-def place_state(state: PyTree, config: BackboneConfig, slots: int, mesh: Mesh | None) -> PyTree:
-    """Inside `jit`: shard each backbone state like its weights, and replicate the rest."""
-    if mesh is None:
-        return state
-    units = whole_units(config) | {"slots": slots}
-
-    def place(leaf: jax.Array, *axes: str | None) -> jax.Array:
-        return jax.lax.with_sharding_constraint(leaf, sharding_for(mesh, axes, leaf.shape, units))
+    def place(leaf: jax.Array, *axes: str | None) -> NamedSharding:
+        return sharding_for(mesh, axes, leaf.shape, units)
 
     def place_node(node: PyTree) -> PyTree:
         if isinstance(node, KVCache):
             return jax.tree.map(lambda leaf: place(leaf, "slots", "kv_heads"), node)
         if isinstance(node, RecurrentState):
             conv = place(node.conv, "slots", None, "groups")
-            return RecurrentState(conv, place(node.ssm, "slots", "groups"))
+            return node.replace(conv=conv, ssm=place(node.ssm, "slots", "groups"))
         return place(node)
 
     def place_part(part: PyTree) -> PyTree:
@@ -83,3 +45,10 @@ def place_state(state: PyTree, config: BackboneConfig, slots: int, mesh: Mesh | 
         )
 
     return jax.tree.map(place_part, state, is_leaf=lambda part: isinstance(part, BackboneState))
+
+
+def place_state(state: PyTree, config: BackboneConfig, mesh: Mesh | None) -> PyTree:
+    """For use inside `jit`."""
+    if mesh is None:
+        return state
+    return jax.lax.with_sharding_constraint(state, state_shardings(state, config, mesh))

@@ -14,12 +14,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
+from modeling.axes import Axes
 from modeling.ops.linear import Linear, linear
 from modeling.ops.matmul import look_up
+from modeling.parallel import column_parallel
 from modeling.quantized import Quantized
 
 Params: TypeAlias = PyTree[Array]
-Axes = tuple[str | None, ...]
 Initializer = Callable[..., Array]
 
 MATRIX = "weight"
@@ -70,7 +71,10 @@ class Dense(nn.Module):
     def __call__(
         self, x: Float[Array, "*rows I"], residual: Float[Array, "*rows O"] | None = None
     ) -> Float[Array, "*rows O"]:
-        return linear(x, self.weights(x.shape[-1]), residual)
+        layer = self.weights(x.shape[-1])
+        return (
+            column_parallel(x, layer, self.axes) if residual is None else linear(x, layer, residual)
+        )
 
 
 class Embedding(nn.Module):
@@ -85,4 +89,4 @@ class Embedding(nn.Module):
         return look_up(self.table, ids)
 
     def logits(self, hidden: Float[Array, "*rows D"]) -> Float[Array, "*rows V"]:
-        return linear(hidden, Linear(self.table))
+        return column_parallel(hidden, Linear(self.table), ("vocab", "embed"))

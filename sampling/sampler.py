@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from modeling.ops.top_k import pick, relative_odds
+from modeling.parallel import by_slot
 from modeling.sequences import take_window
 from sampling import filters, guidance
 from sampling.settings import SamplerSpec, Settings, hooked
@@ -93,4 +94,4 @@ def sample_tokens(
     by_codebook = jax.vmap(
         partial(sample_token, spec=spec, resample=resample), (0, 1, 0, 0, None, None)
     )
-    return jax.vmap(by_codebook)(guided, history, barred, uniforms, settings, step), finite
+    return by_slot(jax.vmap(by_codebook), guided, history, barred, uniforms, settings, step), finite

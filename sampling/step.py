@@ -89,8 +89,8 @@ class DecodeConfig:
     # Steps between looks at whether to go on. On a GPU each look is a round trip to the host.
     burst: int = 1
 
-    def placed(self, state: PyTree, slots: int) -> Any:
-        return place_state(state, self.head.backbone, slots, self.mesh)
+    def placed(self, state: PyTree) -> Any:
+        return place_state(state, self.head.backbone, self.mesh)
 
     def slots_of(self, cache: "ModelCache") -> int:
         return len(cache.backbone.length) // self.spec.branches
@@ -139,13 +139,13 @@ def empty_cache(config: DecodeConfig, slots: int, capacity: int) -> ModelCache:
         return jax.tree.map(lambda a: a.astype(config.kv_dtype), node) if is_cache(node) else node
 
     carry = jax.tree.map(typed, head.init_carry(slots, capacity, spec), is_leaf=is_cache)
-    return config.placed(ModelCache(backbone, carry), slots)
+    return config.placed(ModelCache(backbone, carry))
 
 
 @jax.jit(static_argnums=(0, 2))
 def with_capacity(config: DecodeConfig, cache: ModelCache, capacity: int) -> ModelCache:
     """A copy of one slot's cache."""
-    return config.placed(resized(cache, empty_cache.eval_shape(config, 1, capacity)), 1)
+    return config.placed(resized(cache, empty_cache.eval_shape(config, 1, capacity)))
 
 
 @jax.jit(static_argnums=0, donate_argnums=1)
@@ -156,7 +156,7 @@ def insert(config: DecodeConfig, batch: Slots, one: Slots, slot: Int[Array, ""])
         part = resized(part, jax.ShapeDtypeStruct((len(part), *whole.shape[1:]), whole.dtype))
         return jax.lax.dynamic_update_slice_in_dim(whole, part, slot * len(part), axis=0)
 
-    return config.placed(jax.tree.map(put, batch, one), config.slots_of(batch[0]))
+    return config.placed(jax.tree.map(put, batch, one))
 
 
 @jax.jit(static_argnums=0)
@@ -165,7 +165,7 @@ def extract(config: DecodeConfig, batch: Slots, slot: Int[Array, ""]) -> Slots:
         size = len(whole) // config.slots_of(batch[0])
         return jax.lax.dynamic_slice_in_dim(whole, slot * size, size)
 
-    return config.placed(jax.tree.map(take, batch), 1)
+    return config.placed(jax.tree.map(take, batch))
 
 
 def forward(
@@ -194,7 +194,7 @@ def prefill(
         backbone, hidden = forward(config, params, cache.backbone, rows, n_valid)
         first = n_valid if n_valid.ndim == 1 else n_valid[:, 0]
         carry = config.head.prefill(params, cache.carry, hidden, rows, first)
-    return config.placed(ModelCache(backbone, carry), len(n_valid))
+    return config.placed(ModelCache(backbone, carry))
 
 
 def decode_step(
@@ -256,7 +256,7 @@ def decode_block(
         )
         taken = block.taken + batch[1].running
         block = Block(kept[0], kept[1], block.steps + 1, taken, block.stop + sampled.stop)
-        return config.placed((cache, state), slots), block
+        return config.placed((cache, state)), block
 
     def advance_burst(loop: Loop) -> Loop:
         if config.burst == 1:
@@ -266,4 +266,4 @@ def decode_block(
     shape, zeros = (BLOCK_STEPS, slots), jnp.zeros(slots, jnp.int32)
     rows = jax.tree.map(lambda a: jnp.zeros((*shape, *a.shape[2:]), a.dtype), batch[1].pending)
     start = Block(rows, jnp.zeros(shape), jnp.int32(0), taken=zeros, stop=zeros)
-    return config.placed(jax.lax.while_loop(goes_on, advance_burst, (batch, start)), slots)
+    return config.placed(jax.lax.while_loop(goes_on, advance_burst, (batch, start)))

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,30 +18,39 @@ from audex_jax.common.files import write_whole
 from modeling.config import AttentionConfig
 from modeling.ops.dispatch import Backend
 from scripts.benchmarks.published import TOKENIZERS, published_family, with_num_layers
-from scripts.gpu import h100
+from scripts.gpu import h100, training
 from scripts.gpu.programs import CAPACITY, Abstract, shapes_of
 
 MAX_CUDNN_HEAD = 128  # JAX allows wider heads only once it has seen the card
 PROGRAMS = ("decode", "prefill", "codec")
+STEP = ("slots", "train", "tokens", "remat")
 COLUMNS = {
     "launches": ("launches", 1),
     "read_bytes": ("MB read", 1e6),
     "written_bytes": ("MB written", 1e6),
     "temporary_bytes": ("MB of temporaries", 1e6),
     "floor_bytes": ("floor, MB", 1e6),
+    "peak_bytes": ("peak, GB", 1e9),
+    "collectives": ("collectives", 1),
     "modelled_ms": ("modelled ms", 1),
 }
 
 
 @sectioned_command
 @click.argument("alias", type=click.Choice(list(TOKENIZERS)), metavar="ALIAS")
-@click.option("--slots", type=click.IntRange(1), default=1, help="Requests in the batch.")
+@click.option(
+    "--slots", type=click.IntRange(1), default=1, help="Requests, or examples for each data shard."
+)
 @click.option("--cfg", "cfg_scale", type=float, help="Guidance. [default: the model's]")
 @click.option("--quantize", type=click.Choice(list(QUANTIZATIONS)), help="Shrink the weights.")
 @click.option(
     "--kernels", type=click.Choice(("auto", "off")), default="auto", help="auto takes them all."
 )
 @click.option("--layers", type=click.IntRange(1), help="Of the backbone. [default: all]")
+@click.option("--mesh", callback=flags.parse_mesh, metavar="data=N,model=N", help="Of H100s.")
+@click.option("--train", type=click.Choice(("lora", "full")), help="A training step instead.")
+@click.option("--tokens", type=click.IntRange(2), default=1024, help="In each training example.")
+@click.option("--remat/--no-remat", default=True, help="As in finetune. [default: on]")
 @click.option("--only", type=click.Choice(PROGRAMS), multiple=True, help="Leave the others out.")
 @click.option("--top", type=click.IntRange(0), default=0, help="List the costliest launches.")
 @flags.output_folder("Where to write the programs and summary.json.")
@@ -51,15 +61,24 @@ def compile_gpu(output: str, only: tuple[str, ...], top: int, **request: Any) ->
     h100.check_installed()
     (folder := Path(output).expanduser()).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as configs:
-        model = abstract_model(Path(configs), **{k: v for k, v in request.items() if k != "slots"})
-        click.echo(f"Device: {h100.NAME}, compiled for and not run; kernels {request['kernels']}")
+        model = abstract_model(Path(configs), **{k: v for k, v in request.items() if k not in STEP})
+        cards = f"{model.config.mesh.size} x " if model.config.mesh else ""
+        click.echo(
+            f"Device: {cards}{h100.NAME}, compiled for and not run; kernels {request['kernels']}"
+        )
         summary: dict[str, Any] = request | {
             "jax": jax.__version__,
             "cache": CAPACITY,
             "steps": model.config.burst,
         }
-        for name in only or PROGRAMS:
-            program = model.decode(request["slots"]) if name == "decode" else getattr(model, name)()
+        makers = {
+            "decode": partial(model.decode, request["slots"]),
+            "prefill": model.prefill,
+            "codec": model.codec,
+            "train": partial(training.step, model, *(request[name] for name in STEP)),
+        }
+        for name in (names := ("train",) if request["train"] else only or PROGRAMS):
+            program = makers[name]()
             write_whole(folder / f"{name}.hlo", program.text)
             summary[name] = program.figures()
             if top:
@@ -67,8 +86,7 @@ def compile_gpu(output: str, only: tuple[str, ...], top: int, **request: Any) ->
                 click.echo(tabulate(program.costliest()[:top], titles, floatfmt=".3f") + "\n")
     write_whole(folder / "summary.json", json.dumps(summary, indent=1))
     rows = [
-        [name, *(summary[name][key] / unit for key, (_, unit) in COLUMNS.items())]
-        for name in only or PROGRAMS
+        [name, *(summary[name][key] / unit for key, (_, unit) in COLUMNS.items())] for name in names
     ]
     headers = ("program", *(title for title, _ in COLUMNS.values()))
     click.echo(tabulate(rows, headers, "github", floatfmt=",.1f"))
@@ -81,16 +99,18 @@ def abstract_model(
     quantize: str | None = None,
     kernels: str = "auto",
     layers: int | None = None,
+    mesh: dict[str, int] | None = None,
 ) -> Abstract:
     family = published_family(alias, configs)
     family = with_num_layers(family, layers) if layers else family
-    params = shapes_of(family, "lm", Storage("bfloat16", quantize))
+    cards = h100.mesh_of(mesh)
+    params = shapes_of(family, "lm", Storage("bfloat16", quantize, cards))
     names = usable_kernels(params, "gpu") if kernels == "auto" else ()
     mixers = [layer.mixer for layer in family.config.lm.backbone.layers]
     widest = max((own.head_dim for own in mixers if isinstance(own, AttentionConfig)), default=0)
-    library = "cudnn" if widest <= MAX_CUDNN_HEAD else None
+    library = "cudnn" if widest <= MAX_CUDNN_HEAD and not cards else None
     backend = Backend("gpu", frozenset(names), fused_attention=library)
-    return Abstract.of(family, params, backend, cfg_scale=cfg_scale)
+    return Abstract.of(family, params, backend, cards, cfg_scale=cfg_scale)
 
 
 if __name__ == "__main__":

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import AbstractMesh
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh
 
 from audex_jax.backend.devices import LARGE_SHARE, SHARE_VARIABLE, USUAL_SHARE
 from audex_jax.checkpoint.network import Network, Weights
 from audex_jax.checkpoint.storage import Storage
 from audex_jax.common.errors import InputError
+from audex_jax.common.hosts import gathered, spans_hosts
 from modeling.axes import MESH_AXES
 
 WORKING_SHARE = 0.03  # of the weights' size, for caches and activations
@@ -43,8 +45,13 @@ def spare_bytes(device: Any) -> float:
     return _spare_host_bytes()
 
 
-def batch_budget() -> int:
-    """How much memory the states of a batch may take."""
+def batch_budget(mesh: Mesh | None = None) -> int:
+    """How much memory the states of a batch may take. Hosts that share a model must agree."""
+    budget = _own_budget()
+    return int(gathered(np.int32(budget >> 20)).min()) << 20 if spans_hosts(mesh) else budget
+
+
+def _own_budget() -> int:
     device = jax.local_devices()[0]
     spare = spare_bytes(device)
     if device.platform != "cpu" and spare < math.inf:
@@ -65,7 +72,9 @@ def check_fit(
     def needed(storage: Storage) -> float:
         own, on_host = size_of(storage)
         if is_cpu:  # its devices and its host all share one memory
-            own = (own + on_host) * (storage.mesh.size if storage.mesh else 1)
+            own = (own + on_host) * min(
+                storage.mesh.size if storage.mesh else 1, jax.local_device_count()
+            )
         return own * (1 + WORKING_SHARE)
 
     if (size := needed(storage)) <= spare:

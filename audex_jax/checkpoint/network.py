@@ -26,8 +26,7 @@ from audex_jax.checkpoint.tensors import FLOATS, Tensors
 from audex_jax.checkpoint.writing import write_parameter
 from audex_jax.common.errors import CheckpointError, InputError
 from audex_jax.common.hosts import spans_hosts
-from modeling.axes import RULES, WHOLE_ON_EACH_DEVICE
-from modeling.sharding import factor_axes, path_of, sharding_for
+from modeling.axes import RULES, WHOLE_ON_EACH_DEVICE, factor_axes, path_of, sharding_for
 from modeling.weights import Params
 
 OpenTensors = Callable[[], Tensors]

@@ -11,6 +11,7 @@ import click
 
 import audex_jax
 from audex_jax.backend.devices import claim_gpu_share
+from audex_jax.common.hosts import watching
 
 
 def _show_warning(message: object, *_: Any, **__: Any) -> None:
@@ -26,7 +27,7 @@ def run(command: click.Command, name: str, arguments: Sequence[str] | None = Non
     logger.addHandler(handler)
     logger.propagate = False
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), watching():
             warnings.showwarning = _show_warning
             status = command.main(arguments, name, standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

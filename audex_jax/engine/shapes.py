@@ -56,7 +56,7 @@ class Shapes:
         # Any job may run to its limit, and a cache that grows is briefly held twice.
         capacity = self.capacity(max(len(job.prompt) + job.limit for job in waiting))
         slot = step.empty_cache.eval_shape(prefill_config(waiting[0].config), 1, capacity)
-        fitting = batch_budget() // (2 * size_in_bytes(slot))
+        fitting = batch_budget(self.mesh) // (2 * size_in_bytes(slot))
         most = min(MAX_DEFAULT_SLOTS, bucket(fitting + 1) // 2 or 1) * data_shards(self.mesh)
         # Even waves, so that the last one does not run mostly empty.
         waves = math.ceil(len(waiting) / most)

@@ -1,9 +1,15 @@
 """Attention layers: causal over a KV cache, and bidirectional."""
 
+from dataclasses import replace
+from functools import partial
+from typing import Self
+
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from modeling.axes import RULES
 from modeling.config import AttentionConfig
 from modeling.layers.norms import RMSNorm
 from modeling.ops.attention import (
@@ -22,6 +28,23 @@ from modeling.weights import Dense
 class Attention(nn.Module):
     config: AttentionConfig
     norm_eps: float
+    devices_per_kv_head: int = 0  # on a mesh that has more devices than KV heads
+
+    @property
+    def units(self) -> dict[str, int]:
+        return {"heads": self.config.heads, "kv_heads": self.config.kv_heads}
+
+    @nn.nowrap
+    def divided(self, count: int) -> Self | None:
+        heads, kv_heads = self.config.heads // count, self.config.kv_heads
+        if kv_heads % count == 0:
+            return self.clone(config=replace(self.config, heads=heads, kv_heads=kv_heads // count))
+        config = replace(self.config, heads=heads * kv_heads)
+        return (
+            None
+            if count % kv_heads
+            else self.clone(config=config, devices_per_kv_head=count // kv_heads)
+        )
 
     @nn.compact
     def __call__(
@@ -49,6 +72,10 @@ class Attention(nn.Module):
         ]
         by_head = (*x.shape[:2], -1, config.head_dim)
         projected = Projected(*(y.reshape(by_head) for y in project(x, layers, norm)))
+        if self.devices_per_kv_head:  # the cache is whole, so these queries try every KV head
+            repeat = partial(jnp.tile, reps=(config.kv_heads, 1))
+            queries, gate = jax.tree.map(repeat, (projected.queries, projected.gate))
+            projected = projected._replace(queries=queries, gate=gate)
         query_norm, key_norm = (
             RMSNorm(self.norm_eps, name=name).weights(config.head_dim) if config.qk_norm else None
             for name in ("query_norm", "key_norm")
@@ -56,6 +83,9 @@ class Attention(nn.Module):
         mixed, cache = causal_attention(
             projected, cache, places, positions, (query_norm, key_norm), config=config
         )
+        if self.devices_per_kv_head:
+            own = jax.lax.axis_index(RULES["heads"]) // self.devices_per_kv_head
+            mixed = mixed.reshape(*x.shape[:2], config.kv_heads, -1)[:, :, own]
         if self.is_mutable_collection("intermediates"):
             queries = positioned(projected.queries, positions, config.rotary, query_norm)
             visible = causal_mask(places, cache.keys.shape[2], config.window)

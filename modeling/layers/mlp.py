@@ -1,5 +1,7 @@
 """The position-wise feed-forward layer."""
 
+from typing import Self
+
 import flax.linen as nn
 from jaxtyping import Array, Float
 
@@ -12,7 +14,19 @@ def inner_names(config: MLPConfig) -> tuple[str, ...]:
     return ("gate", "up") if config.gated else ("up",)
 
 
-class MLP(nn.Module):
+class FeedForward(nn.Module):
+    """It takes its sizes from its weights, so a shard of it needs no other config."""
+
+    @property
+    def units(self) -> dict[str, int]:
+        return {}
+
+    @nn.nowrap
+    def divided(self, count: int) -> Self:
+        return self
+
+
+class MLP(FeedForward):
     config: MLPConfig
     out_width: int | None = None
 

@@ -6,30 +6,32 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from modeling.axes import RULES
+from modeling.axes import Axes
 from modeling.config import MoEConfig
-from modeling.layers.mlp import MLP, inner_names
+from modeling.layers.mlp import MLP, FeedForward, inner_names
 from modeling.ops.experts import Experts, run_experts
 from modeling.ops.linear import Norm, input_dtype, mlp
 from modeling.ops.matmul import Matrix
 from modeling.ops.routing import choose_experts, router_logits
-from modeling.weights import MATRIX, Axes, fan_in_normal, parameter
+from modeling.parallel import DATA, MODEL, mesh_of, shard_map
+from modeling.weights import MATRIX, fan_in_normal, parameter
 
 
 def run_sharded_experts(config: MoEConfig, experts: Experts, x: Array, *routing: Array) -> Array:
     """Each device runs the experts that it holds. Left alone, XLA would move the chosen weights."""
-    mesh = jax.typeof(jax.tree.leaves(experts)[0]).sharding.mesh
-    across, along = RULES["experts"], RULES["slots"]
-    if mesh.shape.get(across, 1) == 1 or config.experts % mesh.shape[across]:
-        return run_experts(x, experts, *routing, config=config)
 
     def run_own(experts: Experts, x: Array, top_k_ids: Array, weights: Array) -> Array:
-        own_ids = top_k_ids - jax.lax.axis_index(across) * experts.count
-        return jax.lax.psum(run_experts(x, experts, own_ids, weights, config=config), across)
+        first = jax.lax.axis_index(MODEL) * experts.count if experts.count < config.experts else 0
+        return run_experts(x, experts, top_k_ids - first, weights, config=config)
 
-    tokens = PartitionSpec(None if len(x) % mesh.shape[along] else along)
-    specs = (PartitionSpec(across), tokens, tokens, tokens)
-    run = jax.shard_map(run_own, mesh=mesh, in_specs=specs, out_specs=tokens, check_vma=False)
+    mesh = mesh_of(experts)
+    if not mesh or config.experts % mesh.shape[MODEL]:
+        return run_own(experts, x, *routing)
+    tokens = PartitionSpec(None if len(x) % mesh.shape[DATA] else DATA)
+    specs = (PartitionSpec(MODEL), tokens, tokens, tokens)
+    run = shard_map(
+        lambda *own: jax.lax.psum(run_own(*own), MODEL), mesh=mesh, in_specs=specs, out_specs=tokens
+    )
     return run(experts, x, *routing)
 
 
@@ -45,7 +47,7 @@ class ExpertStack(nn.Module):
         return parameter(self, MATRIX, self.shape, ("experts", *self.axes), init)
 
 
-class MoE(nn.Module):
+class MoE(FeedForward):
     config: MoEConfig
 
     @nn.compact

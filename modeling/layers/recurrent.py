@@ -1,5 +1,8 @@
 """The recurrent mixers, Mamba-2 and Gated DeltaNet."""
 
+from dataclasses import replace
+from typing import Self
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -17,7 +20,20 @@ from modeling.weights import Dense, Initializer, parameter
 BY_GROUP = ("groups",)
 
 
-class Mamba(nn.Module):
+class Recurrence(nn.Module):
+    config: RecurrentConfig
+
+    @property
+    def units(self) -> dict[str, int]:
+        return {"groups": self.config.groups}
+
+    @nn.nowrap
+    def divided(self, count: int) -> Self:
+        heads, groups = self.config.heads // count, self.config.groups // count
+        return self.clone(config=replace(self.config, heads=heads, groups=groups))
+
+
+class Mamba(Recurrence):
     config: MambaConfig
     norm_eps: float
 
@@ -48,7 +64,7 @@ class Mamba(nn.Module):
         return linear(y, out, residual), state
 
 
-class GatedDelta(nn.Module):
+class GatedDelta(Recurrence):
     config: DeltaConfig
     norm_eps: float
 

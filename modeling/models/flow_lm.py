@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -16,7 +17,8 @@ from modeling.layers.attention import OpenAttention
 from modeling.layers.mlp import MLP
 from modeling.layers.norms import RMSNorm
 from modeling.ops.linear import linear_then_mlp
-from modeling.weights import Dense, Embedding, parameter
+from modeling.parallel import by_slot, mesh_of
+from modeling.weights import Dense, Embedding, call, parameter
 
 TIME_FEATURES, NORM_EPS = 256, 1e-6
 
@@ -67,6 +69,11 @@ class DiT(nn.Module):
     def __call__(
         self, lead: Float[Array, "B D"], latents: Float[Array, "B T L"], wanted: slice
     ) -> Float[Array, "B wanted out"]:
+        params = self.variables.get("params")
+        if mesh_of(params) and not self.is_mutable_collection("intermediates"):
+            run = partial(call, self.clone(parent=None, name=None))
+            lead = jnp.broadcast_to(lead, (len(latents), lead.shape[1]))
+            return by_slot(lambda *own: run(*own, wanted), lead, latents, whole=[params])
         config, width = self.config, self.config.hidden_size
         x = Dense(width, (None, None), bias=True, name="in")(latents)
         x = jnp.concatenate([jnp.broadcast_to(lead[:, None], x[:, :1].shape), x], axis=1)

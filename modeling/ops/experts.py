@@ -1,6 +1,7 @@
 """Running each token through the experts that it chose."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ MIN_TILE_ROWS, MAX_TILE_ROWS = 8, 128
 ROUND_ROWS = 128
 # For one row at a time XLA reads codes where they lie. For more it would expand the whole stack.
 MAX_QUANTIZED_TOKENS = 512
+SLACK = 1.25
 
 
 class Experts(NamedTuple):
@@ -47,10 +49,15 @@ def run_experts(
     is_on_gpu = current_backend().platform != "cpu" and not is_on_host(experts)
     is_quantized = isinstance(getattr(experts.down, "base", experts.down), Quantized)
     is_few = ids.size <= config.experts  # so hardly any tokens share an expert
-    if is_few or (is_on_gpu and is_quantized and len(x) <= MAX_QUANTIZED_TOKENS):
-        outputs = run(jnp.repeat(x, ids.shape[1], axis=0)[:, None], ids.reshape(-1))
-    elif not is_on_gpu:
-        outputs = _in_tiles(run, x, ids, experts.count)
+    is_by_pair = is_few or (is_on_gpu and is_quantized and len(x) <= MAX_QUANTIZED_TOKENS)
+    if is_by_pair or not is_on_gpu:
+        serve = (
+            partial(_by_pair, run) if is_by_pair else partial(_in_tiles, run, experts=experts.count)
+        )
+        shards = config.experts // experts.count
+        outputs = (
+            serve(x, ids) if shards == 1 else _own_pairs(serve, x, ids, ids == top_k_ids, shards)
+        )
     elif len(x) <= ROUND_ROWS:
         everyone = run(jnp.broadcast_to(x, (experts.count, *x.shape)), None)
         outputs = everyone[ids, jnp.arange(len(x))[:, None]]
@@ -78,6 +85,45 @@ def _arrivals(ids: Int[Array, " pairs"], experts: int) -> tuple[Array, Int[Array
     """How many earlier pairs chose each pair's expert, and how many chose each expert."""
     so_far = jnp.cumsum(ids[:, None] == jnp.arange(experts), axis=0)
     return so_far[jnp.arange(len(ids)), ids] - 1, so_far[-1]
+
+
+def _by_pair(
+    run: partial[Array], x: Float[Array, "N D"], top_k_ids: Int[Array, "N K"]
+) -> Float[Array, "N*K 1 D"]:
+    return run(jnp.repeat(x, top_k_ids.shape[1], axis=0)[:, None], top_k_ids.reshape(-1))
+
+
+def _own_pairs(
+    serve: partial[Array],
+    x: Float[Array, "N D"],
+    top_k_ids: Int[Array, "N K"],
+    is_held: Bool[Array, "N K"],
+    shards: int,
+) -> Float[Array, "N*K D"]:
+    """Only the pairs whose expert is on this device, a little over its fair share at a time."""
+    ids, pairs = top_k_ids.reshape(-1), top_k_ids.size
+    size = min(math.ceil(SLACK * pairs / shards), pairs)
+    (places,) = jnp.nonzero(is_held.reshape(-1), size=pairs + size, fill_value=pairs)
+
+    def serve_from(outputs: Array, first: Int[Array, ""]) -> Array:
+        own = jax.lax.dynamic_slice_in_dim(places, first, size)
+        read = jnp.where(own < pairs, own, own[0])  # padding reads no further expert
+        y = serve(x[read // top_k_ids.shape[1]], ids[read, None])
+        return outputs.at[own].set(y.reshape(size, -1), mode="drop")
+
+    return _in_turns(serve_from, (pairs, x.shape[1]), range(0, pairs, size), is_held.sum())
+
+
+def _in_turns(
+    serve: Callable[[Array, Array], Array], shape: tuple[int, int], firsts: range, end: Array
+) -> Float[Array, "pairs D"]:
+    """A loop that stops at `end`, and yet can be differentiated."""
+
+    @jax.checkpoint  # or a gradient would keep every turn's activations
+    def advance(outputs: Array, first: Int[Array, ""]) -> tuple[Array, None]:
+        return jax.lax.cond(first < end, serve, lambda own, _: own, outputs, first), None
+
+    return jax.lax.scan(advance, jnp.zeros(shape), jnp.array(firsts))[0]
 
 
 def _in_tiles(
@@ -117,9 +163,4 @@ def _in_rounds(
         out = run(x[tokens].reshape(experts, ROUND_ROWS, -1), None)
         return outputs + out.reshape(len(tokens), -1).at[place].get(mode="fill", fill_value=0)
 
-    @jax.checkpoint  # or a gradient would keep every round's activations
-    def advance(outputs: Array, first: Int[Array, ""]) -> tuple[Array, None]:
-        return jax.lax.cond(first < loads.max(), serve, lambda own, _: own, outputs, first), None
-
-    firsts = jnp.arange(0, len(x), ROUND_ROWS)
-    return jax.lax.scan(advance, jnp.zeros((len(ids), x.shape[1])), firsts)[0]
+    return _in_turns(serve, (len(ids), x.shape[1]), range(0, len(x), ROUND_ROWS), loads.max())

@@ -13,6 +13,7 @@ from modeling.backbone import BackboneState
 from modeling.config import BackboneConfig
 from modeling.models.depth_lm import DepthState, DepthTransformerLM
 from modeling.ops.top_k import Filters, sample_top_k
+from modeling.parallel import by_slot
 from modeling.weights import Params, call
 from sampling import filters
 from sampling.sampler import History, empty_history, remember, sample_tokens
@@ -124,7 +125,7 @@ class DepthHead:
         def choose(book: int, logits: Float[Array, "B 1 V"]) -> Int[Array, "B 1"]:
             code_logits.append(logits)
             allowed = logits[:, 0, : self.codebook_size]
-            return jax.vmap(sample_code)(allowed, uniforms[:, book], settings)[:, None]
+            return by_slot(jax.vmap(sample_code), allowed, uniforms[:, book], settings)[:, None]
 
         run_depth = partial(call, self.model, params, method="run_depth")
         following, layers = run_depth(hidden, row.own, following, carry.layers, None, choose)

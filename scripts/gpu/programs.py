@@ -2,24 +2,28 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
+from jax.sharding import Mesh
+from more_itertools import map_reduce
 
 from audex_jax.audio.frames import frame_dtype
 from audex_jax.backend.placement import Placement
 from audex_jax.checkpoint.storage import Storage
 from audex_jax.common.caching import size_in_bytes
+from audex_jax.common.sizes import data_shards
 from audex_jax.engine.codec import block_sizes, push_blocks, takes_tf32
 from audex_jax.engine.runtime import SHORT_CHUNK, Runtime, prefill_config
 from audex_jax.engine.specs import spec_for
 from audex_jax.families.base import Conditions, Family
 from audex_jax.options.schema import checked, completed
 from modeling.ops.dispatch import Backend, using
+from modeling.sharding import state_shardings
 from modeling.weights import Params
 from sampling import step
 from scripts.benchmarks.floors import expert_share, step_bytes
@@ -35,6 +39,7 @@ class Inspected:
     temporary_bytes: int
     floor_bytes: float
     expert_share: float
+    peak_bytes: int  # on each card
 
     @property
     def launches(self) -> list[hlo.Launch]:
@@ -49,7 +54,7 @@ class Inspected:
         rows = [(ms, count, name, shape[:60]) for (name, shape), (ms, count) in totals.items()]
         return sorted(rows, reverse=True)
 
-    def figures(self) -> dict[str, float]:
+    def figures(self) -> dict[str, Any]:
         """For one step."""
         launches = self.launches
 
@@ -62,7 +67,19 @@ class Inspected:
             "written_bytes": round(total(lambda own: own.written)),
             "temporary_bytes": self.temporary_bytes,
             "modelled_ms": round(1e3 * total(lambda own: own.seconds), 3),
+            "arithmetic_ms": round(1e3 * total(lambda own: own.arithmetic), 4),
             "floor_bytes": round(self.floor_bytes),
+            "peak_bytes": self.peak_bytes,
+            "collectives": total(lambda own: bool(own.op.collective)),
+            "collectives_by_kind": {
+                kind: {
+                    "count": sum(own.times for own in group) / self.steps,
+                    "largest_bytes": round(max(max(own.op.sizes) for own in group)),
+                }
+                for kind, group in map_reduce(launches, lambda own: own.op.collective).items()
+                if kind
+            },
+            "expert_read_bytes": round(total(lambda own: own.read * (own.op.kernel == "experts"))),
         }
 
 
@@ -75,12 +92,19 @@ class Abstract(NamedTuple):
     sampling: step.SamplingState
 
     @classmethod
-    def of(cls, family: Family[Any], params: Params, backend: Backend, **given: Any) -> "Abstract":
+    def of(
+        cls,
+        family: Family[Any],
+        params: Params,
+        backend: Backend,
+        mesh: Mesh | None = None,
+        **given: Any,
+    ) -> "Abstract":
         options = family.checked(checked(given))
         options = completed(
             options, family.defaults(options), family.name, family.head.logits_shape
         )
-        runtime = Runtime(params, Placement(backend=backend), family.config.max_context)
+        runtime = Runtime(params, Placement(mesh, backend=backend), family.config.max_context)
         config = runtime.decode_config(family.head, spec_for(family.head, options))
         prompt = family.prompt(
             "Any text.", Conditions(options=options, branches=config.spec.branches)
@@ -90,26 +114,37 @@ class Abstract(NamedTuple):
 
     def decode(self, slots: int) -> Inspected:
         config, params = self.config, self.runtime.params
-        cache = step.empty_cache.eval_shape(prefill_config(config), slots, CAPACITY)
+        cache = self._cache(slots)
         sampling = jax.tree.map(partial(np.repeat, repeats=slots, axis=0), self.sampling)
         arguments = (params, (cache, sampling), np.int32(0), np.zeros(slots, np.int32))
-        compiled = h100.compiled(step.decode_block.on("gpu"), config, arguments=arguments)
-        tokens = slots * config.spec.branches
-        floor = step_bytes(self.family, params, tokens) + size_in_bytes(cache)
-        return _inspected(compiled, config.burst, floor, expert_share(self.family, tokens))
+        compiled = h100.compiled(
+            step.decode_block.on("gpu"), config, arguments=arguments, mesh=config.mesh
+        )
+        tokens = -(-slots * config.spec.branches // data_shards(config.mesh))
+        floor = step_bytes(self.family, on_a_card(params), tokens) + size_in_bytes(on_a_card(cache))
+        return inspected(compiled, config.burst, floor, expert_share(self.family, tokens))
 
     def prefill(self, length: int = SHORT_CHUNK) -> Inspected:
         """Of one request."""
         config, params = prefill_config(self.config), self.runtime.params
-        cache = step.empty_cache.eval_shape(config, 1, CAPACITY)
+        cache = self._cache(1)
         rows = jax.tree.map(
             lambda a: np.repeat(a[:, :, None], length, axis=2), self.sampling.pending
         )
         arguments = (params, cache, rows, np.zeros(1, np.int32))
-        compiled = h100.compiled(step.prefill.on("gpu"), config, arguments=arguments)
+        compiled = h100.compiled(
+            step.prefill.on("gpu"), config, arguments=arguments, mesh=config.mesh
+        )
         tokens = length * config.spec.branches
-        floor = step_bytes(self.family, params, tokens, is_prompt=True)
-        return _inspected(compiled, 1, floor, expert_share(self.family, tokens))
+        floor = step_bytes(self.family, on_a_card(params), tokens, is_prompt=True)
+        return inspected(compiled, 1, floor, expert_share(self.family, tokens))
+
+    def _cache(self, slots: int) -> step.ModelCache:
+        config = prefill_config(self.config)
+        cache = step.empty_cache.eval_shape(replace(config, mesh=None), slots, CAPACITY)
+        if not config.mesh:
+            return cache
+        return placed(cache, state_shardings(cache, config.head.backbone, config.mesh))
 
     def codec(self) -> Inspected:
         """For one block of a clip's frames."""
@@ -121,13 +156,33 @@ class Abstract(NamedTuple):
         with using(Backend("gpu")):
             tf32 = takes_tf32(codec, "gpu", self.runtime.dtype)
             compiled = h100.compiled(push_blocks, codec, tf32, arguments=arguments)
-        return _inspected(compiled, 1, size_in_bytes(params), 1.0)
+        return inspected(compiled, 1, size_in_bytes(params), 1.0)
 
 
 def shapes_of(family: Family[Any], network: str, storage: Storage) -> Params:
-    return unflatten_dict(family.network(network).forms(storage), sep="/")
+    own = family.network(network)
+    forms = unflatten_dict(own.forms(storage), sep="/")
+    return placed(forms, own.shardings(forms, storage)) if storage.mesh else forms
 
 
-def _inspected(compiled: Any, steps: int, floor: float, share: float) -> Inspected:
-    temporaries = compiled.memory_analysis().temp_size_in_bytes
-    return Inspected(compiled.as_text(), steps, temporaries, floor, share)
+def placed(tree: Any, shardings: Any) -> Any:
+    return jax.tree.map(
+        lambda a, own: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=own), tree, shardings
+    )
+
+
+def on_a_card(tree: Any) -> Any:
+    """The shapes of one card's shards."""
+
+    def shard(leaf: Any) -> jax.ShapeDtypeStruct:
+        shape = leaf.sharding.shard_shape(leaf.shape) if leaf.sharding else leaf.shape
+        return jax.ShapeDtypeStruct(shape, leaf.dtype)
+
+    return jax.tree.map(shard, tree)
+
+
+def inspected(compiled: Any, steps: int, floor: float, share: float) -> Inspected:
+    memory = compiled.memory_analysis()
+    kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    temporaries = memory.temp_size_in_bytes
+    return Inspected(compiled.as_text(), steps, temporaries, floor, share, kept + temporaries)

@@ -15,7 +15,8 @@ from audex_jax.backend import checking, trials
 from audex_jax.backend.catalogue import KERNELS
 from audex_jax.backend.hardware import PLUGINS, installed
 from modeling.ops.dispatch import Backend
-from scripts.gpu import check, h100, hlo
+from scripts.compile_gpu import abstract_model
+from scripts.gpu import check, h100, hlo, training
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 needs_cuda = pytest.mark.skipif(
@@ -88,3 +89,31 @@ def test_the_check_of_a_card_goes_on_with_what_failed_or_had_no_time(monkeypatch
     assert ran.read_text().split() == ["kernels", "conformance/a", "speed/m", "conformance/a"]
     parts[0] = part("kernels", "print('  router  failed: wrong')")
     assert run("kernels", again=True).status == 1
+
+
+@slow
+@needs_new_jax
+@needs_cuda
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("off", marks=exhaustive)])
+def test_four_cards_divide_the_experts_work_and_gather_no_weight(kernels, tmp_path, optimised):
+    def decode(mesh):
+        model = abstract_model(tmp_path, "audex-30b", kernels=kernels, layers=2, mesh=mesh)
+        return model.decode(16).figures()
+
+    one, four = decode(None), decode({"model": 4})
+    for name in ("expert_read_bytes", "read_bytes", "arithmetic_ms"):
+        assert four[name] <= 0.35 * one[name]
+    assert (one["expert_read_bytes"] > 0) == (kernels == "auto")
+    assert four["collectives"] <= 2 + 3  # one for each layer, the embedding and the head
+    logits = 16 * 4 * 205_312
+    assert max(own["largest_bytes"] for own in four["collectives_by_kind"].values()) <= logits
+
+
+@slow
+@exhaustive
+@needs_new_jax
+@needs_cuda
+@pytest.mark.parametrize(("kind", "mesh"), [("lora", None), ("full", {"data": 2, "model": 8})])
+def test_training_audex_30b_fits_80_gb(kind, mesh, tmp_path, optimised):
+    model = abstract_model(tmp_path, "audex-30b", mesh=mesh)
+    assert training.step(model, 1, kind, 1024, True).peak_bytes < 0.92 * 80 * 2**30
