@@ -22,14 +22,15 @@ from audex_jax.common.hosts import HostError
 from audex_jax.common.timing import Timing
 from audex_jax.data.voices import Voice, load_voice
 from audex_jax.engine.jobs import StopReason
-from audex_jax.engine.loop import Chunk, Engine, Failed, Finished
+from audex_jax.engine.loop import Chunk, Engine, Failed, Finished, TextChunk
 from audex_jax.families import register_family
 from audex_jax.families.base import Family
 from audex_jax.recognition.whisper import Whisper, load_whisper
 from audex_jax.scoring.tracing import Trace
+from audex_jax.synthesis.chat import Reply
 from audex_jax.synthesis.speech import Speech, Transcript
 from audex_jax.synthesis.state import State
-from audex_jax.synthesis.streaming import SpeechStream
+from audex_jax.synthesis.streaming import ChatStream, SpeechStream
 from audex_jax.synthesis.takes import Take
 from audex_jax.text.error_rates import cer, wer
 from audex_jax.training.finetuning import finetune
@@ -42,6 +43,7 @@ __all__ = [
     "LM",
     "TTS",
     "AudexError",
+    "ChatStream",
     "CheckpointError",
     "Chunk",
     "Engine",
@@ -54,11 +56,13 @@ __all__ = [
     "HostError",
     "InputError",
     "Posttrained",
+    "Reply",
     "Speech",
     "SpeechStream",
     "State",
     "StopReason",
     "Take",
+    "TextChunk",
     "Timing",
     "Trace",
     "TrainingError",

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -196,7 +196,12 @@ def _content(name: str, value: Any) -> str:
     def held(item: Any) -> Any:
         if name == "ref_audio":
             return content_digest(read_audio(item))
-        if name == "speaker" and not is_name(item):
+        if name == "previous_takes" and isinstance(item, Mapping):
+            heard = read_audio(item["audio"]) if "audio" in item else np.asarray(item.get("frames"))
+            return content_digest(heard), item.get("text")
+        if isinstance(item, Speech):
+            return content_digest(item.frames), item.text
+        if name in ("speaker", "previous_takes") and not is_name(item):
             voice = item if isinstance(item, Voice) else load_voice(item)
             return content_digest((voice.frames, voice.embeddings)), voice.text, voice.words
         if name == "state":

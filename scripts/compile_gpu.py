@@ -71,7 +71,7 @@ def compile_gpu(output: str, only: tuple[str, ...], top: int, **request: Any) ->
             "cache": CAPACITY,
             "steps": model.config.burst,
         }
-        makers = {
+        makers: dict[str, Any] = {
             "decode": partial(model.decode, request["slots"]),
             "prefill": model.prefill,
             "codec": model.codec,

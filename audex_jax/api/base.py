@@ -90,6 +90,14 @@ class Model:
         """The unguided and guided values of `cfg_scale`, if the family has guidance."""
         return self._family.guidance
 
+    def supports(self, option: str) -> bool:
+        """Whether `speak` takes the `option` of this name with this model, such as `ref_audio`."""
+        return option in self._family.defaults({})
+
+    def has_voice(self, name: str) -> bool:
+        """Whether `speaker` may be this built-in `name`. Ming has no list, and takes any."""
+        return self._family.has_named_voices or name in self._family.published_voices
+
     @property
     def score_name(self) -> str:
         """What `score` returns: `log_probability`, or for Ming `flow_matching_loss`."""

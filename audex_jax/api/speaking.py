@@ -10,7 +10,7 @@ from audex_jax.audio.resampling import resample
 from audex_jax.common.errors import AudexError, GenerationError, InputError
 from audex_jax.common.files import StrPath
 from audex_jax.data.voices import Voice
-from audex_jax.engine.loop import Engine, Failed, Finished
+from audex_jax.engine.loop import Engine, Failed, Finished, TextRequest
 from audex_jax.engine.specs import spec_for
 from audex_jax.options.schema import (
     Options,
@@ -18,8 +18,9 @@ from audex_jax.options.schema import (
     one_request_each,
     optional_count,
 )
+from audex_jax.synthesis.chat import text_job
 from audex_jax.synthesis.requests import SpeechRequest
-from audex_jax.synthesis.speech import Speech, Transcript
+from audex_jax.synthesis.speech import Speech
 from audex_jax.synthesis.state import State, load_state, state_after
 from audex_jax.synthesis.streaming import SpeechStream
 from audex_jax.text.splitting import check_text
@@ -155,8 +156,9 @@ class Speaking(Model):
 
     def rewrite(self, text: str, max_steps: int = 200) -> str:
         """Have Ming write out the formulas and symbols in `text`, in at most `max_steps` tokens."""
-        head, prompt = self._family.rewriting(check_text(text))
-        job = self._pipeline.reply(head, prompt, "rewrite", {"max_steps": max_steps})
+        asked = self._family.rewriting(check_text(text))
+        job = text_job(self._pipeline.runtime, asked, "rewrite", {"max_steps": max_steps})
+        self.engine().run(TextRequest([job]))
         if job.stop_reason.is_cut_off:
             raise GenerationError(f"the rewritten text was cut off by {job.stop_reason}")
         _opens_the_mode, *tokens = job.rows.tolist()
@@ -191,25 +193,6 @@ class Speaking(Model):
         if len(voices) != 1:
             raise InputError("a voice is made from one clip")
         return voices[0]
-
-    def transcribe(
-        self, audio: Audio, max_steps: int = 256, *, question: str | None = None, **options: Any
-    ) -> Transcript:
-        """Have Audex write down what is said in a clip.
-
-        Args:
-            audio: A path or `(array, sample_rate)`.
-            max_steps: The most tokens in the reply.
-            question: Something to ask about the clip instead.
-            **options: Sampling options, as for `speak`. It is greedy by default.
-        """
-        if question is not None:
-            check_text(question, "question")
-        head, prompt = self._family.listening(audio, question, self._pipeline.loaded)
-        job = self._pipeline.reply(head, prompt, "transcribe", options | {"max_steps": max_steps})
-        reply = self._family.tokenizer.decode(job.rows.token.tolist()).strip()
-        text = reply if question else self._family.words_of(reply)
-        return Transcript(text, job.rows.token, reply, job.stop_reason)
 
     def settings(self, **options: Any) -> Options:
         """Every numeric option, as `speak` would resolve it given these `options`."""

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
+from audex_jax.api.listening import Listening
 from audex_jax.api.scoring import Scoring
-from audex_jax.api.speaking import Speaking
 from audex_jax.checkpoint import adapters
 from audex_jax.checkpoint.conversion import write_conversion
 from audex_jax.checkpoint.export import export
@@ -21,7 +21,7 @@ from modeling.weights import Params
 from sampling.settings import Hooks
 
 
-class TTS(Speaking, Scoring):
+class TTS(Listening, Scoring):
     """A speech model, made by `audex_jax.load`."""
 
     def replace(self, params: Any = None, config: ModelConfig | None = None) -> "TTS":

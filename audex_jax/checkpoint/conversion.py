@@ -32,6 +32,7 @@ def open_conversion(repository: Repository) -> Conversion | None:
         return None
     manifest = repository.config(MANIFEST)
     check_format(manifest.fields, FORMAT, manifest.origin, "a converted model")
+    repository.check_room(repository.files())
     for file in repository.files():  # from a hub, all of it is needed
         repository.file(file)
     folder, codec = repository.folder, manifest.get("codec", str, "")

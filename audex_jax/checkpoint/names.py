@@ -24,9 +24,15 @@ class Packing:
     kind: str  # of the codes, as safetensors names it; U8 holds two, and has minimums as well
     block: tuple[int, int]
 
+    @property
+    def is_gptq(self) -> bool:
+        return self.kind == "I32"
+
     def stored_shapes(self, name: str, shape: Shape) -> dict[str, Shape]:
         *stack, rows, columns = shape
         grid = (*stack, math.ceil(rows / self.block[0]), math.ceil(columns / self.block[1]))
+        if self.is_gptq:
+            shape, grid = (columns // 8, rows), grid[::-1]
         if self.kind == "U8":
             shape, grid = (*stack, rows, columns // 2), (*grid, 2)
         return {name + self.codes: shape, name + self.scales: grid}

@@ -22,7 +22,7 @@ from audex_jax.checkpoint.reading import read_whole, stored_form
 from audex_jax.checkpoint.shards import read_shards
 from audex_jax.checkpoint.storage import Storage
 from audex_jax.checkpoint.store import Store
-from audex_jax.checkpoint.tensors import FLOATS, Tensors
+from audex_jax.checkpoint.tensors import FLOATS, SafeTensors, Tensors
 from audex_jax.checkpoint.writing import write_parameter
 from audex_jax.common.errors import CheckpointError, InputError
 from audex_jax.common.hosts import spans_hosts
@@ -76,6 +76,8 @@ class Network:
     def checked_tensors(self) -> Tensors:
         """The checkpoint's tensors, once they are known to be the ones that the config implies."""
         tensors, wanted = self.open_tensors(), self.stored_shapes()
+        if isinstance(tensors, SafeTensors):
+            tensors.check_room(wanted)
         present = set(tensors.names)
         faults = [f"tensor {name} is missing" for name in wanted if name not in present]
         packings = ((self.names[path], self.names[path].packing) for path in self.parameters)

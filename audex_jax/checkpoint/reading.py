@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from audex_jax.checkpoint import gptq
 from audex_jax.checkpoint.arrays import joined
 from audex_jax.checkpoint.names import Shape, Source
 from audex_jax.checkpoint.tensors import TYPES, Tensors
@@ -44,6 +45,8 @@ def stored_form(tensors: Tensors | None, source: Source, shape: Shape) -> Any:
     name = source.names[0]
     if not (packing := source.packing):
         return form(name, shape, "BF16")
+    if packing.is_gptq:
+        return gptq.form(shape, packing.block[1])
     codes_shape, grid_shape = packing.stored_shapes(name, shape).values()
     codes = form(name + packing.codes, codes_shape, packing.kind)
     usual_grid = "F16" if packing.block[0] == 1 else "F32"
@@ -55,6 +58,8 @@ def _read(tensors: Tensors, source: Source, name: str) -> Any:
     if packing := source.packing:
         codes: Any = tensors.read(name + packing.codes)
         scales = tensors.read(name + packing.scales)
+        if packing.is_gptq:
+            return gptq.unpack(codes, scales, packing.block[1])
         grids: Any = (scales[..., 0], scales[..., 1]) if packing.kind == "U8" else (scales, None)
         return Quantized(codes, grids[0], grids[1], packing.block, "bfloat16")
     value = tensors.read(name)

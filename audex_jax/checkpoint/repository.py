@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
@@ -13,8 +13,6 @@ from audex_jax.common.errors import CheckpointError
 from audex_jax.common.files import StrPath
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-HUB_TIMEOUT_SECONDS = 15
-TOP_FILES = ("config.json", "drama.json", "converted.json")  # every model has one of these
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +25,13 @@ class Repository:
 
     def has(self, file: str) -> bool:
         return self.is_at_hand(file)
+
+    def offers(self, file: str) -> bool:
+        """As `has`, for an optional file that changes a result. It raises if that is unknown."""
+        return self.has(file)
+
+    def check_room(self, files: Iterable[str]) -> None:
+        """Fail before a long download that the disk cannot hold."""
 
     def file(self, file: str) -> Path:
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
@@ -70,45 +75,56 @@ class Repository:
 
 
 class CachedRepository(Repository):
-    """What has been downloaded of a hub repository that is now out of reach."""
+    """What another program has downloaded of a hub repository that is now out of reach."""
+
+    def offers(self, file: str) -> bool:
+        from audex_jax.checkpoint import hub
+
+        return not hub.is_known_absent(self.name, file, self.revision) and bool(self.file(file))
 
     def file(self, file: str) -> Path:
         if not self.has(file):
-            raise CheckpointError(f"cannot download {self.name}/{file}: no network, and not cached")
+            raise _not_cached(self.name, file)
         return super().file(file)
 
 
 class HubRepository(Repository):
     """A hub repository at one commit, whose folder in the cache fills as files are needed."""
 
-    def __init__(self, folder: Path, name: str, files: Iterable[str]) -> None:
+    def __init__(self, folder: Path, name: str, sizes: Mapping[str, int], is_online: bool) -> None:
         super().__init__(folder, name, revision=folder.name)
-        self._files = frozenset(files)
+        self._sizes, self._is_online = sizes, is_online
 
     def has(self, file: str) -> bool:
-        return file in self._files
+        return file in self._sizes
 
     def files(self) -> list[str]:
-        return sorted(self._files)
-
-    def file(self, file: str) -> Path:
-        path = super().file(file)
-        return path if path.is_file() else _download(self.name, file, self.revision)
+        return sorted(self._sizes)
 
     def size(self, file: str) -> int:
-        import huggingface_hub as hub
+        return self._sizes.get(file) or super().size(file)
 
-        if self.is_at_hand(file) or not self.has(file):
-            return super().size(file)
-        try:
-            url = hub.hf_hub_url(self.name, file, revision=self.revision)
-            return hub.get_hf_file_metadata(url).size or 0
-        except Exception as error:
-            raise _hub_error(self.name, error) from None
+    def check_room(self, files: Iterable[str]) -> None:
+        from audex_jax.checkpoint import hub
+
+        missing = (file for file in set(files) if not self.is_at_hand(file))
+        hub.check_room(self.name, sum(self._sizes.get(file, 0) for file in missing))
+
+    def file(self, file: str) -> Path:
+        from audex_jax.checkpoint import hub
+
+        if (path := super().file(file)).is_file():
+            return path
+        if not self._is_online:
+            raise _not_cached(self.name, file)
+        self.check_room([file])
+        return hub.download(self.name, file, self.revision)
 
 
-def open_repository(source: StrPath, revision: str | None = None) -> Repository:
-    """A folder if there is one of that name, or else a hub id."""
+def open_repository(
+    source: StrPath, revision: str | None = None, pinned: str | None = None
+) -> Repository:
+    """A folder if there is one of that name, or else a hub id, by default at `pinned`."""
     if not isinstance(source, str) and not hasattr(source, "__fspath__"):
         raise CheckpointError(f"a model is named by a hub id or a folder, not by {source!r:.60}")
     folder = Path(source).expanduser()
@@ -120,47 +136,29 @@ def open_repository(source: StrPath, revision: str | None = None) -> Repository:
         raise CheckpointError(f"{source} is a file; give the model's folder")
     if not isinstance(source, str) or not HUB_ID.fullmatch(source):
         raise CheckpointError(f"{str(source)!r} is not a folder, a hub id or a known model")
-    return _open_hub(source, revision)
+    return _open_hub(source, revision or pinned or "main", is_pinned=bool(pinned and not revision))
 
 
-def _open_hub(name: str, revision: str | None) -> Repository:
-    import huggingface_hub as hub  # slow to import, and a local model never needs it
+def _open_hub(name: str, revision: str, is_pinned: bool) -> Repository:
+    from audex_jax.checkpoint import hub  # slow to import, and a local model never needs it
 
+    kept = hub.cached(name, revision)
     try:
-        # One request and no retries, so that a missing network is reported at once.
-        info = hub.model_info(name, revision=revision, timeout=HUB_TIMEOUT_SECONDS)
+        folder, sizes = hub.resolve(name, revision, waits=not kept)
+        return HubRepository(folder, name, sizes or {}, is_online=True)
     except Exception as error:  # each HTTP client that the hub library has used raises its own
-        kept = (hub.try_to_load_from_cache(name, file, revision=revision) for file in TOP_FILES)
-        if not (cached := next((path for path in kept if isinstance(path, str)), None)):
-            raise _hub_error(name, error) from None
-        log.info("The hub cannot be reached; using the cached copy of %s", name)
-        folder = Path(cached).parent
-        return CachedRepository(folder, name, folder.name)
-    files = [file.rfilename for file in info.siblings or ()]
-    # Fetching by the revision's name records it in the cache, for use without a network.
-    first = next(filter(files.__contains__, TOP_FILES), TOP_FILES[0])
-    return HubRepository(_download(name, first, revision).parent, name, files)
+        status, fault = hub.status_of(error), hub.explained(name, error)
+    if kept:
+        log.info("Using the cached copy of %s: %s", name, fault)
+        if kept.sizes is None:
+            return CachedRepository(kept.folder, name, kept.folder.name)
+        return HubRepository(kept.folder, name, kept.sizes, is_online=status is not None)
+    if not is_pinned or not (status == 404 or (status is None and hub.cached(name, "main"))):
+        raise fault
+    other = _open_hub(name, "main", is_pinned=False)
+    log.warning("%s cannot be had at its pinned %s; using main, %s", name, revision, other.revision)
+    return other
 
 
-def _download(name: str, file: str, revision: str | None) -> Path:
-    import huggingface_hub as hub
-
-    try:
-        return Path(hub.hf_hub_download(name, file, revision=revision))
-    except Exception as error:
-        raise _hub_error(f"{name}/{file}", error) from None
-
-
-def _hub_error(what: str, error: BaseException) -> CheckpointError:
-    causes = (error, error.__cause__)
-    responses = (getattr(cause, "response", None) for cause in causes)
-    status = next((response.status_code for response in responses if response is not None), None)
-    if status in (401, 403, 404):
-        return CheckpointError(
-            f"{what} is not a folder, and the hub answers {status}: check the name and revision, "
-            "or accept the model's licence and run `hf auth login`"
-        )
-    reason = str(error).partition("\n")[0] or type(error).__name__
-    return CheckpointError(
-        f"cannot download {what}: no network, or the hub is unreachable ({reason})"
-    )
+def _not_cached(name: str, file: str) -> CheckpointError:
+    return CheckpointError(f"cannot download {name}/{file}: no network, and not cached")

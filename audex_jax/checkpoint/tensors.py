@@ -134,6 +134,11 @@ class SafeTensors:
     def place(self, name: str) -> tuple[Path, str]:
         return self._open(self._shards[name]).path, name
 
+    def check_room(self, names: Iterable[str]) -> None:
+        """Fail now if the disk cannot hold all the shards of these tensors."""
+        shards = {self._shards[name] for name in names if name in self._shards}
+        self._repository.check_room(map(self._file_of, shards))
+
     def _entry(self, name: str) -> Any:
         try:
             return self._open(self._shards[name]).handle.get_slice(name)
@@ -144,10 +149,12 @@ class SafeTensors:
 
     def _open(self, shard: str) -> SafeTensorsFile:
         if shard not in self._files:
-            places = [str(PurePosixPath(folder, shard)) for folder in self._folders]
-            place = next(filter(self._repository.has, places), places[-1])
-            self._files[shard] = SafeTensorsFile(self._repository.file(place))
+            self._files[shard] = SafeTensorsFile(self._repository.file(self._file_of(shard)))
         return self._files[shard]
+
+    def _file_of(self, shard: str) -> str:
+        places = [str(PurePosixPath(folder, shard)) for folder in self._folders]
+        return next(filter(self._repository.has, places), places[-1])
 
 
 class Combined:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from safetensors.numpy import save_file
 
+from audex_jax.checkpoint import gptq
 from audex_jax.checkpoint.names import Source
 from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import TYPES, SafeTensorsFile
@@ -25,7 +26,11 @@ def write_parameter(
 ) -> None:
     """The reverse of `read_parameter`: put `value` in its place, rounded to the stored type."""
     assert not (source.layout or source.lengths), "only codecs are stored so, and they never change"
-    if packing := source.packing:
+    if (packing := source.packing) and packing.is_gptq:
+        codes, scales = (tensors[stored] for stored in source.stored_names(name))
+        gptq.pack_into(codes, scales, packing.block[1], source.selection[0], _floats(value))
+        return
+    if packing:
         kind, grid_type = np.dtype(TYPES[packing.kind]).name, tensors[name + packing.scales].dtype
         form = (value.codes.dtype, value.block) if isinstance(value, Quantized) else None
         if form != (kind, packing.block):

@@ -6,7 +6,16 @@ from typing import NoReturn
 import click
 
 import audex_jax
-from audex_jax.cli import catalogue, doctor, running, serving, speaking, training, weights
+from audex_jax.cli import (
+    catalogue,
+    doctor,
+    listening,
+    running,
+    serving,
+    speaking,
+    training,
+    weights,
+)
 from audex_jax.cli.sections import CONTEXT
 
 
@@ -21,7 +30,8 @@ for command in (
     speaking.sound,
     speaking.music,
     speaking.rewrite,
-    speaking.transcribe,
+    listening.transcribe,
+    listening.chat,
     speaking.voice,
     catalogue.models,
     catalogue.inspect,

@@ -8,12 +8,21 @@ from typing import Any
 
 import click
 
-from audex_jax import Voice, load_voice
 from audex_jax.cli.flags import load_model, model_flags, say_backend
 from audex_jax.cli.sections import sectioned_command
+from audex_jax.common.hosts import spans_hosts
+from audex_jax.server.compat import Compat
 from audex_jax.server.limits import Limits
 
 COUNT = click.IntRange(1)
+NEEDED = ("fastapi", "python_multipart", "uvicorn", "websockets")
+SEND_BUFFER_BYTES = 2**18  # a larger one would hide for minutes that a client has stopped reading
+
+
+def _aliases(context: click.Context, flag: click.Parameter, given: list[str]) -> dict[str, str]:
+    if not all("=" in own for own in given):
+        raise click.BadParameter("write it like alloy=narrator")
+    return dict(own.split("=", 1) for own in given)
 
 
 @sectioned_command
@@ -32,6 +41,25 @@ COUNT = click.IntRange(1)
     "--voices",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="A folder of voice files, named by their stems.",
+)
+@click.option(
+    "--uploads",
+    type=click.Path(file_okay=False, writable=True, path_type=Path),
+    help="A folder in which uploaded voices outlive the server.",
+)
+@click.option(
+    "--map-voice",
+    "aliases",
+    multiple=True,
+    metavar="NAME=VOICE",
+    callback=_aliases,
+    help="What one of OpenAI's voices stands for. [default: the model's own]",
+)
+@click.option(
+    "--compat",
+    multiple=True,
+    type=click.Choice([own.value for own in Compat]),
+    help="Where its meaning clashes with ours, take this program's.",
 )
 @click.option("--name", help="What /v1/models calls the model. [default: from --model]")
 @click.option(
@@ -58,6 +86,9 @@ def serve(
     port: int,
     api_key: str | None,
     voices: Path | None,
+    uploads: Path | None,
+    aliases: dict[str, str],
+    compat: list[str],
     name: str | None,
     batch_size: int | None,
     max_queue: int,
@@ -66,7 +97,7 @@ def serve(
     **flags: Any,
 ) -> None:
     """Serve OpenAI's speech API, and a page to try it on."""
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
+    if not all(map(find_spec, NEEDED)):
         raise click.UsageError(
             "serving needs the extra `serve`: in a clone, pip install '.[serve]'"
         )
@@ -75,19 +106,25 @@ def serve(
     from audex_jax.server.app import make_app
     from audex_jax.server.gate import is_loopback
     from audex_jax.server.service import Service
+    from audex_jax.server.voices import Voices, voices_in
 
     if api_key is not None and not api_key.strip():
         raise click.UsageError("the API key is empty")
-    stored, folder = _voices_in(voices), Path(flags["model"]).expanduser()
+    stored, folder = voices_in(voices), Path(flags["model"]).expanduser()
+    if uploads and voices and uploads.resolve() == voices.resolve():
+        raise click.UsageError("callers may delete uploads, so give them a folder of their own")
     name = name or (folder.resolve().name if folder.is_dir() else flags["model"])
     with _bound(host, port) as listener:  # a port that is taken fails before the model loads
         tts = load_model(flags, quietly=True)
+        if spans_hosts(tts.mesh):
+            raise click.UsageError("a server's mesh must fit one process's devices")
+        named = Voices(tts, stored, aliases, uploads)
         limits = Limits(
             text_characters=max_text,
             queue=max_queue,
             batch=batch_size or tts.batch_size or Limits.batch,
         )
-        with closing(Service(tts, name, stored, limits)) as service:
+        with closing(Service(tts, name, named, limits, list(map(Compat, compat)))) as service:
             say_backend(tts, err=True)
             if warm_up:
                 click.echo("Compiling ...", err=True)
@@ -100,16 +137,12 @@ def serve(
             shown = f"[{host}]" if ":" in host else host
             click.echo(f"Serving {name} at http://{shown}:{listener.getsockname()[1]}")
             config = uvicorn.Config(
-                make_app(service, api_key), log_level="warning", timeout_graceful_shutdown=10
+                make_app(service, api_key),
+                log_level="warning",
+                timeout_graceful_shutdown=10,
+                ws_max_size=limits.body_bytes,
             )
             uvicorn.Server(config).run([listener])
-
-
-def _voices_in(folder: Path | None) -> dict[str, Voice]:
-    files = sorted(folder.glob("[!.]*.json")) if folder else []
-    if any(file.stem == "default" for file in files):
-        raise click.UsageError("the voice `default` is the model's own; rename default.json")
-    return {file.stem: load_voice(file) for file in files}
 
 
 def _bound(host: str, port: int) -> socket.socket:
@@ -117,6 +150,7 @@ def _bound(host: str, port: int) -> socket.socket:
     listener = socket.socket(family, proto=socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
         listener.bind((host, port))
     except OSError as error:
         listener.close()

@@ -123,24 +123,6 @@ def rewrite(text: str, max_steps: int, **flags: Any) -> None:
 
 @sectioned_command
 @click.argument("audio")
-@click.option("--question", "-q", help="Ask this about the clip, in place of a transcript.")
-@click.option("--max-steps", default=256, show_default=True, help="Most tokens in the reply.")
-@click.option("--temperature", type=float, help="0, the default, is greedy.")
-@click.option("--top-p", type=float, help="The nucleus's mass.")
-@click.option("--seed", type=int, help="The same seed gives the same reply.")
-@model_flags
-def transcribe(audio: str, **flags: Any) -> None:
-    """Print what a model that can listen hears in AUDIO."""
-    clip, tts = read_audio(audio), load_model(flags, quietly=True)
-    transcript = tts.transcribe(clip, **flags)
-    click.echo(transcript.text)
-    say_backend(tts, err=True)
-    if transcript.stop_reason.is_cut_off:
-        click.echo(f"warning: the reply was cut off by {transcript.stop_reason}", err=True)
-
-
-@sectioned_command
-@click.argument("audio")
 @click.option("--text", "--ref-text", "text", help="What is said in the clip.")
 @click.option("--words", metavar="FILE", help="JSON with each word's start and end, for OuteTTS.")
 @output_file("voice.json", "The voice file.")

@@ -54,9 +54,13 @@ class Voice:
         return f"Voice({self.family}, {len(self.frames)} frames, {self.text!r:.60})"
 
 
+class VoiceName(str):
+    """A built-in voice's name, which is never taken for a file's."""
+
+
 def is_name(speaker: Any) -> bool:
     """Whether `speaker` names a voice that is built into the weights, rather than a file."""
-    return (
+    return isinstance(speaker, VoiceName) or (
         isinstance(speaker, str)
         and not re.search(r"[/\\]|\.json$", speaker)
         and not os.path.isfile(speaker)

@@ -86,6 +86,8 @@ class Job:
     # The state after the first rows of the prompt, and how many they are, if the caller has one.
     head_start: tuple[ModelCache, int] | None = None
     output: AudioOutput | None = None  # None for text
+    text_of: "Callable[[Job], str] | None" = None  # what is settled so far, if it streams text
+    text: str = ""  # what has been streamed
     earlier_pieces: int = 0  # how many the prompt of a later piece may quote
     timing: Timing = field(default_factory=Timing)
     blocks: list[Rows] = field(default_factory=list)

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any, Protocol
 
 from audex_jax.audio.clips import Samples
-from audex_jax.engine.jobs import Job
+from audex_jax.engine.jobs import Job, charged
 from audex_jax.engine.outputs import AudioOutputs
 from audex_jax.engine.runtime import Runtime
 from audex_jax.engine.scheduler import Scheduler
@@ -30,8 +30,16 @@ class Chunk:
 
 
 @dataclass(frozen=True)
+class TextChunk:
+    """The next words of a chat request that streams."""
+
+    request_id: int
+    text: str
+
+
+@dataclass(frozen=True)
 class Finished:
-    """A request's last event. Its `result` is the `Speech`."""
+    """A request's last event. Its `result` is the `Speech`, `Reply` or `Transcript`."""
 
     request_id: int
     result: Any
@@ -45,7 +53,7 @@ class Failed:
     error: Exception
 
 
-Event = Chunk | Finished | Failed
+Event = Chunk | TextChunk | Finished | Failed
 
 
 class Engine:
@@ -62,6 +70,7 @@ class Engine:
         self._jobs: dict[int, list[Job]] = {}  # of each request's present round
         self._owners: dict[Job, int] = {}
         self._events: list[Event] = []
+        self._paused: set[int] = set()
 
     def __len__(self) -> int:
         """The requests that have not ended."""
@@ -72,10 +81,15 @@ class Engine:
         """The requests that are being prefilled or decoded."""
         return len({self._owners[job] for job in self._scheduler.started})
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether a step would do nothing, since every request has ended or is paused."""
+        return not (self._jobs or self._events)
+
     def add(self, request: Request) -> int:
         """Queue a request from `TTS.request`. Returns its id; ids count up from 0."""
         self._rounds[request_id := next(self._ids)] = request.rounds()
-        self._resume(request_id, is_new=True)
+        self._next_round(request_id, is_new=True)
         return request_id
 
     def abort(self, request_id: int) -> None:
@@ -83,6 +97,16 @@ class Engine:
         self._end(request_id)
         self._events = [event for event in self._events if event.request_id != request_id]
         self._scheduler.drop_ended()
+
+    def pause(self, request_id: int) -> None:
+        """Let a request finish its present piece, and then wait without a slot for `resume`."""
+        self._paused |= {request_id} & self._rounds.keys()
+
+    def resume(self, request_id: int) -> None:
+        """Let a paused request go on. Any other id is ignored."""
+        self._paused.discard(request_id)
+        if request_id in self._rounds and request_id not in self._jobs:
+            self._next_round(request_id)
 
     def step(self) -> list[Event]:
         """Advance the running requests by a block of decode steps, and return what came of it.
@@ -101,14 +125,15 @@ class Engine:
         self._events += [Chunk(self._owners[job], audio) for job, audio in outputs.collect()]
         for job in [*advanced, *scheduler.take_failed()]:
             if (request_id := self._owners.get(job)) is not None:
+                self._stream_text(job)
                 self._check_round(request_id)
         scheduler.drop_ended()
         events, self._events = self._events, []
         return events
 
     def events(self) -> Iterator[Event]:
-        """Step until every request has ended."""
-        while self._rounds or self._events:
+        """Step until every request has ended or is paused."""
+        while not self.is_idle:
             yield from self.step()
 
     def run(self, request: Request) -> Any:
@@ -129,10 +154,19 @@ class Engine:
         if error := next((job.error for job in jobs if job.error), None):
             self._end(request_id, Failed(request_id, error))
         elif all(job.is_done for job in jobs):
-            self._resume(request_id)
+            self._next_round(request_id)
 
-    def _resume(self, request_id: int, is_new: bool = False) -> None:
+    def _stream_text(self, job: Job) -> None:
+        if job.text_of and not job.is_dropped:
+            with charged("decode", job):
+                if new := job.text_of(job)[len(job.text) :]:
+                    job.text += new
+                    self._events.append(TextChunk(self._owners[job], new))
+
+    def _next_round(self, request_id: int, is_new: bool = False) -> None:
         self._release_jobs(request_id)
+        if request_id in self._paused:
+            return
         try:
             self._jobs[request_id] = jobs = next(self._rounds[request_id])
         except StopIteration as end:
@@ -141,11 +175,12 @@ class Engine:
             self._end(request_id, Failed(request_id, error))
         else:
             self._owners |= dict.fromkeys(jobs, request_id)
-            self._scheduler.submit(jobs, first=not is_new)
+            self._scheduler.submit(jobs, first=not (is_new or self._shapes.online))
 
     def _end(self, request_id: int, *last: Event) -> None:
         self._release_jobs(request_id)
         self._rounds.pop(request_id, None)
+        self._paused.discard(request_id)
         self._events += last
 
     def _release_jobs(self, request_id: int) -> None:

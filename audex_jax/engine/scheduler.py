@@ -35,7 +35,7 @@ class Scheduler:
         return [job for job in self._admitted if not job.is_done]
 
     def submit(self, jobs: list[Job], first: bool) -> None:
-        """The next piece of a request goes `first`, ahead of the requests that have not begun."""
+        """Offline, the next piece of a request goes `first`. Online, it waits its turn."""
         if first:
             self._waiting.extendleft(reversed(jobs))
         else:

@@ -29,6 +29,10 @@ class Release:
     description: str
     licence: str
 
+    @property
+    def commit(self) -> str | None:
+        return PINNED_COMMITS.get(self.hub_id or "")
+
 
 RELEASES = {
     DEFAULT_MODEL: Release(None, "a small robotic voice for trying the tools", "Apache-2.0"),
@@ -48,9 +52,19 @@ RELEASES = {
     "drama-3": Release(
         "fishaudio/drama-3", "DeltaNet and MoE, FP8 experts", "Fish Audio Community"
     ),
+    "drama-3-int4": Release("fishaudio/drama-3-int4", "the same in GPTQ", "Fish Audio Community"),
     "drama-3-q4": Release(
         "apiplant/drama-q4", "a community conversion to int4", "Fish Audio Community"
     ),
+}
+# What an alias loads. The others follow `main`.
+PINNED_COMMITS = {
+    "nvidia/Nemotron-Labs-Audex-2B": "d43e996bab673833ffb56dcfcc5b658f229f7343",
+    "nvidia/Nemotron-Labs-Audex-30B-A3B": "00f0afa02e8ec0a9afc88221e456a02591bfca4c",
+    "OuteAI/OuteTTS-1.0-0.6B": "e7bcd87",
+    "OuteAI/Llama-OuteTTS-1.0-1B": "f445d0d",
+    "bosonai/higgs-tts-3-4b": "7556c17e05201fccd9c8cc120bc216dcc7b5d561",
+    "fishaudio/drama-3": "78e5ab79e49aa9a25abe8799eff2c4d73a1c3216",
 }
 
 
@@ -83,7 +97,7 @@ def find_model(source: StrPath, revision: str | None = None) -> Repository:
     """An alias, a folder or a hub id, in that order."""
     if isinstance(source, str) and source in RELEASES:
         if hub_id := RELEASES[source].hub_id:
-            return open_repository(hub_id, revision)
+            return open_repository(hub_id, revision, RELEASES[source].commit)
         if revision is not None:
             raise CheckpointError(f"revision is for hub ids, and {source} is in the package")
         return Repository(BUNDLED / source, source)

@@ -1,10 +1,13 @@
 """What a family provides on the host. Its work on the device is a `sampling.step.Head`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar
+
+import numpy as np
+from jaxtyping import Float
 
 from audex_jax.audio.clips import Audio, Samples
 from audex_jax.audio.frames import Frames
@@ -29,6 +32,7 @@ PIECE_CHARS = 300  # about 20 s of speech, well within every family's step limit
 
 # From a network's name to its module and parameters, which are loaded when first asked for.
 Loaded = Callable[[str], tuple[Any, Params]]
+Heard = Float[np.ndarray, "T D"]  # a clip, as the embeddings that stand for it in a prompt
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,32 @@ class Conditions:
     branches: int = 1
 
 
+@dataclass(frozen=True)
+class Turn:
+    """One message of a conversation."""
+
+    role: str
+    parts: tuple[str | Heard, ...]
+
+    @property
+    def has_audio(self) -> bool:
+        return not all(isinstance(part, str) for part in self.parts)
+
+    @property
+    def is_spoken(self) -> bool:
+        return self.has_audio and not any(isinstance(part, str) for part in self.parts)
+
+
+@dataclass(frozen=True)
+class TextPrompt:
+    """A prompt that is answered in text, with the sampling options that suit it."""
+
+    head: Head
+    prompt: Prompt
+    defaults: Options = field(default_factory=dict)
+    reasoning_end: int | None = None  # the token before the answer, if the model reasons first
+
+
 Config = TypeVar("Config", bound=ModelConfig)
 
 
@@ -107,6 +137,7 @@ class Family(ABC, Generic[Config]):
     max_voices: ClassVar[int] = 1
     earlier_pieces: ClassVar[int] = 0  # how many pieces of a long text a later one's prompt quotes
     has_named_voices: ClassVar[bool] = False
+    published_voices: ClassVar[Mapping[str, Callable[[], Voice]]] = {}  # fetched when first named
     score_name: ClassVar[str] = "log_probability"
     needs_words: ClassVar[bool] = False  # it speaks each word's text before its frames
     encoder_samples: ClassVar[bool] = False  # whether `encode` takes noise
@@ -208,10 +239,16 @@ class Family(ABC, Generic[Config]):
     def for_music(self) -> "Family[Any]":
         self.lacks("a way to make music")
 
-    def listening(self, audio: Audio, question: str | None, loaded: Loaded) -> tuple[Head, Prompt]:
+    def hear(self, audio: Audio, loaded: Loaded) -> Heard:
         self.lacks("a way to listen")
 
-    def rewriting(self, text: str) -> tuple[Head, Prompt]:
+    def listening(self, heard: Heard, question: str | None) -> TextPrompt:
+        self.lacks("a way to listen")
+
+    def conversation(self, turns: tuple[Turn, ...]) -> TextPrompt:
+        self.lacks("a way to chat")
+
+    def rewriting(self, text: str) -> TextPrompt:
         self.lacks("a text mode")
 
     def words_of(self, reply: str) -> str:

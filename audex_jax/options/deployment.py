@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ VLLM_OPTIONS = {
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "seed", "cfg_scale")},
     "repetition_penalty": "repetition_penalty",
 }
+OFF = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 SHARE = Number(float, 0, 1, excludes_low=True)
 VLLM_DTYPES = {"auto": "auto", "bfloat16": "bfloat16", "float32": "float32", "float": "float32"}
 
@@ -40,6 +41,10 @@ class Deployment:
     codec_device: int | None = None
     gpu_share: float | None = None
     ignored: tuple[str, ...] = ()
+
+    def options_among(self, supported: Collection[str]) -> Options:
+        """A model that lacks a filter has it off already."""
+        return {k: v for k, v in self.options.items() if k in supported or v != OFF.get(k)}
 
     def within(self, device_count: int) -> Self:
         """A file written for a larger machine still gives its other settings."""
@@ -97,19 +102,20 @@ def read_deploy_config(path: StrPath) -> Deployment:
         if (share := take(f"stages.{stage}.gpu_memory_utilization")) is not None
     ]
     is_apart = bool(codec_devices) and codec_devices[0] not in (devices or (0,))
-    sampling = "stages.0.default_sampling_params"
+    sampling, pipeline = "stages.0.default_sampling_params", str(take("pipeline"))
     options = {
         ours: take(f"{sampling}.{theirs}", f"{sampling}.extra_args.{theirs}")
         for theirs, ours in VLLM_OPTIONS.items()
+        if not pipeline.endswith("_thinker_only")  # its sampling is that of text
     }
-    if options["top_k"] == -1:  # vLLM's way to switch it off
+    if options.get("top_k") == -1:  # vLLM's way to switch it off
         options["top_k"] = 0
     dtype = str(take("stages.0.dtype", "dtype") or "auto")
     if dtype not in VLLM_DTYPES:
         raise InputError(f"{path}: dtype {dtype} is not supported; use bfloat16 or float32")
     return Deployment(
         options=checked_in(path, options),
-        is_for_sounds=str(take("pipeline")).endswith("_tta"),
+        is_for_sounds=pipeline.endswith("_tta"),
         dtype=VLLM_DTYPES[dtype],
         max_context=count("stages.0.max_model_len"),
         batch_size=count("stages.0.max_num_seqs"),

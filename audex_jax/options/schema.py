@@ -93,6 +93,7 @@ VOICE_OPTIONS = (
     "ref_words",
     "speaker_embedding",
     "instruction",
+    "previous_takes",
 )
 KNOWN = (*SCALARS, *VOICE_OPTIONS, "noise", "language", "negative_prompt")
 # `speak` takes these as well.

@@ -1,29 +1,30 @@
 """The routes."""
 
-import asyncio
 import time
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import HTMLResponse
+from fastapi import FastAPI, Request, Response, WebSocket
+from fastapi.responses import FileResponse
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from audex_jax.common.errors import AudexError
+from audex_jax.server import listening, speech, uploads
+from audex_jax.server.bodies import read_form, read_json
+from audex_jax.server.compat import OPENAI_MODELS, Compat
 from audex_jax.server.gate import Gate
-from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError, response_to
-from audex_jax.server.responses import SpeechResponse
+from audex_jax.server.responses import LongResponse
 from audex_jax.server.service import Service
-from audex_jax.server.voices import DEFAULT_VOICE
+from audex_jax.server.websocket import Connection
 
 PAGE = Path(__file__).with_name("page.html")
 
 
 def make_app(service: Service, api_key: str | None) -> FastAPI:
-    app, tts, started = FastAPI(openapi_url=None), service.tts, int(time.time())
-    app.add_middleware(Gate, api_key=api_key, queue=service.limits.queue)
+    app, started = FastAPI(openapi_url=None), int(time.time())
+    tts, limits = service.tts, service.limits
+    app.add_middleware(Gate, api_key=api_key, queue=limits.queue)
 
     @app.exception_handler(AudexError)
     async def refuse(request: Request, error: AudexError) -> Response:
@@ -34,8 +35,24 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
         return response_to(RefusalError(error.detail, status=error.status_code))
 
     @app.post("/v1/audio/speech")
-    async def speech(request: Request) -> Response:
-        return SpeechResponse(service, await service.begin(await _body(request, service.limits)))
+    async def speak(request: Request) -> Response:
+        return LongResponse(speech.speak(service, await read_json(request, limits)), limits)
+
+    @app.post("/v1/audio/speech/batch")
+    async def speak_batch(request: Request) -> Response:
+        return LongResponse(speech.speak_batch(service, await read_json(request, limits)), limits)
+
+    @app.websocket("/v1/audio/speech/stream")
+    async def speak_as_written(socket: WebSocket) -> None:
+        await Connection(service, socket).run()
+
+    @app.post("/v1/audio/transcriptions")
+    async def transcribe(request: Request) -> Response:
+        return LongResponse(listening.transcribe(service, await read_form(request, limits)), limits)
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return LongResponse(listening.chat(service, await read_json(request, limits)), limits)
 
     @app.get("/v1/audio/speech/{request_id}")
     async def outcome(request_id: str) -> dict[str, Any]:
@@ -47,25 +64,45 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
     async def models() -> dict[str, Any]:
         return {"object": "list", "data": [await model(service.name)]}
 
+    @app.get("/v1/audio/models")
+    async def speech_models() -> dict[str, Any]:
+        names = dict.fromkeys((service.name, *OPENAI_MODELS))
+        return {"models": [{"id": name, "name": name} for name in names]}
+
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        if name != service.name:
-            raise RefusalError(f"this server has {service.name}", "model", 404, "model_not_found")
+        service.check_name(name)
         return {
             "id": name,
             "object": "model",
             "created": started,
             "owned_by": "audex-jax",
             "family": tts.family,
+            "revision": tts.revision,
             "sample_rate": tts.sample_rate,
             "guidance": tts.guidance,
+            "can_clone": tts.supports("ref_audio"),
             "defaults": tts.settings(),
-            "limits": service.limits,
+            "limits": limits,
         }
 
     @app.get("/v1/audio/voices")
     async def voices() -> dict[str, Any]:
-        return {"voices": [DEFAULT_VOICE, *service.voices]}
+        names, as_objects = service.voices.names, Compat.OPEN_WEBUI in service.compat
+        listed = {"voices": [{"id": own, "name": own} if as_objects else own for own in names]}
+        uploaded = [{"name": k, "ref_text": v.text} for k, v in service.voices.uploaded.items()]
+        is_expected = uploaded or Compat.VLLM_OMNI in service.compat
+        return listed | ({"uploaded_voices": uploaded} if is_expected else {})
+
+    @app.post("/v1/audio/voices")
+    async def upload_voice(request: Request) -> dict[str, Any]:
+        form = await read_form(request, limits)
+        return await service.prepare(uploads.upload, service, form, encodes=True)
+
+    @app.delete("/v1/audio/voices/{name}")
+    async def delete_voice(name: str) -> dict[str, Any]:
+        await service.prepare(service.voices.delete, name)
+        return {"success": True}
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
@@ -73,24 +110,10 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
 
     @app.get("/")
     async def page() -> Response:
-        return HTMLResponse(PAGE.read_bytes())
+        return FileResponse(PAGE)
+
+    @app.get("/page.js")
+    async def script() -> Response:
+        return FileResponse(PAGE.with_suffix(".js"), media_type="text/javascript")
 
     return app
-
-
-async def _body(request: Request, limits: Limits) -> bytes:
-    too_large = RefusalError(
-        f"the body is over the limit of {limits.body_bytes:,} bytes", status=413
-    )
-    if int(request.headers.get("content-length", 0)) > limits.body_bytes:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(limits.body_seconds):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > limits.body_bytes:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise RefusalError("the body did not arrive in time", status=408) from None
-    return bytes(body)

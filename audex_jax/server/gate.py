@@ -22,9 +22,9 @@ class Gate:
         self._app, self._api_key, self._places = app, api_key, queue
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
-        is_work = scope["method"] == "POST"
+        is_work = scope["type"] == "websocket" or scope["method"] == "POST"
         if refusal := self._refusal(scope, is_work):
             return await response_to(refusal)(scope, receive, send)
         self._places -= is_work
@@ -35,7 +35,7 @@ class Gate:
 
     def _refusal(self, scope: Scope, is_work: bool) -> RefusalError | None:
         headers = Headers(scope=scope)
-        if self._api_key and scope["path"] not in ("/", "/health"):
+        if self._api_key and scope["path"] not in ("/", "/page.js", "/health"):
             given = headers.get("authorization", "").partition(" ")[2].strip()
             if not secrets.compare_digest(given.encode("latin-1"), self._api_key.encode()):
                 return RefusalError("the API key is missing or wrong", None, 401, "invalid_api_key")

@@ -3,30 +3,39 @@
 Only the fields named here get through, and none of them can be a path.
 """
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from audex_jax.data.voices import Voice
-from audex_jax.options.schema import SCALARS, Number, Options, suggestion
+from audex_jax.options.schema import MAX_COUNT, SCALARS, Number, Options, suggestion
+from audex_jax.server.bodies import json_object
+from audex_jax.server.clips import Inline
+from audex_jax.server.compat import LANGUAGES, OPENAI_MODELS, OPENAI_VOICES, Compat
+from audex_jax.server.formats import Encoder
 from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError, typed
-from audex_jax.server.voices import DEFAULT_VOICE, inline_voice, stored_voice
+from audex_jax.server.service import Service
+from audex_jax.server.voices import is_default
+from audex_jax.synthesis.requests import NEEDS_WHOLE_AUDIO
 
 SYNONYMS = {
     "max_new_tokens": "max_steps",
     "max_tokens": "max_steps",
+    "max_completion_tokens": "max_steps",
+    "max_decode_steps": "max_steps",
     "min_tokens": "min_steps",
+    "cfg": "cfg_scale",
     "speaker": "voice",
     "instruct": "instructions",
     "lang_code": "language",
 }
 SAMPLING = tuple(name for name in SCALARS if name != "best_of")  # that one needs a judge
 CLONING = ("ref_audio", "ref_text", "ref_words", "references", "speaker_embedding")
-DELIVERY = ("response_format", "sample_rate", "stream", "stream_format")
-SPEECH = ("model", "input", "voice", "instructions", "speed", "language", "task_type")
-FIELDS = (*SPEECH, *SAMPLING, *CLONING, *DELIVERY)
+DELIVERY = ("response_format", "sample_rate", "stream", "stream_format", "speed")
+SPEECH = ("model", "input", "voice", "instructions", "language", "task_type", "previous_takes")
+ONLY_OFF = ("non_streaming_mode", "word_timestamps")
+FIELDS = (*SPEECH, *SAMPLING, *CLONING, *DELIVERY, *ONLY_OFF)
+FIELDS += ("initial_codec_chunk_frames", "x_vector_only_mode")
 # What each of vllm-omni's task types cannot do without.
 TASK_NEEDS = {
     "tts": (),
@@ -42,31 +51,75 @@ class SpeechRequest:
     options: Options
     response_format: str
     sample_rate: int | None
+    speed: float
     stream_format: str | None  # None for a whole response
 
+    def encoder(self, own_rate: int) -> Encoder:
+        return Encoder(self.response_format, own_rate, self.sample_rate, self.speed)
 
-def parse(body: bytes, model: str, voices: Mapping[str, Voice], limits: Limits) -> SpeechRequest:
-    fields = _fields(body)
-    if (asked := typed(fields, "model", str, model)) != model:
-        message = f"there is no model {asked!r:.60}; this server has {model}"
-        raise RefusalError(message, "model", 404, "model_not_found")
+
+def parse(service: Service, document: Any) -> SpeechRequest:
+    fields = fields_of(document, FIELDS)
+    service.check_name(typed(fields, "model", str))
     if "input" not in fields:
         raise RefusalError("input is missing", "input")
-    _check_limits(fields, limits)
-    _check_can_be_honoured(fields)
-    options = {name: fields[name] for name in SAMPLING if name in fields}
-    options |= stored_voice(fields, voices) | inline_voice(fields, limits)
+    _check_limits(fields, service.limits)
+    options = sampling_of(fields) | _voice_of(service, fields)
     if (language := typed(fields, "language", str, "auto").lower()) != "auto":
-        options["language"] = "en" if language == "english" else language
-    if fields.get("top_k") == -1:  # vLLM's way to switch it off
-        options["top_k"] = 0
-    if fields.get("instructions"):
-        options["instruction"] = typed(fields, "instructions", str | dict)
+        options["language"] = LANGUAGES.get(language, language)
     _check_task(typed(fields, "task_type", str, "tts"), options)
     if (rate := fields.get("sample_rate")) is not None:
         rate = Number(int, 8_000, 192_000).check("sample_rate", rate)
+    speed = Number(float, 0.25, 4).check("speed", fields.get("speed", 1))
     kind = typed(fields, "response_format", str, "wav").lower()
-    return SpeechRequest(typed(fields, "input", str), options, kind, rate, _stream_format(fields))
+    name, streamed = "initial_codec_chunk_frames", _stream_format(service, fields, kind)
+    if (frames := Number(int, 0, MAX_COUNT).check(name, fields.get(name, 0))) and streamed:
+        options["first_chunk_frames"] = frames
+    request = SpeechRequest(typed(fields, "input", str), options, kind, rate, speed, streamed)
+    request.encoder(service.tts.sample_rate)  # which refuses a format that it cannot write
+    return request
+
+
+def sampling_of(fields: Mapping[str, Any]) -> Options:
+    options = {name: fields[name] for name in SAMPLING if name in fields}
+    return options | {"top_k": 0} if options.get("top_k") == -1 else options  # vLLM's "off"
+
+
+def fields_of(document: Any, known: Collection[str]) -> dict[str, Any]:
+    """Those that are set, under our names, wherever the request nests them."""
+    fields: dict[str, Any] = {}
+    for spelled, value in _flattened(document):
+        name = SYNONYMS.get(spelled, spelled)
+        if value is None:
+            continue
+        if name not in known:
+            raise RefusalError(
+                f"the field {spelled!r:.60} is not supported{suggestion(spelled[:60], known)}",
+                spelled,
+            )
+        # OpenAI's client always sends a voice, so its default gives way to `speaker`.
+        if name in fields and fields[name] != value and not is_default(fields[name]):
+            if is_default(value):
+                continue
+            raise RefusalError(f"{name} is given twice, with different values", spelled)
+        fields[name] = value
+    return fields
+
+
+def _voice_of(service: Service, fields: Mapping[str, Any]) -> Options:
+    tts = service.tts
+    is_by_codebook = tts.family == "drama" and Compat.SGLANG_OMNI in service.compat
+    inline = Inline(service.limits, tts.config.codec.codebooks, is_by_codebook).voice(fields)
+    options = service.voices.options_for(fields.get("voice", "")) | inline
+    if typed(fields, "x_vector_only_mode", bool):
+        if not tts.supports("speaker_embedding"):
+            raise RefusalError("x_vector_only_mode needs a model with speaker embeddings")
+        options.pop("ref_text", None)
+    if fields.get("instructions"):
+        given = typed(fields, "instructions", str | dict)
+        is_json = isinstance(given, str) and given.lstrip().startswith("{")
+        options["instruction"] = json_object(given, "instructions") if is_json else given
+    return options
 
 
 def _check_limits(fields: Mapping[str, Any], limits: Limits) -> None:
@@ -76,46 +129,17 @@ def _check_limits(fields: Mapping[str, Any], limits: Limits) -> None:
             raise RefusalError(f"{name} has {size} characters; the limit is {most}", name)
     if "retries" in fields:
         Number(int, 0, limits.retries).check("retries", fields["retries"])
-
-
-def _check_can_be_honoured(fields: Mapping[str, Any]) -> None:
-    if fields.get("speed", 1) != 1:
-        raise RefusalError("speed must be 1: these models have no control of it", "speed")
-
-
-def _fields(body: bytes) -> dict[str, Any]:
-    try:
-        document = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise RefusalError(f"the body is not valid JSON: {error}") from None
-    fields: dict[str, Any] = {}
-    for spelled, value in _flattened(document):
-        name = SYNONYMS.get(spelled, spelled)
-        if value is None:
-            continue
-        if name not in FIELDS:
-            raise RefusalError(
-                f"the field {spelled!r:.60} is not supported{suggestion(spelled[:60], FIELDS)}",
-                spelled,
-            )
-        # OpenAI's client always sends a voice, so its default gives way to `speaker`.
-        if name in fields and fields[name] not in (value, DEFAULT_VOICE):
-            if value == DEFAULT_VOICE:
-                continue
-            raise RefusalError(f"{name} is given twice, with different values", spelled)
-        fields[name] = value
-    return fields
+    for name in filter(fields.get, ONLY_OFF):
+        raise RefusalError(f"{name} is not supported; leave it false", name)
 
 
 def _flattened(document: Any) -> Iterator[tuple[str, Any]]:
     def items(value: Any, name: str) -> Any:
         if not isinstance(value, dict):
-            raise RefusalError(
-                f"{name} should be a JSON object", None if value is document else name
-            )
+            raise RefusalError(f"{name} should be a JSON object", name)
         return value.items()
 
-    for name, value in items(document, "the body"):
+    for name, value in items(document, "the request"):
         if name not in ("extra_params", "stage_params") or value is None:
             yield name, value
             continue
@@ -126,13 +150,21 @@ def _flattened(document: Any) -> Iterator[tuple[str, Any]]:
                 yield key, inner
 
 
-def _stream_format(fields: Mapping[str, Any]) -> str | None:
+def _stream_format(service: Service, fields: Mapping[str, Any], audio_format: str) -> str | None:
     kind = typed(fields, "stream_format", str)
     if kind not in (None, "audio", "sse"):
         raise RefusalError(
             f"stream_format should be audio or sse, not {kind!r:.40}", "stream_format"
         )
-    return kind or ("audio" if typed(fields, "stream", bool) else None)
+    if kind or "stream" in fields:
+        usual = "sse" if Compat.VLLM_OMNI in service.compat else "audio"
+        return kind or (usual if typed(fields, "stream", bool) else None)
+    # OpenAI streams PCM unasked, and its clients are known by its names.
+    model, voice = fields.get("model"), fields.get("voice")
+    is_openai = model != service.name and str(model).startswith(OPENAI_MODELS)
+    is_openai |= voice in OPENAI_VOICES and voice not in service.voices.names
+    can_stream = all(fields.get(name, off) == off for name, off in NEEDS_WHOLE_AUDIO.items())
+    return "audio" if audio_format == "pcm" and is_openai and can_stream else None
 
 
 def _check_task(task: str, options: Options) -> None:

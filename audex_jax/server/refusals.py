@@ -23,7 +23,7 @@ class RefusalError(AudexError):
 def typed(fields: Mapping[str, Any], name: str, kind: Any, default: Any = None) -> Any:
     """A request's field, which is refused if it is of another kind."""
     if name in fields and not isinstance(fields[name], kind):
-        raise RefusalError(f"{name} cannot be {json.dumps(fields[name]):.40}", name)
+        raise RefusalError(f"{name} cannot be {json.dumps(fields[name], default=repr):.40}", name)
     return fields.get(name, default)
 
 

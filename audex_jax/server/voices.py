@@ -1,77 +1,96 @@
-"""The voice that a request names or brings along. None of it can be a path."""
+"""The voices that a request can name: the operator's, uploaded ones, OpenAI's and the model's."""
 
-import base64
-import io
 import re
+import threading
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
-from audex_jax.audio.clips import Audio
-from audex_jax.audio.decoding import Limit, Span, decode
-from audex_jax.data.voices import Voice
+from audex_jax.api.tts import TTS
+from audex_jax.common.errors import InputError, located
+from audex_jax.data.voices import Voice, VoiceName, load_voice
 from audex_jax.options.schema import Options
-from audex_jax.server.limits import Limits
-from audex_jax.server.refusals import RefusalError, typed
+from audex_jax.server.compat import OPENAI_VOICES
+from audex_jax.server.refusals import RefusalError
 
 DEFAULT_VOICE = "default"
-REFERENCE_CLIPS = ("audio_path", "audio", "data")
-MAX_CLIPS = 16
+NAME = re.compile(r"\w(?:[\w .-]{0,62}\w)?")
+MAX_FILE_NAME = 240
 
 
-def stored_voice(fields: Mapping[str, Any], voices: Mapping[str, Voice]) -> Options:
-    given = fields.get("voice", DEFAULT_VOICE)
-    name = given.get("id") if isinstance(given, dict) else given
-    if name == DEFAULT_VOICE:
-        return {}
-    if not isinstance(name, str) or name not in voices:
-        raise RefusalError(
-            f"there is no voice {name!r:.60}; use {', '.join([DEFAULT_VOICE, *voices]):.300}",
-            "voice",
-        )
-    return {"speaker": voices[name]}
+def is_default(voice: Any) -> bool:
+    return isinstance(voice, str) and voice.strip().lower() in ("", DEFAULT_VOICE)
 
 
-def inline_voice(fields: Mapping[str, Any], limits: Limits) -> Options:
-    kinds = {
-        "ref_audio": str | list,
-        "ref_text": str | list,
-        "ref_words": list | dict,
-        "speaker_embedding": list,
-    }
-    options = {name: typed(fields, name, kind) for name, kind in kinds.items() if name in fields}
-    if references := typed(fields, "references", list):
-        if {"ref_audio", "ref_text"} & set(options):
-            raise RefusalError("give either references or ref_audio and ref_text", "references")
-        options |= _references(references)
-    if "ref_audio" in options:
-        given = options["ref_audio"]
-        clips = given if isinstance(given, list) else [given]
-        if not 0 < len(clips) <= MAX_CLIPS:
-            raise RefusalError(f"give from 1 to {MAX_CLIPS} clips", "ref_audio")
-        options["ref_audio"] = [_clip(clip, limits.clip_samples // len(clips)) for clip in clips]
-    return options
+def voices_in(folder: Path | None) -> dict[str, Voice]:
+    files = sorted(folder.glob("[!.]*.json")) if folder else []
+    if any(file.stem == DEFAULT_VOICE for file in files):
+        raise InputError("the voice `default` is the model's own; rename default.json")
+    return {file.stem: load_voice(file) for file in files}
 
 
-def _references(items: list[Any]) -> Options:
-    known = {*REFERENCE_CLIPS, "text", "vq_codes", "media_type"}
-    if not all(isinstance(item, dict) and set(item) <= known for item in items):
-        raise RefusalError(
-            "each of references has a text, and audio_path or vq_codes", "references"
-        )
-    texts = [typed(item, "text", str | None) for item in items]
-    if all(item.get("vq_codes") is not None for item in items):
-        return {"ref_frames": [typed(item, "vq_codes", list) for item in items], "ref_text": texts}
-    clips = [next(filter(None, map(item.get, REFERENCE_CLIPS)), None) for item in items]
-    return {"ref_audio": clips, "ref_text": texts}
+class Voices:
+    """Uploads are kept in the folder `uploads` if there is one, and otherwise only in memory."""
 
+    def __init__(
+        self,
+        tts: TTS,
+        stored: Mapping[str, Voice],
+        aliases: Mapping[str, str] | None = None,
+        uploads: Path | None = None,
+    ) -> None:
+        self.stored, self._aliases = stored, aliases or {}
+        self.uploaded = {unquote(name): voice for name, voice in voices_in(uploads).items()}
+        self._tts, self._uploads, self._lock = tts, uploads, threading.Lock()
+        for name in (*self.stored, *self.uploaded, *self._aliases):
+            with located(f"the voice {name}"):
+                tts.request("Any text.", **self.options_for(name))
 
-def _clip(value: Any, max_samples: int) -> Audio:
-    try:
-        encoded = re.sub(r"\Adata:[^,]{0,100};base64,|\s", "", value)
-        data = base64.b64decode(encoded, validate=True)
-    except (TypeError, ValueError):
-        raise RefusalError(
-            "a clip must be inline, as a base64 data URI: the server opens no path or URL",
-            "ref_audio",
-        ) from None
-    return decode(io.BytesIO(data), "the reference clip", Span(), Limit(samples=max_samples))
+    @property
+    def names(self) -> list[str]:
+        return [DEFAULT_VOICE, *self.stored, *self.uploaded]
+
+    def options_for(self, given: Any) -> Options:
+        name = given.get("id") if isinstance(given, dict) else given
+        if isinstance(name, str):
+            name = self._aliases.get(name, name)
+            if voice := self.stored.get(name) or self.uploaded.get(name):
+                return {"speaker": voice}
+            if is_default(name) or name in OPENAI_VOICES:
+                return {}
+            if len(name) < 100 and name.isprintable() and self._tts.has_voice(name):
+                return {"speaker": VoiceName(name)}
+        listed = ", ".join(self.names)
+        raise RefusalError(f"there is no voice {name!r:.60}; use {listed:.300}", "voice")
+
+    def check_new(self, name: Any, most: int) -> None:
+        if not (isinstance(name, str) and NAME.fullmatch(name)) or len(quote(name)) > MAX_FILE_NAME:
+            raise RefusalError(
+                "a voice's name is up to 64 letters, digits, spaces, dots and dashes", "name"
+            )
+        taken = (*self.names, *self._aliases, *OPENAI_VOICES)
+        if name.casefold() in map(str.casefold, taken):
+            raise RefusalError(f"the name {name} is taken", "name", 409)
+        if len(self.uploaded) >= most:
+            raise RefusalError(f"there are {most} uploaded voices; delete one first", None, 409)
+
+    def add(self, name: str, voice: Voice, most: int) -> None:
+        self._tts.request("Any text.", speaker=voice)
+        with self._lock:
+            self.check_new(name, most)
+            if file := self._file(name):
+                voice.save(file)
+            self.uploaded = self.uploaded | {name: voice}  # other threads may be listing the old
+
+    def delete(self, name: str) -> None:
+        with self._lock:
+            if name not in self.uploaded:
+                status = 403 if name in self.names else 404
+                raise RefusalError(f"{name!r:.60} is not an uploaded voice", "name", status)
+            if file := self._file(name):
+                file.unlink(missing_ok=True)
+            self.uploaded = {own: voice for own, voice in self.uploaded.items() if own != name}
+
+    def _file(self, name: str) -> Path | None:
+        return self._uploads and self._uploads / f"{quote(name, safe='')}.json"

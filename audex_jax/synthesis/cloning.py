@@ -15,6 +15,7 @@ from audex_jax.common.text_files import read_json
 from audex_jax.data.voices import Voice, is_name, load_voice
 from audex_jax.families.base import Family, Loaded, Reference
 from audex_jax.options.schema import Options
+from audex_jax.synthesis.speech import Speech
 from audex_jax.text.splitting import check_text
 
 KEPT_VOICE_BYTES = 2**26
@@ -43,8 +44,11 @@ class Voices:
     def named_by(self, options: Options) -> tuple[Voice, ...]:
         family = self._family
         given = {name: options[name] for name in SOURCES if options.get(name) is not None}
-        if family.has_named_voices and is_name(given.get("speaker")):
-            del given["speaker"]
+        if is_name(name := given.get("speaker", "/")):
+            if family.has_named_voices:
+                del given["speaker"]
+            elif name in family.published_voices:
+                given["speaker"] = family.published_voices[name]()
         if len(given) > 1:
             raise InputError(f"give only one of {' and '.join(given)}")
         texts = [_transcript(text) for text in several(options.get("ref_text"))]
@@ -63,6 +67,24 @@ class Voices:
         if "ref_audio" in given and sources:
             return self._from_clips(sources, texts, options)
         return tuple(map(self._stored, sources))
+
+    def takes(self, given: Any) -> tuple[Voice, ...]:
+        """Earlier takes, each as its text and its frames."""
+        return tuple(map(self._take, several(given)))
+
+    def _take(self, take: Any) -> Voice:
+        if isinstance(take, Speech):
+            take = {"text": take.text, "frames": take.frames}
+        if not isinstance(take, Mapping):
+            voice = self._stored(take)
+        elif set(take) == {"text", "frames"}:
+            (voice,) = self._from_frames([take["frames"]], [_transcript(take["text"])])
+        elif set(take) == {"text", "audio"}:
+            (voice,) = self._from_clips([take["audio"]], [_transcript(take["text"])], {})
+        else:
+            raise InputError("each of previous_takes has a text, and either audio or frames")
+        check_text(voice.text, "text of a previous take")
+        return voice
 
     def _stored(self, speaker: Any) -> Voice:
         if not isinstance(speaker, Voice | Mapping | str | os.PathLike):

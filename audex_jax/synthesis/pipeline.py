@@ -15,8 +15,6 @@ from audex_jax.common.hosts import spans_hosts
 from audex_jax.common.timing import Timing, timed
 from audex_jax.engine.codec import Decoder, takes_tf32
 from audex_jax.engine.hooks import hooks_digests
-from audex_jax.engine.jobs import Job, Prompt
-from audex_jax.engine.loop import Engine, TextRequest
 from audex_jax.engine.runtime import Runtime
 from audex_jax.engine.specs import probe_settings, spec_for
 from audex_jax.families.base import Conditions, Family, ModelConfig
@@ -25,7 +23,6 @@ from audex_jax.options.deployment import Deployment
 from audex_jax.options.presets import read_preset
 from audex_jax.options.schema import (
     NOT_SETTINGS,
-    SAMPLER_DEFAULTS,
     Options,
     Switch,
     checked,
@@ -40,7 +37,6 @@ from audex_jax.synthesis.state import State
 from audex_jax.text.splitting import check_text
 from modeling.weights import Params
 from sampling.settings import Hooks
-from sampling.step import Head
 
 
 class Pipeline:
@@ -84,11 +80,13 @@ class Pipeline:
         extra_args = extra_args_of(hooks := given.get("hooks"))
         own = {k: v for k, v in given.items() if k not in NOT_SETTINGS and k not in extra_args}
         is_deployed = self.deployment.is_for_sounds == (family is not self.family)
-        options = dict(self.deployment.options if is_deployed else {})
+        options = self.deployment.options_among(family.defaults({})) if is_deployed else {}
         options |= {} if given.get("preset") is None else read_preset(given["preset"])
         options = family.checked(options | checked(own))
         name, logits_shape = family.repository.name, family.head.logits_shape
         options = completed(options, family.defaults(options), name, logits_shape)
+        if options.get("previous_takes") is not None:
+            options["previous_takes"] = self.voices.takes(options["previous_takes"])
         if options.get("negative_prompt") is not None:
             check_text(options["negative_prompt"], "negative_prompt")
         if hooks and extra_args:
@@ -144,13 +142,6 @@ class Pipeline:
         if scorer.needs_logprobs and not self.family.head.logits_shape:
             raise InputError(f"{self.family.repository.name} has no logprob: it samples no tokens")
         return scorer
-
-    def reply(self, head: Head, prompt: Prompt, what: str, given: Mapping[str, Any]) -> Job:
-        """Generate text, greedily unless `given` says otherwise."""
-        defaults = SAMPLER_DEFAULTS | {"temperature": 0.0, "max_steps": 256}
-        options = completed(checked(given), defaults, what, head.logits_shape)
-        config = self.runtime.decode_config(head, spec_for(head, options))
-        return Engine(self.runtime).run(TextRequest([self.runtime.job(config, prompt, options)]))[0]
 
     def fingerprints(self, hooks: Hooks | None = None) -> list[str]:
         family, digests = self.family, None

@@ -1,27 +1,24 @@
-"""Audio in chunks, each as soon as its frames are settled."""
+"""Audio and text in chunks, each as soon as it is settled."""
 
 from collections.abc import Generator, Iterator
-from typing import Self
+from typing import Any, Self, TypeVar
 
 from audex_jax.audio.clips import Samples
-from audex_jax.engine.loop import Chunk, Engine, Failed, Finished
+from audex_jax.engine.loop import Chunk, Engine, Failed, Finished, TextChunk
+from audex_jax.synthesis.chat import ChatRequest, Reply
 from audex_jax.synthesis.requests import SpeechRequest
 from audex_jax.synthesis.speech import Speech
 
+T = TypeVar("T")
 
-class SpeechStream(Iterator[Samples]):
-    """Float32 chunks that add up to the whole audio. `speech` is set once they have all come."""
 
-    def __init__(self, request: SpeechRequest) -> None:
-        self.sample_rate = request.decoder.config.sample_rate
-        self._finished: list[Speech] = []
+class _Stream(Iterator[T]):
+    def __init__(self, request: SpeechRequest | ChatRequest) -> None:
+        self.sample_rate = request.family.config.codec.sample_rate
+        self._finished: list[Any] = []
         self._chunks = _chunks(request, self._finished)
 
-    @property
-    def speech(self) -> Speech | None:
-        return self._finished[0] if self._finished else None
-
-    def __next__(self) -> Samples:
+    def __next__(self) -> T:
         return next(self._chunks)
 
     def close(self) -> None:
@@ -35,7 +32,25 @@ class SpeechStream(Iterator[Samples]):
         self.close()
 
 
-def _chunks(request: SpeechRequest, finished: list[Speech]) -> Generator[Samples, None, None]:
+class SpeechStream(_Stream[Samples]):
+    """Float32 chunks that add up to the whole audio. `speech` is set once they have all come."""
+
+    @property
+    def speech(self) -> Speech | None:
+        return self._finished[0] if self._finished else None
+
+
+class ChatStream(_Stream[str | Samples]):
+    """Strings that add up to the answer, and then its audio. `reply` is set once all have come."""
+
+    @property
+    def reply(self) -> Reply | None:
+        return self._finished[0] if self._finished else None
+
+
+def _chunks(
+    request: SpeechRequest | ChatRequest, finished: list[Any]
+) -> Generator[Any, None, None]:
     engine = Engine(request.runtime)
     engine.add(request)
     while not finished:
@@ -44,5 +59,5 @@ def _chunks(request: SpeechRequest, finished: list[Speech]) -> Generator[Samples
         for event in events:
             if isinstance(event, Failed):
                 raise event.error
-            if isinstance(event, Chunk):
-                yield event.audio
+            if isinstance(event, Chunk | TextChunk):
+                yield event.audio if isinstance(event, Chunk) else event.text

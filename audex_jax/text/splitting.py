@@ -25,12 +25,16 @@ def has_words(text: str) -> bool:
     return any(character.isalnum() for character in re.sub(r"<\|\w+:\w+\|>", "", text))
 
 
+def check_unicode(text: str, what: str = "text") -> str:
+    if re.search("[\ud800-\udfff]", text):
+        raise InputError(f"the {what} is not valid Unicode")
+    return text
+
+
 def check_text(text: object, what: str = "text") -> str:
     if not isinstance(text, str):
         raise InputError(f"the {what} should be a string, not {type(text).__name__}")
-    if re.search("[\ud800-\udfff]", text):
-        raise InputError(f"the {what} is not valid Unicode")
-    if not has_words(text):
+    if not has_words(check_unicode(text, what)):
         raise InputError(f"the {what} is blank: it has no letter or digit")
     return text
 
@@ -62,6 +66,16 @@ def split_text(
         pieces.append(text[start:end] if can_stand else pieces.pop() + text[start:end])
         start = end
     return [piece.strip() for piece in pieces]
+
+
+def finished_sentences(text: str, language: str | None, clauses: bool = False) -> list[str]:
+    """Of a text that is still being written. The last item is what may yet go on."""
+    levels, parts, start = _cut_points(text, None, language), [], 0
+    for end in sorted({*levels[0], *levels[1] * clauses} - {len(text)}):
+        if has_words(text[start:end]):
+            parts.append(text[start:end])
+            start = end
+    return [*parts, text[start:]]
 
 
 def with_speakers(pieces: list[str], tag: re.Pattern[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """Tokenizing prompts so that the user's words can never become control tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -18,10 +18,15 @@ class Plain:
 
 
 class PromptTokenizer:
-    def __init__(self, path: Path, vocab_size: int | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        vocab_size: int | None = None,
+        read: Callable[[str], Tokenizer] = Tokenizer.from_file,
+    ) -> None:
         self._path = path
         try:
-            self._full = Tokenizer.from_file(str(path))
+            self._full = read(str(path))
         except Exception as error:  # the library raises nothing more specific
             raise CheckpointError(f"{path} is not a usable tokenizer: {error}") from None
         self._full.no_truncation()

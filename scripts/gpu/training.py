@@ -53,8 +53,8 @@ def step(model: Abstract, slots: int, kind: str, tokens: int, remat: bool) -> In
             h100.compiled(programs.of_part, arguments=arguments, mesh=mesh), 1, 0, 1
         )
     state = h100.on_cards(programs.init.eval_shape(trained), mesh)
-    arguments = (trained, state, trained, np.float32(0))
-    update = inspected(h100.compiled(programs.update, arguments=arguments, mesh=mesh), 1, 0, 1)
+    updated = (trained, state, trained, np.float32(0))
+    update = inspected(h100.compiled(programs.update, arguments=updated, mesh=mesh), 1, 0, 1)
 
     own_weights, own_state = (size_in_bytes(on_a_card(tree)) for tree in (weights, state))
     beside = own_state + (0 if frozen else own_weights)

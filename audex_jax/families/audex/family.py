@@ -16,14 +16,24 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.data.voices import Voice
 from audex_jax.engine.jobs import Prompt
-from audex_jax.families.audex import listener, sounds, speech_decoder, speech_encoder, template
+from audex_jax.families.audex import (
+    conversation,
+    listener,
+    sounds,
+    speech_decoder,
+    speech_encoder,
+    template,
+)
 from audex_jax.families.base import (
     Conditions,
     Family,
     Guidance,
+    Heard,
     Loaded,
     ModelConfig,
     Parts,
+    TextPrompt,
+    Turn,
     read_piece_chars,
     read_tokenizer,
 )
@@ -38,9 +48,11 @@ from audex_jax.text.tokenizer import Plain
 from modeling.codecs.causal_decoder import CausalDecoderConfig
 from modeling.config import MambaConfig
 from sampling.heads.token import TokenHead
-from sampling.step import Head, Rows
+from sampling.step import Rows
 
 THINKER_ONLY, FULL = "checkpoint_folder_audiogen", "checkpoint_folder_full"
+CHAT: Options = {"temperature": 0.1, "top_k": 80, "max_steps": 2048}
+REASONING: Options = {"temperature": 1.0, "top_p": 0.95, "max_steps": 2048}  # when cold, it loops
 
 
 @dataclass(frozen=True)
@@ -98,8 +110,7 @@ class Audex(Family[ModelConfig]):
 
     def defaults(self, given: Options) -> Options:
         # Guided, upstream measured 0.05 best on the dense model and 0.1 on the hybrid.
-        is_hybrid = any(isinstance(x.mixer, MambaConfig) for x in self.config.lm.backbone.layers)
-        temperature = 0.05 if given.get("cfg_scale", 1) > 1 and not is_hybrid else 0.1
+        temperature = 0.05 if given.get("cfg_scale", 1) > 1 and not self._is_hybrid else 0.1
         own = {"cfg_scale": 1.0, "temperature": temperature, "top_k": 80, "max_steps": 2048}
         return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | GUIDANCE_DEFAULTS | own
 
@@ -145,11 +156,27 @@ class Audex(Family[ModelConfig]):
         config = replace(self.config, codec=codec)
         return self.turned_to(AudexSounds, config=config, codes=codes, xcodec_files=xcodec)
 
-    def listening(self, audio: Audio, question: str | None, loaded: Loaded) -> tuple[Head, Prompt]:
-        if not self.repository.has(f"{FULL}/config.json"):
+    def hear(self, audio: Audio, loaded: Loaded) -> Heard:
+        if not self.repository.offers(f"{FULL}/config.json"):
             self.lacks(f"a way to listen, which takes the audio encoder in {FULL}")
+        return listener.hear(audio, loaded)
+
+    def listening(self, heard: Heard, question: str | None) -> TextPrompt:
+        turn = Turn("user", (heard, (question or template.TRANSCRIBE).strip()))
         head = listener.ListenHead(self.config.lm, self.eos)
-        return head, listener.prompt(self.tokenizer, audio, question, loaded)
+        return TextPrompt(head, conversation.prompt(self.tokenizer, [turn]))
+
+    def conversation(self, turns: tuple[Turn, ...]) -> TextPrompt:
+        has_audio = any(turn.has_audio for turn in turns)
+        head = (listener.ListenHead if has_audio else TokenHead)(self.config.lm, self.eos)
+        if has_audio or not self._is_hybrid:
+            return TextPrompt(head, conversation.prompt(self.tokenizer, turns), CHAT)
+        prompt = conversation.prompt(self.tokenizer, conversation.with_reasoning(turns), True)
+        return TextPrompt(head, prompt, REASONING, self.tokenizer.id(template.THINK_END))
+
+    @property
+    def _is_hybrid(self) -> bool:
+        return any(isinstance(own.mixer, MambaConfig) for own in self.config.lm.backbone.layers)
 
     def words_of(self, reply: str) -> str:
         return listener.quoted_words(reply)

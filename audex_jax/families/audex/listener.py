@@ -19,10 +19,7 @@ from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.common.errors import InputError
 from audex_jax.common.sizes import padded_to_multiple
-from audex_jax.engine.jobs import Prompt
-from audex_jax.families.audex import template
-from audex_jax.families.base import Loaded
-from audex_jax.text.tokenizer import Plain, PromptTokenizer
+from audex_jax.families.base import Heard, Loaded
 from modeling.config import MLPConfig
 from modeling.mel import SAMPLE_RATE
 from modeling.models.whisper import Listener, ListenerConfig
@@ -105,9 +102,7 @@ def network(repository: Repository, folder: str, width: int) -> Network:
     )
 
 
-def prompt(
-    tokenizer: PromptTokenizer, audio: Audio, question: str | None, loaded: Loaded
-) -> Prompt:
+def hear(audio: Audio, loaded: Loaded) -> Heard:
     samples = resample(*read_audio(audio, MAX_SECONDS), SAMPLE_RATE)
     if not len(samples):
         raise InputError(f"{describe(audio)} is empty")
@@ -115,15 +110,7 @@ def prompt(
     module, params = loaded("listener")
     size = module.config.encoder.clip_samples
     clips = padded_to_multiple(samples, size).reshape(-1, 1, size)
-    heard = np.hstack([apply_module(module, params, clip) for clip in clips])[0]
-
-    before = tokenizer.encode(f"<|im_start|>user\n{template.HEARD_START}")
-    asked = Plain((question or template.TRANSCRIBE).strip())
-    after = tokenizer.encode(f"{template.HEARD_END}\n", asked, template.closing())
-    tokens = np.array(before + [-1] * len(heard) + after, np.int32)
-    vectors = np.pad(heard, ((len(before), len(after)), (0, 0)))
-    ids = np.where(tokens < 0, tokenizer.id(template.HEARD), tokens)
-    return Prompt(HeardRows(tokens[None], vectors[None]), ids)
+    return np.hstack([apply_module(module, params, clip) for clip in clips])[0]
 
 
 def quoted_words(reply: str) -> str:

@@ -1,13 +1,22 @@
 """The literal strings of Audex's prompts."""
 
-SYSTEM = (
-    "system\nYou are a helpful and harmless assistant.\n\nYou are not allowed to use any tools."
-)
+HELPFUL = "You are a helpful and harmless assistant.\n\nYou are not allowed to use any tools."
+SYSTEM = f"system\n{HELPFUL}"
 SPEAK = "user\n<|text to speech|> Generate speech for this transcription."
 SOUND = "user\n<|text to audio|> Generate audio for this caption."
 ASSISTANT = "assistant\n"
 TRANSCRIBE = "Transcribe the input speech."
+FORMATTING = (
+    "SYSTEM & FORMATTING INSTRUCTION: You are Audex, created by NVIDIA based on the "
+    "Nemotron-Cascade-2 architecture. You may output your reasoning, followed by your final "
+    "response. You may format your reasoning block however you like. However, your final response "
+    "must strictly follow these rules: * Write in plain, unformatted prose like a book or "
+    "newspaper article. * Do not use markdown, bullet points, lists, or headers. * Standard "
+    "numbers, abbreviations, and symbols are acceptable. * [CRITICAL] You must press enter after "
+    "every single sentence, placing each sentence on its own separate line."
+)
 
+THINK, THINK_END = "<think>", "</think>"
 UNKNOWN = "<unk>"
 SPEECH_START, SPEECH_END, SPEECH_CODE = "<speechgen_start>", "<speechgen_end>", "<speechcodec_{}>"
 SOUND_START, SOUND_END, SOUND_CODE = "<audiogen_start>", "<audiogen_end>", "<audiocodec_{}>"
@@ -19,4 +28,4 @@ def opening(instruction: str) -> str:
 
 
 def closing(reply: str = "") -> str:
-    return f"<|im_end|>\n<|im_start|>{ASSISTANT}<think></think>{reply}"
+    return f"<|im_end|>\n<|im_start|>{ASSISTANT}{THINK}{THINK_END}{reply}"

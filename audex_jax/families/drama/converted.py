@@ -41,10 +41,9 @@ class Converted:
 
     def lm_tensors(self, lm: LMConfig) -> Tensors:
         layers = (f"layer{index:02d}" for index in range(len(lm.backbone.layers)))
-        parts = {
-            file: SafeTensors(self._repository, file=f"{file}.safetensors")
-            for file in ("globals", "tower", *layers)
-        }
+        files = {part: f"{part}.safetensors" for part in ("globals", "tower", *layers)}
+        self._repository.check_room(files.values())
+        parts = {part: SafeTensors(self._repository, file=file) for part, file in files.items()}
         if self._experts:
             parts["release"] = SafeTensors(self._experts)
         return Combined(self._repository.name, parts)

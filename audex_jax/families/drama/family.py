@@ -104,6 +104,7 @@ class Drama(Family[DramaConfig]):
             "repetition_aware_window": 16,
             "compact_sorted_multinomial": True,
             "ref_frames": None,
+            "previous_takes": None,
         }
         return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | CLONING_DEFAULTS | own
 
@@ -120,15 +121,12 @@ class Drama(Family[DramaConfig]):
                 self._text(f"\n\n[Reference {number}]\nText: ", *transcript, "\nSpeech: "),
                 self._audio(voice.frames),
             ]
-        shared = np.concatenate([*system, self._text(END)])
+        takes = map(self._turn, given.options.get("previous_takes") or ())
+        shared = np.concatenate([*system, self._text(END), *takes])
 
         # The first and the latest piece keep a long text in one voice, as far as they fit.
         earlier = (*given.earlier[:1], *given.earlier[1:][-1:])
-        turns = [
-            np.concatenate([self._asking(turn.text), self._audio(turn.frames), self._text(END)])
-            for turn in earlier
-        ]
-        request = self._asking(text)
+        turns, request = list(map(self._turn, earlier)), self._asking(text)
         room = min(MAX_PROMPT_ROWS, self.config.max_context // 2) - len(shared) - len(request)
         while turns and sum(map(len, turns)) > room:
             turns.pop()
@@ -156,6 +154,10 @@ class Drama(Family[DramaConfig]):
         audio = padded_to_multiple(samples, hop * FRAME_BUCKET)[None]
         frames = apply_module(*loaded("encoder"), audio)
         return np.asarray(frames)[0, : math.ceil(len(samples) / hop)]
+
+    def _turn(self, spoken: Voice) -> np.ndarray:
+        parts = [self._asking(spoken.text), self._audio(spoken.frames), self._text(END)]
+        return np.concatenate(parts)
 
     def _asking(self, text: str) -> np.ndarray:
         pieces = (["<|im_start|>user\n"], texts.tagged(text), [END], [REPLY])

@@ -1,9 +1,10 @@
-"""The layout of Fish's release: safetensors shards with block-FP8 experts, and `codec.pth`."""
+"""The layout of Fish's releases: safetensors shards in block FP8 or in GPTQ, and `codec.pth`."""
 
 from functools import cached_property
 
 import numpy as np
 
+from audex_jax.checkpoint import gptq
 from audex_jax.checkpoint.architectures import descript, qwen3_5
 from audex_jax.checkpoint.architectures.descript import numbered, shape_of
 from audex_jax.checkpoint.config_file import ConfigFile
@@ -27,8 +28,9 @@ from modeling.codecs.causal_dac import HALVINGS, CausalDacConfig
 from modeling.codecs.dac import DacEncoderConfig, QuantizerConfig
 from modeling.config import BackboneConfig, LMConfig
 from modeling.models.depth_lm import DepthConfig
+from modeling.weights import ROUTED_EXPERTS
 
-PREFIX = "model.language_model."
+PREFIX, INT4 = "model.language_model.", "drama3-int4"
 ENCODER_STACK = "encoder.block.4.block.5."
 EARLIER_STACK, LATER_STACK = "quantizer.pre_module.", "quantizer.post_module."
 FIRST_BOOK = "quantizer.semantic_quantizer.quantizers.0."
@@ -50,7 +52,9 @@ def expert_packing(file: ConfigFile) -> Packing | None:
 class Release:
     def __init__(self, repository: Repository) -> None:
         self._repository, self.file = repository, repository.config()
-        self._packing = expert_packing(self.file)
+        self._quantization = self.file.section("quantization_config")
+        self._is_int4 = self._quantization.fields.get("quant_method") == INT4
+        self._packing = None if self._is_int4 else expert_packing(self.file)
 
     def lm_tensors(self, lm: LMConfig) -> Tensors:
         return SafeTensors(self._repository)
@@ -73,7 +77,7 @@ class Release:
                 at, codes = f"audio_decoder_mtp.layers.{book}.", "codebook_embedding"
                 table[f"code_head_{book}/weight"] = Source(f"audio_decoder_mtp.heads.{book}.weight")
             table |= under(f"floor_{index}", _depth_names(depth.layer, at, codes))
-        return table
+        return _in_int4(table, self._quantization) if self._is_int4 else table
 
     @cached_property
     def codec_tensors(self) -> Tensors:
@@ -119,6 +123,21 @@ class Release:
             return table | under("stack", _stack_names(config.after_quantizer, LATER_STACK))
         table |= under("encoder_stack", _stack_names(config.encoder_stack, ENCODER_STACK))
         return table | under("stack", _stack_names(config.before_quantizer, EARLIER_STACK))
+
+
+def _in_int4(table: NameTable, quantization: ConfigFile) -> NameTable:
+    experts, dense = quantization.section("experts"), quantization.section("dense")
+    experts.choice("quant_method", ("gptq",))
+    dense.choice("quant_method", ("gptq", "gptq_marlin"))
+    of_experts, of_dense = (gptq.read_packing(own, quantization) for own in (experts, dense))
+    targets = tuple(f".{target}.weight" for target in dense.get("targets", list))
+
+    def packed(path: str, source: Source) -> Source:
+        if ROUTED_EXPERTS.fullmatch(path):
+            return gptq.packed(source, of_experts)
+        return gptq.packed(source, of_dense) if source.names[0].endswith(targets) else source
+
+    return {path: packed(path, source) for path, source in table.items()}
 
 
 def _depth_names(config: BackboneConfig, prefix: str, codes: str) -> NameTable:

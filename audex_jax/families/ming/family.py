@@ -30,12 +30,13 @@ from audex_jax.families.base import (
     ModelConfig,
     Parts,
     Reference,
+    TextPrompt,
     read_piece_chars,
-    read_tokenizer,
 )
 from audex_jax.families.ming import networks, prompts
 from audex_jax.families.ming.caption import caption
 from audex_jax.families.ming.config import read_flow, read_lm, read_vae
+from audex_jax.families.ming.vocabulary import read_either_tokenizer
 from audex_jax.options.schema import (
     AUDIO_DEFAULTS,
     CLONING_DEFAULTS,
@@ -48,7 +49,6 @@ from modeling.codecs.spectral_vae import SpectralVaeConfig
 from modeling.models.flow_lm import FlowConfig, FlowLM, FlowRows, NotText
 from sampling.heads.flow import FlowHead
 from sampling.heads.token import TokenHead
-from sampling.step import Head
 
 SPEAKER_ENCODER = "campplus.onnx"
 LATENT_BUCKET = 32
@@ -94,7 +94,7 @@ class Ming(Family[MingConfig]):
         flow = read_flow(file, vae.latent_width)
         context = file.section("llm_config").size("max_position_embeddings", 32_768)
         config = MingConfig(lm, vae, context, read_piece_chars(repository), flow)
-        return cls(repository, config, read_tokenizer(repository, lm))
+        return cls(repository, config, read_either_tokenizer(repository, lm))
 
     def network(self, name: str) -> Network:
         tensors = partial(SafeTensors, self.repository)
@@ -192,7 +192,7 @@ class Ming(Family[MingConfig]):
         """One voice for all the clips: an embedding of each, and the latents of them joined."""
         vae, text, embeddings = self.config.codec, "".join(r.text for r in references), None
         if not references[0].has_embedding:
-            if self.repository.has(SPEAKER_ENCODER):
+            if self.repository.offers(SPEAKER_ENCODER):
                 rate = speaker_embedding.SAMPLE_RATE
                 embeddings = np.stack(
                     [
@@ -223,11 +223,12 @@ class Ming(Family[MingConfig]):
     def for_music(self) -> Family[Any]:
         return self.turned_to(MingMusic)
 
-    def rewriting(self, text: str) -> tuple[Head, Prompt]:
+    def rewriting(self, text: str) -> TextPrompt:
         if not self.config.lm.tied_head:
             self.lacks("a text mode")
         ids = self._build(prompts.SPEAK, text).ids[:-1].astype(np.int32)
-        return TokenHead(self.config.lm, (self.tokenizer.id("<text_eos>"),)), Prompt(ids[None], ids)
+        head = TokenHead(self.config.lm, (self.tokenizer.id("<text_eos>"),))
+        return TextPrompt(head, Prompt(ids[None], ids))
 
     @cached_property
     def _embedder(self) -> speaker_embedding.OnnxEmbedder:

@@ -33,6 +33,7 @@ from modeling.codecs.dac import (
 from modeling.weights import Params
 
 REPOSITORY, FILE = "ibm-research/DAC.speech.v1.0", "weights_24khz_1.5kbps_v1.0.pth"
+COMMIT = "1ea7f64"
 CODEBOOKS, SAMPLE_RATE, FRAME_BUCKET = 2, 24_000, 125
 
 
@@ -40,7 +41,10 @@ def open_file(source: StrPath | None) -> TorchFile:
     """The file itself, or the folder or hub repository that holds it."""
     if source is not None and Path(source).expanduser().is_file():
         return TorchFile(Path(source).expanduser())
-    return TorchFile(open_repository(REPOSITORY if source is None else source).file(FILE))
+    files = (
+        open_repository(REPOSITORY, pinned=COMMIT) if source is None else open_repository(source)
+    )
+    return TorchFile(files.file(FILE))
 
 
 def read_config(file: TorchFile) -> DacConfig:

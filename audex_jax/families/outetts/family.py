@@ -32,7 +32,7 @@ from audex_jax.families.base import (
     read_piece_chars,
     read_tokenizer,
 )
-from audex_jax.families.outetts import codec, profiles
+from audex_jax.families.outetts import codec, profiles, speakers
 from audex_jax.families.outetts.text import join_after, normalise
 from audex_jax.options.schema import CLONING_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
 from audex_jax.recognition.whisper import Whisper, load_whisper
@@ -52,6 +52,7 @@ class OuteTTS(Family[ModelConfig]):
     name = "outetts"
     parts = ("codec",)
     needs_words = True
+    published_voices = speakers.PUBLISHED
     max_reference_seconds = 20
 
     architecture: Architecture

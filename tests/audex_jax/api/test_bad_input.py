@@ -4,7 +4,6 @@ import json
 import shutil
 from dataclasses import replace
 
-import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -179,50 +178,6 @@ def test_the_full_folder_alone_is_enough(copy_of, dense):
 def test_bad_load_arguments(arguments, message):
     with pytest.raises(AudexError, match=message):
         audex_jax.load(**arguments)
-
-
-@pytest.fixture
-def hub(checkpoint, tmp_path, monkeypatch):
-    """A stand-in for the hub that serves the dense case. It lists the files that were fetched."""
-    source, snapshot, fetched = checkpoint("audex/dense") / "model", tmp_path / ("c" * 40), []
-
-    def download(name, file, revision=None):
-        fetched.append(file)
-        (snapshot / file).parent.mkdir(parents=True, exist_ok=True)
-        return shutil.copy(source / file, snapshot / file)
-
-    files = [{"rfilename": str(file.relative_to(source))} for file in source.rglob("*.*")]
-    info = huggingface_hub.ModelInfo(id="any", siblings=files)
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    cached = snapshot / "config.json"
-    monkeypatch.setattr(
-        huggingface_hub, "try_to_load_from_cache", lambda *_, **__: cached.exists() and str(cached)
-    )
-    return fetched
-
-
-def unplug(monkeypatch):
-    def refuse(*_, **__):
-        raise ConnectionError("unreachable")
-
-    monkeypatch.setattr(huggingface_hub, "model_info", refuse)
-
-
-def test_the_hub_gives_only_what_speaking_needs_and_then_is_not_needed(hub, dense, monkeypatch):
-    tts = audex_jax.load("audex-2b", dtype="float32")
-    assert (tts.name, tts.revision) == ("nvidia/Nemotron-Labs-Audex-2B", "c" * 40)
-    assert [file for file in hub if file.startswith("checkpoint_folder_full")] == [
-        "checkpoint_folder_full/model-00001-of-00002.safetensors"
-    ]
-    unplug(monkeypatch)
-    assert audex_jax.load("audex-2b", dtype="float32").fingerprint() == dense.fingerprint()
-
-
-def test_no_network(hub, monkeypatch):
-    unplug(monkeypatch)
-    with pytest.raises(CheckpointError, match="no network"):
-        audex_jax.load("audex-2b")
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):

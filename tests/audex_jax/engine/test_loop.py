@@ -124,3 +124,14 @@ def test_a_batch_grows_and_shrinks_without_changing_any_result(dense, monkeypatc
     assert sizes == [1, 4, 1]
     for event, options in zip(results, requests, strict=True):
         assert_alike(event.result, dense.speak(TEXT, **options))
+
+
+def test_online_a_request_gives_up_its_slot_between_pieces_and_can_be_paused(dense):
+    engine, long = dense.engine(1, online=True), dense.request("Some words. " * 60, **lively(4))
+    first, second = engine.add(long), engine.add(dense.request("Hi.", **lively(4)))
+    assert [event.request_id for event in engine.events()] == [second, first]
+    engine.pause(paused := engine.add(long))
+    assert (list(engine.events()), len(engine), engine.running) == ([], 1, 0)
+    engine.resume(paused)
+    (event,) = engine.events()
+    assert_alike([event.result], [dense.engine().run(long)])

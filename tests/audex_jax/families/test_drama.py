@@ -273,3 +273,12 @@ def test_two_references_and_long_text(drama):
         np.sum(piece.prompt_ids >= drama.config.depth.first_audio_token) for piece in speech.pieces
     ]
     assert audio_rows == [2 * len(drama.encode(clip)), 2 * len(drama.encode(clip)) + 5]
+
+
+def test_previous_takes_are_earlier_turns(drama):
+    take = Voice("drama", np.arange(30, dtype=np.int32).reshape(3, 10), "See you on Wednesday.")
+    want = drama._family.prompt(TEXT, Conditions((), (take,))).ids
+    for given in (take, [{"text": take.text, "frames": take.frames.tolist()}]):
+        assert np.array_equal(job_of(drama, TEXT, previous_takes=given).prompt.ids, want)
+    with pytest.raises(InputError, match="either audio or frames"):
+        drama.request(TEXT, previous_takes=[{"text": take.text}])

@@ -18,6 +18,7 @@ from helpers import (
     write_embedder,
 )
 from numpy.lib.stride_tricks import sliding_window_view
+from tokenizers import Tokenizer
 
 import audex_jax
 from audex_jax import CheckpointError, InputError
@@ -25,8 +26,11 @@ from audex_jax.audio.clips import read_audio
 from audex_jax.audio.speaker_embedding import filter_banks
 from audex_jax.common.sizes import padded
 from audex_jax.engine.codec import Decoding, launch
+from audex_jax.engine.loop import TextRequest
+from audex_jax.families import find_model, open_family
 from audex_jax.families.base import Conditions
 from audex_jax.families.ming.caption import caption
+from audex_jax.synthesis.chat import text_job
 from modeling.backbone import Backbone, LanguageModel
 from modeling.models.flow_lm import FlowLM
 from sampling.heads import flow
@@ -173,7 +177,7 @@ def test_the_prompts_of_the_other_modes(ming):
     )
     prompt = family.prompt(text, Conditions(options={"instruction": {"background": background}}))
     assert np.array_equal(prompt.ids, want["stage.bgm.prompt_ids"])
-    assert np.array_equal(family.rewriting(text)[1].ids, want["stage.text.prompt_ids"])
+    assert np.array_equal(family.rewriting(text).prompt.ids, want["stage.text.prompt_ids"])
 
 
 def test_english_fields_mean_the_chinese_ones():
@@ -225,10 +229,11 @@ def test_the_stop_head(ming):
 @slow
 def test_text_mode_music_and_long_text(ming):
     want = expected("ming/dense")
-    head, prompt = ming._family.rewriting(request_args("ming/dense", "plain")["text"])
-    first = ming._pipeline.reply(head, prompt, "rewrite", {"max_steps": 1}).rows
-    assert first.tolist() == [want["stage.text.logits"][-1].argmax()]
-    (logits, _), _ = recorded(LanguageModel(head.lm), ming.params["lm"], prompt.rows)
+    asked = ming._family.rewriting(request_args("ming/dense", "plain")["text"])
+    job = text_job(ming._pipeline.runtime, asked, "rewrite", {"max_steps": 1})
+    ming.engine().run(TextRequest([job]))
+    assert job.rows.tolist() == [want["stage.text.logits"][-1].argmax()]
+    (logits, _), _ = recorded(LanguageModel(asked.head.lm), ming.params["lm"], asked.prompt.rows)
     assert relative_error(logits[0, -3:], want["stage.text.logits"]) < 1e-4
     with pytest.raises(audex_jax.GenerationError, match="cut off"):
         ming.rewrite("x^2", max_steps=2)
@@ -279,3 +284,19 @@ def test_the_encoders_depth_can_be_lowered_to_what_upstream_runs(ming):
         relative_error(means, expected("ming/dense")["stage.vae_encode.moments_4_layers"][:, :24])
         < 1e-4
     )
+
+
+@pytest.mark.parametrize("lists_them", ["tokenizer_config.json", "added_tokens.json"])
+def test_a_vocabulary_and_merges_stand_for_the_tokenizer(ming, copy_of, lists_them):
+    folder = copy_of("ming/dense")
+    whole = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    added = {token.content: index for index, token in whole.get_added_tokens_decoder().items()}
+    whole.model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text("{}")
+    decoder = {"added_tokens_decoder": {index: {"content": own} for own, index in added.items()}}
+    (folder / lists_them).write_text(json.dumps(added if "added" in lists_them else decoder))
+    family, text = open_family(find_model(folder)), "It's 12:30 <audio>,\n cafe\u0301  你好!"
+    got, want = (own.prompt(text, Conditions()).ids.tolist() for own in (family, ming._family))
+    assert got == want
+    assert family.tokenizer.decode(got) == ming._family.tokenizer.decode(want)

@@ -1,56 +1,21 @@
-"""`audex-jax serve` on loopback, through OpenAI's client and in a browser."""
+"""`audex-jax serve` on loopback, through OpenAI's client."""
 
 import base64
-import io
 import json
-import shutil
-import socket
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 
-import httpx
 import numpy as np
 import openai
 import pytest
-import soundfile
 import soxr
-import uvicorn
 from helpers import TEXT, run_command, tone
+from servers import LONG, SPEECH, samples_of, serving, wait_until
 
 from audex_jax.audio.writing import encode_audio
 from audex_jax.cli import commands
-from audex_jax.server.app import make_app
-from audex_jax.server.limits import Limits
-from audex_jax.server.service import Service
 from scripts.benchmarks.serving import MALFORMED, mixed_requests
 
 pytestmark = pytest.mark.slow
-SPEECH, LONG = "/v1/audio/speech", f"{TEXT} " * 80
-
-
-@contextmanager
-def serving(tts, name="audex-nano", api_key=None, voices=None, warms_up=False, **limits):
-    with (
-        socket.create_server(("127.0.0.1", 0)) as listener,
-        closing(Service(tts, name, voices or {}, Limits(**limits))) as service,
-    ):
-        if warms_up:
-            service.warm_up()
-        server = uvicorn.Server(uvicorn.Config(make_app(service, api_key), log_level="critical"))
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            with httpx.Client(
-                base_url=f"http://127.0.0.1:{listener.getsockname()[1]}",
-                timeout=300,
-                trust_env=False,
-            ) as http:
-                yield http
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")
@@ -62,18 +27,6 @@ def http(nano):
 @pytest.fixture(scope="module")
 def client(http):
     return openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="none", max_retries=0)
-
-
-def samples_of(data):
-    return soundfile.read(io.BytesIO(data), dtype="float32")
-
-
-def wait_until(http, **load):
-    for _ in range(3000):
-        if load.items() <= (state := http.get("/health").json()).items():
-            return
-        time.sleep(0.02)
-    pytest.fail(f"the server stayed at {state}")
 
 
 def test_sixteen_clients_each_get_the_apis_audio(client, nano):
@@ -105,6 +58,10 @@ def test_formats(client, nano, kind, streams):
         else samples_of(reply.content)
     )
     want = soxr.resample(nano.speak(TEXT).audio, 16_000, rate)
+    if streams and kind == "mp3":  # only a header, which is written last, could undo LAME's delay
+        delay = np.argmax(np.correlate(got[: len(want) + 4096], want[:-4096]))
+        assert delay < 2304 and len(got) - len(want) < 4096
+        got = got[delay : delay + len(want)]
     assert (int(reply.response.headers["X-Sample-Rate"]), len(got)) == (rate, len(want))
     assert np.std(got - want) < (0.5 if kind in ("mp3", "opus") else 1e-3) * np.std(want)
 
@@ -219,31 +176,3 @@ def test_nothing_compiles_after_the_warm_up(model, compiles, monkeypatch):
 def test_a_port_that_is_taken(http, capsys):
     status, _, error = run_command(commands, capsys, "serve", "--port", http.base_url.port)
     assert (status, "cannot listen" in error) == (2, True)
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")
-def test_the_page_speaks(nano):
-    from playwright.sync_api import expect, sync_playwright
-
-    with serving(nano, api_key="sesame") as http, sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.set_default_timeout(120_000)
-        expect.set_options(timeout=120_000)
-        page.goto(str(http.base_url))
-        page.get_by_label("API key").fill("sesame")
-        page.get_by_label("Text").fill("<b>Hello</b> there.")
-        page.get_by_label("Text").click()
-        expect(page.get_by_role("heading")).to_have_text("audex-nano")
-        page.locator("#cfg_scale").fill("1.5")
-        page.locator("#temperature").fill("0.3")
-        with page.expect_request(f"**{SPEECH}") as sent:
-            page.get_by_role("button").click()
-        assert {"cfg_scale": 1.5, "temperature": 0.3}.items() <= sent.value.post_data_json.items()
-        page.wait_for_function("document.querySelector('audio').duration > 0")
-        want = nano.speak("<b>Hello</b> there.", cfg_scale=1.5, temperature=0.3).seconds
-        assert page.evaluate("document.querySelector('audio').duration") == pytest.approx(
-            want, abs=0.01
-        )
-        page.get_by_label("Text").fill("...")
-        page.get_by_role("button").click()
-        expect(page.locator("#status")).to_contain_text("no letter or digit")

@@ -1,0 +1,86 @@
+"""The commands in which a model listens and replies."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from audex_jax.audio.clips import read_audio
+from audex_jax.audio.writing import format_of
+from audex_jax.cli.flags import load_model, model_flags, say_backend
+from audex_jax.cli.sections import sectioned_command
+from audex_jax.common.errors import InputError
+from audex_jax.common.files import check_writable, write_json
+from audex_jax.common.text_files import read_json
+
+
+@sectioned_command
+@click.argument("audio")
+@click.option("--question", "-q", help="Ask this about the clip, in place of a transcript.")
+@click.option("--max-steps", default=256, show_default=True, help="Most tokens in the reply.")
+@click.option("--temperature", type=float, help="0, the default, is greedy.")
+@click.option("--top-p", type=float, help="The nucleus's mass.")
+@click.option("--seed", type=int, help="The same seed gives the same reply.")
+@model_flags
+def transcribe(audio: str, **flags: Any) -> None:
+    """Print what a model that can listen hears in AUDIO."""
+    clip, tts = read_audio(audio), load_model(flags, quietly=True)
+    transcript = tts.transcribe(clip, **flags)
+    click.echo(transcript.text)
+    say_backend(tts, err=True)
+    if transcript.stop_reason.is_cut_off:
+        click.echo(f"warning: the reply was cut off by {transcript.stop_reason}", err=True)
+
+
+@sectioned_command
+@click.argument("text", required=False)
+@click.option("--audio", metavar="FILE", help="A spoken question, or the clip that TEXT is about.")
+@click.option("--history", metavar="FILE", help="JSON messages, to which this turn is added.")
+@click.option("--output", "-o", metavar="FILE", help="Speak the answer into this audio file.")
+@click.option("--cfg", "--cfg-scale", "cfg_scale", type=float, help="Of the speech. [default: 1.5]")
+@click.option("--max-steps", type=int, help="Most tokens in the answer. [default: 2048]")
+@click.option("--temperature", type=float, help="Of the answer's text; 0 is greedy.")
+@click.option("--top-p", type=float, help="The nucleus's mass.")
+@click.option("--seed", type=int, help="The same seed gives the same answer.")
+@model_flags
+def chat(
+    text: str | None,
+    audio: str | None,
+    history: str | None,
+    output: str | None,
+    cfg_scale: float | None,
+    **flags: Any,
+) -> None:
+    """Have Audex answer TEXT or a clip, in writing and in speech."""
+    if not (text or audio):
+        raise click.UsageError("give a text, --audio or both")
+    for path in filter(None, (output, history)):
+        check_writable(path)
+    speak = bool(output and format_of(output)) and {"cfg_scale": cfg_scale, "seed": flags["seed"]}
+    messages = read_json(history) if history and Path(history).expanduser().exists() else []
+    if not isinstance(messages, list):
+        raise InputError(f"{history} should hold a list of messages")
+    content: list[Any] = [text] if text else []
+    if audio:
+        read_audio(audio)
+        content.insert(0, {"audio": str(Path(audio).expanduser().absolute())})
+    messages.append({"role": "user", "content": content})
+
+    tts = load_model(flags, quietly=True)
+    say_backend(tts, err=True)
+    for chunk in (stream := tts.stream_chat(messages, speak=speak, **flags)):
+        if isinstance(chunk, str):
+            click.echo(chunk, nl=False)
+    click.echo()
+    reply = stream.reply
+    assert reply
+    if not text:
+        messages[-1]["content"] = reply.transcripts[-1]
+        click.echo(f"Heard: {reply.transcripts[-1]}", err=True)
+    if output and reply.speech:
+        reply.speech.save(output)
+    if history:
+        write_json(history, [*messages, {"role": "assistant", "content": reply.text}])
+    for what, own in (("answer", reply), ("audio", reply.speech)):
+        if own and own.stop_reason.is_cut_off:
+            click.echo(f"warning: the {what} was cut off by {own.stop_reason}", err=True)

@@ -1,0 +1,54 @@
+"""A server on loopback, in a thread of the test's process."""
+
+import io
+import socket
+import threading
+import time
+from contextlib import closing, contextmanager
+
+import httpx
+import pytest
+import soundfile
+import uvicorn
+from helpers import TEXT
+
+from audex_jax.server.app import make_app
+from audex_jax.server.limits import Limits
+from audex_jax.server.service import Service
+from audex_jax.server.voices import Voices
+
+SPEECH, LONG = "/v1/audio/speech", f"{TEXT} " * 80
+
+
+@contextmanager
+def serving(tts, api_key=None, voices=None, compat=(), warms_up=False, **limits):
+    voices = voices if isinstance(voices, Voices) else Voices(tts, voices or {})
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        closing(Service(tts, "audex-nano", voices, Limits(**limits), compat)) as service,
+    ):
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**14)
+        if warms_up:
+            service.warm_up()
+        server = uvicorn.Server(uvicorn.Config(make_app(service, api_key), log_level="error"))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            with httpx.Client(base_url=url, timeout=300, trust_env=False) as http:
+                yield http
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def samples_of(data):
+    return soundfile.read(io.BytesIO(data), dtype="float32")
+
+
+def wait_until(http, **load):
+    for _ in range(6000):
+        if load.items() <= (state := http.get("/health").json()).items():
+            return
+        time.sleep(0.02)
+    pytest.fail(f"the server stayed at {state}")
