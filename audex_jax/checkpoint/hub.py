@@ -43,6 +43,7 @@ def resolve(name: str, revision: str, waits: bool) -> Snapshot:
     info = response.json()
     sizes = {file["rfilename"]: file.get("size") or 0 for file in info["siblings"]}
     with suppress(OSError, ValueError):  # a shared cache may be read-only
+        _listing(name, revision).parent.mkdir(parents=True, exist_ok=True)
         for known_as in {revision, info["sha"]}:
             write_json(_listing(name, known_as), {"commit": info["sha"], "sizes": sizes})
     return Snapshot(_cache(name) / "snapshots" / info["sha"], sizes)

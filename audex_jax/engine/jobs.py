@@ -103,6 +103,10 @@ class Job:
         return int(self.sampling.limit[0])
 
     @property
+    def streams(self) -> bool:
+        return bool(self.text_of or (self.output and self.output.chunk_frames))
+
+    @property
     def is_done(self) -> bool:
         return self.stop != Stop.RUNNING or self.is_dropped
 

@@ -13,6 +13,7 @@ from audex_jax.engine.shapes import Shapes
 from sampling.step import BLOCK_STEPS
 
 KEPT_AUDIO_BYTES = 2**25
+TEXT_CHUNK_STEPS = 8
 
 
 @dataclass
@@ -67,7 +68,9 @@ class AudioOutputs:
         """A first chunk ends a block at once. Later ones wait, to share the codec."""
         first, later = list[int](), list[int]()
         for job in jobs:
-            if job.output and job.output.chunk_frames:
+            if job.text_of:
+                first.append(TEXT_CHUNK_STEPS)
+            elif job.output and job.output.chunk_frames:
                 stream = self._stream(job, job.output)
                 steps = (stream.frames_due - stream.frames_known) / job.output.frames_per_step
                 (later if stream.decoding.frames_fed else first).append(math.ceil(steps))

@@ -142,4 +142,4 @@ class Scheduler:
             return False
         if batch.is_oversized:
             return False
-        return not any(job.output and job.output.chunk_frames for job in batch.running)
+        return not any(job.streams for job in batch.running)

@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote
 
 from audex_jax.api.tts import TTS
 from audex_jax.common.errors import InputError, located
+from audex_jax.common.files import writing
 from audex_jax.data.voices import Voice, VoiceName, load_voice
 from audex_jax.options.schema import Options
 from audex_jax.server.compat import OPENAI_VOICES
@@ -43,6 +44,9 @@ class Voices:
         self.stored, self._aliases = stored, aliases or {}
         self.uploaded = {unquote(name): voice for name, voice in voices_in(uploads).items()}
         self._tts, self._uploads, self._lock = tts, uploads, threading.Lock()
+        if uploads:
+            with writing(uploads):
+                uploads.mkdir(parents=True, exist_ok=True)
         for name in (*self.stored, *self.uploaded, *self._aliases):
             with located(f"the voice {name}"):
                 tts.request("Any text.", **self.options_for(name))

@@ -35,7 +35,8 @@ def test_the_dense_model_has_a_bare_prompt_and_the_hybrid_reasons(dense, model):
     assert prompt_of(hybrid, "Why?") == ids(
         hybrid,
         "<|im_start|>system\nYou are a helpful and harmless assistant.\n\nYou are not allowed to "
-        f"use any tools.<|im_end|>\n<|im_start|>user\n{template.FORMATTING}\n\nWhy?{REPLY}<think>\n",
+        f"use any tools.<|im_end|>\n<|im_start|>user\n{template.FORMATTING}\n\n"
+        f"Why?{REPLY}<think>\n",
     )
     upstreams = "24ae3b81bd80"
     assert hashlib.sha256(template.FORMATTING.encode()).hexdigest().startswith(upstreams)

@@ -5,7 +5,8 @@ import re
 
 import numpy as np
 import pytest
-from helpers import edit_json, flattened
+from flax.traverse_util import flatten_dict
+from helpers import edit_json
 from safetensors.numpy import save_file
 
 import audex_jax
@@ -43,10 +44,10 @@ def test_it_loads_as_the_floats_it_stands_for_and_is_written_back(copy_of, tmp_p
         packed[f"{stem}g_idx"] = np.arange(inputs, dtype=np.int32) // 128
         plain[name] = ((codes.astype("f4") - 8) * scales[np.arange(inputs) // 128]).T.copy()
     rewrite(folder, plain, None)
-    want = flattened(audex_jax.load(folder, dtype="float32").params["lm"])
+    want = flatten_dict(audex_jax.load(folder, dtype="float32").params["lm"])
     rewrite(folder, packed, INT4)
     tts = audex_jax.load(folder, dtype="float32")
-    got = flattened(tts.params["lm"])
+    got = flatten_dict(tts.params["lm"])
     assert sum(isinstance(leaf, Quantized) for leaf in got.values()) > 10
     assert all(np.array_equal(as_floats(got[path]), want[path]) for path in want)
     assert len(tts.speak("Hello.", max_steps=3, min_steps=3).frames) == 3

@@ -134,4 +134,4 @@ def test_online_a_request_gives_up_its_slot_between_pieces_and_can_be_paused(den
     assert (list(engine.events()), len(engine), engine.running) == ([], 1, 0)
     engine.resume(paused)
     (event,) = engine.events()
-    assert_alike([event.result], [dense.engine().run(long)])
+    assert_alike(event.result, dense.engine().run(long))

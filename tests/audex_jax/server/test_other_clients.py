@@ -79,7 +79,7 @@ def test_clashing_meanings_are_behind_a_flag(http, nano):
 
 @slow
 def test_streams_that_nobody_reads_give_up_their_slots(http):
-    request = {"input": LONG, "stream": True, "sample_rate": 192_000, "max_steps": 300}
+    request = {"input": LONG, "stream": True, "sample_rate": 192_000, "max_steps": 150}
     with ExitStack() as stack:
         replies = [stack.enter_context(http.stream("POST", SPEECH, json=request)) for _ in range(2)]
         assert http.post(SPEECH, json={"input": "Hi."}).status_code == 200

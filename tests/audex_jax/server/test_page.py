@@ -57,12 +57,12 @@ def test_takes_are_kept_with_their_settings(page, nano):
         speak(page)
         wait_until(http, running=1)
         page.get_by_role("button", name="Cancel").click()
-        expect(page.get_by_role("status")).to_have_text("Cancelled.")
+        expect(page.locator("#status")).to_have_text("Cancelled.")
         wait_until(http, running=0)
 
         page.get_by_label("Text").fill("...")
         speak(page)
-        expect(page.get_by_role("status")).to_contain_text("no letter or digit")
+        expect(page.locator("#status")).to_contain_text("no letter or digit")
         for answer, message in (
             (lambda route: route.fulfill(status=502, body="<html>"), "did not answer properly"),
             (lambda route: route.abort(), "cannot be reached"),
@@ -70,7 +70,7 @@ def test_takes_are_kept_with_their_settings(page, nano):
         ):
             page.route(f"**{SPEECH}", answer, times=1)
             speak(page)
-            expect(page.get_by_role("status")).to_contain_text(message)
+            expect(page.locator("#status")).to_contain_text(message)
         expect(page.get_by_role("listitem")).to_have_count(2)
 
 
@@ -86,7 +86,7 @@ def test_a_voice_is_uploaded_or_recorded(page, model, tmp_path):
         page.get_by_label("Audio file").set_input_files(clip)
         uploaded = speak(page)["ref_audio"]
         expect(page.get_by_role("listitem")).to_contain_text("voice mine.wav")
-        expect(page.get_by_role("status")).to_contain_text("cut off")
+        expect(page.locator("#status")).to_contain_text("cut off")
         page.get_by_role("button", name="Record").click()
         stop = page.get_by_role("button", name="Stop recording")
         stop.wait_for()

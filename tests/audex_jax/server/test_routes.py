@@ -50,16 +50,16 @@ def test_the_websocket_speaks_each_sentence_before_the_text_ends(http):
         send(socket, "input.text", text="Too early.")
         assert "session.config" in json.loads(socket.recv())["message"]
         send(socket, "session.config", response_format="pcm", stream_audio=True)
-        for text in ("Ask Dr. ", "Who", ". Then ", "go"):
+        for text in ("Ask Dr. ", "Smith", ". Then ", "go"):
             send(socket, "input.text", text=text)
-        assert json.loads(socket.recv())["sentence_text"] == "Ask Dr. Who."
+        assert json.loads(socket.recv())["sentence_text"] == "Ask Dr. Smith."
         send(socket, "input.done")
         audio = b""
         while isinstance(message := socket.recv(), bytes):
             audio += message
         assert json.loads(message)["total_bytes"] == len(audio)
         later = [json.loads(own) for own in socket if isinstance(own, str)]
-    request = {"input": "Ask Dr. Who.", "response_format": "pcm", "stream": True}
+    request = {"input": "Ask Dr. Smith.", "response_format": "pcm", "stream": True}
     assert audio == http.post(SPEECH, json=request).content
     assert [own["type"] for own in later] == ["audio.start", "audio.done", "session.done", "error"]
     assert (later[0]["sentence_text"], later[2]["total_sentences"]) == ("Then go", 2)
@@ -123,6 +123,6 @@ def test_transcriptions_and_chat_through_openais_client(dense):
     audio, deltas = base64.b64decode(message.audio.data), [own.choices[0].delta for own in chunks]
     assert (message.content, audio) == (want.text, encode_audio(want.speech.audio, 16_000, "pcm"))
     assert "".join(delta.content or "" for delta in deltas) == want.text
-    streamed = (own["audio"]["data"] for own in map(dict, deltas) if own.get("audio"))
+    streamed = (own["audio"]["data"] for own in (d.to_dict() for d in deltas) if "audio" in own)
     assert sum(len(base64.b64decode(data)) for data in streamed) == len(audio)
     assert chunks[-1].choices[0].finish_reason == "length"
