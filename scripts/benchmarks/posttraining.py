@@ -9,7 +9,7 @@ import audex_jax
 import eval
 from scripts.nano.corpus import sentences
 
-TEMPERATURE, COOLER, PROMPTS, STEPS = 2.0, 1.0, 400, 50
+TEMPERATURE, COOLER, PROMPTS, STEPS = 2.0, 1.0, 400, 120
 REWARD_JUDGE, HELD_OUT_JUDGE, MAX_STEPS = "whisper-tiny", "whisper-base", 400
 FOLDER = Path("results/grpo")
 
@@ -29,6 +29,7 @@ def compare() -> None:
         max_steps=MAX_STEPS,
         steps=STEPS,
         learning_rate=2e-3,
+        beta=0,
         save_every=10,
         validation=0,
     )
