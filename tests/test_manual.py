@@ -11,7 +11,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    ["functional", *(pytest.param(p, marks=pytest.mark.exhaustive) for p in ("api", "finetuning"))],
+    [
+        "functional",
+        *(
+            pytest.param(p, marks=pytest.mark.exhaustive)
+            for p in ("api", "finetuning", "posttraining", "sweeps")
+        ),
+    ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -11,7 +11,7 @@ from helpers import ROOT
         "tour",
         *(
             pytest.param(name, marks=pytest.mark.exhaustive)
-            for name in ("sweep", "inside", "names")
+            for name in ("sweep", "inside", "names", "grpo")
         ),
     ],
 )
