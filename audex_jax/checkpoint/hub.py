@@ -17,6 +17,7 @@ from audex_jax.common.errors import CheckpointError
 from audex_jax.common.files import write_json
 
 TIMEOUT_SECONDS, RETRIES = 15, 5
+SHORT_COMMIT = 7
 PASSING_STATUSES = (429, 500, 502, 503, 504)
 
 
@@ -57,7 +58,7 @@ def cached(name: str, revision: str) -> Snapshot | None:
             return Snapshot(folder, kept["sizes"])
     with suppress(OSError):
         revision = (_cache(name) / "refs" / revision).read_text()
-    folders = (_cache(name) / "snapshots").glob("*")
+    folders = (_cache(name) / "snapshots").glob("*") if len(revision) >= SHORT_COMMIT else ()
     return next((Snapshot(own, None) for own in folders if own.name.startswith(revision)), None)
 
 

@@ -83,8 +83,11 @@ class Voices:
         self._tts.request("Any text.", speaker=voice)
         with self._lock:
             self.check_new(name, most)
-            if file := self._file(name):
-                voice.save(file)
+            try:
+                if file := self._file(name):
+                    voice.save(file)
+            except InputError as error:  # the fault is not the caller's, nor is the path theirs
+                raise OSError(error) from None
             self.uploaded = self.uploaded | {name: voice}  # other threads may be listing the old
 
     def delete(self, name: str) -> None:

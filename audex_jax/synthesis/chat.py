@@ -98,13 +98,15 @@ class ChatRequest:
                 transcripts.append((yield from self._transcript(turn)))
                 turns[index] = Turn(turn.role, (transcripts[-1],))
         asked = self.family.conversation(tuple(turns))
-        for take in range(REASONING_TRIES if asked.reasoning_end is not None else 1):
+        for take in range(REASONING_TRIES):
             job = text_job(self.runtime, asked, "chat", self.options, take)
-            job.text_of = partial(self._settled, asked) if self.streams else None
+            parted = partial(self._parted, asked.reasoning_end, take + 1 == REASONING_TRIES)
+            job.text_of = partial(_settled, parted) if self.streams else None
             yield [job]
-            if asked.reasoning_end in tokens_of(job) or not job.stop_reason.is_cut_off:
+            if parts := parted(job):
                 break
-        reasoning, text = self._parted(asked, job)
+        assert parts
+        reasoning, text = parts
         ids = (asked.prompt.ids, tokens_of(job))
         reply = Reply(text, reasoning, tuple(transcripts), *ids, job.stop_reason)
         if not self.speak:
@@ -122,17 +124,17 @@ class ChatRequest:
             raise GenerationError("the model heard no words in the audio")
         return text
 
-    def _parted(self, asked: TextPrompt, job: Job) -> tuple[str, str]:
-        """The reasoning and the answer. A model that stops by itself need not have reasoned."""
+    def _parted(self, end: int | None, is_last_try: bool, job: Job) -> tuple[str, str] | None:
+        """The reasoning and the answer. As upstream, reasoning that never ends is the answer."""
         tokens, decode = tokens_of(job).tolist(), self.family.tokenizer.decode
-        if asked.reasoning_end in tokens:
-            end = tokens.index(asked.reasoning_end)
-        else:
-            is_whole = job.is_done and not job.stop_reason.is_cut_off
-            end = 0 if asked.reasoning_end is None or is_whole else len(tokens)
-        return decode(tokens[:end]).strip(), decode(tokens[end:]).strip()
+        is_final = job.is_done and (is_last_try or not job.stop_reason.is_cut_off)
+        if end is not None and end not in tokens and not is_final:
+            return None
+        start = tokens.index(end) if end in tokens else 0
+        return decode(tokens[:start]).strip(), decode(tokens[start:]).strip()
 
-    def _settled(self, asked: TextPrompt, job: Job) -> str:
-        """A character may take several tokens."""
-        text = self._parted(asked, job)[1]
-        return text if job.is_done else text.rstrip("\ufffd").rstrip()
+
+def _settled(parted: Callable[[Job], tuple[str, str] | None], job: Job) -> str:
+    """A character may take several tokens."""
+    _, text = parted(job) or ("", "")
+    return text if job.is_done else text.rstrip("\ufffd").rstrip()

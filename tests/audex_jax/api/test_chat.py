@@ -114,3 +114,14 @@ def test_the_command_keeps_a_history(dense, checkpoint, tmp_path, capsys):
     *earlier, last = json.loads(history.read_text())
     assert (len(earlier), said[1][1]) == (3, f"{last['content']}\n")
     assert last["content"] == dense.chat(earlier, max_steps=40).text
+
+
+def test_reasoning_that_never_ends_is_the_answer(model):
+    hybrid = model("audex/hybrid")
+    rounds = hybrid.chat_request("Why?").rounds()
+    for _ in range(3):
+        (job,) = next(rounds)
+        job.blocks, job.stop = [np.array(ids(hybrid, "On and on"))], Stop.LIMIT
+    with pytest.raises(StopIteration) as end:
+        next(rounds)
+    assert (end.value.value.text, end.value.value.stop_reason) == ("On and on", "max_steps")
