@@ -5,13 +5,32 @@ import time
 from pathlib import Path
 from typing import Any
 
+import jax
+import optax
+
 import audex_jax
 import eval
+from modeling.axes import path_of
+from modeling.weights import Params
 from scripts.nano.corpus import sentences
 
-TEMPERATURE, COOLER, PROMPTS, STEPS = 2.0, 1.0, 400, 120
+TEMPERATURE, COOLER, PROMPTS, STEPS = 2.0, 1.0, 400, 50
 REWARD_JUDGE, HELD_OUT_JUDGE, MAX_STEPS = "whisper-tiny", "whisper-base", 400
+RATE, GAIN_RATE = 1e-4, 8e-3
 FOLDER = Path("results/grpo")
+
+
+def _adam(rate: float) -> optax.GradientTransformation:
+    return optax.adam(optax.cosine_decay_schedule(rate, STEPS, 0.1))
+
+
+def _labels(params: Params) -> Params:
+    """A step's 32 rewards can steer the last norm's few gains quickly, but no matrix."""
+
+    def label(keys: tuple[Any, ...], _: Any) -> str:
+        return "gain" if path_of(keys) == "backbone/norm/gain" else "other"
+
+    return jax.tree.map_with_path(label, params)
 
 
 def compare() -> None:
@@ -28,8 +47,8 @@ def compare() -> None:
         temperature=TEMPERATURE,
         max_steps=MAX_STEPS,
         steps=STEPS,
-        learning_rate=2e-3,
-        beta=0,
+        full=True,
+        optimizer=optax.partition({"gain": _adam(GAIN_RATE), "other": _adam(RATE)}, _labels),
         save_every=10,
         validation=0,
     )
