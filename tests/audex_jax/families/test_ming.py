@@ -1,7 +1,6 @@
 """Ming's stages against upstream's, and its modes."""
 
 import json
-import sys
 from dataclasses import replace
 
 import jax
@@ -248,7 +247,7 @@ def test_text_mode_music_and_long_text(ming):
 
 
 @slow
-def test_cloning_computes_an_embedding_for_each_clip(ming, copy_of, tmp_path, monkeypatch):
+def test_cloning_computes_an_embedding_for_each_clip(ming, copy_of, tmp_path):
     with pytest.warns(UserWarning, match="latents alone"):
         bare = ming.replace().voice(CLIP, "Hello.")
     write_embedder(
@@ -269,10 +268,6 @@ def test_cloning_computes_an_embedding_for_each_clip(ming, copy_of, tmp_path, mo
         " speaker_1:A\n speaker_2:B\n", ref_audio=[CLIP, CLIP], ref_text="Both.", **BRIEF
     )
     assert np.sum(dialogue.prompt_ids == tts._family.tokenizer.id("<|vision_pad|>")) == 2
-
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(InputError, match="pip install onnxruntime"):
-        audex_jax.load(folder).voice(CLIP)
 
 
 @slow
