@@ -13,6 +13,7 @@ import signal
 import sys
 import tempfile
 import traceback
+import warnings
 import zipfile
 from collections import Counter
 from pathlib import Path
@@ -28,8 +29,11 @@ from audex_jax.families.base import Parts
 from audex_jax.options.deployment import read_deploy_config
 from audex_jax.options.presets import read_preset
 from audex_jax.options.schema import checked
+from audex_jax.server.bodies import json_object
 from audex_jax.server.limits import Limits
 from audex_jax.server.protocol import parse
+from audex_jax.server.service import Service
+from audex_jax.server.voices import Voices
 from audex_jax.training.data import read_rows
 
 SECONDS, SPARE_BYTES = 20, 2**31
@@ -164,7 +168,7 @@ def copy_or_link(source, target):
     return Path(target).symlink_to(source) if is_weights else shutil.copy(source, target)
 
 
-def targets(folder, checkpoints):
+def targets(folder, service, checkpoints):
     """Each file to damage, with how, and its reader."""
 
     def written(name, content):
@@ -194,7 +198,7 @@ def targets(folder, checkpoints):
     yield (
         written("request.json", REQUEST),
         scramble_json,
-        lambda path: checked(parse(path.read_bytes(), "m", {}, Limits()).options),
+        lambda path: checked(parse(service, json_object(path.read_bytes())).options),
     )
     for number, source in enumerate(checkpoints):
         root = Path(shutil.copytree(source, folder / str(number), copy_function=copy_or_link))
@@ -220,12 +224,17 @@ def out_of_time(*_):
 
 def main(rounds, *checkpoints):
     logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
     signal.signal(signal.SIGALRM, out_of_time)
+    nano = audex_jax.load()
+    service = Service(nano, "m", Voices(nano, {}), Limits())
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + SPARE_BYTES,) * 2)
     faults = Counter()
     with tempfile.TemporaryDirectory() as folder:
-        for number, (file, scramble, read) in enumerate(targets(Path(folder), checkpoints)):
+        for number, (file, scramble, read) in enumerate(
+            targets(Path(folder), service, checkpoints)
+        ):
             good = file.read_bytes()
             read(file)
             is_quick = file.parent == Path(folder)  # opening a model takes longer

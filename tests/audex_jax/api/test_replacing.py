@@ -70,7 +70,7 @@ def test_hooks_that_differ_only_inside_a_callback_are_told_apart(dense):
 
 def test_release_lets_go_of_the_judges(dense, monkeypatch):
     class Whisper:
-        def prepare(self):
+        def prepare(self, language):
             loaded.append(weakref.ref(self))
 
     loaded = []

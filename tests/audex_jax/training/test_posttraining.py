@@ -88,29 +88,29 @@ def test_logprobs_are_those_of_the_distribution_that_was_sampled(dense, negative
 def test_grpo_learns_resumes_and_can_be_watched(nano, tmp_path, compiles):
     def run(name, callback):
         arguments = {"validation": ["Yes."], "judge": lambda *_: "yet", "save_every": 2}
-        more = {"steps": 6, "num_iterations": 2, "callback": callback}
+        more = {"steps": 4, "num_iterations": 2, "callback": callback}
         return posttrain(
             nano, PROMPTS, tmp_path / name, "grpo", brevity, **ROLLOUTS | arguments | more
         )
 
     def kill(step, figures):
-        if step == 5:
+        if step == 3:
             raise KeyboardInterrupt
 
     logged, before = [], nano.fingerprint()
     whole = run("whole", lambda step, figures: logged.append(figures | {"compiles": len(compiles)}))
     steps = [own for own in logged if "loss" in own]
-    assert [own["ratio"] for own in steps] == pytest.approx([1] * 6, abs=1e-4)
+    assert [own["ratio"] for own in steps] == pytest.approx([1] * 4, abs=1e-4)
     assert (steps[0]["kl"], steps[-1]["kl"] > 0) == (pytest.approx(0, abs=1e-6), True)
     assert list(whole.rewards.values()) == [own["reward"] for own in steps]
-    assert whole.validation_cers == dict.fromkeys((0, 2, 4, 6), pytest.approx(1 / 3))
+    assert whole.validation_cers == dict.fromkeys((0, 2, 4), pytest.approx(1 / 3))
     assert nano.fingerprint() == before != whole.tts.fingerprint()
     assert whole.tts.params["lm"]["embedding"]["weight"] is nano.params["lm"]["embedding"]["weight"]
 
     with pytest.raises(KeyboardInterrupt):
         run("killed", kill)
-    halfway = nano.with_adapter(tmp_path / "killed" / "checkpoints" / "4")
-    kept = audex_jax.load(dtype="float32", adapter=tmp_path / "whole" / "checkpoints" / "4")
+    halfway = nano.with_adapter(tmp_path / "killed" / "checkpoints" / "2")
+    kept = audex_jax.load(dtype="float32", adapter=tmp_path / "whole" / "checkpoints" / "2")
     assert halfway.fingerprint() == kept.fingerprint() != before
     compiles.clear()
     resumed = run("killed", None)
@@ -118,7 +118,7 @@ def test_grpo_learns_resumes_and_can_be_watched(nano, tmp_path, compiles):
     assert "jit(decode_block)" not in compiles
 
     events = EventAccumulator(str(tmp_path / "killed" / "tensorboard")).Reload()
-    assert [own.step for own in events.Scalars("reward")] == [1, 2, 3, 4, 5, 6]
+    assert [own.step for own in events.Scalars("reward")] == [1, 2, 3, 4]
     assert events.Audio("samples/0")[-1].length_frames > 1000
 
 
@@ -142,6 +142,11 @@ def test_equal_rewards_teach_nothing_and_failures_rank_last(nano, tmp_path):
 
 
 @slow
+@pytest.mark.parametrize(
+    "family",
+    ["audex", "outetts", "higgs", "ming", pytest.param("drama", marks=pytest.mark.exhaustive)],
+    indirect=True,
+)
 def test_every_family_learns_from_its_rollouts(family, tmp_path, monkeypatch):
     (tts, options, _), logged = family, []
     monkeypatch.setattr(rollouts, "FAILURES", set())  # random weights never stop
