@@ -22,7 +22,8 @@ from audex_jax.training.takes import HeldOutJudge
 from audex_jax.training.trainer import Finetuned, Objective, Trainer, source_of
 
 BETAS = {"grpo": 0.04, "dpo": 0.1}
-GROUP_SIZE, EPSILON, LORA_RATE, FULL_RATE = 8, 0.2, 3e-4, 2e-6
+GROUP_SIZE, EPSILON, FULL_RATE = 8, 0.2, 2e-6
+LORA_RATE, NARROW = 2e-3, 128  # at that width; a wider layer adds up more of Adam's equal steps
 ONE_TAKE = {"split": False, "best_of": 1, "retries": 0, "hooks": None, "state": None}
 
 
@@ -128,7 +129,8 @@ def _take_recipe(options: Options, tts: TTS, has_optimizer: bool) -> Recipe:
     if settings["null_dropout"]:
         raise InputError("null_dropout is for finetune: a rollout is always of its own text")
     if settings["learning_rate"] is None and not has_optimizer:
-        settings["learning_rate"] = FULL_RATE if settings["full"] else LORA_RATE
+        for_lora = LORA_RATE * min(NARROW / tts.config.lm.backbone.hidden_size, 1)
+        settings["learning_rate"] = FULL_RATE if settings["full"] else for_lora
     return Recipe.of(settings | {"null_dropout": 0}, tts, has_optimizer)
 
 
