@@ -93,6 +93,7 @@ def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("suffix", ["wav", "flac", "ogg", "mp3"])
 @pytest.mark.parametrize("seconds", [140, pytest.param(3600, marks=pytest.mark.exhaustive)])
+@pytest.mark.slow
 def test_long_audio_is_written_whole(suffix, seconds, tmp_path):
     file = write_audio(tmp_path / f"a.{suffix}", np.tile(tone(1, 16_000), seconds), 16_000)
     assert len(read_audio(file)[0]) == seconds * 16_000
