@@ -25,6 +25,7 @@ needs_cuda = pytest.mark.skipif(
 
 # For the flags of `compile_gpu`, each program's launches and bytes written, with JAX 0.11.2.
 COUNTS = json.loads((ROOT / "tests" / "gpu_counts.json").read_text())
+overcounted = pytest.mark.xfail(strict=True, reason="the count charges turns that a loop skips")
 
 
 @slow
@@ -94,7 +95,7 @@ def test_the_check_of_a_card_goes_on_with_what_failed_or_had_no_time(monkeypatch
 @slow
 @needs_new_jax
 @needs_cuda
-@pytest.mark.parametrize("kernels", ["auto", pytest.param("off", marks=exhaustive)])
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("off", marks=[exhaustive, overcounted])])
 def test_four_cards_divide_the_experts_work_and_gather_no_weight(kernels, tmp_path, optimised):
     def decode(mesh):
         model = abstract_model(tmp_path, "audex-30b", kernels=kernels, layers=2, mesh=mesh)
