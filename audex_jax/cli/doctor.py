@@ -12,9 +12,9 @@ from audex_jax.backend.catalogue import KERNELS
 from audex_jax.backend.compiled import cache_folder
 from audex_jax.backend.cpu import use_kernel
 from audex_jax.backend.hardware import PLUGINS, cpu_fallback, device_names, installed, nvidia_card
+from audex_jax.backend.memory import spare_bytes
 from audex_jax.backend.selection import card_obstacle, jax_obstacle
 from audex_jax.backend.verdicts import verdicts_on
-from audex_jax.checkpoint.footprints import spare_bytes
 from audex_jax.cli.sections import sectioned_command
 
 

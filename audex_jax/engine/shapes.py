@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jax.sharding import Mesh
 
-from audex_jax.checkpoint.footprints import batch_budget
+from audex_jax.backend.memory import batch_budget
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.common.sizes import bucket, data_shards, round_up, slots_for
 from audex_jax.engine.jobs import Job

@@ -11,7 +11,8 @@ import jax
 import audex_jax
 from audex_jax.api.loading import load_pipeline, open_model
 from audex_jax.backend.devices import claim_gpu_share, make_mesh
-from audex_jax.checkpoint.footprints import footprint, spare_bytes
+from audex_jax.backend.memory import spare_bytes
+from audex_jax.checkpoint.footprints import footprint
 from audex_jax.checkpoint.storage import Storage
 from audex_jax.families.base import Family, Parts
 from audex_jax.synthesis.pipeline import Pipeline

@@ -21,7 +21,8 @@ from modeling.quantized import Quantized
 from modeling.weights import Params
 from sampling.scoring import Batch, total_loss
 from scripts.gpu import h100
-from scripts.gpu.programs import Abstract, Inspected, inspected, on_a_card, placed
+from scripts.gpu.inspection import Inspected, inspected
+from scripts.gpu.programs import Abstract, on_a_card, placed
 
 
 def step(model: Abstract, slots: int, kind: str, tokens: int, remat: bool) -> Inspected:
