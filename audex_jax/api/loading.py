@@ -150,8 +150,8 @@ def load_pipeline(
         "codec": codec[0].load(codec[1], Storage(device=codec_device)),
         "lm": lm[0].load(lm[1], storage),
     }
-    mesh, backbone = cast(Mesh | None, storage.mesh), family.config.lm.backbone
-    backend = choose_backend(kernels, attention, params["lm"], backbone, mesh)
+    mesh = cast(Mesh | None, storage.mesh)
+    backend = choose_backend(kernels, attention, params["lm"], family.head, mesh)
     placement = Placement(mesh, codec_device, backend, storage.expert_layers, storage.fsdp)
     return Pipeline(family, params, placement, deployment)
 
@@ -190,9 +190,10 @@ def load_lm(
     check_memory(network, weights)
     prepare_jax()
     params = network.load(weights, storage)
-    backend = choose_backend(kernels, attention, params, architecture.config.backbone, devices)
+    head = TokenHead(architecture.config, read_eos(repository))
+    backend = choose_backend(kernels, attention, params, head, devices)
     runtime = Runtime(params, Placement(devices, backend=backend), architecture.max_context)
-    return LM(TokenHead(architecture.config, read_eos(repository)), runtime)
+    return LM(head, runtime)
 
 
 @dataclass(frozen=True)

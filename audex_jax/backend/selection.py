@@ -16,9 +16,9 @@ from audex_jax.backend.placement import kv_dtype_on
 from audex_jax.backend.verdicts import verdicts_on
 from audex_jax.common.errors import InputError
 from audex_jax.common.hosts import spans_hosts
-from modeling.config import BackboneConfig
 from modeling.ops.dispatch import Backend
 from modeling.weights import Params, dtype_of
+from sampling.step import Head
 
 CHOICES = ("auto", "off", "interpret")
 OLDEST_JAX, HOPPER = (0, 11, 2), "9.0"
@@ -50,8 +50,9 @@ def card_obstacle(device: Any) -> str | None:
 
 
 def choose_backend(
-    kernels: str, attention: str, params: Params, backbone: BackboneConfig, mesh: Mesh | None
+    kernels: str, attention: str, params: Params, head: Head, mesh: Mesh | None
 ) -> Backend:
+    """The kernels that this model runs with. Any thread may ask, and `params` may be shapes."""
     device, dtype = devices_of(mesh)[0], dtype_of(params)
     names: Sequence[str] = ()
     if kernels == "interpret":
@@ -61,7 +62,7 @@ def choose_backend(
             _warn_once(f"The GPU kernels are not in use: {obstacle}")
         else:
             names = _passing(device, usable_kernels(params, device.platform, attention))
-    library = "cudnn" if cudnn.uses_cudnn(attention, backbone, dtype, mesh) else None
+    library = "cudnn" if cudnn.uses_cudnn(attention, head.backbone, dtype, mesh) else None
     return Backend(device.platform, frozenset(names), kernels == "interpret", library)
 
 
