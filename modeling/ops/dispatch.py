@@ -31,11 +31,27 @@ class Kernel(NamedTuple):
     variant: Callable[..., str | None]
 
 
+class KernelCall(NamedTuple):
+    """A call of an operation that a kernel fits."""
+
+    operation: Callable[..., Any]
+    variant: str
+    operands: tuple[Any, ...]  # trees of `jax.ShapeDtypeStruct`
+    static: dict[str, Any]
+
+
+@dataclass(eq=False)  # each equals only itself, so no trace from before it is reused
+class _Recording:
+    calls: list[KernelCall]
+
+
 class DoesNotFitError(Exception):
     """A kernel found, while it was traced, that this call needs more than a block may have."""
 
 
-_chosen = jax.make_user_context(None)  # JAX's caches of traces are keyed on it
+# JAX's caches of traces are keyed on these.
+_chosen = jax.make_user_context(None)
+_recording = jax.make_user_context(None)
 
 
 @contextmanager
@@ -46,6 +62,17 @@ def using(backend: Backend | None) -> Iterator[None]:
 
 def current_backend() -> Backend:
     return _chosen.value or Backend(jax.default_backend())
+
+
+@contextmanager
+def recording_calls() -> Iterator[list[KernelCall]]:
+    """Collect the calls traced inside it that a kernel fits, whether or not it is allowed.
+
+    They all take the plain path, so the calls that a plain definition makes are collected too.
+    """
+    recording = _Recording([])
+    with _recording(recording):
+        yield recording.calls
 
 
 def operation(plain: Callable[P, T]) -> Callable[P, T]:
@@ -61,12 +88,16 @@ def operation(plain: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(plain)
     def run(*operands: P.args, **static: P.kwargs) -> T:
-        allowed = current_backend().kernels
-        if allowed and is_whole(operands) and not is_on_host(operands):
-            kernel = getattr(import_module(module), plain.__name__)  # Pallas is slow to import
-            if kernel.variant(*operands, **static) in allowed:
-                with suppress(DoesNotFitError):
-                    return differentiable(kernel, **static)(*operands)  # type: ignore[arg-type]
+        allowed, recording = current_backend().kernels, _recording.value
+        if not (allowed or recording) or not is_whole(operands) or is_on_host(operands):
+            return plain(*operands, **static)
+        kernel = getattr(import_module(module), plain.__name__)  # Pallas is slow to import
+        variant = kernel.variant(*operands, **static)
+        if recording and variant:
+            recording.calls.append(KernelCall(run, variant, _shapes_of(operands), static))
+        elif variant in allowed:
+            with suppress(DoesNotFitError):
+                return differentiable(kernel, **static)(*operands)  # type: ignore[arg-type]
         return plain(*operands, **static)
 
     return run
@@ -93,6 +124,11 @@ def with_derivatives(kernel: Callable[..., T], plain: Callable[..., T]) -> Calla
         return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
 
     return jax.jit(lambda *operands: attach(kernel(*jax.lax.stop_gradient(operands)), operands))
+
+
+def _shapes_of(operands: Any) -> Any:
+    types = jax.tree.map(jax.typeof, operands)
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), types)
 
 
 def is_whole(operands: Any) -> bool:

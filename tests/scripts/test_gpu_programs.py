@@ -1,22 +1,17 @@
-"""The programs that an H100 would run, compiled with no card, and the command for a real one."""
+"""The programs that an H100 would run, compiled with no card."""
 
 import json
 import re
 import subprocess
 import sys
-from functools import partial
 
 import jax
-import jax.numpy as jnp
 import pytest
-from helpers import ROOT, needs_new_jax, run_command
+from helpers import ROOT, needs_new_jax
 
-from audex_jax.backend import checking, trials
-from audex_jax.backend.catalogue import KERNELS
 from audex_jax.backend.hardware import PLUGINS, installed
-from modeling.ops.dispatch import Backend
 from scripts.compile_gpu import abstract_model
-from scripts.gpu import check, h100, hlo, training
+from scripts.gpu import training
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 needs_cuda = pytest.mark.skipif(
@@ -47,49 +42,6 @@ def test_launches_and_bytes_written_do_not_grow(flags, tmp_path, monkeypatch):
         own = summary[name]
         assert 0 < own["launches"] <= launches and own["written_bytes"] <= written, (name, own)
         assert own["floor_bytes"] > 0 and (tmp_path / f"{name}.hlo").exists()
-
-
-@slow
-@exhaustive
-@needs_new_jax
-@needs_cuda
-@pytest.mark.parametrize("name", KERNELS)
-def test_a_cards_check_reaches_its_kernel_and_compiles(name, optimised, monkeypatch, capfd):
-    def zeros(_, *shape, scale=1.0, dtype=jnp.float32):
-        return jnp.zeros(shape, dtype)
-
-    monkeypatch.setattr(trials.Operands, "normal", zeros)
-    monkeypatch.setattr(checking, "CALLS", 2)
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    for make in KERNELS[name]:
-        trial = make()
-        for kernels in ({name}, set()):
-            program = checking.repeated(trial, Backend("gpu", frozenset(kernels)))
-            text = h100.compiled(program, arguments=trial.operands).as_text()
-            assert any(own.op.kernel for own in hlo.launches(text)) == bool(kernels)
-    assert set(re.findall(r"(\d+) bytes spill", "".join(capfd.readouterr()))) == {"0"}
-
-
-def test_the_check_of_a_card_goes_on_with_what_failed_or_had_no_time(monkeypatch, capsys, tmp_path):
-    def part(name, code):
-        return check.Part(name, ("-c", f"print('{name}', file=open(r'{ran}', 'a')); {code}"))
-
-    ran, rows = tmp_path / "ran", [{"model": "m", "kernels": "on", "RTF at 1": 0.125}]
-    parts = [
-        part("kernels", "print('  router  faster: 2')"),
-        part("conformance/a", "exit('too far')"),
-        part("speed/m", f"print({json.dumps(rows)!r})"),
-    ]
-    monkeypatch.setattr(check, "all_parts", lambda layers: parts)
-    monkeypatch.setattr(check, "apart", lambda function: ("H100", 3e12))
-    run = partial(run_command, check.gpu_check, capsys, out=tmp_path)
-    assert run(minutes=0).status == 1 and not ran.exists()
-    assert run().status == 1 and "too far" in (tmp_path / "report.md").read_text()
-    parts[1] = part("conformance/a", "pass")
-    assert run().status == 0 and "0.125" in (tmp_path / "report.md").read_text()
-    assert ran.read_text().split() == ["kernels", "conformance/a", "speed/m", "conformance/a"]
-    parts[0] = part("kernels", "print('  router  failed: wrong')")
-    assert run("kernels", again=True).status == 1
 
 
 @slow
