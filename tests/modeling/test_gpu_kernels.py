@@ -56,6 +56,7 @@ def check(trial):
 
 
 def test_a_load_that_is_not_waited_for_is_detected(capsys):
+    from jax._src.dispatch import runtime_tokens
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     from modeling.ops.gpu.launching import array_of, launch
@@ -66,8 +67,14 @@ def test_a_load_that_is_not_waited_for_is_detected(capsys):
         plgpu.barrier_wait(barrier)
 
     scratch = {"tile": plgpu.SMEM((128,), jnp.float32), "barrier": plgpu.Barrier()}
-    launch(body, "racy", {"block": 1}, array_of(128), scratch)(jnp.ones(128)).block_until_ready()
-    assert "RACE DETECTED" in capsys.readouterr().out
+    run = launch(body, "racy", {"block": 1}, array_of(128), scratch)
+    try:
+        run(jnp.ones(128)).block_until_ready()
+        report = capsys.readouterr().out
+    except jax.errors.JaxRuntimeError as error:  # as from JAX 0.12.2 on
+        report = str(error)
+        runtime_tokens.clear()  # or the next wait for effects raises it again
+    assert "RACE DETECTED" in report
 
 
 @pytest.mark.parametrize(

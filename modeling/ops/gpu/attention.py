@@ -138,11 +138,12 @@ def _decode(
                 landed = stream.landed(scratch["cached"][index], slot, at, ROW_STEP)
                 layout = layout_of(*new.shape)
                 is_new = indices(new.shape, 0, layout) == place - start - at
-                landed[...] = strip = jnp.where(is_new, new.astype(dtype), load(landed, layout))
+                strip = jnp.where(is_new, new.astype(dtype), load(landed, layout))
+                store(landed, strip)
 
                 @pl.when((part == 0) | (index == 1))
                 def _(cache: Ref = caches[index], strip: Array = strip) -> None:
-                    cache[pl.ds(start + at, ROW_STEP)] = strip
+                    store(cache.at[pl.ds(start + at, ROW_STEP)], strip)
 
         def consume(step: Index, slot: Index, carry: Any) -> tuple[Array, Array, Array]:
             peak, mass, mixed = carry
@@ -169,12 +170,12 @@ def _decode(
         empty = (peak, mass, filled((MMA_ROWS, columns), 0.0, WGMMA))
         peak, mass, mixed = pipelined(steps, barriers, fetch, consume, empty)
 
-        scratch["mixed"][...] = mixed * each_row(1 / mass, columns, WGMMA)
-        scratch["masses"][...] = peak + jnp.log(mass)
+        store(scratch["mixed"], mixed * each_row(1 / mass, columns, WGMMA))
+        store(scratch["masses"], peak + jnp.log(mass))
         mixed = load(scratch["mixed"].at[:group])
         if x.gate is not None:
             mixed *= jax.nn.sigmoid(load(x.gate.at[:, own_columns]))
-        out[split, row, head, :, own_columns] = mixed
+        store(out.at[split, row, head, :, own_columns], mixed)
 
         @pl.when(part == 0)
         def _() -> None:
@@ -243,7 +244,7 @@ def _bidirectional(
         store_terms([ref.at[:rows] for ref in scratch["queries"]], queries)
         keys = rope.rotated(keys, table, rotary, turning)
         store_terms([ref.at[:rows] for ref in scratch["keys"]], keys)
-        scratch["mixed"][:length] = values
+        store(scratch["mixed"].at[:length], values)
         layout = layout_of(KEYS, size, 4)
         is_key = indices((KEYS, size), 0, layout) < length
         store_terms(scratch["values"], jnp.where(is_key, load(scratch["mixed"], layout), 0))
@@ -251,8 +252,8 @@ def _bidirectional(
         scores = _scores(scratch["queries"], scratch["keys"], length)
         odds = jnp.exp(scores - each_row(scores.max(axis=1), KEYS, WGMMA))
         store_terms(scratch["odds"], odds * each_row(1 / odds.sum(axis=1), KEYS, WGMMA))
-        scratch["mixed"][...] = _product(scratch["odds"], scratch["values"])
-        out[own] = load(scratch["mixed"].at[:length]).astype(dtype)
+        store(scratch["mixed"], _product(scratch["odds"], scratch["values"]))
+        store(out.at[own], load(scratch["mixed"].at[:length]).astype(dtype))
 
     terms = [swizzled(KEYS, size)] * term_count(jnp.float32)
     scratch = {

@@ -12,7 +12,7 @@ from modeling.ops.delta import KEY_EPS, DeltaInputs
 from modeling.ops.dispatch import Kernel
 from modeling.ops.gpu.launching import Index, Ref
 from modeling.ops.gpu.recurrences import Block, fits, recurrent_step
-from modeling.ops.gpu.registers import each_column, each_row, load
+from modeling.ops.gpu.registers import each_column, each_row, load, store
 from modeling.ops.linear import Norm
 from modeling.ops.recurrences import RecurrentState, RecurrentWeights
 
@@ -57,7 +57,7 @@ def _step(
             gate = load(x.gate.at[row, 0, pl.ds(group * config.group_width + start, values)])
             own = load(y.at[pl.ds(start, values)])
             own = own * jax.lax.rsqrt(jnp.sum(own * own) / values + norm.eps) * load(norm.gain)
-            out[pl.ds(start, values)] = (own * jax.nn.silu(gate)).astype(dtype)
+            store(out.at[pl.ds(start, values)], (own * jax.nn.silu(gate)).astype(dtype))
 
     return recurrent_step(
         "delta", update, finish, unmixed, (x, norm), state, n_valid, weights, config, dtype

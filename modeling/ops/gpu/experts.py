@@ -25,7 +25,7 @@ from modeling.ops.gpu.operands import (
     tiled,
     unpacking_order,
 )
-from modeling.ops.gpu.registers import THREADS, count, indices, load, vector_layout
+from modeling.ops.gpu.registers import THREADS, count, indices, load, store, vector_layout
 from modeling.ops.matmul import Stored
 
 MAX_PAIRS = 4096  # a block holds all their ids in its registers
@@ -68,7 +68,7 @@ def _sorted_by_expert(
         index = indices(ids.shape, 0, vector_layout(*ids.shape))
         is_before = (others < own) | ((others == own) & (index < pair))
         places[pair] = place = count(is_before & (index < pairs))
-        rows[place] = row.astype(dtype)
+        store(rows.at[place], row.astype(dtype))
 
     outputs = array_of(pairs, x.shape[1], dtype=dtype), array_of(pairs, dtype=jnp.int32)
     return launch(body, "sort_by_expert", {"pair": pairs}, outputs)(x, ids)
@@ -117,7 +117,7 @@ def _grouped(
             @pl.loop(0, jnp.minimum(size - tile * rows, rows))
             def _(row: Index) -> None:
                 y = activated([load(own.at[row]) for own in sums], activation)
-                out[at + row, pl.ds(first, tiling.weight.rows)] = y.astype(dtype)
+                store(out.at[at + row, pl.ds(first, tiling.weight.rows)], y.astype(dtype))
 
     grid = {"group": groups, "outputs": outputs // tiling.weight.rows}
     out = array_of(pairs, outputs, dtype=dtype)

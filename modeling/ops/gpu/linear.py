@@ -129,7 +129,7 @@ def _launch(
             # The last tile may start inside the one before it, and leaves it the shared rows.
             @pl.when(not overlap or row_tile < row_tiles - 1)
             def _() -> None:
-                out[...] = y.astype(out.dtype)
+                store(out, y.astype(out.dtype))
 
             if overlap:
                 last = partial(_store_from, overlap, out, y, scratch["strip"])
@@ -163,7 +163,7 @@ def _launch(
             write(output.at[own_rows, columns], y)
             if extras.next_gain is not None:
                 write(outputs[1].at[own_rows, columns], y * by_column(extras.next_gain))
-                outputs[2][row_tile, block] = jnp.sum(y * y, axis=1)
+                store(outputs[2].at[row_tile, block], jnp.sum(y * y, axis=1))
 
         for group, output, start, end in zip(groups, outputs, starts, starts[1:], strict=False):
             pl.when((block >= start) & (block < end))(partial(run, group, output, start))
@@ -175,8 +175,9 @@ def _launch(
 def _store_from(first_row: int, out: Ref, y: Float[Array, "rows size"], strip: Ref) -> None:
     """Registers cannot be sliced by rows, so they pass through shared memory."""
     for start in range(0, y.shape[1], columns := strip.shape[1]):
-        strip[...] = y if y.shape == strip.shape else y[:, start : start + columns]
-        out[first_row:, start : start + columns] = load(strip.at[first_row:]).astype(out.dtype)
+        store(strip, y if y.shape == strip.shape else y[:, start : start + columns])
+        kept = load(strip.at[first_row:]).astype(out.dtype)
+        store(out.at[first_row:, start : start + columns], kept)
 
 
 def _tile_rows(count: int, form: str | None) -> int:
@@ -204,9 +205,9 @@ def _norming(x: Ref, norm: Any, width: int, tiling: Tiling, scratch: dict[str, A
     gain, zeros = load(norm.gain), filled((rows,), 0.0, layout.reduce(1))
     squares = jax.lax.fori_loop(0, size // span, add_squares, zeros)
     store(scratch["scales"].at[:rows], jax.lax.rsqrt(squares / width + norm.eps))
-    scratch["gain"][:size] = gain
+    store(scratch["gain"].at[:size], gain)
     if excess := scratch["gain"].shape[0] - size:
-        scratch["gain"][size:] = filled((excess,), 0.0, vector_layout(excess))
+        store(scratch["gain"].at[size:], filled((excess,), 0.0, vector_layout(excess)))
 
     def change(values: Array, step: Index, layout: Layout) -> Array:
         scales = load(scratch["scales"], layout.reduce(1))

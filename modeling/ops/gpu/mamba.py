@@ -11,7 +11,7 @@ from modeling.config import MambaConfig
 from modeling.ops.dispatch import Kernel
 from modeling.ops.gpu.launching import Index, Ref
 from modeling.ops.gpu.recurrences import Block, fits, recurrent_step
-from modeling.ops.gpu.registers import each_column, each_row, load
+from modeling.ops.gpu.registers import each_column, each_row, load, store
 from modeling.ops.linear import Norm
 from modeling.ops.recurrences import RecurrentState, RecurrentWeights
 
@@ -51,7 +51,7 @@ def _step(
         gain = load(norm.gain.at[pl.ds(group * inner, inner)])
         gated = load(y) * jax.nn.silu(load(projected.at[row, 0, group, :inner]))
         scale = jax.lax.rsqrt(jnp.sum(gated * gated) / inner + norm.eps)
-        out[...] = (gated * scale * gain).astype(dtype)
+        store(out, (gated * scale * gain).astype(dtype))
 
     inputs = (projected, skip, norm)
     return recurrent_step(

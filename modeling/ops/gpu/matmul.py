@@ -29,7 +29,7 @@ from modeling.ops.gpu.operands import (
     term_count,
     transposed,
 )
-from modeling.ops.gpu.registers import Layout, layout_of, load
+from modeling.ops.gpu.registers import Layout, layout_of, load, store
 from modeling.ops.matmul import Stored
 from modeling.quantized import Quantized
 
@@ -165,7 +165,7 @@ class Tiling:
 def shared(sums: Sequence[Float[Array, "rows outputs"]], scratch: dict[str, Any]) -> list[Ref]:
     """What `multiply` gave, in shared memory."""
     for index, own in enumerate(sums):
-        scratch["sums"][index] = own
+        store(scratch["sums"].at[index], own)
     return [scratch["sums"].at[index] for index in range(len(sums))]
 
 

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from modeling.config import RecurrentConfig
 from modeling.ops.gpu.launching import MIN_BLOCKS, Index, Ref, array_of, launch
-from modeling.ops.gpu.registers import LANES, THREADS, Layout, layout_of, load, load_column
+from modeling.ops.gpu.registers import LANES, THREADS, Layout, layout_of, load, load_column, store
 from modeling.ops.recurrences import RecurrentState, RecurrentWeights
 
 MAX_HELD = 32  # values of the state, or of a group's channels, in each thread
@@ -87,9 +87,10 @@ def recurrent_step(
 
     def first(inputs: Any, window: Ref, n_valid: Ref, weights: Any, ssm: Ref, y: Ref) -> None:
         block = Block(config, size, lambda *at: unmixed(inputs, *at), window, weights)
-        own = ssm.at[block.row, block.head, block.values]
-        own[...], out = update(block, inputs, load(own), n_valid[block.row] > 0)
-        y[block.row, block.group, pl.ds(block.first_value, size)] = out
+        part = ssm.at[block.row, block.head, block.values]
+        updated, out = update(block, inputs, load(part), n_valid[block.row] > 0)
+        store(part, updated)
+        store(y.at[block.row, block.group, pl.ds(block.first_value, size)], out)
 
     def second(inputs: Any, y: Ref, n_valid: Ref, window: Ref, out: Ref) -> None:
         row, group = jax.lax.axis_index("row"), jax.lax.axis_index("group")
@@ -101,7 +102,7 @@ def recurrent_step(
         @pl.when(n_valid[row] > 0)
         def _() -> None:
             for tap, values in enumerate(rows):
-                window[row, tap, channels] = values
+                store(window.at[row, tap, channels], values)
 
     shape = (batch, config.groups, config.group_width)
     grid = {"row": batch, "head": config.heads, "part": config.head_dim // size}

@@ -61,9 +61,12 @@ def load(ref: Ref, layout: Layout = None) -> Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
-def store(ref: Ref, values: Shaped[Array, " N"]) -> None:
-    if len(values) == 1:  # Mosaic stores no vector of one
+def store(ref: Ref, values: Shaped[Array, "*shape"]) -> None:
+    """Write to memory that is not swizzled, in whatever layout `values` has."""
+    if values.shape == (1,):  # Mosaic stores no vector of one
         ref[0] = values.sum()
+    elif hasattr(plgpu, "store"):  # from JAX 0.12 on, assigning refuses any risk of bank conflicts
+        plgpu.store(ref, values, optimized=False)
     else:
         ref[...] = values
 

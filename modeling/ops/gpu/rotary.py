@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from modeling.config import RotaryConfig
 from modeling.ops.gpu.launching import Ref, round_up
 from modeling.ops.gpu.operands import ROW_STEP
-from modeling.ops.gpu.registers import each_column, indices, layout_of, load
+from modeling.ops.gpu.registers import each_column, indices, layout_of, load, store
 from modeling.rotary import cos_and_sin
 
 Table: TypeAlias = tuple[Float[Array, "R8 D"], Float[Array, "R8 D"]] | None
@@ -59,7 +59,7 @@ def rotated(
 ) -> Float[Array, "R8 D"]:
     """The result has whole strips of rows, and those past `x`'s hold anything."""
     (count, size), reach = x.shape, _reach(config)
-    scratch[:count, pl.ds(reach, size)] = x
+    store(scratch.at[:count, pl.ds(reach, size)], x)
 
     def shifted(by: int) -> Array:
         return load(scratch.at[: round_up(count, ROW_STEP), pl.ds(reach + by, size)])

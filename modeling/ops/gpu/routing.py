@@ -44,7 +44,7 @@ def _router_logits(
 
         @pl.when(block == 0)
         def _() -> None:
-            normed[token] = row.astype(dtype)
+            store(normed.at[token], row.astype(dtype))
             for router, out in zip(routers[1:], logits[1:], strict=True):
                 out[token, 0] = jnp.sum(load(router.at[0]) * row)
 
