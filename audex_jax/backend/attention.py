@@ -1,12 +1,14 @@
 """Deciding whether cuDNN computes a model's attention."""
 
 import logging
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from audex_jax.backend.cases import Case
 from audex_jax.common.errors import InputError
 from modeling.config import AttentionConfig, BackboneConfig
 from modeling.ops.attention import KVCache, attend, attend_fused, causal_mask
@@ -28,7 +30,16 @@ def check_choice(choice: str, dtype: str, mesh: Mesh | None) -> None:
 def uses_cudnn(choice: str, backbone: BackboneConfig, dtype: str, mesh: Mesh | None) -> bool:
     if choice == "xla":
         return False
-    return _accept(choice, _setup_obstacle(dtype, mesh) or _trial_obstacle(backbone))
+    mixers = {layer.mixer for layer in backbone.layers}
+    return _accept(choice, _setup_obstacle(dtype, mesh) or _trial_obstacle(mixers))
+
+
+def library_for(case: Case) -> str | None:
+    """The fused attention that a model on one card would use for this call, if any."""
+    if not case.can_be_fused:
+        return None
+    obstacle = _setup_obstacle("bfloat16", None) or _trial_obstacle({case.call.static["config"]})
+    return None if obstacle else "cudnn"
 
 
 def _accept(choice: str, obstacle: str | None) -> bool:
@@ -50,8 +61,8 @@ def _setup_obstacle(dtype: str, mesh: Mesh | None) -> str | None:
     return None
 
 
-def _trial_obstacle(backbone: BackboneConfig) -> str | None:
-    for config in {layer.mixer for layer in backbone.layers}:
+def _trial_obstacle(mixers: Iterable[object]) -> str | None:
+    for config in mixers:
         if isinstance(config, AttentionConfig):
             try:
                 if not disagreement(config, "cudnn") < TOLERANCE:

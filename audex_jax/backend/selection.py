@@ -1,7 +1,7 @@
 """Choosing the kernels that a model runs with."""
 
 import logging
-from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -9,11 +9,14 @@ import jax
 from jax.sharding import Mesh
 
 from audex_jax.backend import attention as cudnn
+from audex_jax.backend.cases import Case
 from audex_jax.backend.catalogue import kernels_for
 from audex_jax.backend.cpu import use_kernel
 from audex_jax.backend.hardware import cpu_fallback, device_names
+from audex_jax.backend.model_cases import cases_for
 from audex_jax.backend.placement import kv_dtype_on
-from audex_jax.backend.verdicts import verdicts_on
+from audex_jax.backend.verdicts import Verdict, verdicts_on
+from audex_jax.backend.workloads import Model
 from audex_jax.common.errors import InputError
 from audex_jax.common.hosts import spans_hosts
 from modeling.ops.dispatch import Backend
@@ -53,17 +56,23 @@ def choose_backend(
     kernels: str, attention: str, params: Params, head: Head, mesh: Mesh | None
 ) -> Backend:
     """The kernels that this model runs with. Any thread may ask, and `params` may be shapes."""
-    device, dtype = devices_of(mesh)[0], dtype_of(params)
-    names: Sequence[str] = ()
+    device = devices_of(mesh)[0]
+    backend = _plain_backend(attention, params, head, mesh)
     if kernels == "interpret":
         names = usable_kernels(params, device.platform, attention)
-    elif kernels == "auto" and not card_obstacle(device):
-        if obstacle := jax_obstacle():
-            _warn_once(f"The GPU kernels are not in use: {obstacle}")
-        else:
-            names = _passing(device, usable_kernels(params, device.platform, attention))
-    library = "cudnn" if cudnn.uses_cudnn(attention, head.backbone, dtype, mesh) else None
-    return Backend(device.platform, frozenset(names), kernels == "interpret", library)
+        return replace(backend, kernels=frozenset(names), interpret=True)
+    if kernels == "off" or card_obstacle(device):
+        return backend
+    if obstacle := jax_obstacle():
+        _warn_once(f"The GPU kernels are not in use: {obstacle}")
+        return backend
+    cases = _cases(backend, attention, params, head, mesh)
+    return replace(backend, kernels=frozenset(_passing(verdicts_on(device, cases))))
+
+
+def cases_to_check(params: Params, head: Head, mesh: Mesh | None) -> list[Case]:
+    """Those on which `choose_backend` would decide, with its choices left at `auto`."""
+    return _cases(_plain_backend("auto", params, head, mesh), "auto", params, head, mesh)
 
 
 def usable_kernels(params: Params, platform: str, attention: str = "auto") -> list[str]:
@@ -92,15 +101,26 @@ def describe(backend: Backend, mesh: Mesh | None) -> str:
     return f"{device_names(devices)}{hosts}, with {library}{kernels}"
 
 
-def _passing(device: Any, names: Sequence[str]) -> list[str]:
-    verdicts = verdicts_on(device, names)
-    faults = {n: own for n, own in verdicts.items() if own.outcome in ("failed", "unchecked")}
-    if faults:
-        name, first = next(iter(faults.items()))
-        others = f" and {len(faults) - 1} more" * (len(faults) > 1)
+def _plain_backend(attention: str, params: Params, head: Head, mesh: Mesh | None) -> Backend:
+    is_fused = cudnn.uses_cudnn(attention, head.backbone, dtype_of(params), mesh)
+    return Backend(devices_of(mesh)[0].platform, fused_attention="cudnn" if is_fused else None)
+
+
+def _cases(
+    plain: Backend, attention: str, params: Params, head: Head, mesh: Mesh | None
+) -> list[Case]:
+    backend = replace(plain, kernels=frozenset(usable_kernels(params, plain.platform, attention)))
+    kv_dtype = kv_dtype_on(plain.platform, dtype_of(params))
+    return cases_for(Model.of(head, params, kv_dtype, mesh, backend))
+
+
+def _passing(verdicts: dict[str, Verdict]) -> list[str]:
+    faulty = [name for name in verdicts if verdicts[name].outcome in ("failed", "unchecked")]
+    if faulty:
+        others = f" and {len(faulty) - 1} more" if len(faulty) > 1 else ""
         _warn_once(
-            f"XLA takes the place of the GPU kernel {name} ({first}){others}; "
-            "`audex-jax doctor` lists them"
+            f"XLA takes the place of the GPU kernel {faulty[0]} ({verdicts[faulty[0]]}){others}; "
+            "`audex-jax doctor MODEL` lists them"
         )
     return [name for name, verdict in verdicts.items() if verdict.outcome == "faster"]
 

@@ -48,13 +48,16 @@ class Trial(NamedTuple):
 
     def error(self, got: Any, want: Any) -> float:
         """The largest error in any output, over that output's largest value."""
-        errors = []
-        for own, right in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-            is_whole = jnp.issubdtype(right.dtype, jnp.integer)
-            own, right = np.asarray(own, np.float32), np.asarray(right, np.float32)
-            scale = 1 if is_whole else max(np.abs(right).max(), 1e-30)
-            errors.append(np.abs(own - right).max() / scale)
-        return float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
+        pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
+        return max(relative_error(*pair) for pair in pairs)
+
+
+def relative_error(got: Any, want: Any) -> float:
+    """The largest error over the largest value. Ids must be equal, and NaN is infinitely wrong."""
+    is_whole = jnp.issubdtype(want.dtype, jnp.integer)
+    got, want = np.asarray(got, np.float32), np.asarray(want, np.float32)
+    scale = 1 if is_whole else max(np.abs(want).max(), 1e-30)
+    return float(np.nan_to_num(np.abs(got - want).max() / scale, nan=np.inf, posinf=np.inf))
 
 
 class Operands:

@@ -1,33 +1,29 @@
-"""Whether each kernel is right and faster on a card: asked of a child process, and kept."""
+"""Whether each kernel is right and faster on a card, from results that are kept case by case."""
 
 import hashlib
-import json
-import os
-import subprocess
-import sys
+import statistics
 import tempfile
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from filelock import FileLock
 from tqdm import tqdm
 
 import modeling
+from audex_jax.backend.cases import Case
 from audex_jax.backend.compiled import cache_folder
 from audex_jax.backend.hardware import installed
+from audex_jax.backend.supervising import Result, results_of
 from audex_jax.common.files import write_json
 from audex_jax.common.text_files import read_json
 
-CHECKER = (sys.executable, "-m", "audex_jax.backend.checking")
-TIME_LIMIT = 180  # seconds for each kernel, most of which go to compiling
 SOURCES = (Path(modeling.__file__).parent / "ops", Path(__file__).parent)
 
 
 class Verdict(NamedTuple):
-    # `unchecked` says nothing about the kernel, so it is not kept.
+    # `unchecked` says nothing about the kernel, so the next load tries again.
     outcome: Literal["faster", "slower", "failed", "unchecked"]
     detail: str
 
@@ -35,82 +31,69 @@ class Verdict(NamedTuple):
         return f"{self.outcome}: {self.detail}"
 
 
-def verdicts_on(device: Any, names: Sequence[str], *, again: bool = False) -> dict[str, Verdict]:
-    """Only kernels that have no verdict yet are checked, unless `again`."""
+def verdicts_on(device: Any, cases: Sequence[Case], *, again: bool = False) -> dict[str, Verdict]:
+    """By kernel. Only cases that have no result yet are run; `again` forgets every result first."""
     with tempfile.TemporaryDirectory() as scratch:
         file = (cache_folder("verdicts") or Path(scratch)) / f"{_digest(device)}.json"
         with FileLock(f"{file}.lock"):  # processes that shared a card would spoil its timings
+            if again:
+                file.unlink(missing_ok=True)
             kept = read_json(file) if file.exists() else {}
-            known = {name: Verdict(*own) for name, own in kept.items()}
-            wanted = [name for name in names if again or name not in known]
-            title = "Checking the GPU kernels, once for this card"
-            found = _checked(device, wanted)
-            for name, verdict in tqdm(found, title, len(wanted), leave=False, disable=not wanted):
-                known[name] = verdict
-                if verdict.outcome != "unchecked":
-                    kept[name] = verdict
+            results = {key: Result(*fields) for key, fields in kept.items()}
+            wanted = [case for case in cases if case.key not in results]
+            title = "Checking that the GPU kernels are right and faster, once for this card"
+            found = results_of(device, wanted)
+            progress = tqdm(
+                found, title, len(wanted), leave=False, unit="shape", disable=not wanted
+            )
+            for case, result in progress:
+                results[case.key] = result
+                if result.is_certain:
+                    kept[case.key] = result
                     write_json(file, kept)
-    return {name: known[name] for name in names}
+    by_kernel = defaultdict(list)
+    for case in cases:
+        by_kernel[case.call.variant].append((case, results[case.key]))
+    return {name: _judged(pairs) for name, pairs in by_kernel.items()}
+
+
+def source_digest(folders: Sequence[Path]) -> str:
+    """Of the code in `folders`, and of the version of JAX that runs it."""
+    digest = hashlib.sha256(str(installed(("jax", "jaxlib"))).encode())
+    for source in sorted(file for folder in folders for file in folder.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()
 
 
 def _digest(device: Any) -> str:
-    digest = hashlib.sha256(f"{device.device_kind} {device.client.platform_version}".encode())
-    digest.update(str(installed(("jax", "jaxlib"))).encode())
-    for source in sorted(file for folder in SOURCES for file in folder.rglob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
+    described = f"{device.device_kind} {device.client.platform_version} {source_digest(SOURCES)}"
+    return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 
-def _checked(device: Any, names: list[str]) -> Iterator[tuple[str, Verdict]]:
-    """A kernel that ends its process is turned down, and a new process takes the rest."""
-    waiting = list(names)
-    while waiting:
-        has_started = False
-        with tempfile.TemporaryFile("w+", errors="replace") as errors:
-            with _checker(device, waiting, errors) as child:
-                for line in child.stdout or ():
-                    has_started |= line.strip() == "ready"
-                    if line.startswith("measured "):
-                        yield waiting.pop(0), _judged(*json.loads(line.partition(" ")[2]))
-            errors.seek(0)
-            cause = _cause(errors.read().splitlines(), child.returncode)
-        if not has_started:
-            yield from ((name, Verdict("unchecked", cause)) for name in waiting)
-            return
-        if waiting:
-            is_crowded = "out of memory" in cause.lower()
-            yield waiting.pop(0), Verdict("unchecked" if is_crowded else "failed", cause)
+def _judged(pairs: list[tuple[Case, Result]]) -> Verdict:
+    for case, result in pairs:
+        if result.fault and result.is_certain:
+            return Verdict("failed", result.fault)
+        if result.error > 1:
+            distance = f"it is {result.error:.3g} tolerances from the plain definition"
+            return Verdict("failed", f"{distance} at {case.workloads[0]}")
+    if faults := [result.fault for _, result in pairs if result.fault]:
+        return Verdict("unchecked", faults[0])
+    speedups = _speedups(pairs)
+    mean = statistics.geometric_mean(speedups.values())
+    detail = f"{mean:.2f} times the plain speed"
+    worst = min(speedups, key=speedups.__getitem__)
+    if speedups[worst] < 1 < mean:
+        detail += f", but {speedups[worst]:.2f} at {worst}"
+    return Verdict("faster" if mean > 1 else "slower", detail)
 
 
-@contextmanager
-def _checker(device: Any, names: list[str], errors: IO[str]) -> Iterator[subprocess.Popen[str]]:
-    command = [*CHECKER, device.platform, str(device.local_hardware_id), str(TIME_LIMIT), *names]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        "JAX_TRACEBACK_FILTERING": "off",
-    }
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=errors, env=environment, errors="replace"
-    ) as child:
-        watchdog = threading.Timer(TIME_LIMIT * (2 + len(names)), child.kill)  # should its own fail
-        watchdog.start()
-        try:
-            yield child
-            child.wait()
-        finally:
-            watchdog.cancel()
-            child.kill()
-
-
-def _cause(errors: list[str], status: int) -> str:
-    if any(line.startswith("Timeout (") for line in errors):
-        return f"it took over {TIME_LIMIT} s"
-    raised = [line for line in errors if "Error" in line.partition(":")[0] and line[0] != " "]
-    return raised[-1][:200] if raised else f"its process ended with status {status}"
-
-
-def _judged(error: float, speedup: float) -> Verdict:
-    if error > 1:
-        return Verdict("failed", f"it is {error:.3g} tolerances from the plain definition")
-    return Verdict("faster" if speedup > 1 else "slower", f"{speedup:.2f} times the plain speed")
+def _speedups(pairs: list[tuple[Case, Result]]) -> dict[str, float]:
+    """By workload, within which a long call counts for more than a short one."""
+    fallback: dict[str, float] = defaultdict(float)
+    kernel: dict[str, float] = defaultdict(float)
+    for case, result in pairs:
+        for workload in case.workloads:
+            fallback[workload] += result.fallback_seconds
+            kernel[workload] += result.kernel_seconds
+    return {workload: fallback[workload] / kernel[workload] for workload in kernel}

@@ -1,0 +1,210 @@
+"""The calls that a model makes of the kernels, found by tracing its programs from shapes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
+
+from audex_jax.backend.cases import Case
+from audex_jax.common.sizes import data_shards
+from modeling.config import BackboneConfig
+from modeling.models.flow_lm import FlowRows
+from modeling.ops.attention import causal_attention
+from modeling.ops.dispatch import Backend, KernelCall, recording_calls, using
+from modeling.ops.top_k import sample_top_k
+from modeling.weights import Params
+from sampling import step
+from sampling.heads.delay import DelayHead
+from sampling.heads.depth import DepthHead, DepthRows
+from sampling.heads.flow import FlowHead
+from sampling.heads.token import TokenHead
+from sampling.settings import SamplerSpec, Settings
+
+CAPACITY = 512  # at which a program is traced
+
+
+class Workload(NamedTuple):
+    """One of the engine's programs."""
+
+    slots: int  # on each `data` shard
+    branches: int = 1
+    tokens: int = 1  # more than one is a chunk of prefill
+    # Only attention depends on the first, and only sampling on the second, so they need no trace.
+    capacities: tuple[int, ...] = (256, CAPACITY)
+    other_top_ks: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        kind = "guided " if self.branches > 1 else ""
+        if self.tokens > 1:
+            return f"a {kind}prefill of {self.slots} x {self.tokens} tokens"
+        return f"{self.slots} {kind}slot" if self.slots == 1 else f"{self.slots} {kind}slots"
+
+
+WORKLOADS = (
+    Workload(1, capacities=(256, 512, 1024, 4096)),
+    Workload(16, capacities=(256, 512, 2048), other_top_ks=(32, 64, 128)),
+    *(Workload(slots) for slots in (128, 256)),
+    *(Workload(slots, branches=2) for slots in (1, 16, 64, 96)),
+    *(
+        Workload(slots, branches, tokens)
+        for slots, tokens in ((1, 64), (1, 256), (16, 64))
+        for branches in (1, 2)
+    ),
+)
+
+
+class Model(NamedTuple):
+    """A language model in shapes, with one layer of each kind."""
+
+    head: step.Head
+    params: Params
+    backbone: BackboneConfig
+    kv_dtype: str
+    mesh: Mesh | None
+    backend: Backend
+
+    @classmethod
+    def of(
+        cls, head: step.Head, params: Params, kv_dtype: str, mesh: Mesh | None, backend: Backend
+    ) -> "Model":
+        params = jax.tree.map(_shape_of, params)
+        kinds = {}
+        for index, layer in enumerate(head.backbone.layers):
+            weights = params["backbone"][f"layer_{index}"]
+            leaves, structure = jax.tree.flatten(weights)
+            kinds[layer, structure, *leaves] = weights
+        layers = {f"layer_{index}": weights for index, weights in enumerate(kinds.values())}
+        params = params | {"backbone": layers | {"norm": params["backbone"]["norm"]}}
+        backbone = replace(head.backbone, layers=tuple(kind[0] for kind in kinds))
+        return cls(head, params, backbone, kv_dtype, mesh, backend)
+
+
+@dataclass(frozen=True)
+class _ShortenedHead:
+    """A head on another backbone."""
+
+    head: step.Head
+    backbone: BackboneConfig
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.head, name)
+
+
+def workloads_for(head: step.Head) -> list[Workload]:
+    """Those that `head` can run. One of a user's own design has none, as its rows are unknown."""
+    if isinstance(head, TokenHead | FlowHead):
+        return list(WORKLOADS)
+    if isinstance(head, DelayHead | DepthHead):
+        return [workload for workload in WORKLOADS if workload.branches == 1]
+    return []
+
+
+def cases_of(model: Model, workload: Workload) -> list[Case]:
+    """The calls that one program makes."""
+    program = jax.jit(partial(_run, model, workload))
+    if model.mesh and workload == WORKLOADS[0]:
+        # On a mesh, each layer's first use also traces it whole, which no device ever runs.
+        with recording_calls():
+            program.trace(model.params)
+    with recording_calls() as calls:
+        program.trace(model.params)
+    # A recording does not show `vmap`, under which each codebook of each slot is sampled.
+    lanes = workload.slots * prod(model.head.logits_shape[:-1])
+    return [
+        Case(call, (str(workload),), lanes if call.operation is sample_top_k else None)
+        for traced in _outermost(calls, model.backend)
+        for call in _variations(traced, workload)
+    ]
+
+
+def _run(model: Model, workload: Workload, params: Params) -> Any:
+    head = cast(step.Head, _ShortenedHead(model.head, model.backbone))
+    spec = _spec(model.head, workload)
+    config = step.DecodeConfig(head, spec, model.kv_dtype, model.mesh, model.backend)
+    # A lone request is not spread over the `data` axis.
+    slots = workload.slots * data_shards(model.mesh) if workload.slots > 1 else 1
+    cache = step.empty_cache(config, slots, CAPACITY)
+    zeros = jnp.zeros(slots, jnp.int32)
+    if workload.tokens > 1:
+        rows = _blank_rows(model.head, slots, workload.branches, workload.tokens)
+        prefill = step.prefill.on(
+            model.backend.platform
+        ).__wrapped__  # a nested `jit` has no options
+        return prefill(config, params, cache, rows, zeros)
+    state = step.SamplingState(
+        pending=_blank_rows(model.head, slots, workload.branches),
+        settings=jax.tree.map(lambda value: jnp.full(slots, value), Settings()),
+        seed=jnp.zeros((slots, 2), jnp.uint32),
+        step=zeros,
+        limit=zeros,
+        running=jnp.ones(slots, bool),
+    )
+    with using(model.backend):
+        return step.decode_step(config, params, cache, state)
+
+
+def _spec(head: step.Head, workload: Workload) -> SamplerSpec:
+    """The sampler that the released models with such a head have by default."""
+    if isinstance(head, FlowHead):
+        return SamplerSpec(workload.branches, solver_steps=10)
+    values = head.logits_shape[-1]
+    if isinstance(head, DepthHead):
+        return SamplerSpec(top_k_bucket=values, window=64, resamples=True, compacts=True)
+    top_k = 32 if isinstance(head, DelayHead) else 128
+    return SamplerSpec(workload.branches, top_k_bucket=min(top_k, values))
+
+
+def _variations(call: KernelCall, workload: Workload) -> Iterator[KernelCall]:
+    """The call, at each of the workload's capacities or buckets of top-k."""
+    if call.operation is causal_attention:
+        x, cache, *others = call.operands
+        rows, heads, _, size = cache.keys.shape
+        for capacity in workload.capacities:
+            entries = jax.ShapeDtypeStruct((rows, heads, capacity, size), cache.keys.dtype)
+            resized = cache.replace(keys=entries, values=entries)
+            yield call._replace(operands=(x, resized, *others))
+        return
+    yield call
+    if call.operation is sample_top_k and call.static["keeps_crossing"]:
+        for count in workload.other_top_ks:
+            yield call._replace(static=call.static | {"count": min(count, len(call.operands[0]))})
+
+
+def _blank_rows(head: step.Head, *lead: int) -> step.Rows:
+    def ids(*shape: int) -> jax.Array:
+        return jnp.zeros((*lead, *shape), jnp.int32)
+
+    if isinstance(head, DelayHead):
+        return ids(head.model.codebooks)
+    if isinstance(head, DepthHead):
+        row = ids(1 + head.model.depth.codebooks)
+        return DepthRows(row, row)
+    if isinstance(head, FlowHead):
+        patch = jnp.zeros((*lead, *head.patch_shape))
+        speaker = jnp.zeros((*lead, head.model.flow.speaker_width))
+        return FlowRows(ids(), patch, speaker, jnp.zeros(lead))
+    return ids()
+
+
+def _outermost(calls: list[KernelCall], backend: Backend) -> Iterator[KernelCall]:
+    """Leave out the calls that a plain definition makes, since its kernel makes none of them."""
+    counts: dict[str, int] = {}
+    index = 0
+    while index < len(calls):
+        case = Case(calls[index], ())
+        if case.key not in counts:
+            with recording_calls() as with_inner:
+                jax.jit(case.run, static_argnums=0).trace(backend, *case.split(case.shapes))
+            counts[case.key] = len(with_inner)
+        yield case.call
+        index += counts[case.key]
+
+
+def _shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
+    sharding = leaf.sharding if isinstance(leaf.sharding, NamedSharding) else None
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
