@@ -23,6 +23,7 @@ from modeling.config import (
 )
 from modeling.layers.moe import run_sharded_experts
 from modeling.ops.dispatch import Backend, using
+from modeling.ops.linear import Linear, linear
 from modeling.rotary import frequency_table, interleaved_rotary
 
 pytestmark = [needs_new_jax, pytest.mark.slow]
@@ -107,6 +108,31 @@ def test_a_feed_forward_with_its_norm_and_residual(form, config):
     check(trials.feed_forward(form, 5, 56, config))
 
 
+def force_tiling(monkeypatch, is_wanted):
+    """Small products would never get the tilings that large ones do."""
+    from modeling.ops.gpu import tiling
+
+    fitting = tiling._fitting_tilings
+    monkeypatch.setattr(tiling, "_fitting_tilings", lambda work: filter(is_wanted, fitting(work)))
+
+
+@pytest.mark.parametrize(
+    ("form", "rows", "height", "splits"),
+    [("bfloat16", 136, 128, 2), ("int8", 3, 8, 3), ("bfloat16", 192, 192, 1)],
+)
+def test_tall_tiles_and_columns_divided_among_blocks(form, rows, height, splits, monkeypatch):
+    force_tiling(monkeypatch, lambda tiling: (tiling.x.rows, tiling.splits) == (height, splits))
+    new = trials.Operands()
+    x, layer = new.normal(rows, 384, dtype=jnp.bfloat16), new.linear(form, 16, 384, has_bias=True)
+    check(trials.Trial(linear, (x, layer, new.normal(rows, 16)), trials.tolerance_of(form)))
+
+
+def test_int8_weights_are_expanded_to_the_last_bit():
+    weight = trials.Operands().matrix("int8", 16, 64)
+    expanded = check(trials.Trial(linear, (jnp.eye(64), Linear(weight))))
+    assert np.array_equal(expanded.T, weight.expanded())
+
+
 @pytest.mark.parametrize("form", ["bfloat16", "int8"])
 def test_a_norm_that_is_divided_between_two_launches(form):
     check(trials.block_end(form, 520, 64, 64, "gelu_tanh"))
@@ -140,6 +166,42 @@ def test_experts_that_another_device_holds_add_nothing():
     ids = np.array([[-2, 3], [4, 7], [0, 5]], np.int32)
     got = check(trial._replace(operands=(*trial.operands[:2], ids, trial.operands[3])))
     assert got[0].any() and not got[1].any()
+
+
+def test_experts_for_a_prompt_with_a_last_tile_past_the_matrix(monkeypatch):
+    from modeling.ops.gpu import experts
+
+    monkeypatch.setattr(experts, "MAX_SORTING_BLOCKS", 8)
+    force_tiling(monkeypatch, lambda tiling: (tiling.x.rows, tiling.weight.rows) == (128, 128))
+    check(trials.experts("bfloat16", 83, 192, MoEConfig(4, 2, MLPConfig(192, gated=False))))
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [[[3, 1]], [[3, 1], [1, 2]], [[3, 1], [1, 2], [0, 2]]],
+    ids=["a lone token", "grouped by pair", "grouped by expert"],
+)
+def test_a_finished_slot_reads_no_expert(ids, monkeypatch):
+    from modeling.ops.gpu import experts, matmul
+
+    def counted(*arguments):
+        jax.debug.callback(lambda: tiles.append(1))
+        return matmul.multiply(*arguments)
+
+    tiles, config = [], MoEConfig(4, 2, MLPConfig(24))
+    monkeypatch.setattr(experts, "multiply", counted)
+    force_tiling(monkeypatch, lambda tiling: tiling.weight.rows == 64)  # a tile for each product
+    trial = trials.experts("bfloat16", len(ids), 64, config)
+    x, stacks, _, weights = trial.operands
+    kernel = traced(*trial[:2], INTERPRETED).lower().compile()
+    for running in range(len(ids) + 1):
+        routed = np.where(np.arange(len(ids))[:, None] < running, ids, -1).astype(np.int32)
+        tiles.clear()
+        got = np.asarray(kernel(x, stacks, routed, weights))
+        jax.effects_barrier()
+        assert len(tiles) == 2 * len(np.unique(routed[:running]))
+        assert not got[running:].any()
+        assert trial.error(got, trial.call(x, stacks, routed, weights)) <= trial.tolerance
 
 
 def test_experts_inside_shard_map():
@@ -208,7 +270,28 @@ def test_top_k_draws_the_same_tokens(size, count, keeps_crossing):
     assert len(set(check(trials.top_k(24, size, count, keeps_crossing)).tolist())) > 12
 
 
-def test_a_call_that_needs_too_much_shared_memory_takes_the_plain_path():
+@pytest.mark.parametrize("keeps_crossing", [False, True])
+def test_top_k_on_rows_that_are_hard_to_search(keeps_crossing):
+    trial = trials.top_k(12, 90, 32, keeps_crossing)
+    logits, *rest = trial.operands
+    rows = [
+        np.zeros(90),
+        np.where(np.arange(90) % 30 == 7, logits[0], -np.inf),
+        np.where(np.arange(90) % 2, logits[1], -3e38),
+        1 + np.spacing(np.float32(1)) * np.arange(90),
+        2.0 ** -np.arange(90),
+        np.round(logits[2]) + 0.5,
+    ]
+    check(trial._replace(operands=(np.array(rows * 2, np.float32), *rest)))
+    spoilt = (np.full((12, 90), np.nan, np.float32), *rest)
+    tokens = traced(trial.call, spoilt, INTERPRETED).lower().compile()(*spoilt)
+    assert ((tokens >= 0) & (tokens < 90)).all()
+
+
+def test_a_call_that_needs_too_much_shared_memory_takes_the_plain_path(monkeypatch):
+    from modeling.ops.gpu import tiling
+
+    monkeypatch.setattr(tiling, "MAX_SHARED_BYTES", 128 * 1024)
     fitting, too_wide = (trials.projection("float32", 1, n, (8,)) for n in (2048, 40_960))
     assert "mpmd_map" in str(traced(*fitting[:2], INTERPRETED).jaxpr)
     assert "mpmd_map" not in str(traced(*too_wide[:2], INTERPRETED).jaxpr)

@@ -6,7 +6,7 @@ blocks divide the filled part of the cache, and their results are joined by thei
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -30,6 +30,7 @@ from modeling.ops.gpu.launching import (
     prefetch,
     round_up,
 )
+from modeling.ops.gpu.matmul import through_shared
 from modeling.ops.gpu.operands import (
     COLUMN_STEP,
     MAX_PADDED_VALUES,
@@ -92,9 +93,9 @@ def _decode(
     )
     blocks = batch * kv_heads * size // columns
     splits = min(max(MIN_BLOCKS // blocks, 1), capacity // KEYS)
-    stages = min(
-        3 if terms == 1 and size <= MAX_VALUE_COLUMNS else 2, pl.cdiv(capacity // KEYS, splits)
-    )
+    # With heads of 128, two stages leave room for a second block on the SM.
+    most_stages = 3 if terms == 1 and size == COLUMN_STEP else 2
+    stages = min(most_stages, pl.cdiv(capacity // KEYS, splits))
     streams = [
         Stream(KEYS, n, terms, (n, dtype) if terms > 1 else None, staged_slots=1)
         for n in (size, columns)
@@ -115,9 +116,9 @@ def _decode(
         share = jax.lax.div(tiles + splits - 1, splits)
         first, steps = split * share, jnp.clip(tiles - split * share, 0, share)
 
-        def fetch(step: Index, slot: Index) -> None:
+        def fetch(cached: Any, step: Index, slot: Index) -> None:
             keys = pl.ds(pl.multiple_of((first + step) * KEYS, KEYS), KEYS)
-            for stream, cache, buffers in zip(streams, caches, scratch["cached"], strict=True):
+            for stream, cache, buffers in zip(streams, caches, cached, strict=True):
                 stream.fetch(cache.at[keys], buffers, slot, barriers.at[slot])
 
         def positioned(values: Float[Array, "R D"], norm: Any) -> Float[Array, "R8 D"]:
@@ -129,13 +130,13 @@ def _decode(
             table = rope.table_at(position, frequencies, round_up(rows, ROW_STEP), config.rotary)
             return rope.rotated(values, table, config.rotary, scratch["turning"])
 
-        def write(start: Index, slot: Index) -> None:
+        def write(cached: Any, start: Index, slot: Index) -> None:
             """Put the new key and value in the tile that has landed, and in the cache."""
             key = positioned(_strip(x.keys.at[0]), norms[1])
             at = pl.multiple_of((place - start) & -ROW_STEP, ROW_STEP)
             news = (key, _strip(x.values.at[0, own_columns]))
             for index, (stream, new) in enumerate(zip(streams, news, strict=True)):
-                landed = stream.landed(scratch["cached"][index], slot, at, ROW_STEP)
+                landed = stream.landed(cached[index], slot, at, ROW_STEP)
                 layout = layout_of(*new.shape)
                 is_new = indices(new.shape, 0, layout) == place - start - at
                 strip = jnp.where(is_new, new.astype(dtype), load(landed, layout))
@@ -145,12 +146,12 @@ def _decode(
                 def _(cache: Ref = caches[index], strip: Array = strip) -> None:
                     store(cache.at[pl.ds(start + at, ROW_STEP)], strip)
 
-        def consume(step: Index, slot: Index, carry: Any) -> tuple[Array, Array, Array]:
+        def consume(cached: Any, step: Index, slot: Index, carry: Any) -> tuple[Array, ...]:
             peak, mass, mixed = carry
             start = (first + step) * KEYS
-            pl.when((place >= start) & (place < start + KEYS))(lambda: write(start, slot))
+            pl.when((place >= start) & (place < start + KEYS))(lambda: write(cached, start, slot))
             operands = []
-            for stream, buffers in zip(streams, scratch["cached"], strict=True):
+            for stream, buffers in zip(streams, cached, strict=True):
                 if stream.staged_from:
                     tile = stream.landed(buffers, slot, 0, KEYS)
                     stream.stage(buffers, step, load(tile, layout_of(KEYS, COLUMN_STEP, 4)))
@@ -162,17 +163,20 @@ def _decode(
             mixed = mixed * each_row(kept, columns, WGMMA) + _product(scratch["odds"], operands[1])
             return new_peak, mass * kept + odds.sum(axis=1), mixed
 
-        prefetch(steps, barriers, fetch)
-        queries = positioned(load(x.queries), norms[0]) * head_dim**-0.5
-        store_terms([ref.at[: len(queries)] for ref in scratch["queries"]], queries)
-        # The least mass keeps a block with no keys finite, and is lost in any other's sum.
-        peak, mass = (filled((MMA_ROWS,), value, WGMMA.reduce(1)) for value in (MASKED, 1e-30))
-        empty = (peak, mass, filled((MMA_ROWS, columns), 0.0, WGMMA))
-        peak, mass, mixed = pipelined(steps, barriers, fetch, consume, empty)
+        def attend(cached: Any) -> tuple[Array, ...]:
+            fetch_tile, consume_tile = partial(fetch, cached), partial(consume, cached)
+            prefetch(steps, barriers, fetch_tile)
+            queries = positioned(load(x.queries), norms[0]) * head_dim**-0.5
+            store_terms([ref.at[: len(queries)] for ref in scratch["queries"]], queries)
+            # The least mass keeps a block with no keys finite, and is lost in any other's sum.
+            peak, mass = (filled((MMA_ROWS,), value, WGMMA.reduce(1)) for value in (MASKED, 1e-30))
+            empty = (peak, mass, filled((MMA_ROWS, columns), 0.0, WGMMA))
+            return pipelined(steps, barriers, fetch_tile, consume_tile, empty, lag=0)
 
-        store(scratch["mixed"], mixed * each_row(1 / mass, columns, WGMMA))
+        peak, mass, mixed = pl.run_scoped(attend, [stream.scratch(stages) for stream in streams])
         store(scratch["masses"], peak + jnp.log(mass))
-        mixed = load(scratch["mixed"].at[:group])
+        mixed *= each_row(1 / mass, columns, WGMMA)
+        mixed = through_shared(mixed, lambda copy: load(copy.at[:group]))
         if x.gate is not None:
             mixed *= jax.nn.sigmoid(load(x.gate.at[:, own_columns]))
         store(out.at[split, row, head, :, own_columns], mixed)
@@ -182,12 +186,10 @@ def _decode(
             store(lse.at[split, row, head], load(scratch["masses"].at[:group]))
 
     scratch = {
-        "cached": [stream.scratch(stages) for stream in streams],
         "barriers": plgpu.Barrier(num_arrivals=2, num_barriers=stages),
         "queries": [swizzled(MMA_ROWS, size)] * terms,
         "odds": [swizzled(MMA_ROWS, KEYS)] * terms,
         "turning": rope.scratch(group, size, config.rotary),
-        "mixed": plgpu.SMEM((MMA_ROWS, columns), jnp.float32),
         "masses": plgpu.SMEM((MMA_ROWS,), jnp.float32),
     }
     grid = {"row": batch, "head": kv_heads, "split": splits, "part": size // columns}

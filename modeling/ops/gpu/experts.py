@@ -1,22 +1,25 @@
 """Grouped products that read each chosen expert once, where it lies.
 
-A pair is a token and one of its experts. Pairs are sorted by expert, so a block finds its rows by
-counting ids, and a block whose expert has no token ends at once.
+A pair is a token and one of its experts, and a group is the pairs of one expert. A first launch
+gives each group a run of rows. A block whose group is empty ends at once, so an id that names no
+expert here, such as -1, reads no weight.
 """
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from modeling.config import Activation, MoEConfig
 from modeling.ops.dispatch import Kernel
 from modeling.ops.experts import Experts, weighted_sum
 from modeling.ops.gpu.launching import Index, Ref, array_of, launch, padded, round_up
-from modeling.ops.gpu.matmul import Tiling, activated, shared
+from modeling.ops.gpu.matmul import activated, barriers_for, multiply, through_shared
 from modeling.ops.gpu.operands import (
     COLUMN_STEP,
     MMA_ROWS,
@@ -25,10 +28,62 @@ from modeling.ops.gpu.operands import (
     tiled,
     unpacking_order,
 )
-from modeling.ops.gpu.registers import THREADS, count, indices, load, store, vector_layout
+from modeling.ops.gpu.registers import THREADS, indices, layout_of, load, store, vector_layout
+from modeling.ops.gpu.tiling import Product, best_tiling
 from modeling.ops.matmul import Stored
 
-MAX_PAIRS = 4096  # a block holds all their ids in its registers
+MAX_PAIRS = 16_384  # a block of the first launch holds all their ids in its registers
+MAX_SORTING_BLOCKS = 2048  # each reads all the ids, so past this a block takes a token's pairs
+COUNT_BITS = 16  # two counts of pairs share a word, so that one reduction finds both
+MAX_SHORT_SHARE = 40  # an expert that expects more tokens often gets more than 64
+
+
+class Groups(NamedTuple):
+    """How a call's pairs are grouped, and where each group's rows start."""
+
+    tokens: int
+    k: int
+    experts: int  # on this device
+    all_experts: int
+
+    @property
+    def pairs(self) -> int:
+        return self.tokens * self.k
+
+    @property
+    def is_by_pair(self) -> bool:
+        """Whether an expert's first pair stands for its group, which makes for fewer groups."""
+        return self.pairs <= self.experts or self.tokens == 1
+
+    @property
+    def total(self) -> int:
+        return self.pairs if self.is_by_pair else self.experts
+
+    @property
+    def rows(self) -> int:
+        """Of all the groups, with the gaps between them."""
+        return self.first_row(self.experts, self.pairs)
+
+    def first_row(self, expert: Index, earlier_pairs: Index) -> Index:
+        """Where an expert's rows start, given how many pairs have a lower id.
+
+        Tiles are loaded in strips of 8 rows, so every group is left room to fill its last strip.
+        """
+        if self.is_by_pair:
+            return ROW_STEP * earlier_pairs
+        return (earlier_pairs + (ROW_STEP - 1) * (expert + 1)) & -ROW_STEP
+
+    def tile_rows(self, dtype: Any) -> int:
+        """In a decode step a tile holds every token. In a prompt it holds twice a fair share."""
+        share = self.pairs // self.all_experts
+        if share > MAX_SHORT_SHARE and dtype == jnp.bfloat16:
+            return 2 * MMA_ROWS
+        return round_up(min(self.tokens, max(2 * share, MMA_ROWS // 2), MMA_ROWS), ROW_STEP)
+
+    def expected_tiles(self, rows: int) -> int:
+        """How many tiles of `rows` there are if the tokens choose at random."""
+        chosen = self.experts * (1 - (1 - self.k / self.all_experts) ** self.tokens)
+        return math.ceil(max(chosen, self.pairs * self.experts / self.all_experts / rows))
 
 
 def _run_experts(
@@ -40,88 +95,112 @@ def _run_experts(
     config: MoEConfig,
 ) -> Float[Array, "N D"]:
     (tokens, width), ids = x.shape, top_k_ids.reshape(-1)
-    if len(ids) > THREADS and len(ids) % 32:  # or every thread would hold most of them
-        ids = padded(ids, round_up(len(ids), THREADS), value=experts.count)
+    groups = Groups(tokens, top_k_ids.shape[1], experts.count, config.experts)
     outer, hidden = (round_up(size, COLUMN_STEP) for size in experts.down.shape[1:])
     inner = [tiled(stack, hidden, outer) for stack in experts.inner]
     down = tiled(experts.down, outer, hidden)
 
-    x, places = unpacking_order(padded(x, outer), inner[0]), None
+    x, places, table = unpacking_order(padded(x, outer), inner[0]), None, ids
     if tokens > 1:  # a lone token's experts all differ, and all read its one row
-        x, places = _sorted_by_expert(x, ids, top_k_ids.shape[1], down.dtype)
-    routing = (ids, places, top_k_ids.shape)
-    x = _grouped(x, inner, *routing, config.expert.activation, down.dtype)
-    y = _grouped(unpacking_order(x, down), [down], *routing, None, jnp.float32)[:, :width]
-    y = y[None] if places is None else y[places.reshape(top_k_ids.shape)]
+        x, places, table = _sorted_by_expert(x, ids, groups, down.dtype)
+    x = _grouped(x, inner, table, groups, config.expert.activation, down.dtype)
+    y = _grouped(unpacking_order(x, down), [down], table, groups, None, jnp.float32)[:, :width]
+    y = y[None, ::ROW_STEP] if places is None else y[places.reshape(top_k_ids.shape)]
     return weighted_sum(y, routing_weights, (top_k_ids >= 0) & (top_k_ids < experts.count))
 
 
 def _sorted_by_expert(
-    x: Float[Array, "N D"], ids: Int[Array, " pairs"], k: int, dtype: Any
-) -> tuple[Float[Array, "N*K D"], Int[Array, " N*K"]]:
-    """A row for each pair, and where each pair's row is."""
-    pairs = len(x) * k
+    x: Float[Array, "N D"], ids: Int[Array, " pairs"], groups: Groups, dtype: Any
+) -> tuple[Float[Array, "rows D"], Int[Array, " pairs"], Int[Array, "groups 3"]]:
+    """A row for each pair, where each pair's row is, and each group's expert, start and size."""
+    if len(ids) > THREADS and len(ids) % THREADS:  # or every thread would hold most of them
+        ids = padded(ids, round_up(len(ids), THREADS), value=groups.experts)
+    block_pairs = 1 if groups.pairs <= MAX_SORTING_BLOCKS else groups.k
 
-    def body(x: Ref, ids: Ref, rows: Ref, places: Ref) -> None:
-        pair = jax.lax.axis_index("pair")
-        row, others, own = load(x.at[jax.lax.div(pair, k)]), load(ids), ids[pair]
+    def body(x: Ref, ids: Ref, rows: Ref, places: Ref, table: Ref) -> None:
+        first_pair = jax.lax.axis_index("pairs") * block_pairs
+        row, all_ids = load(x.at[jax.lax.div(first_pair, groups.k)]).astype(dtype), load(ids)
         index = indices(ids.shape, 0, vector_layout(*ids.shape))
-        is_before = (others < own) | ((others == own) & (index < pair))
-        places[pair] = place = count(is_before & (index < pairs))
-        store(rows.at[place], row.astype(dtype))
 
-    outputs = array_of(pairs, x.shape[1], dtype=dtype), array_of(pairs, dtype=jnp.int32)
-    return launch(body, "sort_by_expert", {"pair": pairs}, outputs)(x, ids)
+        def start_and_count(expert: Index, end: Index) -> tuple[Index, Index]:
+            """The expert's first row, and how many of the pairs before `end` chose it."""
+            is_same = (all_ids == expert) & (index < end)
+            both = jnp.where(all_ids < expert, 1 << COUNT_BITS, is_same.astype(jnp.int32)).sum()
+            return groups.first_row(expert, both >> COUNT_BITS), both & ((1 << COUNT_BITS) - 1)
+
+        @pl.loop(0, block_pairs)
+        def _(rank: Index) -> None:
+            pair = first_pair + rank
+            expert = ids[pair]
+            is_held = (expert >= 0) & (expert < groups.experts)
+            start, turn = start_and_count(expert, pair)
+            places[pair] = jnp.where(is_held, start + turn, 0)
+            pl.when(is_held)(lambda: store(rows.at[start + turn], row))
+
+            @pl.when(pair < groups.total)
+            def _() -> None:
+                listed = expert if groups.is_by_pair else pair
+                first, size = start_and_count(listed, groups.pairs)
+                if groups.is_by_pair:
+                    size = jnp.where(is_held & (turn == 0), size, 0)
+                for column, value in enumerate((listed, first, size)):
+                    table[pair, column] = value
+
+    outputs = (
+        array_of(groups.rows, x.shape[1], dtype=dtype),
+        array_of(groups.pairs, dtype=jnp.int32),
+        array_of(groups.total, 3, dtype=jnp.int32),
+    )
+    grid = {"pairs": groups.pairs // block_pairs}
+    return launch(body, "sort_by_expert", grid, outputs)(x, ids)
 
 
 def _grouped(
     x: Float[Array, "rows I"],
     stacks: Sequence[Stored],
-    ids: Int[Array, " pairs"],
-    places: Int[Array, " N*K"] | None,
-    shape: tuple[int, ...],
+    table: Int[Array, "groups 3"] | Int[Array, " K"],
+    groups: Groups,
     activation: Activation | None,
     dtype: Any,
-) -> Float[Array, "N*K O"]:
-    (tokens, k), (experts, outputs, _) = shape, stacks[0].shape
-    pairs = tokens * k
-    is_by_pair = pairs <= experts or places is None
-    groups = pairs if is_by_pair else experts
-    # In a decode step a tile holds every token. In a prompt it holds twice an expert's share.
-    rows = min(tokens, max(round_up(2 * pairs // experts, ROW_STEP), MMA_ROWS // 2), MMA_ROWS)
-    tiling = Tiling.of(x, stacks, len(stacks), rows, groups, stages_x=True)
+) -> Float[Array, "rows O"]:
+    """Each group's rows through its expert. For a lone token, `table` is just its ids."""
+    rows, is_one_row = groups.tile_rows(stacks[0].dtype), len(x) == 1
+    stages_x = is_one_row or x.dtype != jnp.bfloat16
+    row_tiles = {rows: groups.expected_tiles(rows)}
+    tiling = best_tiling(Product(x.dtype, stages_x, stacks, len(stacks), row_tiles, True))
+    outputs = tiling.weight.rows
 
-    def body(x: Ref, stacks: Any, ids: Ref, places: Ref, out: Ref, **scratch: Any) -> None:
-        group, first = (
-            jax.lax.axis_index("group"),
-            jax.lax.axis_index("outputs") * tiling.weight.rows,
-        )
-        expert = ids[group] if is_by_pair else group
-        start, size = group, jnp.int32(1)
-        is_wanted = (expert >= 0) & (expert < experts)
-        if places is not None:
-            others = load(ids)
-            start, size = count(others < expert), count(others == expert)
-            if is_by_pair:  # an expert's first pair stands for them all
-                is_wanted &= places[group] == start
+    def body(x: Ref, stacks: Any, table: Ref, out: Ref, barriers: Ref) -> None:
+        group = jax.lax.axis_index("group")
+        first_output = pl.multiple_of(jax.lax.axis_index("outputs") * outputs, ROW_STEP)
+        if groups.tokens == 1:
+            expert, start = table[group], ROW_STEP * group
+            size = ((expert >= 0) & (expert < groups.experts)).astype(jnp.int32)
+        else:
+            expert, start, size = (table[group, column] for column in range(3))
 
-        @pl.loop(0, jnp.where(is_wanted, jax.lax.div(size + rows - 1, rows), 0))
+        @pl.loop(0, jax.lax.div(size + rows - 1, rows))
         def _(tile: Index) -> None:
-            at = start + tile * rows
-            own = jax.tree.map(lambda stack: stack.at[expert], stacks)
-            source = x if x.shape[0] == 1 else x.at[pl.ds(at, rows)]
-            sums = shared(
-                tiling.multiply(source, own, pl.multiple_of(first, ROW_STEP), scratch), scratch
-            )
+            first_row = pl.multiple_of(start + tile * rows, ROW_STEP)
+            weights = jax.tree.map(lambda stack: stack.at[expert], stacks)
+            source = x if is_one_row else x.at[pl.ds(first_row, rows)]
+            sums = multiply(tiling, source, weights, first_output, barriers)
+            filled_rows = jnp.minimum(size - tile * rows, rows)
 
-            @pl.loop(0, jnp.minimum(size - tile * rows, rows))
-            def _(row: Index) -> None:
-                y = activated([load(own.at[row]) for own in sums], activation)
-                store(out.at[at + row, pl.ds(first, tiling.weight.rows)], y.astype(dtype))
+            def write(y: Ref) -> None:
+                @pl.loop(0, jax.lax.div(filled_rows + ROW_STEP - 1, ROW_STEP))
+                def _(strip: Index) -> None:
+                    row = strip * ROW_STEP
+                    values = load(y.at[pl.ds(row, ROW_STEP)], layout_of(ROW_STEP, outputs, 4))
+                    place = pl.ds(first_row + row, ROW_STEP), pl.ds(first_output, outputs)
+                    store(out.at[place], values)
 
-    grid = {"group": groups, "outputs": outputs // tiling.weight.rows}
-    out = array_of(pairs, outputs, dtype=dtype)
-    return launch(body, "experts", grid, out, tiling.scratch())(x, stacks, ids, places)
+            through_shared(activated(sums, activation).astype(dtype), write)
+            plgpu.commit_smem()  # the next tile's loads land where the sums just lay
+
+    grid = {"group": groups.total, "outputs": pl.cdiv(stacks[0].shape[1], outputs)}
+    out = array_of(groups.rows, grid["outputs"] * outputs, dtype=dtype)
+    return launch(body, "experts", grid, out, {"barriers": barriers_for(tiling)})(x, stacks, table)
 
 
 def _variant(x: Array, experts: Experts, top_k_ids: Array, *_: Any, **__: Any) -> str | None:

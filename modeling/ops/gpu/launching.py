@@ -17,8 +17,7 @@ Ref: TypeAlias = Any  # to global or shared memory
 Index: TypeAlias = Any  # a whole number, traced or not
 T = TypeVar("T")
 
-MULTIPROCESSORS = 132  # of an H100
-MIN_BLOCKS = 128  # the power of two that nearly fills them
+MIN_BLOCKS = 128  # the power of two that nearly fills an H100's multiprocessors
 MAX_SHARED_BYTES = 223 * 1024  # a block may have 227 KB, and barriers and reductions need some
 
 
@@ -82,18 +81,19 @@ def pipelined(
     fetch: Callable[[Index, Index], None],
     consume: Callable[[Index, Index, T], T],
     carry: T,
+    lag: int = 1,
 ) -> T:
     """Run `consume(step, slot, carry)` on what `fetch(step, slot)` loads, a slot for each barrier.
 
-    A slot is filled again one step after its use, so a step may leave its products running.
+    A slot is filled again `lag` steps after its use. With 1, a step may leave its products running.
     """
     stages = barriers.shape[0]
 
     def advance(step: Index, carry: T) -> T:
-        slot, ahead = jax.lax.rem(step, stages), step + stages - 1
+        slot, ahead = jax.lax.rem(step, stages), step + stages - lag
         plgpu.barrier_wait(barriers.at[slot])
         carry = consume(step, slot, carry)
-        pl.when((step > 0) & (ahead < steps))(lambda: fetch(ahead, jax.lax.rem(ahead, stages)))
+        pl.when((step >= lag) & (ahead < steps))(lambda: fetch(ahead, jax.lax.rem(ahead, stages)))
         return carry
 
     return jax.lax.fori_loop(0, steps, advance, carry)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate
 from typing import Any, NamedTuple, cast
 
@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from modeling.config import Activation
 from modeling.ops.dispatch import Kernel
 from modeling.ops.gpu.launching import Index, Ref, array_of, launch, padded, round_up
-from modeling.ops.gpu.matmul import Prepare, Tiling, activated, shared
+from modeling.ops.gpu.matmul import Prepare, activated, barriers_for, multiply, through_shared
 from modeling.ops.gpu.operands import (
     COLUMN_STEP,
     MMA_ROWS,
@@ -36,12 +36,14 @@ from modeling.ops.gpu.registers import (
     store,
     vector_layout,
 )
+from modeling.ops.gpu.tiling import Product, Tiling, best_tiling
 from modeling.ops.linear import Linear, Norm, normed
 from modeling.ops.matmul import Stored
 
-FEW_ROWS, MANY_ROWS, STRIP_COLUMNS = 8, 512, 16
+FEW_ROWS, MANY_ROWS = 8, 512
+TALL_TILES = (128, 192, 256)
 MAX_OUTPUTS = 2**15  # beside the reading of a vocabulary's head, fusing saves nothing
-# Every block norms its rows again. Past this many values, a launch of its own costs less.
+# Every block norms and rounds its rows again. Past so many values, another launch costs less.
 MAX_NORMED_VALUES = 40 * 1024
 MAX_MEASURED_VALUES = 12 * 1024  # whose loads are in flight at once
 
@@ -84,46 +86,87 @@ def _fused(
         extras = extras._replace(residual=padded(residual, weight.shape[0]))
     x = unpacking_order(padded(x, weight.shape[1]), weight)
     groups = [layers] if activation else [[layer] for layer in layers]
-    x = x.astype(weight.dtype) if rows > MMA_ROWS else x
-    results = _launch(x, groups, extras, rows, width, activation, dtype)
+    if rows > MMA_ROWS or rows * width > MAX_NORMED_VALUES:
+        x = x.astype(weight.dtype)
+    tiling = _tiling(x, groups, extras, rows, activation)
+    if tiling.splits > 1:
+        results = [_in_splits(x, layers[0], extras.residual, tiling).astype(dtype)]
+    else:
+        results = _launch(x, groups, extras, tiling, width, activation, dtype)
     outputs = [y[:, :size].reshape(*lead, size) for y, size in zip(results, sizes, strict=False)]
     return outputs + results[len(sizes) :]
+
+
+def _tiling(
+    x: Float[Array, "R I"],
+    groups: Sequence[Sequence[Linear]],
+    extras: Extras,
+    rows: int,
+    activation: Activation | None,
+) -> Tiling:
+    """The best with tiles of `rows`, or with taller ones where those are possible."""
+    weights = [cast(Stored, layer.weight) for group in groups for layer in group]
+    norms_x = extras.norm is not None and extras.squares is None
+    is_ready = x.dtype == weights[0].dtype == "bfloat16" and len(x) % ROW_STEP == 0 and not norms_x
+    # The two launches that divide a norm must have the same tiles of rows.
+    is_plain = extras.norm is None and extras.next_gain is None
+    taller = [height for height in TALL_TILES if is_ready and is_plain and rows < height <= len(x)]
+    has_bias = any(layer.bias is not None for group in groups for layer in group)
+    gain_bytes = 4 * (round_up(x.shape[1], 256) + MMA_ROWS) if norms_x else 0
+    work = Product(
+        x.dtype,
+        not is_ready,
+        weights,
+        len(groups[0]),
+        {height: pl.cdiv(len(x), height) for height in (rows, *taller)},
+        may_split=is_plain and len(weights) == 1 and not activation,
+        is_bare=is_plain and extras.residual is None and not has_bias and not activation,
+        other_bytes=gain_bytes,
+    )
+    return best_tiling(work)
+
+
+def _in_splits(
+    x: Float[Array, "R I"], layer: Linear, residual: Float[Array, "R O"] | None, tiling: Tiling
+) -> Float[Array, "R O"]:
+    """The layer as a sum over parts of the columns, which XLA adds up in one launch."""
+    (parts,) = _launch(x, [[Linear(layer.weight)]], Extras(), tiling, x.shape[1], None, jnp.float32)
+    terms = [*jnp.unstack(parts), layer.bias, residual]
+    return reduce(jnp.add, [term for term in terms if term is not None])
 
 
 def _launch(
     x: Float[Array, "R I"],
     groups: Sequence[Sequence[Linear]],
     extras: Extras,
-    rows: int,
+    tiling: Tiling,
     width: int,
     activation: Activation | None,
     dtype: Any,
 ) -> list[Array]:
     """A block makes one tile of one group's output. `width` leaves out the padding of `x`."""
-    weights = [cast(Stored, own.weight) for group in groups for own in group]
+    rows, size = min(tiling.x.rows, len(x)), tiling.weight.rows
     row_tiles = pl.cdiv(len(x), rows)
+    overlap = row_tiles * rows - len(x)
     norms_x = extras.norm is not None and extras.squares is None
-    is_ready = x.dtype == weights[0].dtype == "bfloat16" and len(x) % ROW_STEP == 0 and not norms_x
-    tiling = Tiling.of(x, weights, len(groups[0]), rows, row_tiles, stages_x=not is_ready)
-    size = tiling.weight.rows
-    outputs = [array_of(len(x), group[0].weight.shape[0], dtype=dtype) for group in groups]
-    starts = list(accumulate((own.shape[1] // size for own in outputs), initial=0))
+    lead = (tiling.splits, len(x)) if tiling.splits > 1 else (len(x),)
+    outputs = [array_of(*lead, group[0].weight.shape[0], dtype=dtype) for group in groups]
+    starts = list(accumulate((output.shape[-1] // size for output in outputs), initial=0))
     if extras.next_gain is not None:
         outputs.append(array_of(*outputs[0].shape, dtype=jnp.bfloat16))
         outputs.append(array_of(row_tiles, starts[1], rows))
-    scratch, overlap = tiling.scratch(), row_tiles * rows - len(x)
-    if overlap:
-        strip = size if rows < MMA_ROWS else math.gcd(size, STRIP_COLUMNS)
-        scratch["strip"] = plgpu.SMEM((rows, strip), jnp.float32)
+    scratch: dict[str, Any] = {"barriers": barriers_for(tiling)}
     if norms_x:
         scratch["scales"] = plgpu.SMEM((tiling.x.rows,), jnp.float32)
         scratch["gain"] = plgpu.SMEM((tiling.steps * tiling.x.columns,), jnp.float32)
 
     def body(x: Ref, groups: Any, extras: Any, *outputs: Ref, **scratch: Any) -> None:
-        block, row_tile = jax.lax.axis_index("outputs"), jax.lax.axis_index("rows")
+        split, block, row_tile = map(jax.lax.axis_index, ("split", "outputs", "rows"))
         first_row = jnp.minimum(row_tile * rows, x.shape[0] - rows)
-        own_rows = pl.ds(pl.multiple_of(first_row, ROW_STEP) if is_ready else first_row, rows)
-        prepare = partial(_norming, x.at[own_rows], extras.norm, width, tiling, scratch)
+        if not tiling.x.staged_from:
+            first_row = pl.multiple_of(first_row, ROW_STEP)
+        tile_rows = pl.ds(first_row, rows)
+        norming = partial(_norming, x.at[tile_rows], extras.norm, width, tiling, scratch)
 
         def write(out: Ref, y: Float[Array, "rows size"]) -> None:
             # The last tile may start inside the one before it, and leaves it the shared rows.
@@ -132,19 +175,25 @@ def _launch(
                 store(out, y.astype(out.dtype))
 
             if overlap:
-                last = partial(_store_from, overlap, out, y, scratch["strip"])
+                last = partial(through_shared, y, partial(_copy_from, overlap, out))
                 pl.when(row_tile == row_tiles - 1)(last)
 
         def run(group: Sequence[Linear], output: Ref, start: int) -> None:
             first = pl.multiple_of((block - start) * size, ROW_STEP)
             columns, weights = pl.ds(first, size), [layer.weight for layer in group]
-            sums = tiling.multiply(
-                x.at[own_rows], weights, first, scratch, prepare if norms_x else None
+            sums = multiply(
+                tiling,
+                x.at[tile_rows],
+                weights,
+                first,
+                scratch["barriers"],
+                first_step=split * tiling.steps if tiling.splits > 1 else 0,
+                prepare=norming if norms_x else None,
             )
             layout = plgpu.Layout.WGMMA
             if rows < MMA_ROWS:  # a few threads hold the rows that count, so deal those out again
                 layout = layout_of(rows, size, 4)
-                sums = [load(own.at[:rows], layout) for own in shared(sums, scratch)]
+                sums = [through_shared(y, lambda copy: load(copy.at[:rows], layout)) for y in sums]
 
             def by_column(vector: Ref) -> Float[Array, "rows size"]:
                 return each_column(load(vector.at[columns], layout.reduce(0)), rows, layout)
@@ -153,31 +202,34 @@ def _launch(
                 tiles = (extras.squares.at[row_tile, n] for n in range(extras.squares.shape[1]))
                 squares = sum(load(tile, layout.reduce(1)) for tile in tiles)
                 scales = each_row(jax.lax.rsqrt(squares / width + extras.norm.eps), size, layout)
-                sums = [own * scales for own in sums]
+                sums = [y * scales for y in sums]
             for index, layer in enumerate(group):
                 if layer.bias is not None:
                     sums[index] += by_column(layer.bias)
             y = activated(sums, activation)
             if extras.residual is not None:
-                y += load(extras.residual.at[own_rows, columns], layout)
-            write(output.at[own_rows, columns], y)
+                y += load(extras.residual.at[tile_rows, columns], layout)
+            if tiling.splits > 1:
+                output = output.at[split]
+            write(output.at[tile_rows, columns], y)
             if extras.next_gain is not None:
-                write(outputs[1].at[own_rows, columns], y * by_column(extras.next_gain))
+                write(outputs[1].at[tile_rows, columns], y * by_column(extras.next_gain))
                 store(outputs[2].at[row_tile, block], jnp.sum(y * y, axis=1))
 
         for group, output, start, end in zip(groups, outputs, starts, starts[1:], strict=False):
             pl.when((block >= start) & (block < end))(partial(run, group, output, start))
 
-    grid = {"outputs": starts[-1], "rows": row_tiles}
+    grid = {"split": tiling.splits, "outputs": starts[-1], "rows": row_tiles}
     return list(launch(body, "linear", grid, outputs, scratch)(x, groups, extras))
 
 
-def _store_from(first_row: int, out: Ref, y: Float[Array, "rows size"], strip: Ref) -> None:
-    """Registers cannot be sliced by rows, so they pass through shared memory."""
-    for start in range(0, y.shape[1], columns := strip.shape[1]):
-        store(strip, y if y.shape == strip.shape else y[:, start : start + columns])
-        kept = load(strip.at[first_row:]).astype(out.dtype)
-        store(out.at[first_row:, start : start + columns], kept)
+def _copy_from(first_row: int, out: Ref, source: Ref) -> None:
+    """Copy the rows from `first_row` on, a few at a time so that the registers hold them."""
+    count = math.gcd(source.shape[0] - first_row, ROW_STEP)
+
+    @pl.loop(first_row, source.shape[0], step=count)
+    def _(row: Index) -> None:
+        store(out.at[pl.ds(row, count)], load(source.at[pl.ds(row, count)]).astype(out.dtype))
 
 
 def _tile_rows(count: int, form: str | None) -> int:

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from modeling.ops.gpu.launching import Index, Ref, padded, shared_bytes
+from modeling.ops.gpu.launching import Index, Ref, padded
 from modeling.ops.gpu.registers import each_row, layout_of, load, load_column
 from modeling.ops.matmul import Stored
 from modeling.quantized import Quantized
@@ -65,15 +65,23 @@ class Stream:
     window: int = 0  # how many rows a product reads, if that is more than a tile has
     staged_slots: int = 2  # one is enough if a step waits for its products
 
+    @property
+    def loaded_bytes(self) -> int:
+        """Of one tile, as it comes from global memory."""
+        columns, dtype = self.staged_from or (self.columns, jnp.bfloat16)
+        return self.rows * columns * jnp.dtype(dtype).itemsize
+
+    @property
+    def staged_values(self) -> int:
+        """How many the threads write for one tile."""
+        return self.rows * self.columns * self.terms if self.staged_from else 0
+
     def bytes(self, stages: int) -> int:
-        return shared_bytes(self.scratch(stages))
+        landing = stages * self.loaded_bytes if self.staged_from else 0
+        return landing + 2 * self.terms * self._tile_rows(stages) * self.columns
 
     def scratch(self, stages: int) -> tuple[Any, list[Any]]:
-        # Tiles lie end to end, and a window runs on into the next ones. Those rows of the
-        # product are never read, and a lone row costs 8 rows of memory rather than 64.
-        slots = min(stages, self.staged_slots) if self.staged_from else stages
-        rows = (slots - 1) * self.rows + max(self.rows, self.window)
-        tiles = [swizzled(rows, self.columns) for _ in range(self.terms)]
+        tiles = [swizzled(self._tile_rows(stages), self.columns) for _ in range(self.terms)]
         if not self.staged_from:
             return None, tiles
         return plgpu.SMEM((stages, self.rows, self.staged_from[0]), self.staged_from[1]), tiles
@@ -94,6 +102,12 @@ class Stream:
     def operand(self, scratch: Any, step: Index, slot: Index) -> list[Ref]:
         slot = jax.lax.rem(step, self.staged_slots) if self.staged_from else slot
         return self._rows_at(scratch[1], slot, max(self.rows, self.window))
+
+    def _tile_rows(self, stages: int) -> int:
+        # Tiles lie end to end, and a window runs on into the next ones. Those rows of the
+        # product are never read, and a lone row costs 8 rows of memory rather than 64.
+        slots = min(stages, self.staged_slots) if self.staged_from else stages
+        return (slots - 1) * self.rows + max(self.rows, self.window)
 
     def _rows_at(self, tiles: list[Ref], slot: Index, count: int) -> list[Ref]:
         start = pl.multiple_of(slot * self.rows, ROW_STEP)
@@ -141,33 +155,35 @@ def dequantized(
     columns = size * (1 + weight.is_packed)
     span = min(block_columns, columns) // (1 + weight.is_packed)
     layout, parts = layout_of(rows, span, 8), []
+    # Such a code and its scale are both exact in bfloat16, so a product of pairs rounds the same.
+    is_narrow = codes.dtype == jnp.int8 and weight.scales.dtype == jnp.bfloat16
+    dtype = jnp.bfloat16 if is_narrow and weight.minimums is None else jnp.float32
 
     def spread(grid: Ref, block: Index) -> Array:
         block = jnp.minimum(block, grid.shape[1] - 1)  # past the edge, the activations are zero
         if block_rows > 1:
-            return grid[jax.lax.div(first_row, block_rows), block].astype(jnp.float32)
-        return each_row(
-            load_column(grid.at[pl.ds(first_row, rows)], block, layout.reduce(1)), span, layout
-        )
+            return grid[jax.lax.div(first_row, block_rows), block].astype(dtype)
+        column = load_column(grid.at[pl.ds(first_row, rows)], block, layout.reduce(1), dtype)
+        return each_row(column, span, layout)
 
     for index in range(size // span):
-        own = load(codes.at[:, pl.ds(index * span, span)], layout)
+        part = load(codes.at[:, pl.ds(index * span, span)], layout)
         block = jax.lax.div(first_column, block_columns) + index
         scale = spread(weight.scales, block)
         minimum = None if weight.minimums is None else spread(weight.minimums, block)
-        for values in _as_floats(own):
+        for values in _as_floats(part, dtype):
             values *= scale
             parts.append((values if minimum is None else values + minimum).astype(jnp.bfloat16))
     return jnp.concatenate(parts, axis=1)
 
 
-def _as_floats(codes: Array) -> list[Array]:
+def _as_floats(codes: Array, dtype: Any) -> list[Array]:
     """The instruction that converts integers is too slow to keep up with the memory."""
     if codes.dtype == jnp.uint8:
         wide, bits = codes.astype(jnp.int32), np.float32(2**23).view(np.int32)
         halves = (wide & 15 | bits, wide >> 4 | bits)
         return [jax.lax.bitcast_convert_type(half, jnp.float32) - 2**23 for half in halves]
-    return [(codes.astype(jnp.bfloat16) if codes.dtype == jnp.int8 else codes).astype(jnp.float32)]
+    return [(codes.astype(jnp.bfloat16) if codes.dtype == jnp.int8 else codes).astype(dtype)]
 
 
 def unpacking_order(x: Float[Array, "R I"], weight: Stored) -> Float[Array, "R I"]:

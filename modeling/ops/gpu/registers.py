@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Bool, Int, Shaped
+from jaxtyping import Array, Int, Shaped
 
 from modeling.ops.gpu.launching import Index, Ref
 
@@ -46,6 +46,12 @@ def _layout(tiling: Any, warps: tuple[Any, ...], lanes: tuple[Any, ...]) -> Layo
     return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
 
+def held_values(rows: int, columns: int, vector: int = 1) -> int:
+    """How many values of such a matrix each thread holds, copies included."""
+    layout = layout_of(rows, columns, vector).to_mgpu()
+    return math.prod(layout.registers_shape((rows, columns))) * layout.vector_length
+
+
 def vector_layout(size: int) -> Layout:
     return layout_of(1, size).reduce(0)
 
@@ -71,7 +77,7 @@ def store(ref: Ref, values: Shaped[Array, "*shape"]) -> None:
         ref[...] = values
 
 
-def load_column(ref: Ref, column: Index, layout: Layout) -> Array:
+def load_column(ref: Ref, column: Index, layout: Layout, dtype: Any = jnp.float32) -> Array:
     """Mosaic loads no vector with a stride, so this loads a matrix that is one column wide."""
     wanted = layout.to_mgpu()
     tiling = plgpu.Tiling(tuple((*tile, 1) for tile in wanted.tiling.tiles))
@@ -80,7 +86,7 @@ def load_column(ref: Ref, column: Index, layout: Layout) -> Array:
         for dims in (wanted.warp_dims, wanted.lane_dims)
     )
     matrix = load(ref.at[:, pl.ds(column, 1)], _layout(tiling, warps, lanes))
-    return matrix.astype(jnp.float32).sum(axis=1)
+    return jax.lax.reduce_sum(matrix.astype(dtype), (1,))
 
 
 def each_row(values: Shaped[Array, " R"], columns: int, layout: Layout) -> Shaped[Array, "R C"]:
@@ -97,7 +103,3 @@ def indices(shape: tuple[int, ...], axis: int, layout: Layout) -> Int[Array, "*s
 
 def filled(shape: tuple[int, ...], value: float, layout: Layout) -> Shaped[Array, "*shape"]:
     return plgpu.layout_cast(jnp.full(shape, value, type(value)), layout)
-
-
-def count(is_counted: Bool[Array, " N"]) -> Int[Array, ""]:
-    return is_counted.astype(jnp.int32).sum()

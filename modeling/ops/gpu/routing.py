@@ -23,7 +23,7 @@ from modeling.ops.gpu.registers import (
 )
 from modeling.ops.linear import Norm
 
-MAX_TOKENS = 32  # each reads the whole router, from the L2 cache
+MAX_TOKENS = 32  # each reads the whole router from the L2 cache, so for more XLA is faster
 MAX_BLOCK_EXPERTS, MAX_EXPERTS, MAX_WIDTH = 4, 512, 4096
 
 

@@ -1,7 +1,8 @@
 """Top-k, top-p and the draw, with no sort.
 
-Each is a search for the token at which a sum in rank order passes a threshold. That token's logit
-is found bit by bit, and then its id among those that tie, while the row stays in registers.
+Each is a search for the token at which a sum in rank order passes a threshold, while the row stays
+in registers. A round of it tries several logits in one reduction, and then draws its bounds in to
+the nearest logits that the row holds. So it ends as soon as one logit is left between them.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,15 @@ from jaxtyping import Array, Bool, Float, Int
 
 from modeling.ops.dispatch import Kernel
 from modeling.ops.gpu.launching import Ref, array_of, launch, padded, round_up
-from modeling.ops.gpu.registers import THREADS, indices, load, vector_layout
+from modeling.ops.gpu.registers import (
+    THREADS,
+    each_column,
+    each_row,
+    indices,
+    layout_of,
+    load,
+    vector_layout,
+)
 from modeling.ops.top_k import (
     RANKING_BLOCK,
     Filters,
@@ -26,6 +35,10 @@ from modeling.ops.top_k import (
 
 MAX_LOGITS = 33 * THREADS
 LOWEST, HIGHEST = np.iinfo(np.int32).min, np.iinfo(np.int32).max
+INFINITY = int(np.float32(np.inf).view(np.int32))
+PROBES = 4  # in a round. More would save few rounds, and each compares the whole row
+
+Passes = Callable[[Array], Array]
 
 
 def _sample_top_k(
@@ -41,43 +54,40 @@ def _sample_top_k(
     def body(logits: Ref, scalars: Any, out: Ref) -> None:
         values, ids = load(logits), indices((size,), 0, vector_layout(size))
         uniform, filters, whole = jax.tree.map(lambda ref: ref[0], scalars)
-        bits = jax.lax.bitcast_convert_type(values, jnp.int32)
-        keys = jnp.where(bits < 0, bits ^ HIGHEST, bits)  # whole numbers in the logits' order
+        keys = _ordered(values)
         best = jnp.where(keys == keys.max(), ids, last).min()
         odds = relative_odds(values, filters.temperature)
 
-        def crossing(weights: Array, passes: Callable[[Array], Array]) -> tuple[Array, Array]:
+        def crossing(
+            weights: Float[Array, " N"], passes: Passes, is_needed: Bool[Array, ""] | bool = True
+        ) -> tuple[Int[Array, ""], Bool[Array, " N"]]:
             """The first token at which the sum of `weights` passes, and those ranked before it."""
-
-            def mass(is_counted: Bool[Array, " N"]) -> Float[Array, ""]:
-                return jnp.where(is_counted, weights, 0).sum()
-
-            key = _greatest(lambda key: passes(mass(keys >= key)), LOWEST, 32)
-
-            def before(id: Int[Array, ""]) -> Bool[Array, " N"]:
-                return (keys > key) | ((keys == key) & (ids < id))
-
-            id = _greatest(lambda id: ~passes(mass(before(id))), 0, size.bit_length())
-            return id, before(id)
-
-        def up_to(id: Int[Array, ""], before: Bool[Array, " N"]) -> Bool[Array, " N"]:
-            return before | (ids == id)
+            weighted = jnp.where((weights > 0) & is_needed, keys, LOWEST)
+            key = _search(weighted, weights, passes, LOWEST + 1, HIGHEST)
+            # Of the tokens that have this logit, the lowest id ranks first.
+            by_id = jnp.where(weighted > key, 1, jnp.where(weighted == key, -ids, LOWEST))
+            token = -_search(by_id, weights, passes, -size, 0)
+            return token, (keys > key) | ((keys == key) & (ids < token))
 
         k = jnp.where(filters.top_k > 0, jnp.minimum(filters.top_k, count), count)
-        ones = (ids >= 0).astype(jnp.float32)
-        kept = jnp.where(up_to(*crossing(ones, lambda n: n >= k.astype(jnp.float32))), odds, 0)
-        mass = kept.sum()
+        ones, keeps_all = (ids >= 0).astype(jnp.float32), k > last
+        kth, before = crossing(ones, lambda total: total >= k.astype(jnp.float32), ~keeps_all)
+        kept = jnp.where(before | (ids == kth) | keeps_all, odds, 0)
+        mass = kept_mass = kept.sum()
         if filters.before_top_k is not None:
             mass = jnp.where(filters.before_top_k > 0, odds.sum() if whole is None else whole, mass)
         limit = jnp.where(filters.top_p < 1, filters.top_p * mass, jnp.inf)
-        if keeps_crossing:
-            in_nucleus = up_to(*crossing(kept, lambda total: total >= limit))
-        else:
-            in_nucleus = up_to(best, crossing(kept, lambda total: total > limit)[1])
+
+        def leaves_nucleus(total: Float[Array, "*probes"]) -> Bool[Array, "*probes"]:
+            return total >= limit if keeps_crossing else total > limit
+
+        is_cut = leaves_nucleus(kept_mass)
+        crosser, before = crossing(kept, leaves_nucleus, is_cut)
+        in_nucleus = before | (ids == (crosser if keeps_crossing else best)) | ~is_cut
         kept = jnp.where(in_nucleus & (kept >= filters.min_p), kept, 0)
-        target = uniform * kept.sum()
-        sampled, _ = crossing(kept, lambda total: total > target)
-        out[0] = jnp.where((filters.temperature > 0) & (sampled <= last), sampled, best)
+        target, is_random = uniform * kept.sum(), filters.temperature > 0
+        sampled, _ = crossing(kept, lambda total: total > target, is_random)
+        out[0] = jnp.where(is_random & (sampled >= 0) & (sampled <= last), sampled, best)
 
     def scalar(value: Array) -> Array:
         return value.astype(jnp.int32 if value.dtype == bool else value.dtype).reshape(1)
@@ -88,14 +98,45 @@ def _sample_top_k(
     return at if blocks is None else shortlisted_id(blocks, at)
 
 
-def _greatest(holds: Callable[[Array], Array], least: int, bits: int) -> Int[Array, ""]:
-    """The greatest number from `least` for which `holds`, as it does for all smaller ones."""
+def _ordered(logits: Float[Array, " N"]) -> Int[Array, " N"]:
+    """Whole numbers in the logits' order. Even NaN's keep clear of the type's ends."""
+    bits = jax.lax.bitcast_convert_type(logits, jnp.int32)
+    return jnp.clip(jnp.where(bits < 0, bits ^ HIGHEST, bits), ~INFINITY, INFINITY)
 
-    def refine(index: Int[Array, ""], found: Int[Array, ""]) -> Int[Array, ""]:
-        higher = found ^ (1 << (bits - 1 - index))
-        return jnp.where(holds(higher), higher, found)
 
-    return jax.lax.fori_loop(0, bits, refine, jnp.int32(least))
+def _search(
+    keys: Int[Array, " N"], weights: Float[Array, " N"], passes: Passes, least: int, most: int
+) -> Int[Array, ""]:
+    """The greatest key from `least` to `most` at which the weight of the keys so great passes.
+
+    If none does, it is the smallest key in that range, and if the range holds no key, `HIGHEST`.
+    """
+    size = len(keys)
+    layout = layout_of(1, size)  # a thread has all the rows of its columns
+    by_row = layout.reduce(1)
+
+    def nearest_keys(low: Int[Array, ""], high: Int[Array, ""]) -> tuple[Array, Array]:
+        """The least key from `low` and the greatest up to `high`, by one reduction."""
+        is_low = indices((2,), 0, by_row) == 0
+        flips = each_row(jnp.where(is_low, -1, 0), size, layout)  # ~key reverses the order
+        flipped = each_column(keys, 2, layout) ^ flips
+        bounds = each_row(jnp.where(is_low, ~low, high), size, layout)
+        nearest = jnp.where(flipped <= bounds, flipped, LOWEST).max(axis=1)
+        return ~jnp.where(is_low, nearest, LOWEST).max(), jnp.where(is_low, LOWEST, nearest).max()
+
+    def narrow(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        stride = jnp.maximum(jax.lax.div(high, PROBES + 1) - jax.lax.div(low, PROBES + 1), 1)
+        probes = jnp.minimum(low + stride * (indices((PROBES,), 0, by_row) + 1), high)
+        is_counted = each_column(keys, PROBES, layout) >= each_row(probes, size, layout)
+        totals = jnp.where(is_counted, each_column(weights, PROBES, layout), 0).sum(axis=1)
+        has_passed = passes(totals)
+        low = jnp.where(has_passed, probes, low).max()
+        high = jnp.where(has_passed, high, probes - 1).min()
+        return nearest_keys(low, high)
+
+    bounds = nearest_keys(jnp.int32(least), jnp.int32(most))
+    return jax.lax.while_loop(lambda bounds: bounds[0] < bounds[1], narrow, bounds)[0]
 
 
 def _variant(logits: Logits, *_: Any, count: int, **__: Any) -> str | None:

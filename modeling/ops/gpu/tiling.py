@@ -1,0 +1,171 @@
+"""Choosing the tiles of a product: of those that fit a block, the one modelled to be fastest."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from modeling.ops.dispatch import DoesNotFitError
+from modeling.ops.gpu import occupancy
+from modeling.ops.gpu.launching import MAX_SHARED_BYTES, round_up
+from modeling.ops.gpu.operands import COLUMN_STEP, MMA_ROWS, ROW_STEP, Stream, codes_of, term_count
+from modeling.ops.gpu.registers import THREADS, held_values
+from modeling.ops.matmul import Stored
+from modeling.quantized import Quantized
+
+MOSAIC_SHARED_BYTES = 3 * 1024  # for its reductions, the barriers and alignment
+MIN_STAGES, MAX_STAGES = 3, 8  # one stage is being multiplied, so three keep two in flight
+MAX_OUTPUTS = 256  # of one `wgmma`
+MAX_SPLITS = 8
+# What a thread's registers hold without spilling: sums, sums that are dealt out again, and the
+# values of a tile that is staged.
+MAX_SUMS, MAX_DEALT_SUMS, MAX_STAGED_WEIGHTS, MAX_STAGED_INPUTS = 128, 64, 64, 40
+MAX_BARE_SUMS = 192  # if they are only stored
+# Counted in the compiled loops: a step's waits and fetches, a `wgmma`, and each staged value.
+STEP_INSTRUCTIONS, PRODUCT_INSTRUCTIONS, STAGING_INSTRUCTIONS = 90, 6, 4
+SERIAL_SECONDS = 2e-6  # a block's first load and its stores, as the compiled kernels are modelled
+# Many tilings are bound by the memory alike. These prefer the one that depends least on the
+# assumed rates: it leaves few multiprocessors idle, and has room for two blocks on each.
+IDLE_MARGIN, LONE_MARGIN = 0.3, 0.04
+
+
+@dataclass(frozen=True)
+class Tiling:
+    x: Stream
+    weight: Stream
+    count: int  # of the weights that a block multiplies together
+    steps: int  # of one block
+    stages: int = 1
+    splits: int = 1  # how many blocks divide the columns, each making a partial sum
+
+    @property
+    def sums_shape(self) -> tuple[int, int]:
+        """Of a weight's sums in the tensor cores, whose rows may be more than the tile has."""
+        return self.x.window, self.weight.rows
+
+    @property
+    def bytes(self) -> int:
+        """Of shared memory. The sums pass through it once the tiles are done with it."""
+        tiles = self.x.bytes(self.stages) + self.count * self.weight.bytes(self.stages)
+        return max(tiles, 4 * self.count * math.prod(self.sums_shape))
+
+
+@dataclass(frozen=True)
+class Product:
+    """What a launch multiplies."""
+
+    x_dtype: Any
+    stages_x: bool
+    weights: Sequence[Stored]
+    count: int  # of the weights that a block multiplies together
+    row_tiles: dict[int, int]  # for each height that a tile may have, how many there would be
+    is_grouped: bool = False  # each tile of rows has weights of its own
+    may_split: bool = False
+    is_bare: bool = False  # the sums are stored as they are
+    other_bytes: int = 0  # of shared memory, that a block needs besides
+
+
+def best_tiling(work: Product) -> Tiling:
+    tilings = list(_fitting_tilings(work))
+    if not tilings:
+        raise DoesNotFitError("no tile fits a block's shared memory")
+    return min(tilings, key=lambda tiling: _seconds(work, tiling))
+
+
+def _fitting_tilings(work: Product) -> Iterator[Tiling]:
+    weight = work.weights[0]
+    width, terms = weight.shape[-1], term_count(weight.dtype)
+    is_quantized = isinstance(weight, Quantized)
+    codes_a_byte = 2 if getattr(weight, "is_packed", False) else 1
+    for height, outputs, columns in product(work.row_tiles, _widths(work), (256, 128, COLUMN_STEP)):
+        rows = round_up(height, ROW_STEP)
+        x_landing = (columns, work.x_dtype) if work.stages_x else None
+        landing = (columns // codes_a_byte, codes_of(weight).dtype)
+        tiling = Tiling(
+            Stream(rows, columns, terms, x_landing, round_up(rows, MMA_ROWS)),
+            Stream(outputs, columns, terms, landing if is_quantized or terms > 1 else None),
+            work.count,
+            math.ceil(width / columns),
+        )
+        for splits in range(1, MAX_SPLITS + 1) if work.may_split else (1,):
+            if columns > width or tiling.steps % splits:
+                continue
+            divided = replace(tiling, steps=tiling.steps // splits, splits=splits)
+            if _fits_registers(work, divided, height):
+                yield from _staged(work, divided)
+
+
+def _widths(work: Product) -> list[int]:
+    """How many outputs a tile may have, widest first."""
+    common = math.gcd(*(weight.shape[-2] for weight in work.weights))
+    if isinstance(work.weights[0], Quantized):  # a tile must not straddle two blocks of scales
+        return [size for size in (128, 64, 32, 16, 8) if common % size == 0]
+    sizes = range(MAX_OUTPUTS, 0, -ROW_STEP)
+    # The experts' outputs are padded, so their last tile may reach past the matrix.
+    ragged = 2 * COLUMN_STEP if work.is_grouped and common > 2 * COLUMN_STEP else None
+    return [size for size in sizes if common % size == 0 or size == ragged]
+
+
+def _fits_registers(work: Product, tiling: Tiling, height: int) -> bool:
+    x, weight = tiling.x, tiling.weight
+    most_sums = MAX_BARE_SUMS if work.is_bare or tiling.splits > 1 else MAX_SUMS
+    if tiling.count * math.prod(tiling.sums_shape) > most_sums * THREADS:
+        return False
+    dealt_rows = ROW_STEP if work.is_grouped else height
+    dealt = tiling.count * held_values(dealt_rows, weight.rows, 4)
+    if dealt_rows < MMA_ROWS and dealt > MAX_DEALT_SUMS:
+        return False
+    if weight.staged_from and weight.staged_values > MAX_STAGED_WEIGHTS * THREADS:
+        return False
+    is_narrowest = x.columns == COLUMN_STEP
+    return not x.staged_from or is_narrowest or x.staged_values <= MAX_STAGED_INPUTS * THREADS
+
+
+def _staged(work: Product, tiling: Tiling) -> Iterator[Tiling]:
+    """With the most stages that leave room for a second block on the SM, and for none."""
+    half = occupancy.SM_SHARED_BYTES // 2 - occupancy.RESERVED_SHARED_BYTES - MOSAIC_SHARED_BYTES
+    counts = range(min(tiling.steps, MAX_STAGES), min(tiling.steps, MIN_STAGES) - 1, -1)
+    for room in (half, MAX_SHARED_BYTES):
+        for stages in counts:
+            staged = replace(tiling, stages=stages)
+            if staged.bytes + work.other_bytes <= room:
+                yield staged
+                break
+
+
+def _seconds(work: Product, tiling: Tiling) -> float:
+    """The modelled time of the launch and of adding up its partial sums, with margins."""
+    x, weight, count = tiling.x, tiling.weight, tiling.count
+    row_tiles = next(
+        tiles for height, tiles in work.row_tiles.items() if round_up(height, ROW_STEP) == x.rows
+    )
+    outputs = sum(matrix.shape[-2] for matrix in work.weights) // count
+    blocks = row_tiles * math.ceil(outputs / weight.rows) * tiling.splits
+
+    pairs_of_terms = x.terms * (x.terms + 1) // 2
+    products = count * pairs_of_terms * (x.window // MMA_ROWS) * (x.columns // 16)
+    staged = x.staged_values + count * weight.staged_values
+    staging = STAGING_INSTRUCTIONS * staged / THREADS
+    instructions = STEP_INSTRUCTIONS + PRODUCT_INSTRUCTIONS * products + staging
+    tensor_cycles = products * occupancy.product_cycles(weight.rows)
+    lone_cycles = max(tensor_cycles, instructions * occupancy.LONE_ISSUE_CYCLES)
+    waited = occupancy.LOAD_SECONDS / max(tiling.stages - 1, 1)
+
+    weight_bytes = tiling.steps * count * weight.loaded_bytes
+    sums_bytes = 4 * x.rows * weight.rows
+    cost = occupancy.BlockCost(
+        memory_bytes=weight_bytes / (1 if work.is_grouped else row_tiles) + sums_bytes,
+        moved_bytes=weight_bytes + tiling.steps * x.loaded_bytes + sums_bytes,
+        busy_cycles=tiling.steps * max(tensor_cycles, instructions * occupancy.SHARED_ISSUE_CYCLES),
+        stream_seconds=tiling.steps * max(lone_cycles * occupancy.CYCLE_SECONDS, waited),
+        serial_seconds=SERIAL_SECONDS,
+    )
+    shared_bytes = tiling.bytes + work.other_bytes + MOSAIC_SHARED_BYTES
+    resident = min(occupancy.blocks_on_an_sm(shared_bytes), 2)  # registers always allow two
+    seconds = occupancy.grid_seconds(blocks, resident, cost)
+    idle_share = max(1 - blocks / occupancy.MULTIPROCESSORS, 0)
+    seconds *= 1 + IDLE_MARGIN * idle_share + (LONE_MARGIN if resident == 1 else 0)
+    if tiling.splits > 1:
+        seconds += occupancy.LAUNCH_SECONDS + blocks * sums_bytes / occupancy.BYTES_A_SECOND
+    return seconds
