@@ -1,5 +1,6 @@
 """How an operation chooses between its plain definition and a GPU kernel."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from jax.custom_derivatives import SymbolicZero
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,9 @@ class DoesNotFitError(Exception):
 # JAX's caches of traces are keyed on these.
 _chosen = jax.make_user_context(None)
 _recording = jax.make_user_context(None)
+_is_strict = jax.make_user_context(False)
+
+_warned_variants: set[str] = set()
 
 
 @contextmanager
@@ -75,6 +81,13 @@ def recording_calls() -> Iterator[list[KernelCall]]:
         yield recording.calls
 
 
+@contextmanager
+def requiring_kernels() -> Iterator[None]:
+    """Inside it, a kernel that cannot be lowered raises its error and is not replaced."""
+    with _is_strict(True):
+        yield
+
+
 def operation(plain: Callable[P, T]) -> Callable[P, T]:
     """Let the `Kernel` of the same name in `gpu/` stand in for `plain`, where it is allowed to.
 
@@ -86,21 +99,52 @@ def operation(plain: Callable[P, T]) -> Callable[P, T]:
     def differentiable(kernel: Kernel, **static: Any) -> Callable[..., T]:
         return with_derivatives(partial(kernel.run, **static), partial(plain, **static))
 
+    @cache  # so that a shape is tried once
+    def lowers(
+        backend: Backend, call: Callable[..., T], variant: str, structure: Any, *leaves: Any
+    ) -> bool:
+        return _lowers(call, variant, jax.tree.unflatten(structure, leaves))
+
     @wraps(plain)
     def run(*operands: P.args, **static: P.kwargs) -> T:
-        allowed, recording = current_backend().kernels, _recording.value
-        if not (allowed or recording) or not is_whole(operands) or is_on_host(operands):
+        backend, recording = current_backend(), _recording.value
+        if not (backend.kernels or recording) or not is_whole(operands) or is_on_host(operands):
             return plain(*operands, **static)
         kernel = getattr(import_module(module), plain.__name__)  # Pallas is slow to import
         variant = kernel.variant(*operands, **static)
         if recording and variant:
             recording.calls.append(KernelCall(run, variant, _shapes_of(operands), static))
-        elif variant in allowed:
-            with suppress(DoesNotFitError):
-                return differentiable(kernel, **static)(*operands)  # type: ignore[arg-type]
+        elif variant in backend.kernels:
+            call = differentiable(kernel, **static)  # type: ignore[arg-type]
+            leaves, structure = jax.tree.flatten(_shapes_of(operands))
+            is_trusted = backend.interpret or _is_strict.value
+            if is_trusted or lowers(backend, call, variant, structure, *leaves):
+                with suppress(DoesNotFitError):
+                    return call(*operands)
         return plain(*operands, **static)
 
     return run
+
+
+def _lowers(call: Any, variant: str, shapes: tuple[Any, ...]) -> bool:
+    """Whether a jitted kernel can be lowered for a card. A variant's first failure is logged.
+
+    JAX lowers a program only when all of it is traced, which is too late to choose another path.
+    The program reuses this trace, and nothing is compiled here.
+    """
+    try:
+        call.trace(*shapes).lower(lowering_platforms=("cuda",))
+    except DoesNotFitError:
+        return False
+    except Exception as error:  # Mosaic raises errors of many kinds
+        if variant not in _warned_variants:
+            _warned_variants.add(variant)
+            reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+            sizes = [leaf.shape for leaf in jax.tree.leaves(shapes)]
+            message = "The kernel %s cannot be lowered for %s, so XLA takes such calls (%s)"
+            log.warning(message, variant, sizes, reason)
+        return False
+    return True
 
 
 def with_derivatives(kernel: Callable[..., T], plain: Callable[..., T]) -> Callable[..., T]:
