@@ -3,12 +3,13 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from more_itertools import map_reduce
 
-from scripts.gpu import hlo
+from scripts.gpu import hlo, ptxas
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,33 @@ class Inspected:
     expert_share: float
     peak_bytes: int  # on each card
 
-    @property
+    @cached_property
     def launches(self) -> list[hlo.Launch]:
-        return hlo.launches(self.text, self.expert_share)
+        def registers_of(op: hlo.Op) -> int | None:
+            usage = ptxas.usage_of(op)
+            return usage.registers if usage else None
+
+        return hlo.launches(self.text, self.expert_share, registers_of)
+
+    def kernels(self) -> list[dict[str, Any]]:
+        """How each of our kernels fills the card, at each of its shapes, the costliest first."""
+        ours = [launch for launch in self.launches if launch.kernel]
+        rows = []
+        for same in map_reduce(ours, lambda launch: launch.op.kernel_hash).values():
+            first, usage = same[0], ptxas.usage_of(same[0].op)
+            assert first.kernel
+            occupancy = first.kernel._asdict()
+            del occupancy["seconds"]
+            row = {
+                "name": first.op.kernel,
+                "output": re.sub("{.*?}", "", first.op.shape),
+                "launches": sum(launch.times for launch in same) / self.steps,
+                **occupancy,
+                "spilled_bytes": usage.spilled_bytes if usage else None,
+                "modelled_us": round(1e6 * first.seconds, 1),
+            }
+            rows.append(row)
+        return sorted(rows, key=lambda row: row["launches"] * row["modelled_us"], reverse=True)
 
     def costliest(self) -> list[tuple[float, float, str, str]]:
         """The modelled milliseconds and launches in a step, by what runs and what it makes."""
@@ -59,6 +84,7 @@ class Inspected:
                 if kind
             },
             "expert_read_bytes": round(total(lambda own: own.read * (own.op.kernel == "experts"))),
+            "kernels": self.kernels(),
         }
 
 

@@ -1,7 +1,6 @@
 """The programs that an H100 would run, compiled with no card."""
 
 import json
-import re
 import subprocess
 import sys
 
@@ -18,30 +17,53 @@ needs_cuda = pytest.mark.skipif(
     not installed(PLUGINS), reason="needs the extra `cuda`, but no card"
 )
 
-# For the flags of `compile_gpu`, each program's launches and bytes written, with JAX 0.11.2.
+# For the flags of `compile_gpu`, each program's launches and bytes written, with one JAX.
 COUNTS = json.loads((ROOT / "tests" / "gpu_counts.json").read_text())
+EVERY_STEP = {"linear", "decode_attention"}
+EXPERTS = {"router_logits", "choose_experts", "experts"}
+STEP_KERNELS = {
+    "audex-30b": EVERY_STEP | EXPERTS | {"mamba_state", "mamba_norm"},
+    "higgs-4b": EVERY_STEP | {"sample_top_k"},
+    "outetts-1b": EVERY_STEP | {"sample_top_k"},
+    "ming-16.8b": EVERY_STEP | EXPERTS | {"bidirectional_attention"},
+    "drama-3": EVERY_STEP | {"delta_state", "delta_norm", "sample_top_k"},
+}
 overcounted = pytest.mark.xfail(strict=True, reason="the count charges turns that a loop skips")
 
 
 @slow
 @needs_new_jax
 @needs_cuda
-@pytest.mark.skipif(jax.__version__ != COUNTS["jax"], reason="the counts are of another XLA")
 @pytest.mark.parametrize("flags", COUNTS["programs"])
-def test_launches_and_bytes_written_do_not_grow(flags, tmp_path, monkeypatch):
+def test_a_step_takes_our_kernels_and_its_counts_do_not_grow(flags, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "0")
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "0")  # only `ptxas` knows of spills
     recorded = COUNTS["programs"][flags]
     command = [sys.executable, "-m", "scripts.compile_gpu", *flags.split(), "--out", tmp_path]
     command += [f"--only={name}" for name in recorded]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
-    spills = set(re.findall(r"(\d+) bytes spill", run.stdout + run.stderr))
-    assert spills == (set() if "--kernels off" in flags else {"0"})
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
     summary = json.loads((tmp_path / "summary.json").read_text())
-    for name, (launches, written) in recorded.items():
-        own = summary[name]
-        assert 0 < own["launches"] <= launches and own["written_bytes"] <= written, (name, own)
-        assert own["floor_bytes"] > 0 and (tmp_path / f"{name}.hlo").exists()
+    taken = {kernel["name"] for kernel in summary["decode"]["kernels"]}
+    assert not taken if "--kernels off" in flags else taken >= STEP_KERNELS[flags.split()[0]]
+    for name, (launches, written_bytes) in recorded.items():
+        program = summary[name]
+        assert program["floor_bytes"] > 0 and (tmp_path / f"{name}.hlo").exists()
+        assert all(kernel["spilled_bytes"] == 0 for kernel in program["kernels"])
+        if jax.__version__ == COUNTS["jax"]:  # another XLA fuses differently
+            assert 0 < program["launches"] <= launches, name
+            assert program["written_bytes"] <= written_bytes, name
+
+
+@slow
+@needs_new_jax
+@needs_cuda
+def test_a_kernel_that_cannot_be_lowered_is_an_error_here(tmp_path, monkeypatch):
+    from modeling.ops.gpu import linear
+
+    monkeypatch.setattr(linear, "activated", lambda sums, _: jax.lax.sort(sums[0]))
+    with pytest.raises(NotImplementedError, match="sort"):
+        abstract_model(tmp_path, "outetts-1b", layers=1).decode(3)
 
 
 @slow
