@@ -11,7 +11,9 @@ import jax
 import numpy as np
 
 from audex_jax.checkpoint.arrays import on_host
+from audex_jax.checkpoint.threads import map_in_threads
 from audex_jax.common.files import read_bytes
+from audex_jax.common.waits import waiting
 from modeling.rotary import Table
 from modeling.weights import Params
 
@@ -35,8 +37,8 @@ class Fingerprinter:
         """
         leaves = jax.tree.leaves(params)
         if list(map(id, leaves)) != list(map(id, self._summed[0])):
-            sums = [zlib.crc32(np.ravel(on_host(leaf)).view(np.uint8).data) for leaf in leaves]
-            self._summed = (leaves, sums)
+            with waiting("Taking the fingerprint of the weights"):
+                self._summed = (leaves, _checksums(leaves))
         contents = (
             repr((self._summed[1], fields(config), *more))
             for config in configs
@@ -44,6 +46,17 @@ class Fingerprinter:
             for more in ([[own] for own in hooks] if hooks else [[]])
         )
         return [hashlib.sha256(own.encode()).hexdigest()[:16] for own in dict.fromkeys(contents)]
+
+
+def _checksums(leaves: Sequence[Any]) -> list[int]:
+    def checksum(index: int) -> int:
+        return zlib.crc32(np.ravel(on_host(leaves[index])).view(np.uint8).data)
+
+    indices = range(len(leaves))
+    if jax.process_count() > 1:  # hosts must gather arrays in the same order
+        return list(map(checksum, indices))
+    sums = dict(map_in_threads(checksum, {index: leaves[index].nbytes for index in indices}))
+    return [sums[index] for index in indices]
 
 
 def _former_fields(value: Any) -> Any:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 from jaxtyping import PyTree
 
 from audex_jax.checkpoint.arrays import on_host
@@ -23,9 +23,12 @@ from audex_jax.checkpoint.shards import read_shards
 from audex_jax.checkpoint.storage import Storage
 from audex_jax.checkpoint.store import Store
 from audex_jax.checkpoint.tensors import FLOATS, SafeTensors, Tensors
+from audex_jax.checkpoint.threads import map_in_threads
 from audex_jax.checkpoint.writing import write_parameter
 from audex_jax.common.errors import CheckpointError, InputError
 from audex_jax.common.hosts import spans_hosts
+from audex_jax.common.timing import reported
+from audex_jax.common.waits import waiting
 from modeling.axes import RULES, WHOLE_ON_EACH_DEVICE, factor_axes, path_of, sharding_for
 from modeling.weights import Params
 
@@ -137,16 +140,32 @@ class Network:
 
         return jax.tree.map_with_path(of_leaf, tree)
 
+    def abstract_params(self, storage: Storage, weights: Weights | None = None) -> Params:
+        """The tree that `load` would give, with a `jax.ShapeDtypeStruct` for each array."""
+
+        def placed(path: str, leaf: Any) -> jax.ShapeDtypeStruct:
+            sharding = self._place_of(path, storage, leaf.shape)
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+        forms = self.forms(storage, weights)
+        leaves = {path: jax.tree.map(partial(placed, path), forms[path]) for path in forms}
+        return unflatten_dict(leaves, sep="/")
+
     def load(self, weights: Weights, storage: Storage | None = None) -> Params:
-        """Read the parameters one at a time, straight onto their devices."""
+        """Read the parameters a few at a time, straight onto their devices."""
         storage = storage or Storage()
         if storage.mesh:
             self._report_replicated(storage.mesh)
-        read = self._own_shards if spans_hosts(storage.mesh) else self._values
-        params = {
-            path: jax.tree.map(partial(self._placed, path, storage), value)
-            for path, value in read(weights, storage)
-        }
+
+        def placed(path: str, value: Any) -> Any:
+            return jax.tree.map(partial(self._placed, path, storage), value)
+
+        with waiting(f"Reading the weights of {weights.origin}"), reported("read"):
+            if spans_hosts(storage.mesh):  # hosts must place arrays in the same order
+                shards = self._own_shards(weights, storage)
+                params = {path: placed(path, value) for path, value in shards}
+            else:
+                params = dict(self._values(weights, storage, placed))
         return unflatten_dict({path: params[path] for path in self.parameters}, sep="/")
 
     def holds(self, params: Params) -> bool:
@@ -191,16 +210,28 @@ class Network:
                 write_parameter(tensors, source, name, source.part(np.asarray(leaf), name))
         return tensors
 
-    def _values(self, weights: Weights, storage: Storage) -> Iterator[tuple[str, Any]]:
+    def _values(
+        self,
+        weights: Weights,
+        storage: Storage,
+        finish: Callable[[str, Any], Any] = lambda path, value: value,
+    ) -> Iterator[tuple[str, Any]]:
+        """Each path with its value, after `finish` in the thread that has read it."""
         if isinstance(weights, Store):
             for path, value in weights.read():
                 if path in self.parameters:
-                    yield path, storage.converted(path, value)
+                    yield path, finish(path, storage.converted(path, value))
             return
-        # The largest go first, so that their passing copies never add to a full memory.
-        for path, shape in sorted(self.shapes.items(), key=lambda item: -math.prod(item[1])):
-            convert = partial(storage.converted, path)
-            yield path, read_whole(weights, self.names[path], shape, convert)
+
+        def read(path: str) -> Any:
+            shape, convert = self.parameters[path].value.shape, partial(storage.converted, path)
+            return finish(path, read_whole(weights, self.names[path], shape, convert))
+
+        yield from map_in_threads(read, self._float32_sizes())
+
+    def _float32_sizes(self) -> dict[str, int]:
+        """The bytes of each parameter as float32, the widest form that it is read into."""
+        return {path: 4 * math.prod(shape) for path, shape in self.shapes.items()}
 
     def _own_shards(self, weights: Weights, storage: Storage) -> Iterator[tuple[str, Any]]:
         """As `_values`, but on the mesh, and each host reads only what its devices hold."""
@@ -209,18 +240,27 @@ class Network:
             is_as_stored = all(weights.forms[path] == form for path, form in forms.items())
             yield from weights.read(sharding_of) if is_as_stored else self._values(weights, storage)
             return
-        for path, form in forms.items():
-            convert = partial(storage.converted, path)
-            yield (
-                path,
-                read_shards(weights, self.names[path], form, convert, partial(sharding_of, path)),
-            )
+
+        def read(path: str) -> Any:
+            convert, sharding = partial(storage.converted, path), partial(sharding_of, path)
+            return read_shards(weights, self.names[path], forms[path], convert, sharding)
+
+        yield from map_in_threads(read, self._float32_sizes())
+
+    def _place_of(self, path: str, storage: Storage, shape: Shape) -> Sharding | None:
+        """Where a parameter goes, or None if that is left to JAX."""
+        place: Sharding | None = None
+        if storage.mesh:
+            place = self.sharding(path, shape, storage)
+        elif storage.device is not None:
+            place = jax.device_put(0, storage.device).sharding
+        if storage.is_on_host(path):
+            place = place or jax.device_put(0).sharding
+            return place.with_memory_kind("pinned_host")
+        return place
 
     def _placed(self, path: str, storage: Storage, leaf: Any) -> jax.Array:
-        place = self.sharding(path, leaf.shape, storage) if storage.mesh else storage.device
-        if storage.is_on_host(path):
-            own = place if storage.mesh else jax.device_put(0, place).sharding
-            place = own.with_memory_kind("pinned_host")
+        place = self._place_of(path, storage, leaf.shape)
         return jax.device_put(leaf, place, may_alias=True).block_until_ready()
 
     def _report_replicated(self, mesh: Mesh | AbstractMesh) -> None:

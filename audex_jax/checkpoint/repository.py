@@ -4,13 +4,16 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.common.errors import CheckpointError
 from audex_jax.common.files import StrPath
+from audex_jax.common.timing import reported
+from audex_jax.common.waits import in_units, waiting
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -22,6 +25,16 @@ class Repository:
 
     def __init__(self, folder: Path, name: str, revision: str | None = None) -> None:
         self.folder, self.name, self.revision = folder, name, revision
+        self._before_download: Callable[[], object] = _do_nothing
+
+    @contextmanager
+    def before_each_download(self, callback: Callable[[], object]) -> Iterator[None]:
+        """Within the block, call `callback` whenever a file turns out not to be cached."""
+        self._before_download = callback
+        try:
+            yield
+        finally:
+            self._before_download = _do_nothing
 
     def has(self, file: str) -> bool:
         return self.is_at_hand(file)
@@ -118,7 +131,10 @@ class HubRepository(Repository):
         if not self._is_online:
             raise _not_cached(self.name, file)
         self.check_room([file])
-        return hub.download(self.name, file, self.revision)
+        self._before_download()
+        reason = f"Downloading {file} ({in_units(self._sizes[file])}) from {self.name}"
+        with waiting(reason), reported("download"):
+            return hub.download(self.name, file, self.revision)
 
 
 def open_repository(
@@ -162,3 +178,7 @@ def _open_hub(name: str, revision: str, is_pinned: bool) -> Repository:
 
 def _not_cached(name: str, file: str) -> CheckpointError:
     return CheckpointError(f"cannot download {name}/{file}: no network, and not cached")
+
+
+def _do_nothing() -> None:
+    pass

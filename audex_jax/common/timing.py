@@ -4,12 +4,17 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from typing import Literal
 
 import jax
 
+from audex_jax.common.waits import say_later
+
 Stage = Literal["reference", "prefill", "decode", "codec"]
+
+# The starts of the names of events in `jax.monitoring`.
+EVENTS, COMPILE_EVENTS = "/audex_jax/", "/jax/core/compile/"
 
 
 @dataclass
@@ -30,31 +35,74 @@ class Timing:
         return Timing(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
 
-_watching = threading.local()
+@dataclass
+class _Compiling:
+    """What JAX has traced and compiled during one timed block."""
+
+    stage: Stage
+    spans: list[tuple[float, float]] = field(default_factory=list)
+    depth: int = 0  # of the spans that have begun and not ended
+    notice: threading.Timer | None = None
+
+    def begin(self) -> None:
+        self.depth += 1
+        if self.notice is None:
+            reason = f"Compiling the {self.stage} program for a new shape"
+            self.notice = say_later(reason, still_applies=lambda: self.depth > 0)
+
+    def end(self, start_time: float, end_time: float) -> None:
+        self.depth -= 1
+        # An inner trace is reported before the outer one.
+        while self.spans and self.spans[-1][0] >= start_time:
+            self.spans.pop()
+        self.spans.append((start_time, end_time))
+
+
+class _Watching(threading.local):
+    compiling: _Compiling | None = None
+
+
+_watching = _Watching()
+
+
+def _note_start(event: str, value: float, **kwargs: str | int) -> None:
+    if _watching.compiling and event.startswith(COMPILE_EVENTS):
+        _watching.compiling.begin()
 
 
 def _note_span(event: str, start_time: float, end_time: float, **kwargs: str | int) -> None:
-    spans = getattr(_watching, "spans", None)
-    if spans is not None and event.startswith("/jax/core/compile/"):
-        # An inner trace is reported before the outer one.
-        while spans and spans[-1][0] >= start_time:
-            spans.pop()
-        spans.append((start_time, end_time))
+    if _watching.compiling and event.startswith(COMPILE_EVENTS):
+        _watching.compiling.end(start_time, end_time)
 
 
+jax.monitoring.register_scalar_listener(_note_start)
 jax.monitoring.register_event_time_span_listener(_note_span)
+
+
+@contextmanager
+def reported(phase: str) -> Iterator[None]:
+    """Tell the listeners of `jax.monitoring` when the block began and ended."""
+    start = time.time()
+    try:
+        yield
+    finally:
+        jax.monitoring.record_event_time_span(EVENTS + phase, start, time.time())
 
 
 @contextmanager
 def timed(stage: Stage, *timings: Timing) -> Iterator[None]:
     """Charge the block to `stage`, less the time spent tracing, compiling or reading the cache."""
-    _watching.spans, start = [], time.perf_counter()
+    _watching.compiling = compiling = _Compiling(stage)
+    start = time.perf_counter()
     try:
-        yield
+        with reported(f"speech/{stage}"):
+            yield
     finally:
-        compiling = sum(end - begin for begin, end in _watching.spans)
-        working = max(time.perf_counter() - start - compiling, 0.0)
-        _watching.spans = None
+        _watching.compiling = None
+        if compiling.notice:
+            compiling.notice.cancel()
+        compile_seconds = sum(end - begin for begin, end in compiling.spans)
+        working = max(time.perf_counter() - start - compile_seconds, 0.0)
         for timing in timings:
             setattr(timing, stage, getattr(timing, stage) + working / len(timings))
-            timing.compile += compiling / len(timings)
+            timing.compile += compile_seconds / len(timings)

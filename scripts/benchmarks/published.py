@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -120,8 +121,7 @@ class RandomTensors:
                 (source.packing.scales, "F32"),
             )
         }
-        self._rng = np.random.default_rng(0)
-        self._pool = self._rng.standard_normal(POOL, np.float32)
+        self._pool = np.random.default_rng(0).standard_normal(POOL, np.float32)
 
     def shape(self, name: str) -> Shape:
         return self.names[name]
@@ -136,7 +136,8 @@ class RandomTensors:
         shape, kind = self.shape(name), self.kind(name)
         values = allocate(shape, TYPES[kind])
         # Drawing billions of numbers would take minutes, so a stretch of them is repeated.
-        flat, start = values.reshape(-1), self._rng.integers(POOL // 2)
+        # Its name says which, since threads read tensors in no fixed order.
+        flat, start = values.reshape(-1), zlib.crc32(name.encode()) % (POOL // 2)
         stretch: np.ndarray = self._pool[start : start + min(flat.size, 2**18 + 1)]
         if kind == "F32" or math.prod(shape) == max(shape):  # scales, gains and biases
             is_gain = "norm" in name or name.endswith(("alpha", "window"))
