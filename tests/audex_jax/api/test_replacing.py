@@ -1,12 +1,12 @@
 """What `replace`, `fingerprint`, `release` and the writers keep, and what they refuse."""
 
 import gc
-import tracemalloc
 import weakref
 from dataclasses import replace
 
 import jax
 import numpy as np
+import psutil
 import pytest
 from helpers import TEXT
 
@@ -41,13 +41,21 @@ def test_new_weights_go_where_the_old_ones_are(model):
 
 
 def test_a_fingerprint_leaves_no_copy_on_the_host():
+    # From JAX 0.12 on, shards are gathered in C++, where tracemalloc sees nothing. An array this
+    # large is mapped by itself, so resident memory shows both its coming and its going.
+    def resident_bytes():
+        gc.collect()
+        jax.device_put(0).block_until_ready()  # JAX frees buffers at its next call
+        return psutil.Process().memory_info().rss
+
     sharding = jax.NamedSharding(make_mesh({"model": 2}), jax.P("model"))
-    weights = {"big": jax.device_put(np.ones(2**22, np.float32), sharding)}
-    tracemalloc.start()
-    (fingerprinter := Fingerprinter()).of(weights, [Hooks()], None)
-    held, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert fingerprinter and held < 2**20 < 2**24 <= peak
+    big = jax.jit(lambda: jax.numpy.ones(2**26), out_shardings=sharding)().block_until_ready()
+    before, fingerprinter = resident_bytes(), Fingerprinter()
+    fingerprinter.of({"big": big}, [Hooks()], None)
+    after = resident_bytes()
+    assert after - before < big.nbytes / 16
+    np.asarray(big)  # a plain fetch does leave a copy, and this measure sees it
+    assert resident_bytes() - after > big.nbytes * 15 / 16
 
 
 @pytest.mark.slow
