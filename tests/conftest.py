@@ -1,5 +1,7 @@
+import logging
 import os
 import shutil
+import time
 from functools import cache
 from pathlib import Path
 
@@ -13,15 +15,19 @@ import jax
 import pytest
 from filelock import FileLock
 from helpers import REFERENCE
+from huggingface_hub import constants
 from hypothesis import settings
 from materialize import materialize
 
 import audex_jax
+from scripts.rehearsal.hub import serving
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=150, database=None
 )
 settings.load_profile("seeded")
+# Which waits are long depends on the machine, and must not change what a test sees on stderr.
+logging.getLogger("audex_jax.common.waits").setLevel(logging.ERROR)
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +85,19 @@ def nano():
 def copy_of(checkpoint, tmp_path):
     """A case's model folder that a test may damage."""
     return lambda case: Path(shutil.copytree(checkpoint(case) / "model", tmp_path / "model"))
+
+
+@pytest.fixture
+def empty_hub(tmp_path, monkeypatch):
+    """A mock hub on loopback in the real one's place, with an empty cache and no pauses."""
+    with serving() as hub:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(time, "sleep", lambda _: None)
+        yield hub
 
 
 @pytest.fixture

@@ -1,14 +1,8 @@
 """Downloading, against a mock hub on loopback."""
 
 import errno
-import hashlib
-import json
 import shutil
-import threading
-import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
-from urllib.parse import urlsplit
 
 import huggingface_hub
 import pytest
@@ -20,69 +14,19 @@ from audex_jax import CheckpointError
 from audex_jax.checkpoint.repository import open_repository
 from audex_jax.families import RELEASES, find_model, open_family
 from audex_jax.synthesis.cloning import Voices
+from scripts.rehearsal.hub import files_in, size_of
 
 NAME, OLD, NEW = "some/model", "a" * 40, "b" * 40
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.do_GET()
-
-    def do_GET(self):
-        hub, (*_, route) = self.server, urlsplit(self.path).path.split("/", 3)
-        hub.asked.append((self.command, route, self.headers["Range"]))
-        if hub.is_down:
-            return
-        if hub.faults:
-            self.answer(hub.faults.pop())
-            return
-        _, revision, *file = route.split("/", 2)
-        revision = route.rpartition("/")[2] if self.path.startswith("/api/") else revision
-        commit = hub.main if revision == "main" else revision
-        if commit not in hub.commits:
-            self.answer(404, X_Error_Code="RevisionNotFound")
-        elif self.path.startswith("/api/"):
-            files = [{"rfilename": k, "size": len(v)} for k, v in hub.commits[commit].items()]
-            self.answer(200, json.dumps({"sha": commit, "siblings": files}).encode())
-        elif (data := hub.commits[commit].get(file[0])) is None:
-            self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
-        else:
-            start = int((self.headers["Range"] or "bytes=0-")[6:].split("-")[0])
-            tag = hashlib.sha256(data).hexdigest()
-            self.answer(206 if start else 200, data[start:], X_Repo_Commit=commit, ETag=tag)
-
-    def answer(self, status, body=b"", **headers):
-        self.send_response(status)
-        for name, value in (headers | {"Content_Length": len(body)}).items():
-            self.send_header(name.replace("_", "-"), value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body[: self.server.breaks.pop() if self.server.breaks else None])
-
-    def log_message(self, *_):
-        pass
+AUDEX = RELEASES["audex-2b"].hub_id
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.commits = {OLD: {CONFIG: b"{}", WEIGHTS: b"old"}, NEW: {CONFIG: b"{}", WEIGHTS: b"new"}}
-        hub.main, hub.is_down, hub.faults, hub.breaks, hub.asked = OLD, False, [], [], []
-        url = f"http://127.0.0.1:{hub.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(time, "sleep", lambda _: None)
-        threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
-        yield hub
-        hub.shutdown()
-
-
-def files_in(folder):
-    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*.*")}
+def hub(empty_hub):
+    empty_hub.publish(NAME, NEW, {CONFIG: b"{}", WEIGHTS: b"new"})
+    empty_hub.publish(NAME, OLD, {CONFIG: b"{}", WEIGHTS: b"old"})
+    empty_hub.main[AUDEX] = OLD
+    return empty_hub
 
 
 def test_an_alias_is_pinned_and_gives_only_what_speaking_needs(hub, checkpoint, dense):
@@ -90,7 +34,7 @@ def test_an_alias_is_pinned_and_gives_only_what_speaking_needs(hub, checkpoint, 
     hub.commits[pinned] = files_in(checkpoint("audex/dense") / "model")
     tts = audex_jax.load("audex-2b", dtype="float32")
     assert (tts.name, tts.revision) == ("nvidia/Nemotron-Labs-Audex-2B", pinned)
-    fetched = {route.rpartition("/")[2] for _, route, _ in hub.asked if "folder_full" in route}
+    fetched = {asked.file.rpartition("/")[2] for asked in hub.requests if "_full" in asked.file}
     assert fetched == {"model-00001-of-00002.safetensors"}
     assert find_model("audex-2b", "main").revision == OLD
     hub.is_down = True
@@ -108,7 +52,7 @@ def test_a_pin_that_cannot_be_had_gives_way_to_main_aloud(hub, caplog):
 
 def test_all_files_come_from_one_commit(hub):
     repository = open_repository(NAME)
-    hub.main = NEW
+    hub.main[NAME] = NEW
     assert repository.file(WEIGHTS).read_bytes() == b"old"
     assert open_repository(NAME).file(WEIGHTS).read_bytes() == b"new"
 
@@ -135,17 +79,18 @@ def test_a_broken_download_goes_on_where_it_stopped(hub):
     hub.commits[OLD][WEIGHTS] = data = bytes(range(256)) * (constants.DOWNLOAD_CHUNK_SIZE // 200)
     repository, hub.breaks = open_repository(NAME), [len(data) - 9]
     assert repository.file(WEIGHTS).read_bytes() == data
-    assert hub.asked[-1][2] not in (None, "bytes=0-")
+    assert hub.requests[-1].byte_range not in (None, "bytes=0-")
 
 
 def test_room_for_all_shards_is_checked_before_any_is_fetched(hub, checkpoint, monkeypatch):
     hub.commits[OLD] = files = files_in(checkpoint("drama/small") / "model")
-    shards = [len(data) for name, data in files.items() if name.endswith(".safetensors")]
+    shards = [size_of(data) for name, data in files.items() if name.endswith(".safetensors")]
     family = open_family(open_repository(NAME))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=sum(shards) - 1))
     with pytest.raises(CheckpointError, match=r"more disk space in .* HF_HOME"):
         family.network("lm").checked_tensors()
-    assert len(shards) > 1 and not any(route.endswith(".safetensors") for _, route, _ in hub.asked)
+    assert len(shards) > 1
+    assert not any(asked.file.endswith(".safetensors") for asked in hub.requests)
 
 
 def test_a_disk_that_fills_up_is_named(hub, monkeypatch):

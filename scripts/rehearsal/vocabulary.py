@@ -1,0 +1,106 @@
+"""Tokenizers with the published sizes and special ids, whose ordinary tokens are made up."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, product
+from typing import Any
+
+from tokenizers import Tokenizer, pre_tokenizers, trainers
+
+from audex_jax.families.audex import template
+from audex_jax.families.ming import prompts
+from eval.sets import select
+from scripts.benchmarks.published import REFERENCE, TOKENIZERS
+
+QWEN_TEXT_IDS, AUDEX_TEXT_IDS = range(151_643), range(1_000, 131_072)
+AUDEX_SPEECH_IDS, OUTETTS_CODE_IDS = range(131_077, 196_613), range(151_669, 153_719)
+QWEN_MARKERS = {
+    151_643: "<|endoftext|>",
+    151_644: "<|im_start|>",
+    151_645: "<|im_end|>",
+    151_652: "<|vision_start|>",
+    151_653: "<|vision_end|>",
+    151_654: "<|vision_pad|>",
+}
+
+Merge = tuple[str, str]
+
+
+def audex_tokenizer() -> dict[str, Any]:
+    special = {index: f"<SPECIAL_{index}>" for index in (*range(1_000), 131_072)}
+    special |= enumerate(["<unk>", "<s>", "</s>"])
+    special |= enumerate(["<|im_start|>", "<|im_end|>", "<think>", "</think>"], 10)
+    special |= enumerate(["<so_embedding>", "<so_start>", "<so_end>"], 29)
+    markers = ["<audiogen_start>", "<audiogen_end>", "<speechgen_start>", "<speechgen_end>"]
+    speech = _numbered("<speechcodec_{}>", len(AUDEX_SPEECH_IDS))
+    special |= enumerate([*markers, *speech, *_numbered("<audiocodec_{}>", 8_192)], 131_073)
+    tokenizer = _tokenizer("audex-2b", AUDEX_TEXT_IDS, special)
+    tokenizer["model"]["vocab"] |= {token: index for index, token in special.items()}
+    return tokenizer
+
+
+def outetts_tokenizer() -> dict[str, Any]:
+    spans = ("text", "voice_characteristic", "emotion", "audio")
+    names = [
+        *_numbered("c1_{}", 1_025),
+        *_numbered("c2_{}", 1_025),
+        *_numbered("energy_{}", 1_001),
+        *_numbered("spectral_centroid_{}", 1_001),
+        *_numbered("pitch_{}", 1_001),
+        *(f"{span}_{edge}" for span in spans for edge in ("start", "end")),
+        *("code", "word_start", "word_end", "features"),
+        *("global_features_start", "global_features_end"),
+        *(f"t_{hundredths / 100:.2f}" for hundredths in range(1_001)),
+    ]
+    special = _qwen_special(OUTETTS_CODE_IDS.start)
+    special |= enumerate((f"<|{name}|>" for name in names), OUTETTS_CODE_IDS.start)
+    return _tokenizer("outetts-0.6b", QWEN_TEXT_IDS, special)
+
+
+def ming_tokenizer() -> dict[str, Any]:
+    special = _qwen_special(151_716) | {151_669: "<text_eos>", 151_715: "<tts>"}
+    special |= enumerate(["<end_of_audio>", "<audioPatch>", "<audio>", "</audio>"], 151_704)
+    return _tokenizer("ming-0.5b", QWEN_TEXT_IDS, special)
+
+
+def _numbered(pattern: str, count: int) -> list[str]:
+    return [pattern.format(number) for number in range(count)]
+
+
+def _qwen_special(end: int) -> dict[int, str]:
+    unnamed = {index: f"<|unused_{index}|>" for index in range(QWEN_TEXT_IDS.stop, end)}
+    return unnamed | QWEN_MARKERS
+
+
+def _tokenizer(alias: str, text_ids: range, special: dict[int, str]) -> dict[str, Any]:
+    """The content of a `tokenizer.json` that splits text as the alias's reference case does."""
+    tokenizer = Tokenizer.from_file(str(REFERENCE / TOKENIZERS[alias] / "tokenizer.json"))
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    # Each word of the prompts and sentences becomes one token, so prompts have their real lengths.
+    trainer = trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(_training_texts(), trainer)
+    content = json.loads(tokenizer.to_str())
+
+    learnt = {left + right: (left, right) for left, right in content["model"]["merges"]}
+    fillers = (merge for merge in _filler_merges(alphabet) if "".join(merge) not in learnt)
+    merges = list(islice(chain(learnt.values(), fillers), len(text_ids) - len(alphabet)))
+    tokens = [*alphabet, *map("".join, merges)]
+    content["model"] |= {"vocab": dict(zip(tokens, text_ids, strict=True)), "merges": merges}
+    flags = content["added_tokens"][0]
+    content["added_tokens"] = [
+        flags | {"id": index, "content": token} for index, token in sorted(special.items())
+    ]
+    return content
+
+
+def _training_texts() -> Iterable[str]:
+    sentences = [f" {sentence.text} {sentence.text}" for sentence in select("en-24").sentences]
+    return [template.SYSTEM, template.SPEAK, template.ASSISTANT, prompts.SPEAK, *sentences]
+
+
+def _filler_merges(alphabet: list[str]) -> Iterator[Merge]:
+    """Merges of two and then three bytes that English text does not have."""
+    rare = [character for character in alphabet if "\u00a1" <= character <= "\u00ff"]
+    pairs = list(product(rare, rare))
+    yield from pairs
+    yield from product(map("".join, pairs), rare)
