@@ -2,13 +2,15 @@
 
 import pkgutil
 import re
+from collections.abc import Iterator
 from dataclasses import astuple
 from typing import Any
 
 import click
 import jax
 
-from audex_jax import load_whisper
+from audex_jax import TTS, load_whisper
+from audex_jax.api.workload import Workload
 from audex_jax.cli.flags import (
     MODEL_ARGUMENTS,
     join_hosts,
@@ -21,7 +23,7 @@ from audex_jax.cli.flags import (
 )
 from audex_jax.cli.sections import flag_in
 from audex_jax.metrics import built_in
-from audex_jax.options.schema import SCALARS, checked
+from audex_jax.options.schema import SCALARS, Options, checked
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
 from eval import gates
 from eval.judges import SELF
@@ -31,6 +33,7 @@ from eval.reports import PAGE_FILE
 from eval.results import Results
 from eval.runner import run
 from eval.sets import BUILT_IN, select
+from eval.workload import first_requests
 
 _set, _score = flag_in("Sentences"), flag_in("Scores and gates")
 
@@ -116,7 +119,7 @@ def evaluate(flags: dict[str, Any], *, is_sweep: bool) -> Results:
         raise click.UsageError(f"there is no file of anchors {anchors}")
 
     # Check what needs no model before minutes are spent on loading one.
-    select(lang or manifest, **selection)
+    chosen = select(lang or manifest, **selection)
     grid = _take_grid(flags, is_sweep)
     Measures.of(None, flags["metrics"], flags["similarity"])
     join_hosts(flags)
@@ -126,12 +129,21 @@ def evaluate(flags: dict[str, Any], *, is_sweep: bool) -> Results:
     if models := (variants := flags.pop("variants")).get("model"):
         sources = {name: source or flags["model"] for name, source in models.items()}
         variants["model"] = {k: load_model(flags | {"model": v}) for k, v in sources.items()}
-    tts = None if flags["audio_dir"] or models else load_model(flags)
     grid = variants | (grid or {}) if variants else grid
-    if is_sweep and tts and not grid:
+
+    def grid_for(tts: TTS | None) -> dict[str, Any] | None:
+        if grid or not (is_sweep and tts):
+            return grid
         # Given nothing to sweep, compare unguided with guided at one temperature.
         scales = astuple(tts.guidance) if tts.guidance and "cfg_scale" not in flags else ()
-        grid = {"cfg_scale": list(scales)} if scales else {}
+        return {"cfg_scale": list(scales)} if scales else {}
+
+    def requests_for(tts: TTS) -> Iterator[Options]:
+        return first_requests(tts, chosen, grid_for(tts), flags)
+
+    workload = None if variants else Workload(requests_for, flags["batch_size"])
+    tts = None if flags["audio_dir"] or models else load_model(flags, workload=workload)
+    grid = grid_for(tts)
     flags = {
         name: value
         for name, value in flags.items()

@@ -164,13 +164,13 @@ class Model(System):
 
     def record(self, items: Sequence[Item]) -> Iterator[Recording]:
         for start in range(0, len(items), GROUP_SIZE):
-            requests = map(self._request, group := items[start : start + GROUP_SIZE])
+            requests = map(self.request, group := items[start : start + GROUP_SIZE])
             for index, outcome in self.tts.speak_as_completed(
                 requests, batch_size=self._batch_size
             ):
                 yield group[index], *self._stored(outcome)
 
-    def _request(self, item: Item) -> Options:
+    def request(self, item: Item) -> Options:
         request = self._shared | item.settings | {"text": item.sentence.text}
         if voice := self._voices.get(item.sentence.id):
             request |= {name: None for name in VOICE_OPTIONS if name != "instruction"}

@@ -2,16 +2,20 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, cast
+from functools import cached_property, partial
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
+from audex_jax.api.base import Request
 from audex_jax.api.lm import LM
+from audex_jax.api.pipeline_loader import PipelineLoader
+from audex_jax.api.preparation import Preparation
 from audex_jax.api.tts import TTS
+from audex_jax.api.workload import Workload, as_workload
 from audex_jax.backend.devices import (
     MeshLike,
     claim_gpu_share,
@@ -21,8 +25,7 @@ from audex_jax.backend.devices import (
     mesh_sizes,
 )
 from audex_jax.backend.placement import Placement
-from audex_jax.backend.programs import prepare_jax
-from audex_jax.backend.selection import check_choices, choose_backend, devices_of
+from audex_jax.backend.selection import check_choices, devices_of
 from audex_jax.checkpoint.adapters import Adapter, apply_lora, replicated
 from audex_jax.checkpoint.architectures import read_architecture, read_eos
 from audex_jax.checkpoint.conversion import Conversion, open_conversion
@@ -63,6 +66,7 @@ def load(
     adapter: StrPath | None = None,
     kernels: str = "auto",
     fsdp: bool = False,
+    precompile: Iterable[Request] | Workload = (),
 ) -> TTS:
     """Load a speech model from its published files, which also say which family it is of.
 
@@ -83,7 +87,10 @@ def load(
         adapter: The folder of a training run, or of one of its checkpoints.
         kernels: Whether a GPU runs the engine's own kernels: `auto`, `off` or `interpret`.
         fsdp: Divide the weights over the mesh's `data` axis too. Each pass then gathers them.
+        precompile: What you will speak first, as `speak_many` takes it. Its programs are compiled
+            while the weights download and load.
     """
+    workload = as_workload(precompile)
     storage = storage_for(dtype, quantize, device_expert_layers)
     deployment = Deployment() if deploy_config is None else read_deploy_config(deploy_config)
     if deployment.ignored:
@@ -123,14 +130,19 @@ def load(
         family = replace(family, base_adapter=tuned.folder)
     if family.repository.revision and not model.conversion:  # before the weights are downloaded
         check_memory(None)
-    codec_weights = model.codec.checked_tensors()
-    weights = model.checked_weights(tuned.store if tuned else None)
-    check_memory(weights)
-    lm, decoder = (model.lm, weights), (model.codec, codec_weights)
-    tts = TTS(
-        load_pipeline(family, lm, decoder, storage, kernels, attention, codec_device, deployment)
+    has_lora = trained is not None and not trained.is_full
+    if has_lora:  # it changes every program of the language model
+        workload = None
+    loader = PipelineLoader(
+        family, model.lm, model.codec, storage, kernels, attention, codec_device, deployment
     )
-    if trained and not trained.is_full:
+    with loader.preparation(workload) as preparation:
+        with family.repository.before_each_download(partial(loader.start_on_a_guess, preparation)):
+            codec_weights = model.codec.checked_tensors()
+            weights = model.checked_weights(tuned.store if tuned else None)
+        check_memory(weights)
+        tts = TTS(loader.load(weights, codec_weights, preparation))
+    if trained and has_lora:
         tts.params["lm"] = apply_lora(tts.params["lm"], replicated(trained.lora(), devices))
     return tts
 
@@ -145,15 +157,12 @@ def load_pipeline(
     codec_device: Any = None,
     deployment: Deployment | None = None,
 ) -> Pipeline:
-    prepare_jax()
-    params = {
-        "codec": codec[0].load(codec[1], Storage(device=codec_device)),
-        "lm": lm[0].load(lm[1], storage),
-    }
-    mesh = cast(Mesh | None, storage.mesh)
-    backend = choose_backend(kernels, attention, params["lm"], family.head, mesh)
-    placement = Placement(mesh, codec_device, backend, storage.expert_layers, storage.fsdp)
-    return Pipeline(family, params, placement, deployment)
+    """Load weights that are at hand and have been checked."""
+    loader = PipelineLoader(
+        family, lm[0], codec[0], storage, kernels, attention, codec_device, deployment
+    )
+    with loader.preparation() as preparation:
+        return loader.load(lm[1], codec[1], preparation)
 
 
 def load_lm(
@@ -181,19 +190,26 @@ def load_lm(
 
     # The config alone shows an unknown type, or a size that cannot fit, before any download.
     from_config = read_architecture(repository.config())
+    guessed = from_config.network(lambda: SafeTensors(repository))
     if repository.revision:
-        check_memory(from_config.network(lambda: SafeTensors(repository)), None)
-    tensors = SafeTensors(repository)
-    architecture = read_architecture(repository.config(), tensors.names)
-    network = architecture.network(lambda: tensors)
-    weights = network.checked_tensors()
-    check_memory(network, weights)
-    prepare_jax()
-    params = network.load(weights, storage)
-    head = TokenHead(architecture.config, read_eos(repository))
-    backend = choose_backend(kernels, attention, params, head, devices)
-    runtime = Runtime(params, Placement(devices, backend=backend), architecture.max_context)
-    return LM(head, runtime)
+        check_memory(guessed, None)
+    eos = read_eos(repository)
+    with Preparation(kernels, attention, devices) as preparation:
+
+        def start_on_a_guess() -> None:
+            preparation.start(TokenHead(from_config.config, eos), guessed.abstract_params(storage))
+
+        with repository.before_each_download(start_on_a_guess):
+            tensors = SafeTensors(repository)
+            architecture = read_architecture(repository.config(), tensors.names)
+            network = architecture.network(lambda: tensors)
+            weights = network.checked_tensors()
+        check_memory(network, weights)
+        head = TokenHead(architecture.config, eos)
+        preparation.start(head, network.abstract_params(storage, weights))
+        params = network.load(weights, storage)
+        backend = preparation.finish()
+    return LM(head, Runtime(params, Placement(devices, backend=backend), architecture.max_context))
 
 
 @dataclass(frozen=True)

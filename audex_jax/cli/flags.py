@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import audex_jax
+from audex_jax.api.workload import Workload
 from audex_jax.backend import attention, selection
 from audex_jax.backend.devices import join_slurm_for
 from audex_jax.checkpoint.storage import DTYPES, QUANTIZATIONS
@@ -239,10 +240,13 @@ def join_hosts(flags: dict[str, Any]) -> None:
     join_slurm_for(flags.get("mesh"))
 
 
-def load_model(flags: dict[str, Any], *, quietly: bool = False) -> audex_jax.TTS:
+def load_model(
+    flags: dict[str, Any], *, quietly: bool = False, workload: Workload | None = None
+) -> audex_jax.TTS:
     """Load the model that `model_flags` name, and take those flags out of `flags`."""
     join_hosts(flags)
-    tts = audex_jax.load(flags.pop("model"), **{name: flags.pop(name) for name in MODEL_ARGUMENTS})
+    arguments = {name: flags.pop(name) for name in MODEL_ARGUMENTS}
+    tts = audex_jax.load(flags.pop("model"), precompile=workload or (), **arguments)
     if not quietly:
         say_backend(tts)
     return tts

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from audex_jax import Speech
+from audex_jax.api.workload import Workload
 from audex_jax.audio.clips import read_audio
 from audex_jax.audio.writing import format_of
 from audex_jax.cli.flags import (
@@ -82,7 +83,9 @@ def speak(
     text = check_text(text)
     checked({"language": flags["language"]})
     _check_before_loading(output, flags)
-    _save(load_model(flags).speak(text, **flags), output)
+    # By the time that this is called, `load_model` has left only the options of `speak`.
+    workload = Workload(lambda _: [flags | {"text": text}])
+    _save(load_model(flags, workload=workload).speak(text, **flags), output)
 
 
 @sectioned_command

@@ -44,7 +44,7 @@ def prefill_config(config: DecodeConfig) -> DecodeConfig:
 
 def check_numbers(params: Params) -> None:
     for path, leaf in flatten_dict(params, sep="/").items():
-        if np.isnan(on_host(leaf)).any():
+        if not isinstance(leaf, jax.ShapeDtypeStruct) and np.isnan(on_host(leaf)).any():
             raise GenerationError(f"{path} holds NaN; check the model's weights")
 
 
