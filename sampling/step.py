@@ -217,6 +217,8 @@ def decode_step(
 
     is_cut_off = (stop == Stop.RUNNING) & (step + 1 >= state.limit)
     stop = jnp.where(is_cut_off, Stop.LIMIT, stop) * running
+    # A weakly typed row would make the next block's inputs differ, and so compile it again.
+    row = jax.tree.map(lambda new, old: new.astype(old.dtype), row, state.pending)
     state = state.replace(
         pending=jax.tree.map(lambda a: jnp.repeat(a[:, None], spec.branches, axis=1), row),
         step=step + running,
