@@ -1,9 +1,13 @@
 """Checking kernels and compiling in the background, while the weights download and load."""
 
+import atexit
 import logging
+import os
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
@@ -24,6 +28,7 @@ from sampling.step import Head
 ProgramsFor = Callable[[Params, Backend], Iterable[Traced]]
 
 COMPILING_AT_ONCE = 4  # each takes host memory, and XLA has threads of its own
+INTERRUPTED = 130  # the exit status after Ctrl-C
 
 log = logging.getLogger(__name__)
 
@@ -53,19 +58,21 @@ class Preparation:
     ) -> None:
         self._choose_backend = partial(choose_backend, kernels, attention, mesh=mesh)
         self._programs_for = programs_for
-        self._attempt: _Attempt | None = None
+        self._attempts: list[_Attempt] = []
         use_compile_cache()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        if self._attempt:
-            self._attempt.is_abandoned.set()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        for attempt in self._attempts:
+            attempt.is_abandoned.set()
+            if attempt.backend.done() and attempt.compiled and not attempt.compiled.done():
+                atexit.register(_exit_safely, attempt.compiled, kind is KeyboardInterrupt)
 
     def start(self, head: Head, params: Params) -> None:
         """Prepare for weights of these shapes, unless that is under way."""
-        earlier = self._attempt
+        earlier = self._attempts[-1] if self._attempts else None
         if earlier and earlier.params == params:
             return
         if earlier:
@@ -78,18 +85,19 @@ class Preparation:
             prepare_jax()
             return self._choose_backend(params, head)
 
-        self._attempt = attempt = _Attempt(params, in_background(backend))
+        attempt = _Attempt(params, in_background(backend))
+        self._attempts.append(attempt)
         if self._programs_for:
             attempt.compiled = in_background(partial(_compile, self._programs_for, attempt))
 
     def finish(self) -> Backend:
         """Wait for the last `start`, and return the backend or raise what choosing it raised."""
-        assert self._attempt
+        attempt = self._attempts[-1]
         with waiting("Preparing the kernels, once for this machine and model"):
-            backend = self._attempt.backend.result()
-        if self._attempt.compiled:
+            backend = attempt.backend.result()
+        if attempt.compiled:
             with waiting("Compiling the programs of the first request"):
-                error = self._attempt.compiled.exception()
+                error = attempt.compiled.exception()
             if error:  # if the fault is not in compiling ahead, the request itself will raise it
                 log.warning("Compiling ahead failed, so it is left to the request: %r", error)
         return backend
@@ -108,10 +116,26 @@ def _compile(programs_for: ProgramsFor, attempt: _Attempt) -> None:
                 lowered.compile()
 
     compiling = []
-    for program in programs_for(attempt.params, backend):
-        if attempt.is_abandoned.is_set():
-            break
-        compiling.append(in_background(partial(compile_in_turn, program.lower())))
-    wait(compiling)
+    try:
+        for program in programs_for(attempt.params, backend):
+            if attempt.is_abandoned.is_set():
+                break
+            compiling.append(in_background(partial(compile_in_turn, program.lower())))
+    finally:
+        wait(compiling)
     for future in compiling:
         future.result()
+
+
+def _exit_safely(compiled: Future[None], is_interrupted: bool) -> None:
+    """Keep Python from shutting down under XLA's compiler, which cannot be stopped and would crash.
+
+    After Ctrl-C the process ends at once. Otherwise it waits, since its status is not known here.
+    """
+    if not is_interrupted:
+        with suppress(KeyboardInterrupt), waiting("Waiting for the compiler to stop"):
+            wait([compiled])
+    if not compiled.done():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(INTERRUPTED)

@@ -155,8 +155,9 @@ def test_an_evaluation_compiles_its_batches_ahead(
     [
         pytest.param("audex/dense", {"mesh": {"data": 2, "model": 2}}, marks=slow),
         pytest.param("audex/hybrid", {"quantize": "int8"}, marks=pytest.mark.exhaustive),
-        pytest.param("ming/dense", {}, marks=pytest.mark.exhaustive),
+        pytest.param("ming/dense", {}, marks=slow),
         pytest.param("higgs/tiny", {}, marks=pytest.mark.exhaustive),
+        pytest.param("drama/small", {}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_the_programs_that_are_compiled_ahead_are_those_that_run(
@@ -176,24 +177,32 @@ def test_the_programs_that_are_compiled_ahead_are_those_that_run(
 
 
 STUCK = """
-import signal, threading, audex_jax
+import signal, threading, jax, audex_jax
 from audex_jax.api import preparation
-def choose_backend(*_, **__):
+def never_end(*_, **__):
     print("stuck", flush=True)
     threading.Event().wait()
-preparation.choose_backend = choose_backend
+{} = never_end
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
-audex_jax.load()
+audex_jax.load(precompile=["Hello."])
 """
 
 
 @slow
-def test_ctrl_c_ends_a_load_whose_background_work_never_does():
-    with subprocess.Popen([sys.executable, "-c", STUCK], stdout=subprocess.PIPE, cwd=ROOT) as child:
+@pytest.mark.parametrize(
+    ("stuck", "status"),
+    [
+        ("preparation.choose_backend", -signal.SIGINT),
+        ("jax.stages.Lowered.compile", 130),  # without shutting Python down, which crashes XLA
+    ],
+)
+def test_ctrl_c_ends_a_load_whose_background_work_never_does(stuck, status):
+    command = [sys.executable, "-c", STUCK.format(stuck)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT) as child:
         try:
-            assert child.stdout.readline() == b"stuck\n"
+            assert child.stdout.readline().startswith(b"stuck")
             child.send_signal(signal.SIGINT)
-            assert child.wait(PATIENCE) == -signal.SIGINT
+            assert child.wait(PATIENCE) == status
         finally:
             child.kill()
 
