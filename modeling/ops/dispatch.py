@@ -99,7 +99,7 @@ def operation(plain: Callable[P, T]) -> Callable[P, T]:
     def differentiable(kernel: Kernel, **static: Any) -> Callable[..., T]:
         return with_derivatives(partial(kernel.run, **static), partial(plain, **static))
 
-    @cache  # so that a shape is tried once
+    @cache  # so that a shape is tried once for each backend
     def lowers(
         backend: Backend, call: Callable[..., T], variant: str, structure: Any, *leaves: Any
     ) -> bool:

@@ -37,7 +37,7 @@ def kernel_time(
     # One stage is in use, so a step waits for a load's delay divided among the other stages.
     waited = LOAD_SECONDS / max(code.stages - 1, 1)
     step_seconds = max(max(step.cycles, step.tensor_cycles) * CYCLE_SECONDS, waited)
-    first_tile = LOAD_SECONDS if steps else 0
+    first_tile = LOAD_SECONDS if code.stages else 0
     instructions = rest.instructions + steps * step.instructions
     tensor_cycles = rest.tensor_cycles + steps * step.tensor_cycles
     cost = occupancy.BlockCost(

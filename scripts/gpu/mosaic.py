@@ -31,7 +31,7 @@ INSTRUCTIONS = {
 # The same for whole operations, with the arithmetic on their addresses.
 SHARED_ACCESS, GLOBAL_ACCESS, PRODUCT, FETCH, WAIT = 1.5, 3, 6, 30, 20
 # A loop whose count is data. A block of experts writes one or two strips in a decode step, and
-# the six searches of a draw take 13 rounds between them on normally distributed logits.
+# the six searches of a draw take 12 or 13 rounds between them on normally distributed logits.
 UNKNOWN_TURNS = {"scf.for": 2, "scf.while": 2.5}
 ADDRESS_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "arith.addi": operator.add, "arith.muli": operator.mul, "arith.subi": operator.sub,
@@ -63,7 +63,7 @@ class KernelCode:
     grid: tuple[int, ...] = ()  # the fastest axis first
     shared_bytes: int = 0
     stages: int = 0  # of its pipeline, if it has one
-    steps: int | None = 0  # None if their count is data
+    steps: int | None = 0  # None if their count is data, and 0 if there is no loop of them
     step: Work = field(default_factory=Work)
     rest: Work = field(default_factory=Work)  # all that is outside the pipeline
 
@@ -109,7 +109,7 @@ class _Reader:
         self.code = KernelCode()
         self._constants: dict[str, int] = {}
         self._by_thread: dict[str, Any] = {}  # the part of an address that the thread decides
-        self._is_in_step = False
+        self._is_in_step = self._has_waited = False
 
     def read(self, module: Op) -> KernelCode:
         for function in module.children:
@@ -150,11 +150,11 @@ class _Reader:
             return Work(), 0
         if op.contains("try_wait"):
             # A block takes only one of the branches that hold a pipeline, and one tile of rows.
-            return (Work(), 0) if self.code.step.instructions else (self._count(op, Work()), 1)
+            return (Work(), 0) if self._has_waited else (self._count(op, Work()), 1)
         inner, fetches = self._count(op, Work()), op.contains("cp.async.bulk")
         if fetches and not self._is_in_step:
             inner.moved_bytes = 0  # every step is charged for one tile already
-            return inner, self.code.stages
+            return inner, self.code.stages  # this loop starts the first loads
         if op.name in BRANCHES and self._is_in_step and not fetches:  # only one step takes it
             self.code.rest.add(inner)
             self.code.rest.cycles += inner.cycles
@@ -176,6 +176,7 @@ class _Reader:
             work.instructions += 1
             timeline.wait(op, BARRIER_CYCLES)
         elif "try_wait" in op.name:
+            self._has_waited = True
             work.instructions += WAIT
             timeline.wait(op, BARRIER_CYCLES)
         elif op.name == "nvvm.mbarrier.init":

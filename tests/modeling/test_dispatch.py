@@ -1,6 +1,7 @@
 """How an operation chooses between its plain definition and a kernel."""
 
 import pickle
+from functools import partial
 
 import jax
 import numpy as np
@@ -8,6 +9,9 @@ import pytest
 from helpers import needs_new_jax
 
 from audex_jax.backend import trials
+from audex_jax.backend.devices import make_mesh
+from modeling.config import MLPConfig, MoEConfig
+from modeling.layers.moe import run_sharded_experts
 from modeling.ops import dispatch
 from modeling.ops.dispatch import Backend, recording_calls, requiring_kernels, using
 from modeling.ops.linear import project
@@ -69,3 +73,12 @@ def test_a_kernel_that_is_required_is_never_replaced(broken_kernel):
     assert "mosaic_gpu" not in lowered_for_a_card(trial)
     with requiring_kernels(), pytest.raises(NotImplementedError, match="sort"):
         lowered_for_a_card(trial)
+
+
+def test_a_kernel_is_tried_and_kept_on_a_mesh(caplog):
+    config, mesh = MoEConfig(4, 2, MLPConfig(64)), make_mesh({"model": 2})
+    x, experts, *routing = trials.experts("bfloat16", 1, 64, config).operands
+    experts = jax.device_put(experts, jax.NamedSharding(mesh, jax.P("model")))
+    with using(Backend("gpu", frozenset({"experts/bfloat16"}))):
+        traced = jax.jit(partial(run_sharded_experts, config)).trace(experts, x, *routing)
+    assert "mpmd_map" in str(traced.jaxpr) and not caplog.messages

@@ -28,12 +28,21 @@ from modeling.ops.gpu.operands import (
     tiled,
     unpacking_order,
 )
-from modeling.ops.gpu.registers import THREADS, indices, layout_of, load, store, vector_layout
+from modeling.ops.gpu.registers import (
+    THREADS,
+    held_values,
+    indices,
+    layout_of,
+    load,
+    store,
+    vector_layout,
+)
 from modeling.ops.gpu.tiling import Product, best_tiling
 from modeling.ops.matmul import Stored
 
 MAX_PAIRS = 16_384  # a block of the first launch holds all their ids in its registers
 MAX_SORTING_BLOCKS = 2048  # each reads all the ids, so past this a block takes a token's pairs
+MAX_RAGGED_IDS = 32  # in each thread. Threads hold copies if the ids do not divide among them
 COUNT_BITS = 16  # two counts of pairs share a word, so that one reduction finds both
 MAX_SHORT_SHARE = 40  # an expert that expects more tokens often gets more than 64
 
@@ -113,7 +122,7 @@ def _sorted_by_expert(
     x: Float[Array, "N D"], ids: Int[Array, " pairs"], groups: Groups, dtype: Any
 ) -> tuple[Float[Array, "rows D"], Int[Array, " pairs"], Int[Array, "groups 3"]]:
     """A row for each pair, where each pair's row is, and each group's expert, start and size."""
-    if len(ids) > THREADS and len(ids) % THREADS:  # or every thread would hold most of them
+    if held_values(1, len(ids)) > MAX_RAGGED_IDS:
         ids = padded(ids, round_up(len(ids), THREADS), value=groups.experts)
     block_pairs = 1 if groups.pairs <= MAX_SORTING_BLOCKS else groups.k
 
@@ -167,7 +176,8 @@ def _grouped(
     rows, is_one_row = groups.tile_rows(stacks[0].dtype), len(x) == 1
     stages_x = is_one_row or x.dtype != jnp.bfloat16
     row_tiles = {rows: groups.expected_tiles(rows)}
-    tiling = best_tiling(Product(x.dtype, stages_x, stacks, len(stacks), row_tiles, True))
+    work = Product(x.dtype, stages_x, stacks, len(stacks), row_tiles, is_grouped=True)
+    tiling = best_tiling(work)
     outputs = tiling.weight.rows
 
     def body(x: Ref, stacks: Any, table: Ref, out: Ref, barriers: Ref) -> None:
@@ -187,15 +197,15 @@ def _grouped(
             sums = multiply(tiling, source, weights, first_output, barriers)
             filled_rows = jnp.minimum(size - tile * rows, rows)
 
-            def write(y: Ref) -> None:
+            def write(copies: Sequence[Ref]) -> None:
                 @pl.loop(0, jax.lax.div(filled_rows + ROW_STEP - 1, ROW_STEP))
                 def _(strip: Index) -> None:
-                    row = strip * ROW_STEP
-                    values = load(y.at[pl.ds(row, ROW_STEP)], layout_of(ROW_STEP, outputs, 4))
+                    row, layout = strip * ROW_STEP, layout_of(ROW_STEP, outputs, 4)
+                    parts = [load(copy.at[pl.ds(row, ROW_STEP)], layout) for copy in copies]
                     place = pl.ds(first_row + row, ROW_STEP), pl.ds(first_output, outputs)
-                    store(out.at[place], values)
+                    store(out.at[place], activated(parts, activation).astype(dtype))
 
-            through_shared(activated(sums, activation).astype(dtype), write)
+            through_shared(sums, write)
             plgpu.commit_smem()  # the next tile's loads land where the sums just lay
 
     grid = {"group": groups.total, "outputs": pl.cdiv(stacks[0].shape[1], outputs)}

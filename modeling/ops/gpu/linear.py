@@ -36,9 +36,10 @@ from modeling.ops.gpu.registers import (
     store,
     vector_layout,
 )
-from modeling.ops.gpu.tiling import Product, Tiling, best_tiling
+from modeling.ops.gpu.tiling import MAX_BARE_SUMS, MAX_SUMS, Product, Tiling, best_tiling
 from modeling.ops.linear import Linear, Norm, normed
 from modeling.ops.matmul import Stored
+from modeling.quantized import Quantized
 
 FEW_ROWS, MANY_ROWS = 8, 512
 TALL_TILES = (128, 192, 256)
@@ -112,6 +113,12 @@ def _tiling(
     is_plain = extras.norm is None and extras.next_gain is None
     taller = [height for height in TALL_TILES if is_ready and is_plain and rows < height <= len(x)]
     has_bias = any(layer.bias is not None for group in groups for layer in group)
+    if is_plain and extras.residual is None and not has_bias and not activation:
+        max_sums = MAX_BARE_SUMS
+    elif extras.next_gain is not None and isinstance(weights[0], Quantized):
+        max_sums = MAX_SUMS // 2  # with three outputs and the scales' addresses, more would spill
+    else:
+        max_sums = MAX_SUMS
     gain_bytes = 4 * (round_up(x.shape[1], 256) + MMA_ROWS) if norms_x else 0
     work = Product(
         x.dtype,
@@ -120,7 +127,7 @@ def _tiling(
         len(groups[0]),
         {height: pl.cdiv(len(x), height) for height in (rows, *taller)},
         may_split=is_plain and len(weights) == 1 and not activation,
-        is_bare=is_plain and extras.residual is None and not has_bias and not activation,
+        max_sums=max_sums,
         other_bytes=gain_bytes,
     )
     return best_tiling(work)

@@ -96,14 +96,18 @@ def multiply(
     return pl.run_scoped(with_tiles, tiling.x.scratch(tiling.stages), matrices)
 
 
-def through_shared(values: Float[Array, "R C"], use: Callable[[Ref], T]) -> T:
-    """Call `use` on a copy of `values` in shared memory, since registers cannot be cut by rows."""
+def through_shared(matrices: Any, use: Callable[[Any], T]) -> T:
+    """Call `use` on a copy in shared memory of a matrix, or of a list of them.
 
-    def run(copy: Ref) -> T:
-        store(copy, values)
-        return use(copy)
+    Registers cannot be cut by rows, and shared memory can.
+    """
 
-    return pl.run_scoped(run, plgpu.SMEM(values.shape, values.dtype))
+    def run(copies: Any) -> T:
+        jax.tree.map(lambda matrix, copy: store(copy, matrix), matrices, copies)
+        return use(copies)
+
+    buffers = jax.tree.map(lambda matrix: plgpu.SMEM(matrix.shape, matrix.dtype), matrices)
+    return pl.run_scoped(run, buffers)
 
 
 def activated(sums: Sequence[Float[Array, "R O"]], activation: Activation | None) -> Array:

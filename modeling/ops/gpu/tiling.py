@@ -62,7 +62,7 @@ class Product:
     row_tiles: dict[int, int]  # for each height that a tile may have, how many there would be
     is_grouped: bool = False  # each tile of rows has weights of its own
     may_split: bool = False
-    is_bare: bool = False  # the sums are stored as they are
+    max_sums: int = MAX_SUMS  # in each thread, unless the columns are split
     other_bytes: int = 0  # of shared memory, that a block needs besides
 
 
@@ -109,7 +109,7 @@ def _widths(work: Product) -> list[int]:
 
 def _fits_registers(work: Product, tiling: Tiling, height: int) -> bool:
     x, weight = tiling.x, tiling.weight
-    most_sums = MAX_BARE_SUMS if work.is_bare or tiling.splits > 1 else MAX_SUMS
+    most_sums = MAX_BARE_SUMS if tiling.splits > 1 else work.max_sums
     if tiling.count * math.prod(tiling.sums_shape) > most_sums * THREADS:
         return False
     dealt_rows = ROW_STEP if work.is_grouped else height
