@@ -7,7 +7,6 @@ from itertools import groupby
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-import soundfile
 
 from audex_jax.audio.resampling import Samples, resample
 from audex_jax.common.errors import InputError
@@ -137,6 +136,8 @@ def _as_stored_work_has_it(file: IO[bytes], samples: Samples, rate: int) -> tupl
 
     So those are used wherever libsndfile reads the whole clip.
     """
+    import soundfile
+
     file.seek(0)
     try:
         with soundfile.SoundFile(io.BytesIO(file.read())) as own:

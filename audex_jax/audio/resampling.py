@@ -4,7 +4,6 @@ import math
 from typing import Literal
 
 import numpy as np
-import soxr
 from jaxtyping import Float
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -19,7 +18,11 @@ def resample(
     """A codec's input takes `sinc`, as its authors do: the better filter would give other codes."""
     if rate == new_rate:
         return samples
-    return (soxr.resample if method == "soxr" else _windowed_sinc)(samples, rate, new_rate)
+    if method == "sinc":
+        return _windowed_sinc(samples, rate, new_rate)
+    import soxr
+
+    return soxr.resample(samples, rate, new_rate)
 
 
 def _windowed_sinc(samples: Samples, rate: int, new_rate: int) -> Samples:

@@ -4,7 +4,6 @@ import io
 from pathlib import Path
 
 import numpy as np
-import soundfile
 
 from audex_jax.audio.clips import Samples
 from audex_jax.common.errors import InputError
@@ -23,6 +22,8 @@ ENCODINGS = {  # libsndfile's subtype, byte order and format
 
 def encode_audio(samples: Samples, rate: int, kind: str = "wav") -> bytes:
     """Peaks past full scale are clipped."""
+    import soundfile
+
     buffer = io.BytesIO()
     with soundfile.SoundFile(buffer, "w", rate, 1, *ENCODINGS[kind]) as file:
         for start in range(0, len(samples), rate):  # its Ogg writer puts a whole call on the stack

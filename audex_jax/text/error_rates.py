@@ -4,12 +4,14 @@ import re
 import unicodedata
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jiwer
 import regex
 
 from audex_jax.common.languages import UNSPACED
+
+if TYPE_CHECKING:
+    from jiwer import CharacterOutput, WordOutput
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,14 @@ def _to_simplified() -> Any:
 
 
 def character_edits(reference: str, heard: str) -> Edits:
+    import jiwer
+
     return _edits(jiwer.process_characters(reference, heard))
 
 
 def word_edits(reference: list[str], heard: list[str]) -> Edits:
+    import jiwer
+
     return _edits(jiwer.process_words(" ".join(reference), " ".join(heard)))
 
 
@@ -71,6 +77,6 @@ def wer(text: str, transcript: str, language: str = "en") -> float:
     return word_edits(*(words_of(normalise(own, language)) for own in (text, transcript))).rate
 
 
-def _edits(counts: jiwer.CharacterOutput | jiwer.WordOutput) -> Edits:
+def _edits(counts: "CharacterOutput | WordOutput") -> Edits:
     wrong = counts.substitutions + counts.deletions
     return Edits(wrong + counts.insertions, wrong + counts.hits)

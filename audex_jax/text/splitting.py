@@ -4,9 +4,7 @@ import re
 from bisect import bisect
 from itertools import accumulate
 
-import budoux
 import regex
-import sentencex
 
 from audex_jax.common.errors import InputError
 from audex_jax.common.languages import COMMON_LANGUAGES, DENSE, PHRASE_MODELS, UNSPACED
@@ -90,6 +88,8 @@ def with_speakers(pieces: list[str], tag: re.Pattern[str]) -> list[str]:
 
 def _cut_points(text: str, whole: re.Pattern[str] | None, language: str | None) -> list[list[int]]:
     """Between sentences, clauses, words, the phrases of an unspaced script, and graphemes."""
+    import budoux
+    import sentencex
 
     def ends(pattern: str, within: str = text) -> set[int]:
         return {match.end() for match in regex.finditer(pattern, within)}

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import jiwer
 from more_itertools import roundrobin, unique_everseen
 
 from audex_jax.audio.clips import read_audio
@@ -110,6 +109,8 @@ def _worst(summary: Summary, folder: Path) -> list[dict[str, Any]]:
 
 def _changes(wanted: list[str], heard: list[str]) -> Iterator[tuple[str, str]]:
     """Runs of words, each marked `same`, `missed` or `extra`."""
+    import jiwer
+
     for chunk in jiwer.process_words(" ".join(wanted), " ".join(heard)).alignments[0]:
         if words := wanted[chunk.ref_start_idx : chunk.ref_end_idx]:
             yield "same" if chunk.type == "equal" else "missed", " ".join(words)

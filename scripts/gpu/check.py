@@ -25,6 +25,9 @@ from scripts.benchmarks.published import REFERENCE
 ROOT = Path(__file__).parents[2]
 MODELS = ("audex-30b", "higgs-4b", "outetts-1b", "drama-3", "ming-16.8b")
 FAILED_KERNEL = re.compile(r"^ +\S+ +(failed|unchecked):", re.MULTILINE)
+ENDINGS = ("passed", "failed", "skipped")
+SKIPPED_STATUS = 3  # of this command and of conformance: nothing failed, but not all could run
+UNUSED_KERNELS = re.compile(r"^GPU kernels +(not in use: .*)", re.MULTILINE)
 
 
 class Part(NamedTuple):
@@ -39,15 +42,15 @@ class Part(NamedTuple):
         return folder / f"{self.name.replace('/', '-')}.{outcome}.txt"
 
     def outcome(self, folder: Path) -> str:
-        return next((o for o in ("passed", "failed") if self.log(folder, o).exists()), "left")
+        return next((ending for ending in ENDINGS if self.log(folder, ending).exists()), "left")
 
 
 def all_parts(layers: int | None) -> list[Part]:
-    conformance = str(ROOT / "tests" / "tools" / "conformance.py")
+    conformance = (str(ROOT / "tests" / "tools" / "conformance.py"), "--standard-cases")
     cases = sorted(file.parent for file in REFERENCE.glob("*/*/case.json"))
     return [
         Part("kernels", ("-c", "from audex_jax.cli import main; main()", "doctor")),
-        *(Part(f"conformance/{c.parent.name}/{c.name}", (conformance, str(c))) for c in cases),
+        *(Part(f"conformance/{c.parent.name}/{c.name}", (*conformance, str(c))) for c in cases),
         *(Part(f"speed/{m}", ("-m", "scripts.gpu.speed", m, str(layers or 0))) for m in MODELS),
     ]
 
@@ -65,7 +68,8 @@ def gpu_check(
     """Check and time everything on this machine's GPU, and write a report.
 
     NAMES narrow the run to parts such as kernels, conformance/ming or speed/higgs-4b. Run it again
-    to go on with the parts that failed or had no time. The status is 0 once all have passed.
+    to go on with the parts that failed, lacked a library or had no time. The status is 0 once all
+    have passed, and 3 if the rest have passed but some were skipped.
     """
     deadline, parts = time.monotonic() + 60 * minutes, all_parts(layers)
     if unknown := [name for name in names if not any(p.name.startswith(name) for p in parts)]:
@@ -88,14 +92,18 @@ def gpu_check(
             list(pool.map(lambda part: run_part(part, folder, deadline), due))
     write_whole(folder / "report.md", text := f"{heading}\n\n{report(parts, folder)}\n")
     click.echo(f"\n{text}\nThis is in {folder / 'report.md'}, beside each part's log.")
-    return int(any(part.outcome(folder) != "passed" for part in chosen))
+    outcomes = {part.outcome(folder) for part in chosen}
+    if outcomes & {"failed", "left"}:
+        return 1
+    return SKIPPED_STATUS if "skipped" in outcomes else 0
 
 
 def run_part(part: Part, folder: Path, deadline: float) -> None:
     start, log = time.monotonic(), part.log(folder, "left")
     if start >= deadline:
         return
-    part.log(folder, "failed").unlink(missing_ok=True)
+    for ending in ENDINGS:
+        part.log(folder, ending).unlink(missing_ok=True)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
     if part.kind == "conformance":
         environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -108,8 +116,7 @@ def run_part(part: Part, folder: Path, deadline: float) -> None:
         child.kill()
         child.wait()
     else:
-        has_failed = status or FAILED_KERNEL.search(_text(log))
-        log.rename(part.log(folder, "failed" if has_failed else "passed"))
+        log.rename(part.log(folder, _ending(part, status, _text(log))))
     click.echo(f"{part.name}: {part.outcome(folder)} after {time.monotonic() - start:.0f} s")
 
 
@@ -121,7 +128,8 @@ def report(parts: Sequence[Part], folder: Path) -> str:
         last = text.strip().rpartition("\n")[2]
         if part.kind == "kernels" and text:
             sections.append(f"```\n{text}```")
-            last = f"{text.count(' faster: ')} are faster than XLA"
+            unused = UNUSED_KERNELS.search(text)
+            last = unused[1] if unused else f"{text.count(' faster: ')} are faster than XLA"
         elif part.kind == "speed" and outcome == "passed":
             speeds += json.loads(re.findall(r"^\[\{.*", text, re.MULTILINE)[-1])
             last = ""
@@ -131,6 +139,12 @@ def report(parts: Sequence[Part], folder: Path) -> str:
         tabulate(outcomes, ("part", "outcome", ""), "github"),
     ]
     return "\n\n".join(filter(None, tables + sections))
+
+
+def _ending(part: Part, status: int, log: str) -> str:
+    if (part.kind == "conformance" and status == SKIPPED_STATUS) or UNUSED_KERNELS.search(log):
+        return "skipped"
+    return "failed" if status or FAILED_KERNEL.search(log) else "passed"
 
 
 def _text(log: Path) -> str:

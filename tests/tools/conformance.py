@@ -1,9 +1,11 @@
 #!/usr/bin/env python3
 """Run reference cases through audex_jax's public API and compare with the expected outputs.
 
-    conformance.py CASE_DIR... [--calls speak,decode] [--mesh data=2,model=2]
+    conformance.py CASE_DIR... [--calls speak,decode] [--mesh data=2,model=2] [--standard-cases]
 
-Exits 0 if every check holds. With --mesh, that many CPU devices are created.
+Exits 0 if every check holds, 1 if one fails, and 3 if the rest hold but some were skipped for want
+of a library. With --mesh, that many CPU devices are created. With --standard-cases, a card runs the
+kernels that passed `audex-jax doctor`, and spends no minutes on checking each tiny model's shapes.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +25,11 @@ from materialize import materialize
 MIN_SNR_DB = 50.0
 MIN_ENCODE_AGREEMENT = 0.97  # a near-tie in one codebook changes every later codebook of its frame
 
-Check = tuple[str, bool, str]
+SKIPPED_STATUS = 3
+OUR_PACKAGES = ("audex_jax", "modeling", "sampling")
+MARKS = {True: "ok  ", False: "FAIL", None: "skip"}
+
+Check = tuple[str, bool | None, str]  # what, whether it holds (None if it was skipped), and detail
 
 
 def compare(what: str, got, want: np.ndarray, agreement: float = 1.0) -> Check:
@@ -40,7 +47,13 @@ def compare(what: str, got, want: np.ndarray, agreement: float = 1.0) -> Check:
 
 def resolve(value, case: Path, arrays):
     if isinstance(value, str) and value.startswith("file:"):
-        return str(case / value.removeprefix("file:"))
+        file = case / value.removeprefix("file:")
+        if file.suffix == ".wav" and not find_spec("av"):  # which is too large to carry to a card
+            from scipy.io import wavfile
+
+            rate, samples = wavfile.read(file)
+            return samples, rate
+        return str(file)
     if isinstance(value, str) and value.startswith("array:"):
         return arrays[value.removeprefix("array:")]
     return value
@@ -97,8 +110,32 @@ def guarded(checks: Iterator[Check]) -> Iterator[Check]:
     try:
         yield from checks
     except Exception as error:  # a crash is one failed check, and the other requests still run
-        traceback.print_exc(limit=-3)
-        yield "raised", False, repr(error)
+        if library := missing_library(error):
+            yield "skipped", None, f"needs {library}"
+        else:
+            traceback.print_exc(limit=-3)
+            yield "raised", False, repr(error)
+
+
+def missing_library(error: Exception) -> str | None:
+    """The package that is not installed, if that is the error. A module of ours is never one."""
+    if not isinstance(error, ModuleNotFoundError) or not error.name:
+        return None
+    return None if "." in error.name or error.name in OUR_PACKAGES else error.name
+
+
+def written_and_run(case: Path, calls: list[str] | None, mesh: dict[str, int] | None):
+    with tempfile.TemporaryDirectory() as folder:
+        yield from run_case(case, materialize(case, Path(folder)), calls, mesh)
+
+
+def use_standard_cases() -> None:
+    from audex_jax.backend import catalogue, selection
+
+    def cases_for(model):
+        return [case for name in model.backend.kernels for case in catalogue.standard_cases(name)]
+
+    selection.cases_for = cases_for
 
 
 def main() -> int:
@@ -106,6 +143,7 @@ def main() -> int:
     parser.add_argument("cases", nargs="+", type=Path)
     parser.add_argument("--calls", type=lambda text: text.split(","))
     parser.add_argument("--mesh")
+    parser.add_argument("--standard-cases", action="store_true")
     options = parser.parse_args()
 
     mesh = None
@@ -113,15 +151,22 @@ def main() -> int:
         mesh = {axis: int(n) for axis, n in (part.split("=") for part in options.mesh.split(","))}
         os.environ["JAX_NUM_CPU_DEVICES"] = str(math.prod(mesh.values()))
 
-    results = []
+    if options.standard_cases:
+        use_standard_cases()
+
+    results, reasons = [], []
     for case in options.cases:
-        with tempfile.TemporaryDirectory() as folder:
-            root, name = materialize(case, Path(folder)), f"{case.parent.name}/{case.name}"
-            for what, ok, detail in guarded(run_case(case, root, options.calls, mesh)):
-                print(f"{'ok  ' if ok else 'FAIL'} {name} {what}: {detail}", flush=True)
+        for what, ok, detail in guarded(written_and_run(case, options.calls, mesh)):
+            print(f"{MARKS[ok]} {case.parent.name}/{case.name} {what}: {detail}", flush=True)
+            if ok is None:
+                reasons.append(detail)
+            else:
                 results.append(ok)
-    print(f"{sum(results)} of {len(results)} checks hold")
-    return 0 if results and all(results) else 1
+    skips = f"; {len(reasons)} skipped: {', '.join(sorted(set(reasons)))}" if reasons else ""
+    print(f"{sum(results)} of {len(results)} checks hold{skips}")
+    if not all(results) or not (results or reasons):
+        return 1
+    return SKIPPED_STATUS if reasons else 0
 
 
 if __name__ == "__main__":
