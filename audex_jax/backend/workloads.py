@@ -31,7 +31,7 @@ CAPACITY = 512  # at which a program is traced
 class Workload(NamedTuple):
     """One of the engine's programs."""
 
-    slots: int  # on each `data` shard
+    slots: int
     branches: int = 1
     tokens: int = 1  # more than one is a chunk of prefill
     # Only attention depends on the first, and only sampling on the second, so they need no trace.
@@ -126,8 +126,9 @@ def _run(model: Model, workload: Workload, params: Params) -> Any:
     head = cast(step.Head, _ShortenedHead(model.head, model.backbone))
     spec = _spec(model.head, workload)
     config = step.DecodeConfig(head, spec, model.kv_dtype, model.mesh, model.backend)
-    # A lone request is not spread over the `data` axis.
-    slots = workload.slots * data_shards(model.mesh) if workload.slots > 1 else 1
+    slots = workload.slots
+    if slots > 1 and workload.tokens == 1:  # only a batch that decodes grows with the mesh
+        slots *= data_shards(model.mesh)
     cache = step.empty_cache(config, slots, CAPACITY)
     zeros = jnp.zeros(slots, jnp.int32)
     if workload.tokens > 1:
