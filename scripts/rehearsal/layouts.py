@@ -85,7 +85,7 @@ def outetts(is_small: bool) -> list[Layout]:
     hub_id, release = _release("outetts-0.6b", is_small)
     layers = release["config"]["config.json"]["num_hidden_layers"]
     tensors = _stacked(release["tensors"]["model.safetensors"], "BF16", {"": layers})
-    tensors = _favouring(tensors, "model.embed_tokens.weight", vocabulary.OUTETTS_CODE_IDS)
+    tensors = _favouring(tensors, "model.embed_tokens.weight", *vocabulary.OUTETTS_CODE_IDS)
     model = Layout(
         hub_id,
         _commit(RELEASES["outetts-0.6b"].commit),
@@ -166,9 +166,9 @@ def _stacked(shapes: Mapping[str, list[int]], kind: str, depths: Mapping[str, in
     return tensors
 
 
-def _favouring(tensors: Tensors, head: str, codes: range) -> Tensors:
+def _favouring(tensors: Tensors, head: str, *codebooks: range) -> Tensors:
     """`tensors`, with a head that samples codes as a trained one does, so that there is audio."""
-    return tensors | {head: tensors[head]._replace(favoured_rows=codes)}
+    return tensors | {head: tensors[head]._replace(codebooks=codebooks)}
 
 
 def _narrowed(tensors: Tensors) -> Tensors:

@@ -13,7 +13,8 @@ from eval.sets import select
 from scripts.benchmarks.published import REFERENCE, TOKENIZERS
 
 QWEN_TEXT_IDS, AUDEX_TEXT_IDS = range(151_643), range(1_000, 131_072)
-AUDEX_SPEECH_IDS, OUTETTS_CODE_IDS = range(131_077, 196_613), range(151_669, 153_719)
+AUDEX_SPEECH_IDS = range(131_077, 196_613)
+OUTETTS_CODE_IDS = (range(151_669, 152_694), range(152_694, 153_719))
 QWEN_MARKERS = {
     151_643: "<|endoftext|>",
     151_644: "<|im_start|>",
@@ -52,8 +53,9 @@ def outetts_tokenizer() -> dict[str, Any]:
         *("global_features_start", "global_features_end"),
         *(f"t_{hundredths / 100:.2f}" for hundredths in range(1_001)),
     ]
-    special = _qwen_special(OUTETTS_CODE_IDS.start)
-    special |= enumerate((f"<|{name}|>" for name in names), OUTETTS_CODE_IDS.start)
+    first_code = OUTETTS_CODE_IDS[0].start
+    special = _qwen_special(first_code)
+    special |= enumerate((f"<|{name}|>" for name in names), first_code)
     return _tokenizer("outetts-0.6b", QWEN_TEXT_IDS, special)
 
 

@@ -22,7 +22,7 @@ FAVOUR = 8
 class Tensor(NamedTuple):
     shape: Shape
     kind: str  # the element type, as safetensors names it
-    favoured_rows: range = range(0)  # of a head: the tokens that it is to sample
+    codebooks: tuple[range, ...] = ()  # of a head: the rows of the tokens that it is to sample
 
     @property
     def size(self) -> int:
@@ -46,7 +46,10 @@ def random_values(name: str, tensor: Tensor) -> np.ndarray:
     else:
         drawn = drawn / math.sqrt(math.prod(tensor.shape[1:]))
     values = np.resize(drawn.astype(dtype), tensor.shape)
-    values[tensor.favoured_rows.start : tensor.favoured_rows.stop] *= FAVOUR
+    if tensor.codebooks:  # with equal rows each is sampled as often, and a frame needs them all
+        favoured = values[tensor.codebooks[0]] * FAVOUR
+        for rows in tensor.codebooks:
+            values[rows] = favoured
     return values
 
 
