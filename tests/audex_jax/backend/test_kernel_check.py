@@ -20,11 +20,14 @@ from audex_jax.backend.devices import make_mesh
 from audex_jax.backend.hardware import PLUGINS, installed
 from audex_jax.backend.random_operands import Draw, Drawer
 from audex_jax.backend.selection import cases_to_check
+from audex_jax.backend.trials import CODES
 from audex_jax.backend.workloads import Workload
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.engine.loop import TextRequest
-from modeling.ops.dispatch import Backend, recording_calls
+from modeling.ops.dispatch import Backend, KernelCall, recording_calls
 from modeling.ops.experts import Experts
+from modeling.ops.linear import Linear, linear
+from modeling.quantized import quantize
 from scripts.gpu import h100, hlo
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
@@ -135,6 +138,31 @@ def test_the_copies_of_a_call_differ_in_their_weights_or_in_the_experts_chosen()
     draws = [drawer.operands(narrowed(lone), Draw(n)) for n in range(copies)]
     assert len(np.unique([draw["top_k_ids"] for draw in draws])) * expert_bytes > 100e6
     assert draws[0]["experts"].down is draws[1]["experts"].down
+
+
+@pytest.mark.parametrize("form", CODES)
+def test_quantized_weights_are_drawn_at_a_models_scale(form):
+    weight = quantize.eval_shape(jax.ShapeDtypeStruct((128, 256), jnp.float32), *CODES[form])
+    x = jax.ShapeDtypeStruct((1, 256), jnp.float32)
+    case = Case(KernelCall(linear, f"linear/{form}/few_rows", (x, Linear(weight)), {}), ())
+    drawn = Drawer().operands(case, Draw(0))["layer"].weight
+    assert jax.eval_shape(lambda: drawn) == weight
+    values = 16 * np.asarray(drawn.expanded(), np.float32)
+    assert abs(values.mean()) < 0.1 and 0.5 < values.std() < 2
+
+
+@slow
+def test_a_state_is_threaded_through_the_timed_rounds(monkeypatch, capsys):
+    monkeypatch.setattr(timing, "MAX_COPIES", 2)
+    monkeypatch.setattr(timing, "LOOP_BYTES", timing.TURN_BYTES)
+    monkeypatch.setattr(checking.Checker, "_rewind_watchdog", lambda _: None)
+    case = standard_cases("mamba")[0]
+    # No kernel has this name, so both sides are plain, which is quicker than the interpreter.
+    case = replace(case, call=case.call._replace(variant="none"))
+    assert timing.Rotation.of(case) == (2, True, 1)
+    checking.Checker("cpu", 0).check([case])
+    error, *seconds = json.loads(capsys.readouterr().out.removeprefix("measured "))
+    assert error == 0 and np.isfinite(seconds).all() and len(seconds) == 2
 
 
 def test_a_float32_state_is_held_to_float32_beside_an_output_in_bfloat16():
