@@ -1,6 +1,6 @@
 """Hashable descriptions of a decoder stack. They hold sizes and switches, never arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Activation = Literal["silu", "relu2", "gelu", "gelu_tanh"]
@@ -101,7 +101,8 @@ class LayerConfig:
 @dataclass(frozen=True)
 class BackboneConfig:
     hidden_size: int
-    layers: tuple[LayerConfig, ...]
+    # Every jitted call hashes its config, and all the layers would take longer than the dispatch.
+    layers: tuple[LayerConfig, ...] = field(hash=False)
     norm_eps: float = 1e-5
 
 

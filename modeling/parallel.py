@@ -60,16 +60,22 @@ def column_parallel(x: Float[Array, "*rows I"], layer: Linear, axes: Axes) -> Ar
 
 
 def run_branch(
-    module: Any, x: Float[Array, "B T D"], *others: Any, norm: Norm, residual: Array | None
+    module: Any,
+    x: Float[Array, "B T D"],
+    *others: Any,
+    norm: Norm,
+    residual: Array | None,
+    **by_row: Any,
 ) -> Any:
     """A mixer or a feed-forward, with one sum across `model`. A mixer's state comes first.
 
     The module says how many indivisible `units` its axes have, and what it is when `divided`.
+    `by_row` are further arguments that have a value for each row of `x`.
     """
     params = nn.unbox(module.variables.get("params", {}))
     is_watched = module.is_initializing() or module.is_mutable_collection("intermediates")
     if is_watched or not (mesh := mesh_of(params)) or is_on_host(params):
-        return module(x, *others, norm=norm, residual=residual)
+        return module(x, *others, norm=norm, residual=residual, **by_row)
     flat, count = flatten_dict(params, sep="/"), mesh.shape[MODEL]
     axes = _logical_axes(local := module.clone(parent=None, name=None), x.shape[-1])
     layout = {
@@ -80,9 +86,9 @@ def run_branch(
     if split:
         local = local.divided(count) if whole <= {"kv_heads"} else None
     if local is None or any(spec is None for spec in specs.values()):
-        return module(x, *others, norm=norm, residual=residual)
+        return module(x, *others, norm=norm, residual=residual, **by_row)
 
-    def run(params: Mapping[str, Any], norm: Norm, x: Array, *others: Any) -> Any:
+    def run(params: Mapping[str, Any], norm: Norm, by_row: Any, x: Array, *others: Any) -> Any:
         own = dict(params)
         for path in own:  # every device adds its part of the last layer's bias
             if (
@@ -91,7 +97,8 @@ def run_branch(
                 and layout.get(f"{path[:-4]}weight", WHOLE)[1:] == (MODEL,)
             ):
                 own[path] /= count
-        found = local.apply({"params": unflatten_dict(own, sep="/")}, x, *others, norm=norm)
+        variables = {"params": unflatten_dict(own, sep="/")}
+        found = local.apply(variables, x, *others, norm=norm, **by_row)
         y, *state = found if others else (found,)
         return jax.lax.psum(y, MODEL) if split else y, *state
 
@@ -102,8 +109,8 @@ def run_branch(
         state = RecurrentState(PartitionSpec(data, None, heads), state)  # type: ignore[arg-type]
     given = [state if isinstance(own, KVCache | RecurrentState) else rows for own in others]
     out = (rows, state) if others else (rows,)
-    sharded = shard_map(run, mesh=mesh, in_specs=(specs, WHOLE, rows, *given), out_specs=out)
-    y, *after = sharded({path: flat[path] for path in axes}, norm, x, *others)
+    sharded = shard_map(run, mesh=mesh, in_specs=(specs, WHOLE, rows, rows, *given), out_specs=out)
+    y, *after = sharded({path: flat[path] for path in axes}, norm, by_row, x, *others)
     y = y if residual is None else residual + y
     return (y, *after) if others else y
 

@@ -1,51 +1,70 @@
 """How much memory a device has to spare."""
 
 import math
-import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import psutil
 from jax.sharding import Mesh
 
 from audex_jax.common.hosts import gathered, spans_hosts
 
+CGROUPS, MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+HOST_SHARE = 0.5  # of what the weights leave; Python and other programs need the rest
+
 
 def spare_bytes(device: Any) -> float:
-    """What could still be allocated on a device, or infinity if that is not known."""
+    """What could still be allocated on a device."""
     if stats := device.memory_stats():
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    return _spare_host_bytes()
+    on_machine = psutil.virtual_memory().available + psutil.swap_memory().free
+    usage = psutil.Process().memory_info()
+    mapped_files = getattr(usage, "shared", 0)  # the system drops these when it needs the room
+    return min(on_machine, container_limit() - (usage.rss - mapped_files))
 
 
-def batch_budget(mesh: Mesh | None = None) -> int:
-    """How much memory the states of a batch may take. Hosts that share a model must agree."""
-    budget = _own_budget()
-    return int(gathered(np.int32(budget >> 20)).min()) << 20 if spans_hosts(mesh) else budget
+def working_bytes(mesh: Mesh | None, weight_bytes: int) -> int:
+    """What batches may take on each device, beside weights that are loaded already."""
+    devices = list(mesh.local_devices) if mesh else jax.local_devices()[:1]
+    if devices[0].memory_stats():
+        spare = min(map(spare_bytes, devices))
+    else:
+        # From the machine's size rather than its load, so that a repeated run batches as it did.
+        size = min(psutil.virtual_memory().total, container_limit())
+        spare = HOST_SHARE * (size - weight_bytes) / len(devices)
+    megabytes = np.int32(max(spare, 0) // 2**20)
+    if spans_hosts(mesh):  # they must all choose the same shapes
+        megabytes = gathered(megabytes).min()
+    return int(megabytes) * 2**20
 
 
-def _own_budget() -> int:
-    device = jax.local_devices()[0]
-    spare = spare_bytes(device)
-    if device.platform != "cpu" and spare < math.inf:
-        return int(spare)
-    # From the machine's size rather than its load, so that a repeated run batches as it did.
-    try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
-    except (AttributeError, ValueError, OSError):
-        return 2**31
+@cache
+def container_limit() -> float:
+    """The bytes that Docker, Kubernetes or Slurm allows this process, or infinity."""
+    limits = [math.inf]
+    for file in _limit_files():
+        with suppress(OSError, ValueError):  # it is absent, or says "max"
+            limits.append(int(file.read_text()))
+    return min(limits)
 
 
-def _spare_host_bytes() -> float:
-    kilobytes = sum(_figure_in("/proc/meminfo", key) for key in ("MemAvailable:", "SwapFree:"))
-    container_limit = _figure_in("/sys/fs/cgroup/memory.max")
-    return min(1024 * kilobytes, container_limit)
+def _limit_files() -> Iterator[Path]:
+    """Of this process's control group and of each group above it, in either version's layout."""
+    lines = MEMBERSHIPS.read_text().splitlines() if MEMBERSHIPS.exists() else []
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            if not controllers:
+                yield CGROUPS / folder / "memory.max"
+            elif "memory" in controllers.split(","):
+                yield CGROUPS / "memory" / folder / "memory.limit_in_bytes"
 
 
-def _figure_in(file: str, key: str = "") -> float:
-    try:
-        line = next(line for line in Path(file).read_text().splitlines() if line.startswith(key))
-        return float(line.removeprefix(key).split()[0])
-    except (OSError, ValueError, StopIteration):
-        return math.inf
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)

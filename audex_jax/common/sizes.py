@@ -15,6 +15,12 @@ def round_up(size: int, step: int) -> int:
     return size + -size % step
 
 
+def widest_batch(most: int, item_bytes: float, budget: float) -> int:
+    """The greatest power of two, up to `most`, of items that fit `budget`. It is at least 1."""
+    fitting = int(min(budget // max(item_bytes, 1), most))
+    return 1 << max(fitting.bit_length() - 1, 0)
+
+
 def data_shards(mesh: Mesh | None) -> int:
     return mesh.shape[RULES["slots"]] if mesh else 1
 
@@ -25,8 +31,11 @@ def slots_for(count: int, mesh: Mesh | None) -> int:
 
 
 def padded(array: np.ndarray, size: int, axis: int = 0) -> np.ndarray:
-    widths = [(0, (size - length) * (at == axis)) for at, length in enumerate(array.shape)]
-    return np.pad(array, widths)
+    """A copy with zeros after the end of `axis`, up to `size`. `np.pad` takes ten times as long."""
+    array = np.asarray(array)
+    shape = list(array.shape)
+    shape[axis] = size - shape[axis]
+    return np.concatenate([array, np.zeros(shape, array.dtype)], axis=axis)
 
 
 def padded_to_multiple(array: np.ndarray, step: int) -> np.ndarray:

@@ -1,8 +1,9 @@
 """Decoding frames to audio, in blocks of a few fixed sizes and several clips at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import product
 from typing import Any
 
@@ -10,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
+from more_itertools import chunked
 
 from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames, frame_dtype
+from audex_jax.common.caching import size_in_bytes
 from audex_jax.common.errors import GenerationError
 from audex_jax.common.sizes import bucket, padded
 from modeling.codecs import Codec, CodecConfig
@@ -21,7 +24,8 @@ from modeling.sequences import resized
 from modeling.weights import Params
 
 MIN_CHUNK_BLOCK, MIN_BLOCK, MAX_BLOCK, BLOCK_SAMPLES = 8, 32, 128, 2**15
-FIRST_CAPACITY, CODEC_BATCH = 512, 4
+FIRST_CAPACITY, MIDDLE_WIDTH = 512, 4
+ACTIVATION_BYTES = 2**27  # for one block of one clip; no released codec takes more
 
 Inputs = tuple[Frames, np.int32, np.bool_]  # a padded block, its length, and whether it is the last
 
@@ -33,6 +37,7 @@ class Decoder:
     module: Codec
     params: Params
     tf32: bool = False  # its products and convolutions run on a GPU's tensor cores
+    platform: str = "cpu"
 
     @property
     def config(self) -> CodecConfig:
@@ -41,8 +46,12 @@ class Decoder:
     def decode(self, frames: Frames) -> Samples:
         decoding = Decoding(self)
         decoding.feed(frames, final=True)
-        launch([decoding])
+        launch([decoding], width=1)
         return decoding.take()
+
+    def clip_bytes(self, capacity: int) -> int:
+        """What one clip takes in a call, which joins its state with others and parts them again."""
+        return 3 * _state_bytes(self.module, capacity) + ACTIVATION_BYTES
 
     def with_capacity(self, state: PyTree[Array] | None, capacity: int) -> PyTree[Array]:
         """Placed as a push leaves it, so that new and running clips share one program."""
@@ -66,6 +75,11 @@ def block_sizes(config: CodecConfig, chunk_frames: tuple[int, int] | None = None
         return [min(bucket(BLOCK_SAMPLES // config.hop, MIN_BLOCK), MAX_BLOCK)]
     sizes = (config.lookahead + chunk_frames[0], chunk_frames[1])
     return sorted({min(bucket(size, MIN_CHUNK_BLOCK), MIN_BLOCK) for size in sizes})
+
+
+@lru_cache(64)
+def _state_bytes(codec: Codec, capacity: int) -> int:
+    return size_in_bytes(_with_capacity.eval_shape(codec, None, capacity))
 
 
 @jax.jit(static_argnums=(0, 2))
@@ -107,6 +121,11 @@ class Decoding:
         self._is_final, self.has_work = final, True
 
     @property
+    def last_capacity(self) -> int:
+        """Of its state, once all that has been fed is decoded."""
+        return self._capacity_for(max(self.frames_fed, FIRST_CAPACITY))
+
+    @property
     def audio(self) -> Samples:
         """All that has been taken."""
         return np.concatenate(self._taken)
@@ -143,25 +162,36 @@ class Decoding:
         self._launched.append((samples, counts, row))
 
 
-def launch(decodings: Iterable[Decoding]) -> None:
-    """Queue all that has been fed, without waiting for it."""
+def launch(decodings: Iterable[Decoding], width: int) -> None:
+    """Queue all that has been fed, without waiting for it.
+
+    `width` clips go through to their end before the next ones start, which bounds their states.
+    """
+    unfinished = [decoding for decoding in decodings if decoding.has_work]
+    by_length = sorted(unfinished, key=lambda decoding: decoding.frames_fed)
+    for wave in chunked(by_length, width):
+        _launch_wave(wave, width)
+
+
+def _launch_wave(decodings: list[Decoding], width: int) -> None:
     while decodings := [own for own in decodings if own.has_work]:
         alike = defaultdict(list)
         for decoding in decodings:
             key, inputs = decoding.next_block()
             alike[key].append((decoding, inputs))
-        for group in (own for blocks in alike.values() for own in _groups(blocks)):
+        for group in (own for blocks in alike.values() for own in _groups(blocks, width)):
             members, inputs = zip(*group, strict=True)
             states, samples, counts = members[0].decoder.push([m.state for m in members], inputs)
             for row, decoding in enumerate(members):
                 decoding.record(states[row], samples, counts, row)
 
 
-def warm_up(decoder: Decoder, blocks: Sequence[int], capacities: Sequence[int]) -> None:
+def warm_up(decoder: Decoder, blocks: Sequence[int], widths: Mapping[int, int]) -> None:
+    """Compile for each capacity in `widths`, which gives the most clips in a call at that one."""
     config, state = decoder.config, None
-    for capacity in capacities:
+    for capacity, width in widths.items():
         state = decoder.with_capacity(state, capacity)
-        for size, count in product(blocks, (1, CODEC_BATCH)):
+        for size, count in product(blocks, _group_sizes(width)):
             block: Inputs = (
                 np.zeros((size, config.codebooks), frame_dtype(config)),
                 np.int32(0),
@@ -172,8 +202,13 @@ def warm_up(decoder: Decoder, blocks: Sequence[int], capacities: Sequence[int]) 
             )
 
 
-def _groups(items: list[Any]) -> Iterator[list[Any]]:
-    """Full batches, and the rest one by one: padding would cost as much as a clip."""
-    full = len(items) // CODEC_BATCH * CODEC_BATCH
-    yield from (items[start : start + CODEC_BATCH] for start in range(0, full, CODEC_BATCH))
-    yield from ([item] for item in items[full:])
+def _group_sizes(width: int) -> list[int]:
+    return sorted({width, min(width, MIDDLE_WIDTH), 1}, reverse=True)
+
+
+def _groups(items: list[Any], width: int) -> Iterator[list[Any]]:
+    """Full groups of a few sizes, since padding would cost as much as a clip."""
+    for size in _group_sizes(width):
+        while len(items) >= size:
+            yield items[:size]
+            items = items[size:]

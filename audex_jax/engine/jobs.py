@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -98,7 +99,7 @@ class Job:
     error: Exception | None = None
     is_aborted: bool = False
 
-    @property
+    @cached_property
     def limit(self) -> int:
         return int(self.sampling.limit[0])
 
@@ -117,6 +118,10 @@ class Job:
     @property
     def length(self) -> int:
         return len(self.prompt) + self.steps
+
+    def positions_wanted(self, room: int) -> int:
+        """Of a cache that holds its next burst of steps, and `room` steps after its prompt."""
+        return len(self.prompt) + max(min(self.limit, room), self.steps + self.config.burst - 1)
 
     @property
     def rows(self) -> Rows:

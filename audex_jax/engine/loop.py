@@ -62,7 +62,7 @@ class Engine:
     def __init__(
         self, runtime: Runtime, batch_size: int | None = None, online: bool = False
     ) -> None:
-        self._runtime, self._shapes = runtime, Shapes(batch_size, runtime.mesh, online)
+        self._runtime, self._shapes = runtime, Shapes(runtime, batch_size, online)
         self._scheduler = Scheduler(runtime, self._shapes)
         self._outputs = AudioOutputs(self._shapes)
         self._ids = count()
@@ -117,13 +117,13 @@ class Engine:
         advanced = scheduler.collect()
         outputs.feed(advanced)
         if outputs.has_first_chunk:  # nothing else may delay it
-            outputs.launch()
+            decoded = outputs.launch(more_will_come=False)
         else:
             scheduler.fill()
-            outputs.launch()
+            decoded = outputs.launch(more_will_come=scheduler.has_backlog)
             scheduler.launch(outputs.steps_wanted)
         self._events += [Chunk(self._owners[job], audio) for job, audio in outputs.collect()]
-        for job in [*advanced, *scheduler.take_failed()]:
+        for job in dict.fromkeys([*advanced, *decoded, *scheduler.take_failed()]):
             if (request_id := self._owners.get(job)) is not None:
                 self._stream_text(job)
                 self._check_round(request_id)
@@ -153,7 +153,7 @@ class Engine:
         jobs = self._jobs[request_id]
         if error := next((job.error for job in jobs if job.error), None):
             self._end(request_id, Failed(request_id, error))
-        elif all(job.is_done for job in jobs):
+        elif all(job.is_done and not self._outputs.is_held(job) for job in jobs):
             self._next_round(request_id)
 
     def _stream_text(self, job: Job) -> None:

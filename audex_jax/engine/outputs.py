@@ -1,7 +1,7 @@
 """When a job's frames go to the codec: all at its end, or in chunks if it streams."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from audex_jax.audio.clips import Samples
@@ -29,22 +29,40 @@ class AudioOutputs:
     def __init__(self, shapes: Shapes) -> None:
         self._shapes, self.has_first_chunk = shapes, False
         self._streams: dict[Job, Stream] = {}
+        self._held: dict[Job, Decoding] = {}
         self._fed: dict[Job, Decoding] = {}
         # The cells of a sweep often sample the very same frames.
         self._clips: BoundedCache[Decoding] = BoundedCache(KEPT_AUDIO_BYTES, Decoding.footprint)
 
     def feed(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
-            if job.output and not job.is_dropped:
+            if not job.output or job.is_dropped:
+                continue
+            if job.output.chunk_frames:
                 with charged("codec", job):
-                    if job.output.chunk_frames:
-                        self._feed_chunk(job, job.output, job.output.chunk_frames[1])
-                    elif job.is_done:
-                        self._feed_clip(job, job.output)
+                    self._feed_chunk(job, job.output, job.output.chunk_frames[1])
+            elif job.is_done:
+                with charged("codec", job):
+                    self._feed_clip(job, job.output)
 
-    def launch(self) -> None:
-        with charged("codec", *self._fed):
-            codec.launch(dict.fromkeys(self._fed.values()))
+    def is_held(self, job: Job) -> bool:
+        """Whether the job has finished, and its clip waits for others to share the codec with."""
+        return job in self._held
+
+    def launch(self, more_will_come: bool) -> list[Job]:
+        """Queue the codec's work, and return the jobs that it is for.
+
+        If `more_will_come`, an accelerator's clips are held back until they fill a call.
+        """
+        due = list(dict.fromkeys(self._held.values()))
+        if due and more_will_come and not (self._shapes.online or self._shapes.is_on_cpu):
+            due = due[: len(due) - len(due) % self._width(due)]
+        for job in [job for job, clip in self._held.items() if clip in due]:
+            self._fed[job] = self._held.pop(job)
+        if self._fed:
+            with charged("codec", *self._fed):
+                codec.launch(dict.fromkeys(self._fed.values()), self._width(self._fed.values()))
+        return list(self._fed)
 
     def collect(self) -> Iterator[tuple[Job, Samples]]:
         """The streams' new chunks. A job that has ended is given its whole audio."""
@@ -63,6 +81,7 @@ class AudioOutputs:
 
     def forget(self, job: Job) -> None:
         self._streams.pop(job, None)
+        self._held.pop(job, None)
 
     def steps_wanted(self, jobs: Sequence[Job]) -> int:
         """A first chunk ends a block at once. Later ones wait, to share the codec."""
@@ -75,6 +94,9 @@ class AudioOutputs:
                 steps = (stream.frames_due - stream.frames_known) / job.output.frames_per_step
                 (later if stream.decoding.frames_fed else first).append(math.ceil(steps))
         return min([*first, max(later, default=BLOCK_STEPS)])
+
+    def _width(self, decodings: Iterable[Decoding]) -> int:
+        return min(self._shapes.codec_width(one.decoder, one.last_capacity) for one in decodings)
 
     def _stream(self, job: Job, output: AudioOutput) -> Stream:
         if job not in self._streams:
@@ -100,4 +122,4 @@ class AudioOutputs:
 
         if len(frames := output.frames_of(job.rows)):
             key = (id(output.decoder.params), content_digest(frames))
-            self._fed[job] = self._clips.get(key, fed)
+            self._held[job] = self._clips.get(key, fed)

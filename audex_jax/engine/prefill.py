@@ -10,11 +10,13 @@ import numpy as np
 from audex_jax.common.caching import BoundedCache, content_digest
 from audex_jax.common.sizes import padded
 from audex_jax.engine.jobs import Job, Prompt, charged
+from audex_jax.engine.resizing import Size
 from audex_jax.engine.runtime import Runtime, chunks, prefill_capacity, prefill_config
 from sampling import step
 from sampling.step import DecodeConfig, ModelCache
 
-PREFILL_BATCH = 4
+# From a config, a chunk's size, a capacity and how many prompts wait, to the slots of a call.
+SlotsFor = Callable[[DecodeConfig, int, int, int], int]
 
 
 class Chunk(NamedTuple):
@@ -60,7 +62,7 @@ class Prefill:
                 return
 
 
-def advance(runtime: Runtime, prefills: Sequence[Prefill]) -> int:
+def advance(runtime: Runtime, prefills: Sequence[Prefill], slots_for: SlotsFor) -> int:
     """Run the first one's next chunk, and others' that fit in. Returns the chunk's size."""
     for prefill in prefills:
         prefill.skip_what_is_kept()
@@ -71,12 +73,15 @@ def advance(runtime: Runtime, prefills: Sequence[Prefill]) -> int:
     for own in unfinished:
         if (own.config, own.chunks[0].size, own.chunks[0].capacity) == (config, size, capacity):
             by_key.setdefault(own.chunks[0].key, []).append(own)
-    groups = list(by_key.values())[: PREFILL_BATCH if len(by_key) >= PREFILL_BATCH else 1]
+    slots = slots_for(config, size, capacity, len(by_key))
+    groups = list(by_key.values())[:slots]
     jobs, leaders = [own.job for group in groups for own in group], [own[0] for own in groups]
 
     with charged("prefill", *jobs):
         spans = [(own.job.prompt, own.chunks[0].start, own.chunks[0].end) for own in leaders]
-        caches = run(runtime, config, [own.cache for own in leaders], spans, size, capacity)
+        caches = run(
+            runtime, config, [own.cache for own in leaders], spans, size, Size(slots, capacity)
+        )
         for group, cache in zip(groups, jax.block_until_ready(caches), strict=True):
             for own in group:
                 own.cache, chunk = cache, own.chunks.pop(0)
@@ -89,7 +94,7 @@ def cache_after(runtime: Runtime, job: Job, length: int) -> ModelCache:
     """The cache after the first `length` rows of a job's prompt, as generation would have it."""
     sections = [(job.prompt.shared, runtime.prefixes), (length, None)]
     prefill = Prefill(job, sections, prefill_capacity)
-    while advance(runtime, [prefill]):
+    while advance(runtime, [prefill], lambda *_: 1):
         pass
     if job.error:
         raise job.error
@@ -101,23 +106,24 @@ def run(
     config: DecodeConfig,
     caches: Sequence[ModelCache | None],
     spans: Sequence[tuple[Prompt, int, int]],
-    size: int,
-    capacity: int,
+    chunk_size: int,
+    size: Size,
 ) -> list[ModelCache]:
     """Each cache after its span of rows. The ones that are given stay as they are."""
-    if len(caches) == 1 and caches[0]:
-        batch = step.with_capacity(config, caches[0], capacity)
+    if size.slots == 1 and caches[0]:
+        batch = step.with_capacity(config, caches[0], size.capacity)
     else:
-        batch = step.empty_cache(config, len(caches), capacity)
+        batch = step.empty_cache(config, *size)
         for slot, cache in enumerate(caches):
             if cache:
                 batch, _ = step.insert(config, (batch, None), (cache, None), np.int32(slot))
-    pad = partial(padded, size=size, axis=1)
+    pad = partial(padded, size=chunk_size, axis=1)
     parts = (prompt.span(start, end) for prompt, start, end in spans)
     rows = jax.tree.map(lambda *own: np.stack(list(map(pad, own))), *parts)
     n_valid = np.stack([prompt.n_valid(start, end) for prompt, start, end in spans])
     n_valid = n_valid[:, 0] if (n_valid == n_valid[:, :1]).all() else n_valid
+    rows, n_valid = jax.tree.map(partial(padded, size=size.slots), (rows, n_valid))
     batch = step.prefill(config, runtime.params, batch, rows, n_valid)
-    if len(caches) == 1:
+    if size.slots == 1:
         return [batch]
     return [step.extract(config, (batch, None), np.int32(slot))[0] for slot in range(len(caches))]

@@ -4,18 +4,18 @@ from collections import deque
 from collections.abc import Callable
 
 from audex_jax.common.caching import BoundedCache
-from audex_jax.engine import prefill
+from audex_jax.engine import mixing, prefill
 from audex_jax.engine.batch import Batch
 from audex_jax.engine.jobs import Job, charged
 from audex_jax.engine.prefill import Prefill
-from audex_jax.engine.runtime import LONG_CHUNK, Runtime
+from audex_jax.engine.runtime import LONG_CHUNK, SHORT_CHUNK, Runtime
+from audex_jax.engine.seating import Seating
 from audex_jax.engine.shapes import Shapes
 from sampling.step import BLOCK_STEPS, DecodeConfig, ModelCache
 
 KEPT_PROMPT_BYTES = 2**28
 MAX_ONLINE_BATCHES = 4  # jobs whose configs differ cannot share one
 SHORT_BLOCK_STEPS = 16  # while jobs may arrive, or a long prompt waits for its next chunk
-STEPS_BEFORE_SHRINKING = 32
 
 
 class Scheduler:
@@ -25,14 +25,20 @@ class Scheduler:
         self._runtime, self._shapes = runtime, shapes
         self._waiting: deque[Job] = deque()
         self._admitted: list[Job] = []
-        self._prefills: list[Prefill] = []
+        self._prefills: list[Prefill] = []  # of the admitted jobs that have no slot yet
         self._batches: dict[DecodeConfig, Batch] = {}
+        self._seating = Seating(shapes, self._batches)
         # A sweep asks for each prompt under many settings and seeds.
         self._prompts: BoundedCache[ModelCache] = BoundedCache(KEPT_PROMPT_BYTES)
 
     @property
     def started(self) -> list[Job]:
         return [job for job in self._admitted if not job.is_done]
+
+    @property
+    def has_backlog(self) -> bool:
+        """Whether there are jobs to take every slot that comes free."""
+        return any(self._is_awaited(batch) for batch in self._batches.values())
 
     def submit(self, jobs: list[Job], first: bool) -> None:
         """Offline, the next piece of a request goes `first`. Online, it waits its turn."""
@@ -48,28 +54,25 @@ class Scheduler:
             if batch.is_in_flight:
                 advanced += (jobs := batch.running)
                 with charged("decode", *jobs):
-                    batch.collect(BLOCK_STEPS * self._can_look_ahead(batch))
+                    batch.collect(BLOCK_STEPS if self._can_look_ahead(batch) else 0)
         return advanced
 
     def fill(self) -> None:
-        """Prefill waiting jobs, and put those that are ready in their batches."""
-        self._admit()
+        """Prefill waiting jobs, and put each in its batch as soon as it is ready."""
         is_decoding = any(batch.running for batch in self._batches.values())
-        while size := prefill.advance(self._runtime, self._prefills):
+        self._mix_guidance()
+        self._admit()
+        for batch in self._batches.values():
+            self._make_room(batch)
+        self._seat_ready()
+        while size := prefill.advance(self._runtime, self._prefills, self._shapes.prefill_slots):
+            self._seat_ready()
             if size == LONG_CHUNK and is_decoding:  # the running jobs get a turn
                 break
-        for batch in self._batches.values():
-            own = [own for own in self._prefills if own.job.config == batch.config]
-            own = [one for one in own if not one.job.is_done]
-            if not batch.is_in_flight and (jobs := batch.running + [one.job for one in own]):
-                with charged("prefill", *jobs):
-                    self._fit(batch, jobs)
-                    for ready in (one for one in own if not one.chunks):
-                        batch.insert(ready.job, ready.cache)
-                        self._prefills.remove(ready)
+        self._seat_ready()  # a prompt that was kept whole needed no call
 
     def launch(self, steps_wanted: Callable[[list[Job]], int]) -> None:
-        most = SHORT_BLOCK_STEPS if self._shapes.online or self._prefills else BLOCK_STEPS
+        most = SHORT_BLOCK_STEPS if self._shapes.online or self._is_prefilling else BLOCK_STEPS
         for batch in self._batches.values():
             if not batch.is_in_flight and (jobs := batch.running):
                 with charged("decode", *jobs):
@@ -77,39 +80,99 @@ class Scheduler:
 
     def take_failed(self) -> list[Job]:
         failed = [job for job in self._admitted if job.error]
-        self._admitted = [job for job in self._admitted if not job.is_done]
+        self._admitted = self.started
         return failed
 
     def drop_ended(self) -> None:
-        """A batch that has no job left is freed."""
-        self._waiting = deque(job for job in self._waiting if not job.is_done)
-        self._prefills = [own for own in self._prefills if not own.job.is_done]
-        starting = {own.job.config for own in self._prefills}
-        self._batches = {
-            config: batch
-            for config, batch in self._batches.items()
-            if batch.running or config in starting
-        }
+        """Forget the jobs that have ended, and free each batch that has none left."""
+        self._waiting = deque(job for job in self._waiting if not job.is_aborted)
+        self._prefills = [queued for queued in self._prefills if not queued.job.is_done]
+        for config, batch in list(self._batches.items()):
+            if not batch.running and not self._queue_of(batch):
+                del self._batches[config]
+        if not self._batches:
+            self._seating.forget_failures()
+
+    @property
+    def _is_prefilling(self) -> bool:
+        return any(queued.chunks for queued in self._prefills)
+
+    def _queue_of(self, batch: Batch) -> list[Prefill]:
+        live = (queued for queued in self._prefills if not queued.job.is_done)
+        return [queued for queued in live if queued.job.config == batch.config]
+
+    def _is_awaited(self, batch: Batch) -> bool:
+        return bool(self._queue_of(batch)) or any(
+            job.config == batch.config for job in self._waiting
+        )
+
+    def _mix_guidance(self) -> None:
+        """Let unguided jobs join the guided ones, if all of them then run at once."""
+        if self._shapes.online or not self._waiting:
+            return
+        jobs = [*self.started, *self._waiting]
+        if len(jobs) > mixing.most_mixed_jobs(self._shapes.is_on_cpu):
+            return
+        for config in dict.fromkeys(job.config for job in jobs if job.config.spec.branches == 2):
+            guided = [job for job in jobs if job.config == config]
+            unguided = [job for job in self._waiting if mixing.can_join(job, config)]
+            if not unguided or unguided[0].config in self._batches:
+                continue
+            capacity = self._shapes.batch_capacity(guided + unguided)
+            fitting = self._shapes.fitting_slots(config, capacity, self._shapes.slots_budget)
+            if len(guided) + len(unguided) <= min(fitting, self._shapes.most_slots(guided)):
+                mixing.give_second_branch(unguided, config)
 
     def _admit(self) -> None:
-        online, count = self._shapes.online, len(self.started)
-        for job in list(self._waiting):
-            if job.config not in self._batches:
-                if len(self._batches) < (MAX_ONLINE_BATCHES if online else 1):
-                    alike = [own for own in self._waiting if own.config == job.config]
-                    most = self._shapes.most_slots(alike)
-                    self._batches[job.config] = Batch(self._runtime, job, most)
-                elif online:  # or a job with an unusual config would never get its turn
-                    return
-                else:
-                    continue
-            if count >= self._batches[job.config].most_slots:
-                return
+        for job in self._admissible():
             self._waiting.remove(job)
             self._admitted.append(job)
-            count += 1
             with charged("prefill", job):
                 self._prefills.append(self._prefill_of(job))
+
+    def _admissible(self) -> list[Job]:
+        """The waiting jobs that may start, in order, up to the first that finds no room."""
+        started, chosen = self.started, list[Job]()
+        counts: dict[Batch, int] = {}
+        capacities: dict[Batch, int] = {}
+        for job in self._waiting:
+            batch = self._batch_for(job)
+            if batch is None and self._shapes.online:
+                break  # or a job with an unusual config would never get its turn
+            if batch is None:
+                continue
+            if batch not in counts:
+                members = [other for other in started if other.config == batch.config]
+                counts[batch] = len(members)
+                capacities[batch] = self._shapes.batch_capacity([*members, job])
+            counts[batch] += 1
+            capacities[batch] = max(capacities[batch], self._shapes.batch_capacity([job]))
+            # The batch size bounds the jobs of all batches together, and memory those of each.
+            has_slot = len(started) + len(chosen) < batch.most_slots
+            has_memory = counts[batch] <= self._seating.most_jobs(batch, capacities[batch])
+            fills_a_prefill = len(chosen) % self._prefilled_together(batch, job) > 0
+            if not (has_slot and has_memory) and not fills_a_prefill:
+                break
+            chosen.append(job)
+        return chosen
+
+    def _prefilled_together(self, batch: Batch, job: Job) -> int:
+        """How many jobs start when one slot comes free. The others then wait with their caches.
+
+        An accelerator reads its weights for one prompt no faster than for many.
+        """
+        if self._shapes.online or self._shapes.is_on_cpu:
+            return 1
+        capacity = self._shapes.capacity(len(job.prompt))
+        return min(self._shapes.prefill_width(job.config, SHORT_CHUNK, capacity), batch.most_slots)
+
+    def _batch_for(self, job: Job) -> Batch | None:
+        """The batch of the job's config, which is opened if another may run."""
+        has_room = len(self._batches) < (MAX_ONLINE_BATCHES if self._shapes.online else 1)
+        if has_room and job.config not in self._batches:
+            alike = [other for other in self._waiting if other.config == job.config]
+            self._batches[job.config] = Batch(self._runtime, job, self._shapes.most_slots(alike))
+        return self._batches.get(job.config)
 
     def _prefill_of(self, job: Job) -> Prefill:
         is_repeatable = not self._shapes.online and len(self._waiting) > 0
@@ -119,27 +182,31 @@ class Scheduler:
         ]
         return Prefill(job, sections, self._shapes.capacity)
 
-    def _fit(self, batch: Batch, jobs: list[Job]) -> None:
-        """Grow at once, but shrink only when a smaller batch would have done for a while."""
-        slots = batch.slots
-        if len(jobs) > slots:
-            slots = self._shapes.slots(len(jobs), batch.most_slots)
-        capacity = max(self._shapes.batch_capacity(jobs, slots), batch.capacity)
-        fewer = min(self._shapes.slots(len(jobs), slots, shrinks=True), slots)
-        least = (fewer, min(self._shapes.batch_capacity(jobs, fewer), capacity))
-        batch.is_oversized = least != (slots, capacity)
-        if batch.is_oversized and batch.steps_oversized >= STEPS_BEFORE_SHRINKING:
-            slots, capacity = least
-        if (slots, capacity) != (batch.slots, batch.capacity) or not batch.running:
-            batch.resize(slots, capacity)
+    def _make_room(self, batch: Batch) -> None:
+        queued = [queued.job for queued in self._queue_of(batch)]
+        if batch.is_in_flight or not (jobs := batch.running + queued):
+            return
+        with charged("prefill", *jobs):
+            swapped = self._seating.make_room(batch, queued)
+            self._prefills[:0] = map(self._prefill_of, swapped)  # they are the next to get a slot
+
+    def _seat_ready(self) -> None:
+        for batch in self._batches.values():
+            ready = {queued.job: queued for queued in self._queue_of(batch) if not queued.chunks}
+            if batch.is_in_flight or not ready:
+                continue
+            joining = self._seating.for_free_slots(batch, list(ready))
+            with charged("prefill", *batch.running, *joining):
+                for job in joining:
+                    batch.insert(job, ready[job].cache)
+                    job.head_start = None
+                    self._prefills.remove(ready[job])
 
     def _can_look_ahead(self, batch: Batch) -> bool:
-        """Not if the host has something to do before the next block."""
-        if batch.config.burst == 1 or self._shapes.online or self._prefills or not batch.running:
+        """Whether the next block can be queued at once, since the host has nothing to do first."""
+        running = batch.running
+        if batch.config.burst == 1 or self._shapes.online or self._is_prefilling or not running:
             return False
-        has_room = len(batch.running) < batch.most_slots
-        if has_room and any(job.config == batch.config for job in self._waiting):
+        if batch.is_oversized or any(job.streams for job in running):
             return False
-        if batch.is_oversized:
-            return False
-        return not any(job.streams for job in batch.running)
+        return len(running) == batch.most_slots or not self._is_awaited(batch)

@@ -2,16 +2,20 @@
 
 import logging
 from dataclasses import replace
-from itertools import product
+from itertools import permutations, product
 
 import jax
+from more_itertools import unique_everseen
 
+from audex_jax.backend.memory import is_out_of_memory
 from audex_jax.engine import codec, prefill
 from audex_jax.engine.batch import Batch
 from audex_jax.engine.jobs import Job
+from audex_jax.engine.resizing import Size, leaf_forms, resize_leaf
 from audex_jax.engine.runtime import LONG_CHUNK, SHORT_CHUNK, Runtime, prefill_config
 from audex_jax.engine.shapes import Shapes
 from sampling import step
+from sampling.step import DecodeConfig
 
 log = logging.getLogger(__name__)
 
@@ -20,39 +24,59 @@ def warm_up(runtime: Runtime, shapes: Shapes, job: Job) -> None:
     """For jobs with this one's config and step limit, and a prompt that may be as long."""
     quoted = job.earlier_pieces * (len(job.prompt) + job.limit)
     longest = min(len(job.prompt) + quoted, runtime.max_context)
-    prompts, most = shapes.capacities(longest), shapes.most_slots([job])
     lengths = shapes.capacities(
         min(longest + job.limit, runtime.max_context) + job.config.burst - 1
     )
-    sizes = sorted({shapes.slots(count, most) for count in range(1, most + 1)})
+    sizes = [size for capacity in lengths for size in _batch_sizes(shapes, job, capacity)]
     try:
         if output := job.output:
-            frames = shapes.capacities(
-                max(job.limit * output.frames_per_step, codec.FIRST_CAPACITY)
-            )
-            codec.warm_up(output.decoder, output.block_sizes, frames)
-        _warm_up_prefill(runtime, job, prompts)
-        for capacity, slots in product(lengths, sizes):
-            _warm_up_batch(Batch(runtime, job, most), job, slots, capacity, lengths)
+            frames = max(job.limit * output.frames_per_step, codec.FIRST_CAPACITY)
+            widths = {n: shapes.codec_width(output.decoder, n) for n in shapes.capacities(frames)}
+            codec.warm_up(output.decoder, output.block_sizes, widths)
+        _warm_up_prefill(runtime, shapes, job, shapes.capacities(longest))
+        for size in sizes:
+            _warm_up_batch(Batch(runtime, job, size.slots), job, size, lengths)
+        _warm_up_resizing(prefill_config(job.config), sizes)
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+        if not is_out_of_memory(error):
             raise
         log.warning("A full batch of the longest requests does not fit; lower the batch size")
 
 
-def _warm_up_prefill(runtime: Runtime, job: Job, capacities: list[int]) -> None:
+def _batch_sizes(shapes: Shapes, job: Job, capacity: int) -> list[Size]:
+    fitting = shapes.fitting_slots(job.config, capacity, shapes.slots_budget)
+    most = min(shapes.most_slots([job]), fitting)
+    slots = {shapes.slots(count, most) for count in range(1, most + 1)}
+    return [Size(count, capacity) for count in sorted(slots)]
+
+
+def _warm_up_prefill(runtime: Runtime, shapes: Shapes, job: Job, capacities: list[int]) -> None:
     config, row = prefill_config(job.config), (job.prompt, 0, 1)
-    for capacity, count in product(capacities, (1, prefill.PREFILL_BATCH)):
-        prefill.run(runtime, config, [None] * count, [row] * count, LONG_CHUNK, capacity)
-        for earlier in (own for own in capacities if own <= capacity):
-            caches = [step.empty_cache(config, 1, earlier)] * count
-            prefill.run(runtime, config, caches, [row] * count, SHORT_CHUNK, capacity)
+    for capacity, is_alone in product(capacities, (True, False)):
+        slots = 1 if is_alone else shapes.prefill_width(config, LONG_CHUNK, capacity)
+        size, spans = Size(slots, capacity), [row] * slots
+        prefill.run(runtime, config, [None] * slots, spans, LONG_CHUNK, size)
+        for earlier in (shorter for shorter in capacities if shorter <= capacity):
+            caches = [step.empty_cache(config, 1, earlier)] * slots
+            prefill.run(runtime, config, caches, spans, SHORT_CHUNK, size)
 
 
-def _warm_up_batch(batch: Batch, job: Job, slots: int, capacity: int, others: list[int]) -> None:
-    batch.resize(slots, capacity)
-    for other in others:  # a job comes from prefill, or from a batch of any other capacity
-        batch.insert(own := replace(job), step.empty_cache(prefill_config(job.config), 1, other))
-        batch.take_out(own)
+def _warm_up_batch(batch: Batch, job: Job, size: Size, capacities: list[int]) -> None:
+    batch.resize(size)
+    for capacity in capacities:  # a job comes from prefill, or from another slot
+        copy = replace(job)
+        batch.insert(copy, step.empty_cache(prefill_config(job.config), 1, capacity))
+        batch.take_out(copy)
     batch.launch(0)
     batch.collect()
+
+
+def _warm_up_resizing(config: DecodeConfig, sizes: list[Size]) -> None:
+    """For every change of either the slots or the capacity, with one leaf of each shape."""
+    for old, new in permutations(sizes, 2):
+        if old.slots == new.slots or old.capacity == new.capacity:
+            leaves = jax.tree.leaves(step.empty_cache(config, *old))
+            pairs = zip(leaves, leaf_forms(config, new), strict=True)
+            for leaf, form in unique_everseen(pairs, lambda pair: (pair[0].aval, pair[1])):
+                if leaf.shape != form[0]:
+                    resize_leaf(leaf, *form).block_until_ready()

@@ -72,7 +72,8 @@ class Pipeline:
     def decoder(self, family: Family[Any] | None = None) -> Decoder:
         module, params = self.loaded((family or self.family).codec_network, family)
         device = self.placement.codec_device or self.placement.backend
-        return Decoder(module, params, takes_tf32(module, device.platform, self.runtime.dtype))
+        tf32 = takes_tf32(module, device.platform, self.runtime.dtype)
+        return Decoder(module, params, tf32, device.platform)
 
     def options(self, given: Mapping[str, Any], family: Family[Any] | None = None) -> Options:
         """The family's defaults, then the deploy config, then a preset, and then what is given."""

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from modeling.axes import Axes
 from modeling.config import MoEConfig
@@ -14,7 +14,10 @@ from modeling.ops.linear import Norm, input_dtype, mlp
 from modeling.ops.matmul import Matrix
 from modeling.ops.routing import choose_experts, router_logits
 from modeling.parallel import DATA, MODEL, mesh_of, shard_map
+from modeling.sequences import length_mask
 from modeling.weights import MATRIX, fan_in_normal, parameter
+
+NO_EXPERT = -1
 
 
 def run_sharded_experts(config: MoEConfig, experts: Experts, x: Array, *routing: Array) -> Array:
@@ -56,7 +59,9 @@ class MoE(FeedForward):
         inputs: Float[Array, "B T D"],
         norm: Norm | None = None,
         residual: Float[Array, "B T D"] | None = None,
+        n_valid: Int[Array, " B"] | None = None,
     ) -> Float[Array, "B T D"]:
+        """Tokens past `n_valid`, such as those of a finished slot, read no routed expert."""
         config, inputs = self.config, jnp.asarray(inputs)
         count, width, hidden = config.experts, inputs.shape[-1], config.expert.intermediate_size
         routers = [parameter(self, "router", (count, width), (None, "embed"), fan_in_normal)]
@@ -80,6 +85,9 @@ class MoE(FeedForward):
         if self.is_mutable_collection("intermediates"):
             routing = jnp.sum(jax.nn.one_hot(top_k_ids, count) * weights[..., None], axis=1)
             self.sow("intermediates", "routing", routing.reshape(*inputs.shape[:2], count))
+        if n_valid is not None:
+            is_valid = length_mask(n_valid, inputs.shape[1]).reshape(-1, 1)
+            top_k_ids = jnp.where(is_valid, top_k_ids, NO_EXPERT)
 
         y = run_sharded_experts(config, Experts(inner, down), x, top_k_ids, weights)
         if shared and config.shared:

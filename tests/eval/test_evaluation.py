@@ -220,7 +220,9 @@ def test_cloning_families_take_a_clip_for_each_row(model, case, tmp_path):
 @slow
 def test_ming_sweeps_guidance_temperature_and_sigma_in_one_batch(model, tmp_path, monkeypatch):
     batches, resize = [], Batch.resize
-    monkeypatch.setattr(Batch, "resize", lambda *args: batches.append(args[1]) or resize(*args))
+    monkeypatch.setattr(
+        Batch, "resize", lambda *args: batches.append(args[1].slots) or resize(*args)
+    )
     grid = {"cfg_scale": [2, 0], "temperature": [1, 2], "sigma": [0.1, 0.5]}
     results = run(model("ming/dense"), tmp_path, TEXTS[:1], grid=grid, max_steps=2, min_steps=None)
     assert batches == [8]

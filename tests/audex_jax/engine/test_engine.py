@@ -11,6 +11,7 @@ import audex_jax
 from audex_jax import InputError
 from audex_jax.common.caching import BoundedCache
 from audex_jax.engine.batch import Batch
+from audex_jax.engine.resizing import Size
 from sampling import step
 
 LIVELY = {"temperature": 1.0, "max_steps": 30, "min_steps": 30}
@@ -208,13 +209,14 @@ def test_release_frees_programs_and_prefixes_but_keeps_the_weights(dense, compil
 def test_the_step_donates_its_state_and_never_widens_all_experts(checkpoint):
     tts = audex_jax.load(checkpoint("audex/hybrid") / "model", dtype="bfloat16")
     batch = Batch(tts._pipeline.runtime, job_of(tts, TEXT), most_slots=1)
-    batch.resize(1, 256)
+    batch.resize(Size(1, 256))
+    state = (batch._cache, batch._sampling)
     compiled = (
         step.decode_block.on("cpu")
-        .lower(batch.config, tts.params["lm"], batch._state, np.int32(1), np.zeros(1, np.int32))
+        .lower(batch.config, tts.params["lm"], state, np.int32(1), np.zeros(1, np.int32))
         .compile()
     )
-    state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(batch._state[0]))
+    state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(batch._cache))
     assert compiled.memory_analysis().alias_size_in_bytes >= state_bytes
     entry = compiled.as_text().partition("\nENTRY")[2]
     assert "bf16[16,36,56]" in entry

@@ -114,7 +114,7 @@ def test_a_long_prompt_is_prefilled_between_the_blocks_of_a_stream(dense, monkey
 
 @pytest.mark.slow
 def test_a_batch_grows_and_shrinks_without_changing_any_result(dense, monkeypatch):
-    sizes = watch(monkeypatch, Batch, "resize", lambda _, slots, capacity: slots)
+    sizes = watch(monkeypatch, Batch, "resize", lambda _, size: size.slots)
     engine, requests = dense.engine(), [lively(n, seed=n) for n in (180, 20, 21, 22)]
     engine.add(dense.request(TEXT, **requests[0]))
     engine.step()

@@ -1,0 +1,41 @@
+"""Letting unguided jobs join a batch of guided ones."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+
+from audex_jax.engine.jobs import Job
+from sampling.settings import Hooks
+from sampling.step import DecodeConfig
+
+# Up to so many sequences, a step takes about as long as reading the weights. So one batch with
+# spare branches beats two batches in a row.
+MAX_CPU_SEQUENCES, MAX_ACCELERATOR_SEQUENCES = 4, 256
+
+
+def most_mixed_jobs(is_on_cpu: bool) -> int:
+    return (MAX_CPU_SEQUENCES if is_on_cpu else MAX_ACCELERATOR_SEQUENCES) // 2
+
+
+def can_join(job: Job, guided: DecodeConfig) -> bool:
+    """Whether an unguided job would sample the very same rows under the `guided` config.
+
+    At a scale of 1, guidance adds zero times a difference. A hook or a rescaling may add more, and
+    a flow is guided without a second branch.
+    """
+    spec = job.config.spec
+    is_plain = spec.hooks == Hooks() and "cfg_rescale" not in spec.given
+    if spec.branches != 1 or not is_plain or job.head_start or not job.config.head.logits_shape:
+        return False
+    return replace(job.config, spec=replace(spec, branches=2)) == guided
+
+
+def give_second_branch(jobs: Sequence[Job], guided: DecodeConfig) -> None:
+    """The new branch repeats the first, so it chooses no further expert."""
+    for job in jobs:
+        rows = jax.tree.map(lambda leaf: leaf.repeat(2, axis=0), job.prompt.rows)
+        pending = jax.tree.map(lambda leaf: leaf.repeat(2, axis=1), job.sampling.pending)
+        job.prompt = replace(job.prompt, rows=rows)
+        job.sampling = job.sampling.replace(pending=pending)
+        job.config = guided
