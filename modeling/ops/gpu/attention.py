@@ -235,12 +235,12 @@ def _bidirectional(
     x = jax.tree.map(lambda a: padded(a, size).reshape(batch, length, -1), x)
 
     def body(x: Any, table: Any, out: Ref, **scratch: Any) -> None:
-        own = (
+        head = (
             jax.lax.axis_index("row"),
             slice(None),
             pl.ds(jax.lax.axis_index("head") * size, size),
         )
-        queries, keys, values = (load(ref.at[own]) for ref in x[:3])
+        queries, keys, values = (load(ref.at[head]) for ref in x[:3])
         table, turning = jax.tree.map(load, table), scratch["turning"]
         queries = rope.rotated(queries, table, rotary, turning) * head_dim**-0.5
         store_terms([ref.at[:rows] for ref in scratch["queries"]], queries)
@@ -255,7 +255,7 @@ def _bidirectional(
         odds = jnp.exp(scores - each_row(scores.max(axis=1), KEYS, WGMMA))
         store_terms(scratch["odds"], odds * each_row(1 / odds.sum(axis=1), KEYS, WGMMA))
         store(scratch["mixed"], _product(scratch["odds"], scratch["values"]))
-        store(out.at[own], load(scratch["mixed"].at[:length]).astype(dtype))
+        store(out.at[head], load(scratch["mixed"].at[:length]).astype(dtype))
 
     terms = [swizzled(KEYS, size)] * term_count(jnp.float32)
     scratch = {

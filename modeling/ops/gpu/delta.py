@@ -55,9 +55,9 @@ def _step(
         x, norm = inputs
         for start in range(0, config.group_width, values):
             gate = load(x.gate.at[row, 0, pl.ds(group * config.group_width + start, values)])
-            own = load(y.at[pl.ds(start, values)])
-            own = own * jax.lax.rsqrt(jnp.sum(own * own) / values + norm.eps) * load(norm.gain)
-            store(out.at[pl.ds(start, values)], (own * jax.nn.silu(gate)).astype(dtype))
+            head = load(y.at[pl.ds(start, values)])
+            head = head * jax.lax.rsqrt(jnp.sum(head * head) / values + norm.eps) * load(norm.gain)
+            store(out.at[pl.ds(start, values)], (head * jax.nn.silu(gate)).astype(dtype))
 
     return recurrent_step(
         "delta", update, finish, unmixed, (x, norm), state, n_valid, weights, config, dtype

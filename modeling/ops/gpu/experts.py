@@ -83,7 +83,7 @@ class Groups(NamedTuple):
         return (earlier_pairs + (ROW_STEP - 1) * (expert + 1)) & -ROW_STEP
 
     def tile_rows(self, dtype: Any) -> int:
-        """In a decode step a tile holds every token. In a prompt it holds twice a fair share."""
+        """The height of a tile, which holds every token of a few, or twice an expert's share."""
         share = self.pairs // self.all_experts
         if share > MAX_SHORT_SHARE and dtype == jnp.bfloat16:
             return 2 * MMA_ROWS

@@ -105,7 +105,7 @@ def _tiling(
     rows: int,
     activation: Activation | None,
 ) -> Tiling:
-    """The best with tiles of `rows`, or with taller ones where those are possible."""
+    """Choose among tiles of `rows`, and taller ones where those are possible."""
     weights = [cast(Stored, layer.weight) for group in groups for layer in group]
     norms_x = extras.norm is not None and extras.squares is None
     is_ready = x.dtype == weights[0].dtype == "bfloat16" and len(x) % ROW_STEP == 0 and not norms_x

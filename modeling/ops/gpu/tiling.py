@@ -67,6 +67,7 @@ class Product:
 
 
 def best_tiling(work: Product) -> Tiling:
+    """The tiling that is modelled to be fastest. Raises `DoesNotFitError` if none fits."""
     tilings = list(_fitting_tilings(work))
     if not tilings:
         raise DoesNotFitError("no tile fits a block's shared memory")
@@ -123,7 +124,7 @@ def _fits_registers(work: Product, tiling: Tiling, height: int) -> bool:
 
 
 def _staged(work: Product, tiling: Tiling) -> Iterator[Tiling]:
-    """With the most stages that leave room for a second block on the SM, and for none."""
+    """The tiling with the most stages that fit half an SM, and with the most that fit it all."""
     half = occupancy.SM_SHARED_BYTES // 2 - occupancy.RESERVED_SHARED_BYTES - MOSAIC_SHARED_BYTES
     counts = range(min(tiling.steps, MAX_STAGES), min(tiling.steps, MIN_STAGES) - 1, -1)
     for room in (half, MAX_SHARED_BYTES):
