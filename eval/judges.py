@@ -10,6 +10,7 @@ from audex_jax.audio.clips import Clip, Samples
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.common.functions import name_of
+from audex_jax.recognition.batching import CPU_BATCH
 from audex_jax.synthesis.scorers import Listen
 from eval.journal import Journal
 
@@ -28,6 +29,7 @@ class Judge:
     # A transcript is reused only under the same user's function, or else the same version.
     function: Listen | None = None
     version: Callable[[], str] = lambda: ""
+    batch_size: Callable[[], int] = lambda: CPU_BATCH  # the clips that it is given at once
 
     def version_in(self, journal: Journal) -> str:
         return journal.versions[id(self.function)] if self.function else self.version()
@@ -54,6 +56,7 @@ def judge_for(judge: StrPath | Whisper | Listen, language: str, tts: object) -> 
         whisper.revision,
         is_thread_safe=True,
         version=lambda: f"{whisper.fingerprint} {whisper.dtype} {language}",
+        batch_size=lambda: whisper.batch_size,
     )
 
 

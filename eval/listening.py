@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
 from audex_jax.audio.clips import read_audio
-from audex_jax.recognition.whisper import BATCH_SIZE
 from eval.journal import Journal, key_of
 from eval.judges import Judge
 
@@ -20,6 +19,7 @@ class Listening:
     def __init__(self, judge: Judge, journal: Journal, report: Callable[[int], object]) -> None:
         self._judge, self._journal, self._report = judge, journal, report
         self._version = judge.version_in(journal)
+        self._batch_size = judge.batch_size()
         self._thread, self._queued = ThreadPoolExecutor(1, "audex-judge"), deque[Future[None]]()
         self._seen: set[str] = set()
         self._batch: dict[str, str] = {}  # paths by key
@@ -44,7 +44,7 @@ class Listening:
             self._batch[key] = path
         else:
             self._report(1)
-        if len(self._batch) == BATCH_SIZE:
+        if len(self._batch) == self._batch_size:
             self._submit()
         while self._queued and self._queued[0].done():
             self._queued.popleft().result()  # a judge that fails stops the speaking too

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from audex_jax import TTS, AudexError, Speech, StopReason
+from audex_jax import TTS, AudexError, Failed, Finished, GenerationError, Speech, StopReason
 from audex_jax.audio.clips import SUFFIXES, Audio, Samples, read_audio
 from audex_jax.audio.writing import encode_audio
 from audex_jax.common.caching import content_digest
@@ -29,7 +29,7 @@ from eval.journal import Function, Journal, as_wav, digest
 from eval.judges import Judge
 from sampling.settings import keywords_of
 
-GROUP_SIZE = 256  # requests that are held at once
+HELD_REQUESTS = 1024  # enough to keep the widest batch full
 
 
 @dataclass(frozen=True)
@@ -163,12 +163,24 @@ class Model(System):
         return (self.tts.decode(frames), self.tts.sample_rate) if frames.size else None
 
     def record(self, items: Sequence[Item]) -> Iterator[Recording]:
-        for start in range(0, len(items), GROUP_SIZE):
-            requests = map(self.request, group := items[start : start + GROUP_SIZE])
-            for index, outcome in self.tts.speak_as_completed(
-                requests, batch_size=self._batch_size
-            ):
-                yield group[index], *self._stored(outcome)
+        """New requests join as others end, so the batch drains only once."""
+        engine, remaining = self.tts.engine(self._batch_size), iter(items)
+        submitted: dict[int, Item] = {}
+        while True:
+            while len(engine) < HELD_REQUESTS and (item := next(remaining, None)):
+                try:
+                    submitted[engine.add(self.tts.request(**self.request(item)))] = item
+                except (InputError, GenerationError) as error:
+                    yield item, *self._stored(error)
+            if engine.is_idle:
+                return
+            for event in engine.step():
+                if isinstance(event, Finished):
+                    yield submitted.pop(event.request_id), *self._stored(event.result)
+                elif isinstance(event, Failed) and isinstance(event.error, AudexError):
+                    yield submitted.pop(event.request_id), *self._stored(event.error)
+                elif isinstance(event, Failed):
+                    raise event.error
 
     def request(self, item: Item) -> Options:
         request = self._shared | item.settings | {"text": item.sentence.text}

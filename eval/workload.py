@@ -9,7 +9,7 @@ from audex_jax.options.schema import KNOWN, NOT_SETTINGS, Options
 from eval.grid import GridLike, make_grid
 from eval.judges import judge_for
 from eval.sets import SentenceSet
-from eval.systems import GROUP_SIZE, Item, Model
+from eval.systems import HELD_REQUESTS, Item, Model
 
 
 def first_requests(
@@ -24,7 +24,7 @@ def first_requests(
 
     cells = make_grid(model_for, grid, flags["seeds"], options)
     spoken = product(cells.cells, cells.seeds, chosen.sentences)
-    for (model, settings, _), seed, sentence in islice(spoken, GROUP_SIZE):
+    for (model, settings, _), seed, sentence in islice(spoken, HELD_REQUESTS):
         assert isinstance(model, Model)
         request = model.request(Item(model, sentence, settings | {"seed": seed}, path=""))
         if sentence.ref_audio:

@@ -30,8 +30,6 @@ from modeling.weights import Embedding, parameter
 
 LayerState = KVCache | RecurrentState | None
 
-MAX_BRANCHES = 2
-
 
 class BackboneState(struct.PyTreeNode):
     """All that a stack remembers. The caller keeps `length` within the caches' capacity."""
@@ -97,11 +95,8 @@ class Layer(nn.Module):
             if isinstance(config, MLPConfig):
                 y = run_branch(MLP(config, name="mlp"), x, **around("feed_forward", x))
             else:
-                # One request's decode step has no idle slot to skip, and is spared the launch.
-                is_lone_step = x.shape[1] == 1 and len(x) <= MAX_BRANCHES
-                counts = None if is_lone_step else n_valid
                 moe = MoE(config, name="moe")
-                y = run_branch(moe, x, n_valid=counts, **around("feed_forward", x))
+                y = run_branch(moe, x, n_valid=n_valid, **around("feed_forward", x))
             x = joined("feed_forward", x, y)
         self.sow("intermediates", "residual", x)
         return x, state

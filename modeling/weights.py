@@ -45,7 +45,8 @@ def parameter(
 def dtype_of(params: Params) -> str:
     """The type in which the matrices are multiplied."""
     matrices = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Quantized))
-    return "bfloat16" if any(matrix.dtype == "bfloat16" for matrix in matrices) else "float32"
+    dtypes = {matrix.dtype for matrix in matrices}  # comparing each with a name is slow
+    return "bfloat16" if any(dtype == "bfloat16" for dtype in dtypes) else "float32"
 
 
 def call(module: Any, params: Params, *inputs: Any, method: str | None = None) -> Any:

@@ -61,6 +61,6 @@ def greedy_search(
         return at + 1, search, caches, running & (token != rules.eos)
 
     ids = jnp.full((batch, config.positions), rules.eos).at[:, :prompt_length].set(prompt)
-    empty = KVCache.empty(config.attention, batch, config.positions, jnp.float32)
+    empty = KVCache.empty(config.attention, batch, config.positions, decoder.kv_dtype)
     start = (jnp.int32(0), Search(ids, *jnp.zeros((2, batch))), [empty] * config.num_layers, wanted)
     return jax.lax.while_loop(goes_on, advance, start)[1]

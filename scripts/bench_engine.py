@@ -1,6 +1,6 @@
 """Measure the figures of `docs/performance.md`. Run it on an idle machine.
 
-python -m scripts.bench_engine [speak] [command] [grid] [grid_float32] [voice] [stream]
+python -m scripts.bench_engine [speak] [command] [grid] [grid_float32] [voice] [stream] [host]
 """
 
 import argparse
@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 import audex_jax
+import eval
 from audex_jax.api.loading import load_pipeline
 from audex_jax.checkpoint.storage import Storage
 from eval.sets import select
@@ -131,9 +132,31 @@ def stream() -> None:
         print(f"stream, {case}: {ratio(tts, min_steps=steps, max_steps=steps):.1f} times as long")
 
 
+def host() -> None:
+    """A sweep of very short takes with a judge that does nothing, so the host's share shows."""
+    tts = audex_jax.load()
+    grid = {"cfg_scale": [1.0, 1.5], "temperature": [0.1, 0.5, 1.0]}
+    options: dict[str, Any] = {"seeds": 4, "min_steps": 6, "max_steps": 6}
+
+    def milliseconds_a_take() -> tuple[float, float]:
+        with tempfile.TemporaryDirectory() as folder:
+            start, thread_start = time.perf_counter(), time.thread_time()
+            results = eval.run(tts, "en-24", grid=grid, judge=_deaf_judge, out=folder, **options)
+            wall, thread = time.perf_counter() - start, time.thread_time() - thread_start
+        return 1000 * wall / len(results.runs), 1000 * thread / len(results.runs)
+
+    _, *runs = (milliseconds_a_take() for _ in range(REPEATS + 1))  # the first one compiles
+    wall, thread = np.median(runs, axis=0)
+    print(f"host: {wall:.1f} ms a take, of which the main thread works {thread:.1f} ms")
+
+
+def _deaf_judge(*_: Any) -> str:
+    return "Yes."
+
+
 def main() -> None:
     benchmarks: dict[str, Callable[[], None]] = {
-        run.__name__: run for run in (speak, command, grid, grid_float32, voice, stream)
+        run.__name__: run for run in (speak, command, grid, grid_float32, voice, stream, host)
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(benchmarks)}; all by default")

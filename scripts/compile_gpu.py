@@ -18,11 +18,12 @@ from audex_jax.common.files import write_whole
 from modeling.config import AttentionConfig
 from modeling.ops.dispatch import Backend
 from scripts.benchmarks.published import TOKENIZERS, published_family, with_num_layers
-from scripts.gpu import h100, training
+from scripts.gpu import h100, sweep, training
+from scripts.gpu.inspection import Inspected
 from scripts.gpu.programs import CAPACITY, Abstract, shapes_of
 
 MAX_CUDNN_HEAD = 128  # JAX allows wider heads only once it has seen the card
-PROGRAMS = ("decode", "prefill", "codec")
+PROGRAMS = ("decode", "prefill", "codec", "sweep")
 STEP = ("slots", "train", "tokens", "remat")
 COLUMNS = {
     "launches": ("launches", 1),
@@ -70,6 +71,7 @@ def compile_gpu(output: str, only: tuple[str, ...], top: int, **request: Any) ->
             "jax": jax.__version__,
             "cache": CAPACITY,
             "steps": model.config.burst,
+            "default_slots": sweep.Plan.of(model).slots,
         }
         makers: dict[str, Any] = {
             "decode": partial(model.decode, request["slots"]),
@@ -77,19 +79,43 @@ def compile_gpu(output: str, only: tuple[str, ...], top: int, **request: Any) ->
             "codec": model.codec,
             "train": partial(training.step, model, *(request[name] for name in STEP)),
         }
-        for name in (names := ("train",) if request["train"] else only or PROGRAMS):
-            program = makers[name]()
-            write_whole(folder / f"{name}.hlo", program.text)
-            summary[name] = program.figures()
-            if top:
-                titles = (f"{name}, modelled ms", "launches", "what", "output")
-                click.echo(tabulate(program.costliest()[:top], titles, floatfmt=".3f") + "\n")
+        wanted = ("train",) if request["train"] else only or PROGRAMS
+        names = [name for name in wanted if name != "sweep"]
+        for name in names:
+            summary[name] = _written(makers[name](), name, folder, top).figures()
+        if "sweep" in wanted:
+            plan = sweep.Plan.of(model)
+            compiled = sweep.programs(model, plan)
+            for name, program in compiled.items():
+                _written(program, f"sweep_{name}", folder, top)
+            summary["sweep"] = sweep.figures(model, plan, compiled)
     write_whole(folder / "summary.json", json.dumps(summary, indent=1))
     rows = [
         [name, *(summary[name][key] / unit for key, (_, unit) in COLUMNS.items())] for name in names
     ]
     headers = ("program", *(title for title, _ in COLUMNS.values()))
-    click.echo(tabulate(rows, headers, "github", floatfmt=",.1f"))
+    if rows:
+        click.echo(tabulate(rows, headers, "github", floatfmt=",.1f"))
+    if "sweep" in summary:
+        click.echo(_in_words(summary["sweep"]))
+
+
+def _written(program: Inspected, name: str, folder: Path, top: int) -> Inspected:
+    """Write a program to `folder`, and list its `top` costliest launches."""
+    write_whole(folder / f"{name}.hlo", program.text)
+    if top:
+        titles = (f"{name}, modelled ms", "launches", "what", "output")
+        click.echo(tabulate(program.costliest()[:top], titles, floatfmt=".3f") + "\n")
+    return program
+
+
+def _in_words(figures: dict[str, Any]) -> str:
+    stages = ", ".join(f"{name} {ms} ms" for name, ms in figures["ms_a_clip"].items())
+    return (
+        f"A sweep at {figures['slots']} slots is modelled at {figures['audio_seconds_a_second']} "
+        f"seconds of audio a second, with a peak of {figures['peak_bytes'] / 1e9:.1f} GB. "
+        f"A clip of {figures['clip_seconds']} s takes: {stages}."
+    )
 
 
 def abstract_model(

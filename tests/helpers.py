@@ -8,8 +8,12 @@ import onnx
 import pytest
 from IPython.core.formatters import DisplayFormatter
 
+import audex_jax
+from audex_jax.backend.placement import Placement
 from audex_jax.backend.selection import jax_obstacle
 from audex_jax.cli import running
+from audex_jax.synthesis.pipeline import Pipeline
+from modeling.ops.dispatch import Backend
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
@@ -83,3 +87,9 @@ def run_command(command, capsys, *arguments, **flags):
     with pytest.raises(SystemExit) as stopped:
         running.run(command, "command", [str(argument) for argument in arguments])
     return Outcome(stopped.value.code, *capsys.readouterr())
+
+
+def as_on_a_gpu(tts, **backend):
+    """The plain path, with its bursts, its queued blocks and its wide batches."""
+    placement = Placement(backend=Backend("gpu", **backend))
+    return audex_jax.TTS(Pipeline(tts._family, tts.params, placement))

@@ -44,7 +44,7 @@ def test_an_evaluation_resumes_and_finds_its_anchor(nano, tmp_path, monkeypatch)
     folder = shutil.copytree(STORED / "results", tmp_path / "results")
     (folder / "results.json").unlink()
     anchors = STORED / "anchors.json"
-    monkeypatch.setattr(nano, "speak_as_completed", lambda *_: pytest.fail("spoken again"))
+    monkeypatch.setattr(nano, "engine", lambda *_: pytest.fail("spoken again"))
     results = evaluate(nano, folder, lambda *_: "Yes.", anchors=anchors)
     assert results.runs == eval.load_results(STORED / "results").runs
     assert results.gates[0].status == "pass"
@@ -130,7 +130,7 @@ def test_work_goes_on_under_a_fingerprint_that_depended_on_the_processor(monkeyp
     assert now.speak(TEXTS[0], state=state).stop_reason == "audio_end"
 
     begun = evaluate(before, None, lambda *_: "yes", under=tmp_path)
-    monkeypatch.setattr(now, "speak_as_completed", lambda *_: pytest.fail("spoken again"))
+    monkeypatch.setattr(now, "engine", lambda *_: pytest.fail("spoken again"))
     for place in ({"out": None, "under": tmp_path}, {"out": begun.folder}):
         resumed = evaluate(now, judge=lambda *_: "yes", **place)
         assert (resumed.folder, resumed.runs) == (begun.folder, begun.runs)

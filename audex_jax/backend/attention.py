@@ -1,7 +1,8 @@
 """Deciding whether cuDNN computes a model's attention."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax.sharding import Mesh
 from audex_jax.backend.cases import Case
 from audex_jax.common.errors import InputError
 from modeling.config import AttentionConfig, BackboneConfig
-from modeling.ops.attention import KVCache, attend, attend_fused, causal_mask
+from modeling.ops.attention import KVCache, attend, attend_fused, attend_unmasked, causal_mask
 
 CHOICES = ("auto", "xla", "cudnn")
 TOLERANCE = 0.05  # bfloat16 stays within a tenth of this, and a wrong layout is far beyond it
@@ -32,6 +33,12 @@ def uses_cudnn(choice: str, backbone: BackboneConfig, dtype: str, mesh: Mesh | N
         return False
     mixers = {layer.mixer for layer in backbone.layers}
     return _accept(choice, _setup_obstacle(dtype, mesh) or _trial_obstacle(mixers))
+
+
+def library_for_encoder(config: AttentionConfig, length: int, dtype: str) -> str | None:
+    """The fused attention for an encoder that sees `length` positions at once, if any works."""
+    trial = partial(unmasked_disagreement, config, length, "cudnn")
+    return "cudnn" if _accept("auto", _setup_obstacle(dtype, None) or _failure_of(trial)) else None
 
 
 def library_for(case: Case) -> str | None:
@@ -62,14 +69,16 @@ def _setup_obstacle(dtype: str, mesh: Mesh | None) -> str | None:
 
 
 def _trial_obstacle(mixers: Iterable[object]) -> str | None:
-    for config in mixers:
-        if isinstance(config, AttentionConfig):
-            try:
-                if not disagreement(config, "cudnn") < TOLERANCE:
-                    return "its result differs from XLA's"
-            except Exception as error:  # its limits depend on the card and on cuDNN's version
-                return str(error).partition("\n")[0]
-    return None
+    configs = (mixer for mixer in mixers if isinstance(mixer, AttentionConfig))
+    failures = (_failure_of(partial(disagreement, config, "cudnn")) for config in configs)
+    return next(filter(None, failures), None)
+
+
+def _failure_of(trial: Callable[[], float]) -> str | None:
+    try:
+        return None if trial() < TOLERANCE else "its result differs from XLA's"
+    except Exception as error:  # its limits depend on the card and on cuDNN's version
+        return f"{type(error).__name__}: {error}".partition("\n")[0]
 
 
 def disagreement(config: AttentionConfig, implementation: str) -> float:
@@ -91,3 +100,18 @@ def disagreement(config: AttentionConfig, implementation: str) -> float:
         places = np.array([[3], [170]]) + np.arange(length)
         gaps.append(gap(normal(2, length, config.heads, config.head_dim), cache, places))
     return float(np.max(gaps))
+
+
+def unmasked_disagreement(config: AttentionConfig, length: int, implementation: str) -> float:
+    """How far fused attention is from the plain one, when every position sees all the others."""
+    shape = (3, 1, length, config.heads, config.head_dim)
+    operands = jnp.asarray(np.random.default_rng(0).standard_normal(shape), jnp.bfloat16)
+
+    @jax.jit
+    def gap(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+        memory = KVCache.of(keys, values)
+        plain, _ = attend(queries, memory)
+        fused = attend_unmasked(queries, memory, implementation)
+        return jnp.abs(fused - plain).max() / jnp.abs(plain).max()
+
+    return float(gap(*operands))

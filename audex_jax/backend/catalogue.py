@@ -93,12 +93,19 @@ def _linear(form: str, fewer: int, more: int, name: str) -> list[Case]:
     def layer(outputs: int, width: int, has_bias: bool = False) -> Linear:
         return Linear(_matrix(form, outputs, width), _array(outputs) if has_bias else None)
 
-    qkv = [layer(size, 2560) for size in (4096, 1024, 1024)]
-    x, gated = _array(fewer, 2048), ([layer(8192, 2048)] * 2, layer(2048, 8192), _norm(2048))
+    # With many rows, larger matrices than OuteTTS 0.6B's are left to cuBLAS.
+    width, queries, hidden = (
+        (1024, 2048, 3072) if name.endswith("many_rows") else (2560, 4096, 9728)
+    )
+    qkv = [layer(size, width) for size in (queries, 1024, 1024)]
+    x, gated = (
+        _array(fewer, width),
+        ([layer(hidden, width)] * 2, layer(width, hidden), _norm(width)),
+    )
     y, biased = _array(more, 1024), ([layer(4096, 1024, True)], layer(1024, 4096, True))
     block_end = (y, layer(1024, 1024, True), y, *biased, _norm(1024))
     return [
-        _case(name, fewer, project, _array(fewer, 2560), qkv, _norm(2560)),
+        _case(name, fewer, project, x, qkv, _norm(width)),
         _case(name, fewer, mlp, x, *gated, x, activation="silu"),
         _case(name, more, linear_then_mlp, *block_end, activation="gelu_tanh"),
     ]

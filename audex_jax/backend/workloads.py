@@ -55,6 +55,7 @@ WORKLOADS = (
         for slots, tokens in ((1, 64), (1, 256), (16, 64))
         for branches in (1, 2)
     ),
+    Workload(8, branches=2, tokens=64),  # all that fit beside Audex 30B
 )
 
 

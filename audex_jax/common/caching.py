@@ -31,7 +31,7 @@ class BoundedCache(Generic[T]):
     def __init__(self, max_bytes: int, arrays_of: Callable[[T], PyTree] = lambda x: x) -> None:
         self.max_bytes, self._arrays_of = max_bytes, arrays_of
         self._entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._bytes, self._lock = 0, threading.Lock()
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -49,11 +49,16 @@ class BoundedCache(Generic[T]):
 
     def put(self, key: Hashable, value: T) -> T:
         with self._lock:
-            self._entries[key] = (value, size_in_bytes(self._arrays_of(value)))
-            while sum(size for _, size in self._entries.values()) > self.max_bytes:
-                self._entries.popitem(last=False)
+            size = size_in_bytes(self._arrays_of(value))
+            _, replaced_size = self._entries.pop(key, (None, 0))
+            self._entries[key] = (value, size)
+            self._bytes += size - replaced_size
+            while self._bytes > self.max_bytes:
+                _, (_, dropped_size) = self._entries.popitem(last=False)
+                self._bytes -= dropped_size
         return value
 
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
+            self._bytes = 0

@@ -112,7 +112,8 @@ class Batch:
         outcomes = zip(self._jobs, block.taken.tolist(), block.stop.tolist(), strict=True)
         for slot, (job, taken, stop) in enumerate(outcomes):
             if job and not job.is_done:
-                job.blocks.append(structure.unflatten([leaf[:taken, slot] for leaf in leaves]))
+                rows = [leaf[:taken, slot] for leaf in leaves]
+                job.blocks.append(jax.tree.unflatten(structure, rows))
                 job.log_probabilities += block.log_probabilities[:taken, slot].tolist()
                 job.steps += taken
                 job.stop = Stop(stop)
@@ -147,7 +148,7 @@ class Batch:
             resize_leaves(self._cache_config, leaves, self.size)
             raise
         finally:
-            self._cache = structure.unflatten(leaves)
+            self._cache = jax.tree.unflatten(structure, leaves)
 
     def _queue(self, steps: int, longest: int, earlier_stop: Any) -> tuple[Block, int]:
         burst, params = self.config.burst, self._runtime.params

@@ -66,7 +66,7 @@ class Runtime:
         burst = 1 if backend.platform == "cpu" else ACCELERATOR_BURST
         return DecodeConfig(head, spec, kv_dtype, self.mesh, backend, burst)
 
-    def _room_after(self, prompt: Prompt) -> int:
+    def room_after(self, prompt: Prompt) -> int:
         if len(prompt) >= self.max_context:
             raise InputError(
                 f"the prompt has {len(prompt)} tokens, which leaves no room in "
@@ -77,8 +77,8 @@ class Runtime:
     def job(
         self, config: DecodeConfig, prompt: Prompt, options: Options, piece: int = 0, take: int = 0
     ) -> Job:
-        self._notice_changes()
-        room, max_steps = self._room_after(prompt), options["max_steps"]
+        self.notice_changes()
+        room, max_steps = self.room_after(prompt), options["max_steps"]
         # All 64 bits of a seed count, and each piece and each take has a stream of its own.
         seed = np.random.SeedSequence(options["seed"], spawn_key=(piece, take)).generate_state(2)
         host: dict[str, Any] = {
@@ -92,8 +92,8 @@ class Runtime:
         at_limit = StopReason.MAX_STEPS if max_steps <= room else StopReason.CONTEXT_LIMIT
         return Job(config, prompt, _as_slot(sampling), at_limit)
 
-    def _notice_changes(self) -> None:
-        """The user may edit the tree in place."""
+    def notice_changes(self) -> None:
+        """Check the weights again if they differ, as the user may edit the tree in place."""
         leaves = jax.tree.leaves(self.params)
         if list(map(id, leaves)) != list(map(id, self._leaves)):
             # Each step would notice NaN from a matrix, but a router can hide it.

@@ -6,15 +6,20 @@ from itertools import islice
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+from more_itertools import chunked
 
 from audex_jax.audio.clips import Audio, Samples, is_silent, read_audio
 from audex_jax.audio.resampling import resample
+from audex_jax.backend.attention import library_for_encoder
+from audex_jax.backend.memory import spare_bytes
+from audex_jax.backend.placement import kv_dtype_on
 from audex_jax.backend.programs import apply_module, prepare_jax
 from audex_jax.checkpoint.architectures.whisper import read_encoder, read_stack, stack_names
 from audex_jax.checkpoint.config_file import ConfigFile
-from audex_jax.checkpoint.network import Network, floats, ints
+from audex_jax.checkpoint.network import Network, OpenTensors, floats, ints
 from audex_jax.checkpoint.repository import Repository, open_repository
 from audex_jax.checkpoint.storage import Storage
 from audex_jax.checkpoint.tensors import INDEX, SINGLE_FILE, SafeTensors
@@ -22,6 +27,7 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.common.sizes import padded
 from audex_jax.recognition import alignment
+from audex_jax.recognition.batching import Widths, widths_for
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
 from modeling.mel import SAMPLE_RATE
 from modeling.models.whisper import SAMPLES_PER_POSITION, Decoder, Encoder
@@ -31,7 +37,6 @@ from sampling.whisper_search import SearchRules, greedy_search
 DEFAULT_WHISPER = "openai/whisper-small"
 TURBO = "whisper-large-v3-turbo"
 SIZES = ("tiny", "base", "small", "medium", "large")
-BATCH_SIZE = 8
 # A long clip is cut where its window's last third is quietest for a fifth of a second.
 PAUSE_SAMPLES = SAMPLE_RATE // 5
 # OpenAI's bounds on both probabilities. A few invented words, such as "you", can pass the second.
@@ -69,6 +74,19 @@ def windows(samples: Samples, size: int) -> Iterator[Samples]:
     yield samples
 
 
+def networks(encoder: Encoder, decoder: Decoder, tensors: OpenTensors) -> tuple[Network, Network]:
+    """The encoder and the decoder. Each leaves the other's tensors alone."""
+    audio = floats(1, encoder.config.clip_samples)
+    encoded = floats(1, 1, encoder.config.stack.hidden_size)
+    encoder_names = stack_names(encoder.config.stack, "model.encoder.")
+    decoder_names = stack_names(decoder.config, "model.decoder.")
+    head = "proj_out.weight"  # which repeats the embedding
+    return (
+        Network(encoder, (audio,), encoder_names, tensors, ("model.decoder.*", head)),
+        Network(decoder, (ints(1, 1), encoded), decoder_names, tensors, ("model.encoder.*", head)),
+    )
+
+
 class Whisper:
     """Made by `audex_jax.load_whisper`. The weights are fetched when they are first needed."""
 
@@ -77,9 +95,10 @@ class Whisper:
         self.name, self.revision = repository.name, repository.revision
         file = repository.config()
         file.choice("model_type", ("whisper",))
-        self._encoder = Encoder(read_encoder(file))
+        kv_dtype = kv_dtype_on(jax.default_backend(), self.dtype)
+        self._encoder = Encoder(read_encoder(file), kv_dtype=kv_dtype)
         stack = read_stack(file, "decoder", "max_target_positions")
-        self._decoder = Decoder(stack, file.size("vocab_size"))
+        self._decoder = Decoder(stack, file.size("vocab_size"), kv_dtype)
         # Older checkpoints keep the decoding rules in the model's config.
         name = "generation_config.json"
         rules = repository.config(name).fields if repository.has(name) else {}
@@ -89,6 +108,11 @@ class Whisper:
     def fingerprint(self) -> str:
         """The commit on the hub, or else a digest of the folder's files."""
         return self._repository.fingerprint
+
+    @property
+    def batch_size(self) -> int:
+        """How many clips it transcribes at once. Asking loads the weights."""
+        return self._widths.search
 
     def download_notice(self) -> str:
         """The size of the weights, and whether they have yet to be downloaded."""
@@ -115,8 +139,8 @@ class Whisper:
         # Whisper invents words for silence, so it is never shown any.
         work = [(n, part) for n, parts in enumerate(heard) for part in parts if not is_silent(part)]
         texts: list[list[str]] = [[] for _ in heard]
-        for start in range(0, len(work), BATCH_SIZE):
-            owners, parts = zip(*work[start : start + BATCH_SIZE], strict=True)
+        for batch in chunked(work, self.batch_size) if work else ():
+            owners, parts = zip(*batch, strict=True)
             for owner, text in zip(owners, self._search(parts, prompt), strict=True):
                 texts[owner].append(text)
         return [" ".join(filter(None, parts)) for parts in texts]
@@ -127,7 +151,7 @@ class Whisper:
         if not languages:
             return "en"
         samples = resample(*read_audio(audio), SAMPLE_RATE)
-        encoded = self._encode(samples[: self._encoder.config.clip_samples])
+        encoded = self._encode([samples[: self._encoder.config.clip_samples]])
         start = np.array([[self._tokenizer.id("<|startoftranscript|>")]], np.int32)
         logits = np.asarray(apply_module(self._decoder, self._params[1], start, encoded))[0]
         return max(languages, key=lambda token: logits[languages[token]]).strip("<|>")
@@ -147,7 +171,7 @@ class Whisper:
         heads = tuple(map(tuple, self._rules.get("alignment_heads", list, [])))
         size = self._decoder.config.positions
         attention = alignment.cross_attention(
-            self._decoder, heads, self._params[1], padded(ids, size), self._encode(samples)
+            self._decoder, heads, self._params[1], padded(ids, size), self._encode([samples])
         )
         # The row before a token is the one that looks for it.
         rows = np.asarray(attention)[:, len(prompt) - 1 : len(ids)]
@@ -173,29 +197,36 @@ class Whisper:
 
     @cached_property
     def _params(self) -> tuple[Params, Params]:
-        tensors, encoder = SafeTensors(self._repository), self._encoder.config
-        audio = floats(1, encoder.clip_samples)
-        encoded = floats(1, 1, encoder.stack.hidden_size)
-
-        def load(module: object, inputs: tuple, names: dict, other: str) -> Params:
-            network = Network(module, inputs, names, lambda: tensors, (other, "proj_out.weight"))
-            return network.load(network.checked_tensors(), self._storage)
-
+        tensors = SafeTensors(self._repository)
         prepare_jax()
-        encoder_names = stack_names(encoder.stack, "model.encoder.")
-        decoder_names = stack_names(self._decoder.config, "model.decoder.")
+        encoder, decoder = networks(self._encoder, self._decoder, lambda: tensors)
         return (
-            load(self._encoder, (audio,), encoder_names, "model.decoder.*"),
-            load(self._decoder, (ints(1, 1), encoded), decoder_names, "model.encoder.*"),
+            encoder.load(encoder.checked_tensors(), self._storage),
+            decoder.load(decoder.checked_tensors(), self._storage),
         )
 
-    def _encode(self, samples: Samples) -> Float[Array, "1 S D"]:
-        clip = padded(samples, self._encoder.config.clip_samples)[None]
-        return apply_module(self._encoder, self._params[0], clip)
+    @cached_property
+    def _widths(self) -> Widths:
+        device = jax.tree.leaves(self._params)[0].device
+        return widths_for(self._encoder, self._decoder, device.platform, spare_bytes(device))
+
+    @cached_property
+    def _fastest_encoder(self) -> Encoder:
+        stack = self._encoder.config.stack
+        library = library_for_encoder(stack.attention, stack.positions, self.dtype)
+        return self._encoder.clone(fused_attention=library)
+
+    def _encode(self, clips: Sequence[Samples], rows: int = 1) -> Float[Array, "rows S D"]:
+        audio = np.zeros((rows, self._encoder.config.clip_samples), np.float32)
+        for row, samples in enumerate(clips):
+            audio[row, : len(samples)] = samples
+        return apply_module(self._fastest_encoder, self._params[0], audio)
 
     def _search(self, parts: Sequence[Samples], prompt: list[int]) -> list[str]:
-        size = 1 if len(parts) == 1 else BATCH_SIZE
-        encoded = [np.asarray(self._encode(part))[0] for part in parts]
+        together, size = Widths(1, 1) if len(parts) == 1 else self._widths
+        encoded = [self._encode(group, together) for group in chunked(parts, together)]
+        # The search ignores the rows past the last clip, so any values will do for them.
+        encoded += [encoded[0]] * (size // together - len(encoded))
 
         def suppressed(key: str) -> tuple[int, ...]:
             return self._rules.sizes(key, low=0) if key in self._rules else ()
@@ -207,7 +238,7 @@ class Whisper:
         prompts = np.tile(np.array(prompt, np.int32), (size, 1))
         wanted = np.arange(size) < len(parts)
         search = greedy_search(
-            self._decoder, rules, self._params[1], padded(np.stack(encoded), size), prompts, wanted
+            self._decoder, rules, self._params[1], jnp.concatenate(encoded), prompts, wanted
         )
         texts = []
         for ids, total, silence in islice(zip(*jax.device_get(search), strict=True), len(parts)):

@@ -13,7 +13,7 @@ from audex_jax.common.errors import GenerationError, InputError
 from audex_jax.common.timing import Timing, timed
 from audex_jax.data.voices import Voice
 from audex_jax.engine.codec import Decoder
-from audex_jax.engine.jobs import AudioOutput, Job
+from audex_jax.engine.jobs import AudioOutput, Job, Prompt
 from audex_jax.engine.runtime import Runtime
 from audex_jax.families.base import Conditions, Family
 from audex_jax.options.schema import Options, numeric
@@ -48,8 +48,12 @@ class SpeechRequest:
         for name, off in NEEDS_WHOLE_AUDIO.items():
             if self.chunk_frames and self.options.get(name, off) != off:
                 raise InputError(f"{name} needs the whole audio, so it cannot be streamed")
-        for text in self.texts:
-            self._job(text, [], take=0)  # a piece that cannot be spoken fails before any is
+        self.runtime.notice_changes()
+        for text in self.texts:  # a piece that cannot be spoken fails before any is
+            prompt = self._prompt(text, [])
+            self.runtime.room_after(prompt)
+            if self.state:
+                self.state.head_start(self.config, prompt)
 
     @property
     def options(self) -> Options:
@@ -99,13 +103,22 @@ class SpeechRequest:
             return take
         return replace(take, score=score, cer=-score if self.selector.name == "cer" else None)
 
+    @cached_property
+    def _first_prompt(self) -> Prompt:
+        return self.family.guided_prompt(self.texts[0], self.given)
+
+    def _prompt(self, text: str, spoken: list[Speech]) -> Prompt:
+        if not spoken and text == self.texts[0]:
+            return self._first_prompt
+        earlier = tuple(Voice(self.family.name, piece.frames, piece.text) for piece in spoken)
+        return self.family.guided_prompt(text, replace(self.given, earlier=earlier))
+
     def _job(self, text: str, spoken: list[Speech], take: int) -> Job:
         family, options = self.family, self.options
         if per_char := options["max_steps_per_char"]:
             by_length = STEP_ALLOWANCE + math.ceil(per_char * spoken_size(text))
             options = options | {"max_steps": min(options["max_steps"], by_length)}
-        earlier = tuple(Voice(family.name, own.frames, own.text) for own in spoken)
-        prompt = family.guided_prompt(text, replace(self.given, earlier=earlier))
+        prompt = self._prompt(text, spoken)
         job = self.runtime.job(self.config, prompt, options, len(spoken), take)
         chunks = self.chunk_frames
         if chunks and spoken:  # only the very first chunk is hurried

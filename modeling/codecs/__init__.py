@@ -1,5 +1,6 @@
 """Networks that turn frames into sound, and sound into frames."""
 
+from collections.abc import Hashable
 from typing import Any, Protocol
 
 from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
@@ -25,7 +26,7 @@ class CodecConfig(Protocol):
         """Samples for each frame."""
 
 
-class Codec(Protocol):
+class Codec(Hashable, Protocol):
     """A Linen module that decodes a stream exactly. Whole decoding is `push` with `final` set.
 
     A class sets `tolerates_tf32` if that rounding keeps its audio within 50 dB of float32.

@@ -16,6 +16,7 @@ from modeling.ops.attention import (
     KVCache,
     Projected,
     attend,
+    attend_unmasked,
     bidirectional_attention,
     causal_attention,
     causal_mask,
@@ -98,6 +99,7 @@ class OpenAttention(nn.Module):
     """Attention over a whole sequence: the layer's own input, or an encoder's output."""
 
     config: AttentionConfig
+    kv_dtype: str = "float32"
 
     def setup(self) -> None:
         width, biased = self.config.heads * self.config.head_dim, self.config.biased
@@ -107,7 +109,8 @@ class OpenAttention(nn.Module):
         self.out = Dense(width, ("embed", "heads"), "out" in biased)
 
     def remember(self, x: Float[Array, "B S D"]) -> KVCache:
-        return KVCache.of(self._rotated(self._by_head(self.key(x))), self._by_head(self.value(x)))
+        keys, values = self._rotated(self._by_head(self.key(x))), self._by_head(self.value(x))
+        return KVCache.of(keys.astype(self.kv_dtype), values.astype(self.kv_dtype))
 
     def __call__(
         self,
@@ -120,6 +123,11 @@ class OpenAttention(nn.Module):
         mixed, weights = attend(queries, memory or self.remember(x), visible, bias=bias)
         self.sow("intermediates", "attention", weights)
         return self.out(mixed)
+
+    def fused(self, x: Float[Array, "B T D"], implementation: str) -> Float[Array, "B T D"]:
+        """Self-attention by an implementation of `jax.nn.dot_product_attention`."""
+        queries = self._rotated(self._by_head(self.query(x)))
+        return self.out(attend_unmasked(queries, self.remember(x), implementation))
 
     def mixed(self, x: Float[Array, "B T D"], norm: Norm) -> tuple[Float[Array, "B T D"], Linear]:
         """Self-attention up to the output layer, and that layer, for an operation to fuse."""

@@ -54,16 +54,25 @@ def _position_table(module: nn.Module, config: StackConfig) -> Float[Array, "pos
 
 class EncoderLayer(nn.Module):
     config: StackConfig
+    kv_dtype: str
+    fused_attention: str | None
 
     @nn.compact
     def __call__(self, x: Float[Array, "B S D"]) -> Float[Array, "B S D"]:
-        x += OpenAttention(self.config.attention, name="attention")(LayerNorm(name="mixer_norm")(x))
+        attention = OpenAttention(self.config.attention, self.kv_dtype, name="attention")
+        normed = LayerNorm(name="mixer_norm")(x)
+        if self.fused_attention:
+            x += attention.fused(normed, self.fused_attention)
+        else:
+            x += attention(normed)
         return x + MLP(self.config.mlp, name="mlp")(LayerNorm(name="feed_forward_norm")(x))
 
 
 class Encoder(nn.Module):
     config: EncoderConfig
     pooling: int = 1
+    kv_dtype: str = "float32"
+    fused_attention: str | None = None  # an implementation of `jax.nn.dot_product_attention`
 
     @nn.compact
     def __call__(self, audio: Float[Array, "B clip_samples"]) -> Float[Array, "B S D"]:
@@ -73,7 +82,7 @@ class Encoder(nn.Module):
             self, stack
         )
         for index in range(stack.num_layers):
-            x = EncoderLayer(stack, name=f"layer_{index}")(x)
+            x = EncoderLayer(stack, self.kv_dtype, self.fused_attention, name=f"layer_{index}")(x)
         return LayerNorm(name="norm")(
             x.reshape(len(x), -1, self.pooling, stack.hidden_size).mean(axis=2)
         )
@@ -81,10 +90,12 @@ class Encoder(nn.Module):
 
 class DecoderLayer(nn.Module):
     config: StackConfig
+    kv_dtype: str
 
     def setup(self) -> None:
         self.mixer_norm, self.attention = LayerNorm(), Attention(self.config.attention, 1e-5)
-        self.cross_norm, self.cross = LayerNorm(), OpenAttention(self.config.attention)
+        self.cross_norm = LayerNorm()
+        self.cross = OpenAttention(self.config.attention, self.kv_dtype)
         self.feed_forward_norm, self.mlp = LayerNorm(), MLP(self.config.mlp)
 
     def __call__(
@@ -103,11 +114,14 @@ class DecoderLayer(nn.Module):
 class Decoder(nn.Module):
     config: StackConfig
     vocab_size: int
+    kv_dtype: str = "float32"
 
     def setup(self) -> None:
         self.embedding = Embedding(self.vocab_size, self.config.hidden_size)
         self.position_table = _position_table(self, self.config)
-        self.layer = [DecoderLayer(self.config) for _ in range(self.config.num_layers)]
+        self.layer = [
+            DecoderLayer(self.config, self.kv_dtype) for _ in range(self.config.num_layers)
+        ]
         self.norm = LayerNorm()
 
     def remember(self, encoded: Float[Array, "B S D"]) -> list[KVCache]:

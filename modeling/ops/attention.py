@@ -111,6 +111,16 @@ def attend_fused(
     return mixed.reshape(batch, length, -1).astype(jnp.float32)
 
 
+def attend_unmasked(
+    queries: Float[Array, "B T H D"], memory: KVCache, implementation: Any
+) -> Float[Array, "B T H*D"]:
+    """Attention to all of `memory`, by a library's kernel, which never forms the weights."""
+    keys, values = memory.keys.swapaxes(1, 2), memory.values.swapaxes(1, 2)
+    queries = queries.astype(keys.dtype)
+    mixed = jax.nn.dot_product_attention(queries, keys, values, implementation=implementation)
+    return mixed.reshape(*queries.shape[:2], -1).astype(jnp.float32)
+
+
 def positioned(
     x: Float[Array, "B T H D"],
     positions: Int[Array, "B T"],

@@ -14,7 +14,8 @@ from audex_jax.backend.placement import Placement
 from audex_jax.checkpoint.storage import Storage
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.common.sizes import data_shards
-from audex_jax.engine.codec import block_sizes, push_blocks, takes_tf32
+from audex_jax.engine.codec import Decoder, block_sizes, push_blocks, takes_tf32
+from audex_jax.engine.jobs import Job
 from audex_jax.engine.runtime import SHORT_CHUNK, Runtime, prefill_config
 from audex_jax.engine.specs import spec_for
 from audex_jax.families.base import Conditions, Family
@@ -28,6 +29,7 @@ from scripts.gpu import h100
 from scripts.gpu.inspection import Inspected, inspected
 
 CAPACITY = 512
+SENTENCE = "Please leave the keys on the kitchen table."
 
 
 class Abstract(NamedTuple):
@@ -35,8 +37,7 @@ class Abstract(NamedTuple):
 
     family: Family[Any]
     runtime: Runtime
-    config: step.DecodeConfig
-    sampling: step.SamplingState
+    job: Job
 
     @classmethod
     def of(
@@ -53,15 +54,31 @@ class Abstract(NamedTuple):
         )
         runtime = Runtime(params, Placement(mesh, backend=backend), family.config.max_context)
         config = runtime.decode_config(family.head, spec_for(family.head, options))
-        prompt = family.prompt(
-            "Any text.", Conditions(options=options, branches=config.spec.branches)
-        )
+        prompt = family.prompt(SENTENCE, Conditions(options=options, branches=config.spec.branches))
         job = Runtime({}, Placement(), runtime.max_context).job(config, prompt, options)
-        return cls(family, runtime, config, job.sampling)
+        return cls(family, runtime, job)
 
-    def decode(self, slots: int) -> Inspected:
+    @property
+    def config(self) -> step.DecodeConfig:
+        return self.job.config
+
+    @property
+    def sampling(self) -> step.SamplingState:
+        return self.job.sampling
+
+    @property
+    def decoder(self) -> Decoder:
+        codec = self.family.network("codec").module
+        params = shapes_of(self.family, "codec", Storage())
+        return Decoder(codec, params, takes_tf32(codec, "gpu", self.runtime.dtype), "gpu")
+
+    @property
+    def cache_leaves(self) -> int:
+        return len(jax.tree.leaves(self._cache(1, CAPACITY)))
+
+    def decode(self, slots: int, capacity: int = CAPACITY) -> Inspected:
         config, params = self.config, self.runtime.params
-        cache = self._cache(slots)
+        cache = self._cache(slots, capacity)
         sampling = jax.tree.map(partial(np.repeat, repeats=slots, axis=0), self.sampling)
         arguments = (params, (cache, sampling), np.int32(0), np.zeros(slots, np.int32))
         compiled = h100.compiled(
@@ -71,39 +88,39 @@ class Abstract(NamedTuple):
         floor = step_bytes(self.family, on_a_card(params), tokens) + size_in_bytes(on_a_card(cache))
         return inspected(compiled, config.burst, floor, expert_share(self.family, tokens))
 
-    def prefill(self, length: int = SHORT_CHUNK) -> Inspected:
-        """Of one request."""
+    def prefill(self, slots: int = 1, capacity: int = CAPACITY) -> Inspected:
+        """Of one short chunk of each slot's prompt."""
         config, params = prefill_config(self.config), self.runtime.params
-        cache = self._cache(1)
+        cache = self._cache(slots, capacity)
         rows = jax.tree.map(
-            lambda a: np.repeat(a[:, :, None], length, axis=2), self.sampling.pending
+            lambda leaf: leaf[:, :, None].repeat(slots, axis=0).repeat(SHORT_CHUNK, axis=2),
+            self.sampling.pending,
         )
-        arguments = (params, cache, rows, np.zeros(1, np.int32))
+        arguments = (params, cache, rows, np.zeros(slots, np.int32))
         compiled = h100.compiled(
             step.prefill.on("gpu"), config, arguments=arguments, mesh=config.mesh
         )
-        tokens = length * config.spec.branches
+        tokens = slots * SHORT_CHUNK * config.spec.branches
         floor = step_bytes(self.family, on_a_card(params), tokens, is_prompt=True)
         return inspected(compiled, 1, floor, expert_share(self.family, tokens))
 
-    def _cache(self, slots: int) -> step.ModelCache:
+    def _cache(self, slots: int, capacity: int) -> step.ModelCache:
         config = prefill_config(self.config)
-        cache = step.empty_cache.eval_shape(replace(config, mesh=None), slots, CAPACITY)
+        cache = step.empty_cache.eval_shape(replace(config, mesh=None), slots, capacity)
         if not config.mesh:
             return cache
         return placed(cache, state_shardings(cache, config.head.backbone, config.mesh))
 
-    def codec(self) -> Inspected:
-        """For one block of a clip's frames."""
-        config, params = self.family.config.codec, shapes_of(self.family, "codec", Storage())
-        codec = self.family.network("codec").module
-        state = jax.eval_shape(partial(codec.init_state, 1, CAPACITY))
-        frames = np.zeros((1, *block_sizes(config), config.codebooks), frame_dtype(config))
-        arguments = (params, [state], frames, np.zeros(1, np.int32), np.zeros(1, bool))
+    def codec(self, clips: int = 1) -> Inspected:
+        """For one block of each clip's frames."""
+        decoder, config = self.decoder, self.family.config.codec
+        state = jax.eval_shape(partial(decoder.module.init_state, 1, CAPACITY))
+        frames = np.zeros((clips, *block_sizes(config), config.codebooks), frame_dtype(config))
+        counts, is_last = np.zeros(clips, np.int32), np.zeros(clips, bool)
+        arguments = (decoder.params, [state] * clips, frames, counts, is_last)
         with using(Backend("gpu")):
-            tf32 = takes_tf32(codec, "gpu", self.runtime.dtype)
-            compiled = h100.compiled(push_blocks, codec, tf32, arguments=arguments)
-        return inspected(compiled, 1, size_in_bytes(params), 1.0)
+            compiled = h100.compiled(push_blocks, decoder.module, decoder.tf32, arguments=arguments)
+        return inspected(compiled, 1, size_in_bytes(decoder.params), 1.0)
 
 
 def shapes_of(family: Family[Any], network: str, storage: Storage) -> Params:

@@ -20,7 +20,7 @@ from audex_jax import Hooks, InputError
 from audex_jax.audio.speaker_embedding import OnnxEmbedder
 from audex_jax.engine.batch import Batch
 from audex_jax.metrics.similarity import Similarity
-from audex_jax.recognition.whisper import BATCH_SIZE
+from audex_jax.recognition.batching import CPU_BATCH
 from eval import compare, gates
 from eval.journal import Journal
 from eval.judges import Judge
@@ -235,7 +235,7 @@ def test_the_judge_listens_while_the_model_speaks(dense, tmp_path, monkeypatch, 
     spoken, has_heard, put = [], threading.Event(), Journal.put_audio
 
     def put_audio(journal, *arguments):
-        assert len(spoken) < 2 * BATCH_SIZE - 1 or has_heard.wait(60), "nothing was heard yet"
+        assert len(spoken) < 2 * CPU_BATCH - 1 or has_heard.wait(60), "nothing was heard yet"
         spoken.append(put(journal, *arguments))
 
     def transcribe(clips):
@@ -247,8 +247,8 @@ def test_the_judge_listens_while_the_model_speaks(dense, tmp_path, monkeypatch, 
     monkeypatch.setattr(Journal, "put_audio", put_audio)
     monkeypatch.setattr("eval.runner.judge_for", lambda *_: judge)
     grid = {"temperature": [1]}
-    results = run(dense, tmp_path, ["Yes."], grid=grid, seeds=2 * BATCH_SIZE, batch_size=2)
-    assert (len(spoken), results.cells[0].cer.value) == (2 * BATCH_SIZE, 0)
+    results = run(dense, tmp_path, ["Yes."], grid=grid, seeds=2 * CPU_BATCH, batch_size=2)
+    assert (len(spoken), results.cells[0].cer.value) == (2 * CPU_BATCH, 0)
 
 
 def test_a_reference_that_normalises_to_nothing_is_flagged_and_left_out(dense, tmp_path):

@@ -10,7 +10,7 @@ from helpers import ROOT, needs_new_jax
 
 from audex_jax.backend.hardware import PLUGINS, installed
 from scripts.compile_gpu import abstract_model
-from scripts.gpu import training
+from scripts.gpu import h100, sweep, training
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 needs_cuda = pytest.mark.skipif(
@@ -53,6 +53,40 @@ def test_a_step_takes_our_kernels_and_its_counts_do_not_grow(flags, tmp_path, mo
         if jax.__version__ == COUNTS["jax"]:  # another XLA fuses differently
             assert 0 < program["launches"] <= launches, name
             assert program["written_bytes"] <= written_bytes, name
+
+
+@slow
+@needs_new_jax
+@pytest.mark.parametrize(
+    ("alias", "cfg_scale", "fewest"), [("audex-30b", 1.5, 64), ("higgs-4b", None, 128)]
+)
+def test_the_default_batch_fills_an_h100(alias, cfg_scale, fewest, tmp_path):
+    plan = sweep.Plan.of(abstract_model(tmp_path, alias, cfg_scale))
+    assert plan.slots >= fewest
+
+
+@slow
+@needs_new_jax
+@needs_cuda
+@pytest.mark.parametrize(
+    ("alias", "layers", "least_rate"),
+    [
+        ("higgs-4b", 1, 0),
+        pytest.param("higgs-4b", None, 350, marks=exhaustive),
+        pytest.param("audex-30b", None, 39, marks=exhaustive),
+    ],
+)
+def test_a_whole_sweep_fits_the_card(alias, layers, least_rate, tmp_path, optimised):
+    model = abstract_model(tmp_path, alias, 1.5 if alias == "audex-30b" else None, layers=layers)
+    plan = sweep.Plan.of(model)
+    programs = sweep.programs(model, plan)
+    figures = sweep.figures(model, plan, programs)
+    stages = figures["ms_a_clip"]
+    assert plan.weight_bytes < figures["peak_bytes"] < h100.CLAIMED_BYTES
+    assert list(stages) == ["prefill", "decode", "codec", "judge"] and min(stages.values()) > 0
+    assert stages["codec"] + stages["judge"] < 1000 / 60  # they keep up with 60 clips a second
+    assert figures["audio_seconds_a_second"] > least_rate
+    assert "1500,1500]" not in programs["judge_encoder"].text  # attention forms no weights
 
 
 @slow

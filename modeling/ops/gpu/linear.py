@@ -44,6 +44,8 @@ from modeling.quantized import Quantized
 FEW_ROWS, MANY_ROWS = 8, 512
 TALL_TILES = (128, 192, 256)
 MAX_OUTPUTS = 2**15  # beside the reading of a vocabulary's head, fusing saves nothing
+# So many rows and weights are bound by arithmetic. cuBLAS's blocks share their loads; ours do not.
+LIBRARY_ROWS, LIBRARY_WEIGHTS = 256, 2**23
 # Every block norms and rounds its rows again. Past so many values, another launch costs less.
 MAX_NORMED_VALUES = 40 * 1024
 MAX_MEASURED_VALUES = 12 * 1024  # whose loads are in flight at once
@@ -319,6 +321,9 @@ def _variant(x: Float[Array, "*rows I"], layers: Sequence[Linear]) -> str | None
     if form is None or is_head or not x.size:
         return None
     count = x.size // x.shape[-1]
+    is_large = count >= LIBRARY_ROWS and math.prod(layers[0].weight.shape) >= LIBRARY_WEIGHTS
+    if is_large and form == "bfloat16":
+        return None
     rows = "few" if count <= FEW_ROWS else "some" if count < MANY_ROWS else "many"
     return f"linear/{form}/{rows}_rows"
 

@@ -7,15 +7,13 @@ import jax
 import numpy as np
 import pytest
 from conftest import FAMILIES
-from helpers import TEXT, job_of, needs_new_jax, relative_error, run_command
+from helpers import TEXT, as_on_a_gpu, job_of, needs_new_jax, relative_error, run_command
 
 import audex_jax
 from audex_jax.backend import trials
-from audex_jax.backend.placement import Placement
 from audex_jax.engine.batch import Batch
 from audex_jax.engine.codec import takes_tf32
 from audex_jax.engine.loop import TextRequest
-from audex_jax.synthesis.pipeline import Pipeline
 from eval import cer
 from modeling.config import MLPConfig, MoEConfig
 from modeling.ops.dispatch import Backend, using
@@ -25,11 +23,6 @@ from scripts.gpu.tf32 import snr_db
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 MOE = MoEConfig(8, 2, MLPConfig(32, "relu2", gated=False))
-
-
-def as_on_a_gpu(tts):
-    """The plain path, with its bursts and its queued blocks."""
-    return audex_jax.TTS(Pipeline(tts._family, tts.params, Placement(backend=Backend("gpu"))))
 
 
 def assert_same_frames(got, want):

@@ -7,8 +7,11 @@ from helpers import REFERENCE, tone
 
 import audex_jax
 from audex_jax.families.audex.listener import quoted_words
+from audex_jax.recognition import whisper as recognition
+from audex_jax.recognition.batching import Widths, widths_for
 from audex_jax.recognition.whisper import windows
 from audex_jax.text.error_rates import normalise
+from scripts.gpu import judge
 
 slow = pytest.mark.slow
 TEXTS = [
@@ -33,6 +36,21 @@ def test_whisper_equals_transformers(whisper, nano, language, optimised):
     ids = peer.generate(features, language=language, task="transcribe", do_sample=False)
     want = [text.strip() for text in processor.batch_decode(ids, skip_special_tokens=True)]
     assert whisper.transcribe_many([(clip, 16_000) for clip in clips], language) == want
+
+
+@slow
+def test_a_gpus_wide_bfloat16_batches_hear_the_same(whisper, nano, monkeypatch, optimised):
+    clips = [(nano.speak(text).audio, 16_000) for text in TEXTS]
+    want = whisper.transcribe_many(clips)
+    monkeypatch.setattr(recognition, "kv_dtype_on", lambda *_: "bfloat16")
+    monkeypatch.setattr(recognition, "library_for_encoder", lambda *_: "xla")
+    monkeypatch.setattr(recognition, "widths_for", lambda *_: Widths(encoder=2, search=8))
+    assert audex_jax.load_whisper("whisper-tiny").transcribe_many(clips) == want
+
+
+@pytest.mark.parametrize(("spare_bytes", "clips"), [(70e9, 64), (11e9, 8), (0, 1)])
+def test_the_judges_batch_is_as_wide_as_memory_allows(spare_bytes, clips):
+    assert widths_for(judge.ENCODER, judge.DECODER, "gpu", spare_bytes).search == clips
 
 
 @slow

@@ -1,0 +1,34 @@
+"""How many clips Whisper transcribes at once."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from audex_jax.common.sizes import widest_batch
+from modeling.models.whisper import Decoder, Encoder
+
+CPU_BATCH, MAX_BATCH = 8, 64
+MEMORY_SHARE = 1 / 12  # of what is spare, since a speech model's batch runs beside it
+SEARCHED_FOR_EACH_ENCODED = 8  # the encoder's attention takes far more memory than the search
+
+
+class Widths(NamedTuple):
+    """The clips in one call of each program."""
+
+    encoder: int
+    search: int
+
+
+def widths_for(encoder: Encoder, decoder: Decoder, platform: str, spare_bytes: float) -> Widths:
+    search = CPU_BATCH
+    if platform != "cpu":
+        search = widest_batch(MAX_BATCH, _clip_bytes(encoder, decoder), MEMORY_SHARE * spare_bytes)
+    return Widths(max(search // SEARCHED_FOR_EACH_ENCODED, 1), search)
+
+
+def _clip_bytes(encoder: Encoder, decoder: Decoder) -> int:
+    """What the search holds for a clip: the encoder's output, and each layer's keys and values."""
+    config, audio_positions = decoder.config, encoder.config.stack.positions
+    cached = 2 * config.num_layers * (audio_positions + config.positions) * config.hidden_size
+    encoded = audio_positions * config.hidden_size
+    return cached * jnp.dtype(decoder.kv_dtype).itemsize + encoded * jnp.float32.dtype.itemsize

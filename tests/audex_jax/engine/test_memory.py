@@ -1,0 +1,147 @@
+"""Batches are as large as memory allows, and a long request harms no other."""
+
+import jax
+import numpy as np
+import pytest
+from helpers import TEXT, job_of
+
+from audex_jax import Failed, Finished, GenerationError
+from audex_jax.backend import memory
+from audex_jax.common.caching import size_in_bytes
+from audex_jax.engine import resizing, shapes
+from audex_jax.engine.batch import Batch
+from audex_jax.engine.resizing import Size
+from sampling import step
+
+OUT_OF_MEMORY = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate"
+
+
+def take(steps, seed):
+    return {"text": TEXT, "seed": seed, "temperature": 1.0, "min_steps": steps, "max_steps": steps}
+
+
+# The first outgrows a cache of 256 while the others are running.
+ONE_LONG = [take(300, 0), *(take(100, seed) for seed in range(1, 10))]
+
+
+@pytest.fixture
+def sizes(monkeypatch):
+    """The size of the batch at each block of steps."""
+    seen, launch = [], Batch.launch
+    monkeypatch.setattr(Batch, "launch", lambda self, n: seen.append(self.size) or launch(self, n))
+    return seen
+
+
+def leave_room_for(size, tts, monkeypatch):
+    state_bytes = shapes.state_bytes(job_of(tts, TEXT).config, *size)
+    spare = 1.01 * state_bytes / shapes.SLOTS_SHARE
+    monkeypatch.setattr(shapes, "working_bytes", lambda *_: spare)
+
+
+def refuse_caches(monkeypatch, is_too_large):
+    """As a card does whose memory something else has taken."""
+    resize_leaf, empty_cache = resizing.resize_leaf, step.empty_cache
+
+    def check(slots, capacity):
+        if is_too_large(Size(slots, capacity)):
+            raise jax.errors.JaxRuntimeError(OUT_OF_MEMORY)
+
+    def resize_if_small(leaf, shape, sharding):
+        if len(shape) == 4:
+            check(shape[0], shape[2])
+        return resize_leaf(leaf, shape, sharding)
+
+    def empty_if_small(config, slots, capacity):
+        check(slots, capacity)
+        return empty_cache(config, slots, capacity)
+
+    empty_if_small.eval_shape = empty_cache.eval_shape
+    monkeypatch.setattr(resizing, "resize_leaf", resize_if_small)
+    monkeypatch.setattr(step, "empty_cache", empty_if_small)
+
+
+def outcomes(tts, requests, batch_size=None):
+    engine = tts.engine(batch_size)
+    ids = [engine.add(tts.request(**request)) for request in requests]
+    last = {event.request_id: event for event in engine.events()}
+    return [last[request_id] for request_id in ids]
+
+
+def assert_as_if_alone(tts, requests, events):
+    for request, event in zip(requests, events, strict=True):
+        assert isinstance(event, Finished), event
+        assert np.array_equal(event.result.rows, tts.speak(**request).rows)
+
+
+@pytest.mark.parametrize("fitting", [2, 4])
+def test_the_default_batch_is_what_fits(dense, fitting, sizes, monkeypatch):
+    leave_room_for(Size(fitting, 256), dense, monkeypatch)
+    dense.speak_many([take(10, seed) for seed in range(8)])
+    assert max(sizes) == Size(fitting, 256)
+
+
+@pytest.mark.slow
+def test_a_long_request_waits_and_the_batch_stays_within_memory(dense, sizes, monkeypatch):
+    leave_room_for(Size(4, 256), dense, monkeypatch)
+    events = outcomes(dense, ONE_LONG)
+    assert {Size(4, 256)} < set(sizes) and max(size.capacity for size in sizes) == 512
+    assert max(size.slots * size.capacity for size in sizes) == 4 * 256
+    monkeypatch.undo()
+    assert_as_if_alone(dense, ONE_LONG, events)
+
+
+@pytest.mark.slow
+def test_a_batch_that_cannot_grow_goes_on_with_fewer_slots(dense, sizes, monkeypatch):
+    refuse_caches(monkeypatch, lambda size: size.slots * size.capacity > 4 * 256)
+    events = outcomes(dense, ONE_LONG, batch_size=4)
+    assert max(size.capacity for size in sizes) == 512
+    monkeypatch.undo()
+    assert_as_if_alone(dense, ONE_LONG, events)
+
+
+@pytest.mark.slow
+def test_a_request_that_memory_cannot_hold_fails_alone(dense, monkeypatch):
+    refuse_caches(monkeypatch, lambda size: size.capacity > 256)
+    long, *others = outcomes(dense, ONE_LONG, batch_size=4)
+    assert isinstance(long, Failed) and isinstance(long.error, GenerationError)
+    assert "no memory for a cache of 512 positions" in str(long.error)
+    monkeypatch.undo()
+    assert_as_if_alone(dense, ONE_LONG[1:], others)
+
+
+def test_a_batch_that_grows_holds_one_leaf_twice_and_no_more(dense, monkeypatch):
+    job, size = job_of(dense, TEXT), Size(4, 512)
+    batch = Batch(dense._pipeline.runtime, job, most_slots=4)
+    batch.resize(Size(4, 256))
+    batch.insert(job, step.empty_cache(batch._cache_config, 1, 256))
+    others = size_in_bytes(jax.live_arrays()) - size_in_bytes(batch._cache)
+    held, resize_leaf = [], resizing.resize_leaf
+
+    def measured(*arguments):
+        grown = resize_leaf(*arguments)
+        held.append(size_in_bytes(jax.live_arrays()) - others)
+        return grown
+
+    monkeypatch.setattr(resizing, "resize_leaf", measured)
+    batch.resize(size)
+    largest_leaf = max(leaf.nbytes for leaf in jax.tree.leaves(batch._cache))
+    assert size_in_bytes(batch._cache) < max(held) <= size_in_bytes(batch._cache) + largest_leaf / 2
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits"),
+    [
+        ("0::/", {"memory.max": 2**30}),
+        ("0::/job/step", {"job/memory.max": 2**30, "job/step/memory.max": "max"}),
+        ("4:memory:/job\n3:cpu:/job", {"memory/job/memory.limit_in_bytes": 2**30}),
+    ],
+)
+def test_a_containers_limit_bounds_the_batch(membership, limits, tmp_path, monkeypatch):
+    for name, text in (limits | {"cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "MEMBERSHIPS", tmp_path / "cgroup")
+    monkeypatch.setattr(memory, "container_limit", memory.container_limit.__wrapped__)
+    assert memory.working_bytes(None, weight_bytes=2**29) == 2**28
+    assert memory.spare_bytes(jax.devices()[0]) < 2**30
