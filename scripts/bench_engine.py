@@ -143,7 +143,8 @@ def host() -> None:
             start, thread_start = time.perf_counter(), time.thread_time()
             results = eval.run(tts, "en-24", grid=grid, judge=_deaf_judge, out=folder, **options)
             wall, thread = time.perf_counter() - start, time.thread_time() - thread_start
-        return 1000 * wall / len(results.runs), 1000 * thread / len(results.runs)
+        takes = len(results.runs) * len(SENTENCES)
+        return 1000 * wall / takes, 1000 * thread / takes
 
     _, *runs = (milliseconds_a_take() for _ in range(REPEATS + 1))  # the first one compiles
     wall, thread = np.median(runs, axis=0)

@@ -40,6 +40,11 @@ class Batch:
     def is_in_flight(self) -> bool:
         return self._in_flight is not None
 
+    @property
+    def has_dropped_job(self) -> bool:
+        """Whether the slot of an aborted or failed job is still running on the device."""
+        return any(job and job.is_dropped for job in self._jobs)
+
     def resize(self, size: Size) -> None:
         """Keep the running jobs in a batch of another size. If that fails, it stays as it was."""
         if self.running:

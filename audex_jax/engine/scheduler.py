@@ -207,6 +207,6 @@ class Scheduler:
         running = batch.running
         if batch.config.burst == 1 or self._shapes.online or self._is_prefilling or not running:
             return False
-        if batch.is_oversized or any(job.streams for job in running):
+        if batch.is_oversized or batch.has_dropped_job or any(job.streams for job in running):
             return False
         return len(running) == batch.most_slots or not self._is_awaited(batch)
