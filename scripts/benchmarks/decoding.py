@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from huggingface_hub import snapshot_download
 from safetensors.numpy import save_file
 from tabulate import tabulate
 
 import audex_jax
 from audex_jax.checkpoint.architectures import read_architecture
 from audex_jax.checkpoint.config_file import ConfigFile
-from audex_jax.checkpoint.repository import open_repository
 from audex_jax.checkpoint.tensors import SINGLE_FILE
 from audex_jax.families import RELEASES
 from audex_jax.families.audex.family import THINKER_ONLY
@@ -60,7 +60,7 @@ def compare(name: str, rounds: int) -> None:
         if name == "hybrid":
             apart(write_hybrid, folder)
         else:
-            folder = open_repository(SMOLLM2).file(SINGLE_FILE).parent
+            folder = Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", SINGLE_FILE]))
         entrants = list(_entrants(name, folder, Path(scratch)))
         rates: dict[str, list[float]] = defaultdict(list)
         for _ in range(rounds):
