@@ -49,7 +49,8 @@ WORKLOADS = (
     Workload(1, capacities=(256, 512, 1024, 4096)),
     Workload(16, capacities=(256, 512, 2048), other_top_ks=(32, 64, 128)),
     *(Workload(slots) for slots in (128, 256)),
-    *(Workload(slots, branches=2) for slots in (1, 16, 64, 96)),
+    # On an H100, Audex 30B has 64 slots beside a judge and 72 without one.
+    *(Workload(slots, branches=2) for slots in (1, 16, 64, 72, 256)),
     *(
         Workload(slots, branches, tokens)
         for slots, tokens in ((1, 64), (1, 256), (16, 64))

@@ -35,9 +35,10 @@ def test_a_kernel_is_lowered_in_each_of_its_standard_cases(name):
         (partial(trials.experts, "bfloat16", 192, 2688, AUDEX_EXPERTS), 3),
         (partial(trials.experts, "bfloat16", 2048, 2688, AUDEX_EXPERTS), 3),
         (partial(trials.projection, "bfloat16", 192, 2688, (10_304,)), 1),
-        (partial(trials.feed_forward, "bfloat16", 256, 2560, MLPConfig(9728)), 2),
+        (partial(trials.feed_forward, "bfloat16", 128, 2560, MLPConfig(9728)), 2),
+        (partial(trials.feed_forward, "bfloat16", 256, 2560, MLPConfig(9728)), 0),
     ],
-    ids=["experts in decode", "experts in prefill", "a projection", "a feed-forward"],
+    ids=["experts in decode", "experts in prefill", "a projection", "a feed-forward", "for cuBLAS"],
 )
 def test_the_kernels_take_a_full_batch(build, launches, monkeypatch):
     def zeros(_, *shape, scale=1.0, dtype=jnp.float32):
