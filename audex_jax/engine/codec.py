@@ -25,7 +25,7 @@ from modeling.weights import Params
 
 MIN_CHUNK_BLOCK, MIN_BLOCK, MAX_BLOCK, BLOCK_SAMPLES = 8, 32, 128, 2**15
 FIRST_CAPACITY, MIDDLE_WIDTH = 512, 4
-ACTIVATION_BYTES = 2**27  # for one block of one clip; no released codec takes more
+ACTIVATION_BYTES = 150 * 10**6  # for one block of one clip; no released codec takes more
 
 Inputs = tuple[Frames, np.int32, np.bool_]  # a padded block, its length, and whether it is the last
 

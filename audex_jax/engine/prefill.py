@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from audex_jax.backend.memory import is_out_of_memory
 from audex_jax.common.caching import BoundedCache, content_digest
 from audex_jax.common.sizes import padded
 from audex_jax.engine.jobs import Job, Prompt, charged
 from audex_jax.engine.resizing import Size
 from audex_jax.engine.runtime import Runtime, chunks, prefill_capacity, prefill_config
+from audex_jax.engine.shapes import Shapes
 from sampling import step
 from sampling.step import DecodeConfig, ModelCache
-
-# From a config, a chunk's size, a capacity and how many prompts wait, to the slots of a call.
-SlotsFor = Callable[[DecodeConfig, int, int, int], int]
 
 
 class Chunk(NamedTuple):
@@ -62,7 +61,7 @@ class Prefill:
                 return
 
 
-def advance(runtime: Runtime, prefills: Sequence[Prefill], slots_for: SlotsFor) -> int:
+def advance(runtime: Runtime, prefills: Sequence[Prefill], shapes: Shapes) -> int:
     """Run the first one's next chunk, and others' that fit in. Returns the chunk's size."""
     for prefill in prefills:
         prefill.skip_what_is_kept()
@@ -73,16 +72,22 @@ def advance(runtime: Runtime, prefills: Sequence[Prefill], slots_for: SlotsFor) 
     for own in unfinished:
         if (own.config, own.chunks[0].size, own.chunks[0].capacity) == (config, size, capacity):
             by_key.setdefault(own.chunks[0].key, []).append(own)
-    slots = slots_for(config, size, capacity, len(by_key))
+    slots = shapes.prefill_slots(config, size, capacity, len(by_key))
     groups = list(by_key.values())[:slots]
     jobs, leaders = [own.job for group in groups for own in group], [own[0] for own in groups]
 
     with charged("prefill", *jobs):
         spans = [(own.job.prompt, own.chunks[0].start, own.chunks[0].end) for own in leaders]
-        caches = run(
-            runtime, config, [own.cache for own in leaders], spans, size, Size(slots, capacity)
-        )
-        for group, cache in zip(groups, jax.block_until_ready(caches), strict=True):
+        earlier = [leader.cache for leader in leaders]
+        try:
+            caches = run(runtime, config, earlier, spans, size, Size(slots, capacity))
+            jax.block_until_ready(caches)
+        except Exception as error:
+            if slots == 1 or not is_out_of_memory(error):
+                raise
+            shapes.narrow_stages(slots)
+            return size  # the chunks stay due
+        for group, cache in zip(groups, caches, strict=True):
             for own in group:
                 own.cache, chunk = cache, own.chunks.pop(0)
             if chunk.kept_in is not None:
@@ -94,7 +99,8 @@ def cache_after(runtime: Runtime, job: Job, length: int) -> ModelCache:
     """The cache after the first `length` rows of a job's prompt, as generation would have it."""
     sections = [(job.prompt.shared, runtime.prefixes), (length, None)]
     prefill = Prefill(job, sections, prefill_capacity)
-    while advance(runtime, [prefill], lambda *_: 1):
+    shapes = Shapes(runtime, batch_size=1, online=False)
+    while advance(runtime, [prefill], shapes):
         pass
     if job.error:
         raise job.error

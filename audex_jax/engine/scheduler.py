@@ -65,7 +65,7 @@ class Scheduler:
         for batch in self._batches.values():
             self._make_room(batch)
         self._seat_ready()
-        while size := prefill.advance(self._runtime, self._prefills, self._shapes.prefill_slots):
+        while size := prefill.advance(self._runtime, self._prefills, self._shapes):
             self._seat_ready()
             if size == LONG_CHUNK and is_decoding:  # the running jobs get a turn
                 break

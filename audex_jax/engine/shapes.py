@@ -34,6 +34,7 @@ class Shapes:
     def __init__(self, runtime: Runtime, batch_size: int | None, online: bool) -> None:
         self._runtime, self._batch_size, self.online = runtime, batch_size, online
         self.is_on_cpu = runtime.backend.platform == "cpu"
+        self._widest_stage = WIDE_BATCH
 
     @cached_property
     def spare_bytes(self) -> int:
@@ -96,13 +97,14 @@ class Shapes:
         if chunk_size == SHORT_CHUNK and not (self.online or self.is_on_cpu):
             most = min(bucket(self._batch_size or WIDE_BATCH), WIDE_BATCH)
         # Each prompt's state is held in the call's batch, and again as it is taken out.
-        prompt_bytes = 2 * state_bytes(config, 1, capacity)
-        return widest_batch(most, prompt_bytes, STAGE_SHARE * self.spare_bytes)
+        return self._stage_width(most, item_bytes=2 * state_bytes(config, 1, capacity))
 
     def prefill_slots(
         self, config: DecodeConfig, chunk_size: int, capacity: int, count: int
     ) -> int:
         """The size of the next call of prefill, when `count` prompts wait for such a chunk."""
+        if count == 1:
+            return 1
         width = self.prefill_width(config, chunk_size, capacity)
         # An accelerator fills a call with padding sooner than it reads its weights again.
         fewest = width if self.is_on_cpu else max(width // 4, 2)
@@ -111,7 +113,15 @@ class Shapes:
     def codec_width(self, decoder: Decoder, capacity: int) -> int:
         """How many clips share a call of the codec."""
         most = NARROW_BATCH if self.online or decoder.platform == "cpu" else WIDE_BATCH
-        return widest_batch(most, decoder.clip_bytes(capacity), STAGE_SHARE * self.spare_bytes)
+        return self._stage_width(most, decoder.clip_bytes(capacity))
+
+    def narrow_stages(self, refused_width: int) -> None:
+        """Make later calls narrower than one for which the device had no memory."""
+        self._widest_stage = refused_width // 2
+
+    def _stage_width(self, most: int, item_bytes: int) -> int:
+        budget = STAGE_SHARE * self.spare_bytes
+        return widest_batch(min(most, self._widest_stage), item_bytes, budget)
 
 
 @lru_cache(256)

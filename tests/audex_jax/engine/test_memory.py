@@ -8,7 +8,7 @@ from helpers import TEXT, job_of
 from audex_jax import Failed, Finished, GenerationError
 from audex_jax.backend import memory
 from audex_jax.common.caching import size_in_bytes
-from audex_jax.engine import resizing, shapes
+from audex_jax.engine import prefill, resizing, shapes
 from audex_jax.engine.batch import Batch
 from audex_jax.engine.resizing import Size
 from sampling import step
@@ -107,6 +107,22 @@ def test_a_request_that_memory_cannot_hold_fails_alone(dense, monkeypatch):
     assert "no memory for a cache of 512 positions" in str(long.error)
     monkeypatch.undo()
     assert_as_if_alone(dense, ONE_LONG[1:], others)
+
+
+def test_a_prefill_that_the_device_refuses_is_made_narrower(dense, monkeypatch):
+    widths, run = [], prefill.run
+
+    def run_if_narrow(*arguments):
+        widths.append(arguments[-1].slots)
+        if widths[-1] > 2:
+            raise jax.errors.JaxRuntimeError(OUT_OF_MEMORY)
+        return run(*arguments)
+
+    monkeypatch.setattr(prefill, "run", run_if_narrow)
+    requests = [take(10, n) | {"text": f"Sentence {n}."} for n in range(8)]
+    events = outcomes(dense, requests, batch_size=4)
+    assert widths.count(4) == 1 and widths[-1] == 2
+    assert_as_if_alone(dense, requests, events)
 
 
 def test_a_batch_that_grows_holds_one_leaf_twice_and_no_more(dense, monkeypatch):
