@@ -47,7 +47,7 @@ MAX_OUTPUTS = 2**15  # beside the reading of a vocabulary's head, fusing saves n
 # So many rows and weights are bound by arithmetic. cuBLAS's blocks share their loads; ours do not.
 LIBRARY_ROWS, LIBRARY_WEIGHTS = 256, 2**23
 # Every block norms and rounds its rows again. Past so many values, another launch costs less.
-MAX_NORMED_VALUES = 40 * 1024
+MAX_NORMED_VALUES = 24 * 1024
 MAX_MEASURED_VALUES = 12 * 1024  # whose loads are in flight at once
 
 
