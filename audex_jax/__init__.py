@@ -14,6 +14,7 @@ from audex_jax.checkpoint.adapters import apply_lora
 from audex_jax.common.errors import (
     AudexError,
     CheckpointError,
+    DeviceMemoryError,
     GenerationError,
     InputError,
     TrainingError,
@@ -46,6 +47,7 @@ __all__ = [
     "ChatStream",
     "CheckpointError",
     "Chunk",
+    "DeviceMemoryError",
     "Engine",
     "Failed",
     "Family",

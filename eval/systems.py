@@ -14,7 +14,7 @@ from audex_jax import TTS, AudexError, Failed, Finished, GenerationError, Speech
 from audex_jax.audio.clips import SUFFIXES, Audio, Samples, read_audio
 from audex_jax.audio.writing import encode_audio
 from audex_jax.common.caching import content_digest
-from audex_jax.common.errors import InputError, located
+from audex_jax.common.errors import DeviceMemoryError, InputError, located
 from audex_jax.common.files import StrPath, read_bytes
 from audex_jax.common.functions import name_of
 from audex_jax.common.hosts import spans_hosts
@@ -166,6 +166,7 @@ class Model(System):
         """New requests join as others end, so the batch drains only once."""
         engine, remaining = self.tts.engine(self._batch_size), iter(items)
         submitted: dict[int, Item] = {}
+        unspoken: DeviceMemoryError | None = None
         while True:
             while len(engine) < HELD_REQUESTS and (item := next(remaining, None)):
                 try:
@@ -173,14 +174,19 @@ class Model(System):
                 except (InputError, GenerationError) as error:
                     yield item, *self._stored(error)
             if engine.is_idle:
-                return
+                break
             for event in engine.step():
-                if isinstance(event, Finished):
-                    yield submitted.pop(event.request_id), *self._stored(event.result)
-                elif isinstance(event, Failed) and isinstance(event.error, AudexError):
-                    yield submitted.pop(event.request_id), *self._stored(event.error)
-                elif isinstance(event, Failed):
-                    raise event.error
+                match event:
+                    case Finished(request_id, speech):
+                        yield submitted.pop(request_id), *self._stored(speech)
+                    case Failed(_, DeviceMemoryError() as failure):
+                        unspoken = failure  # it is no fault of the model's, so it is not scored
+                    case Failed(request_id, AudexError() as fault):
+                        yield submitted.pop(request_id), *self._stored(fault)
+                    case Failed(_, unexpected):
+                        raise unexpected
+        if unspoken:
+            raise unspoken
 
     def request(self, item: Item) -> Options:
         request = self._shared | item.settings | {"text": item.sentence.text}

@@ -23,6 +23,10 @@ class GenerationError(AudexError):
     speech: Any = None  # the take, if it ended without audio
 
 
+class DeviceMemoryError(AudexError, MemoryError):
+    """The device had no memory for a request, which says nothing about the model's speech."""
+
+
 class TrainingError(AudexError):
     """Training cannot go on."""
 

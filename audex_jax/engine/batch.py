@@ -55,12 +55,16 @@ class Batch:
                 lambda leaf: padded(leaf[: size.slots], size.slots), self._host_sampling()
             )
         else:
-            self._cache, self._jobs, self.size = None, [], Size(0, 0)  # frees the old one first
+            self.clear()  # frees the old state first
             self._cache = jax.block_until_ready(step.empty_cache(self._cache_config, *size))
             self._jobs = [None] * size.slots
             self._sampling = jax.tree.map(lambda leaf: leaf.repeat(size.slots, axis=0), self._idle)
         self._no_stop = jax.device_put(np.zeros(size.slots, np.int32), self._replicated)
         self.size, self.steps_oversized = size, 0
+
+    def clear(self) -> None:
+        """Drop every slot, with its state."""
+        self._cache, self._jobs, self._in_flight, self.size = None, [], None, Size(0, 0)
 
     def insert(self, job: Job, cache: ModelCache) -> None:
         slot = next(slot for slot, other in enumerate(self._jobs) if not other or other.is_done)

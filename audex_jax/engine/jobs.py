@@ -13,7 +13,8 @@ from jaxtyping import Int
 
 from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames
-from audex_jax.common.errors import GenerationError
+from audex_jax.backend.memory import is_out_of_memory
+from audex_jax.common.errors import DeviceMemoryError, GenerationError
 from audex_jax.common.timing import Stage, Timing, timed
 from audex_jax.engine.codec import Decoder, block_sizes
 from sampling.settings import Stop
@@ -82,7 +83,7 @@ class Job:
 
     config: DecodeConfig
     prompt: Prompt
-    sampling: SamplingState  # for one slot, before the first step
+    sampling: SamplingState  # for one slot, before its next step on the device
     at_limit: StopReason
     # The state after the first rows of the prompt, and how many they are, if the caller has one.
     head_start: tuple[ModelCache, int] | None = None
@@ -98,6 +99,14 @@ class Job:
     stop: Stop = Stop.RUNNING
     error: Exception | None = None
     is_aborted: bool = False
+    # Its `sampling` and `head_start` when it was admitted, since the engine changes both.
+    beginning: tuple[SamplingState, tuple[ModelCache, int] | None] | None = None
+
+    def restart(self) -> None:
+        """Forget every step, so that it can run again from its prompt."""
+        assert self.beginning
+        self.sampling, self.head_start = self.beginning
+        self.blocks, self.log_probabilities, self.steps = [], [], 0
 
     @cached_property
     def limit(self) -> int:
@@ -144,5 +153,8 @@ def charged(stage: Stage, *jobs: Job) -> Iterator[None]:
         with timed(stage, *(job.timing for job in jobs)):
             yield
     except Exception as error:
+        if is_out_of_memory(error):
+            cause = str(error).partition("\n")[0]
+            error = DeviceMemoryError(f"there is no memory for this request's {stage}: {cause}")
         for job in jobs:
             job.error = error

@@ -1,9 +1,12 @@
 """Continuous batching: which jobs wait, which are prefilled, and which batch each one joins."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
+from audex_jax.backend.memory import is_out_of_memory
 from audex_jax.common.caching import BoundedCache
+from audex_jax.common.errors import DeviceMemoryError
 from audex_jax.engine import mixing, prefill
 from audex_jax.engine.batch import Batch
 from audex_jax.engine.jobs import Job, charged
@@ -52,9 +55,10 @@ class Scheduler:
         advanced: list[Job] = []
         for batch in self._batches.values():
             if batch.is_in_flight:
-                advanced += (jobs := batch.running)
-                with charged("decode", *jobs):
+                jobs = batch.running
+                with charged("decode", *jobs), self._restarting_if_full(batch):
                     batch.collect(BLOCK_STEPS if self._can_look_ahead(batch) else 0)
+                    advanced += jobs
         return advanced
 
     def fill(self) -> None:
@@ -75,7 +79,7 @@ class Scheduler:
         most = SHORT_BLOCK_STEPS if self._shapes.online or self._is_prefilling else BLOCK_STEPS
         for batch in self._batches.values():
             if not batch.is_in_flight and (jobs := batch.running):
-                with charged("decode", *jobs):
+                with charged("decode", *jobs), self._restarting_if_full(batch):
                     batch.launch(min(most, steps_wanted(jobs)))
 
     def take_failed(self) -> list[Job]:
@@ -127,6 +131,7 @@ class Scheduler:
         for job in self._admissible():
             self._waiting.remove(job)
             self._admitted.append(job)
+            job.beginning = (job.sampling, job.head_start)
             with charged("prefill", job):
                 self._prefills.append(self._prefill_of(job))
 
@@ -150,6 +155,8 @@ class Scheduler:
             # The batch size bounds the jobs of all batches together, and memory those of each.
             has_slot = len(started) + len(chosen) < batch.most_slots
             has_memory = counts[batch] <= self._seating.most_jobs(batch, capacities[batch])
+            if self._seating.would_crowd_others(batch, capacities[batch]):
+                break
             fills_a_prefill = len(chosen) % self._prefilled_together(batch, job) > 0
             if not (has_slot and has_memory) and not fills_a_prefill:
                 break
@@ -186,9 +193,31 @@ class Scheduler:
         queued = [queued.job for queued in self._queue_of(batch)]
         if batch.is_in_flight or not (jobs := batch.running + queued):
             return
-        with charged("prefill", *jobs):
+        with charged("prefill", *jobs), self._restarting_if_full(batch):
             swapped = self._seating.make_room(batch, queued)
             self._prefills[:0] = map(self._prefill_of, swapped)  # they are the next to get a slot
+
+    @contextmanager
+    def _restarting_if_full(self, batch: Batch) -> Iterator[None]:
+        """If the device runs out of memory, start the batch's jobs again in a smaller batch.
+
+        The call that failed may have used up their state.
+        """
+        try:
+            yield
+        except Exception as error:
+            if batch.size.slots <= 1 or not is_out_of_memory(error):
+                raise
+            self._seating.stay_below(batch, batch.size)
+            batch.clear()
+            queued = {waiting.job for waiting in self._prefills}
+            lost = [job for job in self.started if job.config == batch.config and job not in queued]
+            for job in lost:
+                if job.streams and job.steps:  # a batch of another size may round otherwise
+                    job.error = DeviceMemoryError("the device ran out of memory during the stream")
+                else:
+                    job.restart()
+                    self._prefills.append(self._prefill_of(job))
 
     def _seat_ready(self) -> None:
         for batch in self._batches.values():

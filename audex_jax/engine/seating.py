@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from audex_jax.backend.memory import is_out_of_memory
-from audex_jax.common.errors import GenerationError
+from audex_jax.common.errors import DeviceMemoryError
 from audex_jax.common.sizes import slots_for
 from audex_jax.engine.batch import Batch
 from audex_jax.engine.jobs import Job
@@ -27,12 +27,20 @@ class Seating:
     def forget_failures(self) -> None:
         self._ceiling = math.inf
 
+    def stay_below(self, batch: Batch, refused: Size) -> None:
+        """Keep later sizes smaller than one at which the device ran out of memory."""
+        self._ceiling = RETRY_SHARE * state_bytes(batch.config, *refused)
+
     def most_jobs(self, batch: Batch, capacity: int) -> int:
-        """How many jobs the batch may hold at this capacity."""
-        others = (other for other in self._batches.values() if other is not batch)
-        taken = sum(state_bytes(other.config, *other.size) for other in others if other.size.slots)
-        budget = min(self._shapes.slots_budget - taken, self._ceiling)
+        """How many jobs the batch may hold at this capacity. It is at least one."""
+        budget = min(self._shapes.slots_budget - self._bytes_beside(batch), self._ceiling)
         return min(batch.most_slots, self._shapes.fitting_slots(batch.config, capacity, budget))
+
+    def would_crowd_others(self, batch: Batch, capacity: int) -> bool:
+        """Whether the first slot of a new batch would take memory that the others are using."""
+        if batch.size.slots or not (taken := self._bytes_beside(batch)):
+            return False
+        return taken + state_bytes(batch.config, 1, capacity) > self._shapes.slots_budget
 
     def make_room(self, batch: Batch, queued: Sequence[Job]) -> list[Job]:
         """Size the batch for its running jobs, and for as many of the `queued` as fit beside them.
@@ -55,13 +63,17 @@ class Seating:
                     jobs[0].error = _too_long(jobs[0], size)
                     self.forget_failures()
                     return swapped
-                self._ceiling = RETRY_SHARE * state_bytes(batch.config, *size)
+                self.stay_below(batch, size)
 
     def for_free_slots(self, batch: Batch, ready: Sequence[Job]) -> list[Job]:
         """Those of the `ready` jobs that can join the batch as it is."""
         free = min(batch.size.slots, batch.most_slots) - len(batch.running)
         capacity = batch.size.capacity
         return [job for job in ready if self._shapes.batch_capacity([job]) <= capacity][:free]
+
+    def _bytes_beside(self, batch: Batch) -> int:
+        others = (other for other in self._batches.values() if other is not batch)
+        return sum(state_bytes(other.config, *other.size) for other in others if other.size.slots)
 
     def _fits(self, batch: Batch, jobs: Sequence[Job]) -> bool:
         return len(jobs) <= self.most_jobs(batch, self._shapes.batch_capacity(jobs))
@@ -108,9 +120,9 @@ class Seating:
         return size
 
 
-def _too_long(job: Job, size: Size) -> GenerationError:
+def _too_long(job: Job, size: Size) -> DeviceMemoryError:
     megabytes = state_bytes(job.config, *size) / 1e6
-    return GenerationError(
+    return DeviceMemoryError(
         f"there is no memory for a cache of {size.capacity} positions ({megabytes:,.0f} MB), which "
         f"this request needs after {job.steps} steps; shorten its prompt, or lower max_steps"
     )

@@ -27,7 +27,7 @@ def warm_up(runtime: Runtime, shapes: Shapes, job: Job) -> None:
     lengths = shapes.capacities(
         min(longest + job.limit, runtime.max_context) + job.config.burst - 1
     )
-    sizes = [size for capacity in lengths for size in _batch_sizes(shapes, job, capacity)]
+    sizes = _batch_sizes(shapes, job, lengths)
     try:
         if output := job.output:
             frames = max(job.limit * output.frames_per_step, codec.FIRST_CAPACITY)
@@ -43,11 +43,20 @@ def warm_up(runtime: Runtime, shapes: Shapes, job: Job) -> None:
         log.warning("A full batch of the longest requests does not fit; lower the batch size")
 
 
-def _batch_sizes(shapes: Shapes, job: Job, capacity: int) -> list[Size]:
-    fitting = shapes.fitting_slots(job.config, capacity, shapes.slots_budget)
-    most = min(shapes.most_slots([job]), fitting)
-    slots = {shapes.slots(count, most) for count in range(1, most + 1)}
-    return [Size(count, capacity) for count in sorted(slots)]
+def _batch_sizes(shapes: Shapes, job: Job, capacities: list[int]) -> list[Size]:
+    """A batch keeps its slots when its capacity changes, so each count is met wherever it fits."""
+    widest, budget = shapes.most_slots([job]), shapes.slots_budget
+    most_at = {
+        capacity: min(widest, shapes.fitting_slots(job.config, capacity, budget))
+        for capacity in capacities
+    }
+    counts = {shapes.slots(jobs, most) for most in most_at.values() for jobs in range(1, most + 1)}
+    return [
+        Size(slots, capacity)
+        for capacity, most in most_at.items()
+        for slots in sorted(counts)
+        if slots <= shapes.slots(most, most)
+    ]
 
 
 def _warm_up_prefill(runtime: Runtime, shapes: Shapes, job: Job, capacities: list[int]) -> None:

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from helpers import TEXT, job_of
 
-from audex_jax import Failed, Finished, GenerationError
+import eval
+from audex_jax import DeviceMemoryError, Failed, Finished
 from audex_jax.backend import memory
 from audex_jax.common.caching import size_in_bytes
-from audex_jax.engine import prefill, resizing, shapes
+from audex_jax.engine import prefill, resizing, shapes, warm_up
 from audex_jax.engine.batch import Batch
 from audex_jax.engine.resizing import Size
 from sampling import step
@@ -22,6 +23,11 @@ def take(steps, seed):
 
 # The first outgrows a cache of 256 while the others are running.
 ONE_LONG = [take(300, 0), *(take(100, seed) for seed in range(1, 10))]
+
+
+@pytest.fixture(autouse=True)
+def every_request_starts_in_the_smallest_cache(monkeypatch):
+    monkeypatch.setattr(shapes, "ROOM_IN_BATCH", 100)
 
 
 @pytest.fixture
@@ -83,7 +89,10 @@ def test_the_default_batch_is_what_fits(dense, fitting, sizes, monkeypatch):
 @pytest.mark.slow
 def test_a_long_request_waits_and_the_batch_stays_within_memory(dense, sizes, monkeypatch):
     leave_room_for(Size(4, 256), dense, monkeypatch)
+    swapped, swap_out = [], Batch.swap_out
+    monkeypatch.setattr(Batch, "swap_out", lambda *given: swapped.append(swap_out(*given)))
     events = outcomes(dense, ONE_LONG)
+    assert swapped
     assert {Size(4, 256)} < set(sizes) and max(size.capacity for size in sizes) == 512
     assert max(size.slots * size.capacity for size in sizes) == 4 * 256
     monkeypatch.undo()
@@ -103,10 +112,73 @@ def test_a_batch_that_cannot_grow_goes_on_with_fewer_slots(dense, sizes, monkeyp
 def test_a_request_that_memory_cannot_hold_fails_alone(dense, monkeypatch):
     refuse_caches(monkeypatch, lambda size: size.capacity > 256)
     long, *others = outcomes(dense, ONE_LONG, batch_size=4)
-    assert isinstance(long, Failed) and isinstance(long.error, GenerationError)
+    assert isinstance(long, Failed) and isinstance(long.error, DeviceMemoryError)
     assert "no memory for a cache of 512 positions" in str(long.error)
     monkeypatch.undo()
     assert_as_if_alone(dense, ONE_LONG[1:], others)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["_queue", "take_out"])
+def test_a_batch_that_runs_out_of_memory_starts_again_smaller(method, dense, monkeypatch):
+    refusals, usual = [], getattr(Batch, method)
+
+    def refusing(batch, *arguments):
+        is_large = batch.size == (4, 512 if method == "_queue" else 256)
+        if is_large and not refusals:
+            refusals.append(batch.size)
+            raise jax.errors.JaxRuntimeError(OUT_OF_MEMORY)
+        return usual(batch, *arguments)
+
+    if method == "take_out":
+        leave_room_for(Size(4, 256), dense, monkeypatch)
+    monkeypatch.setattr(Batch, method, refusing)
+    events = outcomes(dense, ONE_LONG, batch_size=4)
+    assert refusals
+    monkeypatch.undo()
+    assert_as_if_alone(dense, ONE_LONG, events)
+
+
+@pytest.mark.slow
+def test_a_prompt_that_memory_cannot_hold_fails_alone_and_is_not_scored(
+    dense, monkeypatch, tmp_path
+):
+    run = prefill.run
+
+    def run_if_short(runtime, config, caches, spans, *more):
+        if any(len(prompt) > usual_length for prompt, _, _ in spans):
+            raise jax.errors.JaxRuntimeError(OUT_OF_MEMORY)
+        return run(runtime, config, caches, spans, *more)
+
+    usual_length, texts = len(job_of(dense, TEXT).prompt), [f"{TEXT} {TEXT}", TEXT]
+    options = {"min_steps": 8, "max_steps": 8}
+    monkeypatch.setattr(prefill, "run", run_if_short)
+    spoken = dict(dense.speak_as_completed(texts, **options))
+    assert isinstance(spoken[0], DeviceMemoryError) and len(spoken[1].frames)
+    with pytest.raises(DeviceMemoryError, match="no memory for this request's prefill"):
+        eval.run(
+            dense, texts, grid={"cfg_scale": [1]}, judge=lambda *_: "", out=tmp_path, **options
+        )
+    assert len(list(tmp_path.rglob("*.wav"))) == 1
+
+
+@pytest.mark.slow
+def test_a_request_of_another_kind_waits_and_displaces_no_running_job(dense, monkeypatch):
+    leave_room_for(Size(4, 512), dense, monkeypatch)
+    monkeypatch.setattr(Batch, "swap_out", lambda *_: pytest.fail("a running job was moved"))
+    engine = dense.engine(8, online=True)
+    for seed in range(4):
+        engine.add(dense.request(**take(60, seed)))
+    engine.step()
+    engine.add(dense.request(**take(10, 0), cfg_scale=1.5))
+    assert [type(event) for event in engine.events()] == [Finished] * 5
+
+
+def test_the_warm_up_has_each_count_of_slots_at_each_capacity_that_it_fits(dense, monkeypatch):
+    leave_room_for(Size(6, 2048), dense, monkeypatch)
+    online = shapes.Shapes(dense._pipeline.runtime, batch_size=16, online=True)
+    sizes = warm_up._batch_sizes(online, job_of(dense, TEXT), [512, 2048])
+    assert sizes == [(1, 512), (4, 512), (6, 512), (16, 512), (1, 2048), (4, 2048), (6, 2048)]
 
 
 def test_a_prefill_that_the_device_refuses_is_made_narrower(dense, monkeypatch):
