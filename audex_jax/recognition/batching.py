@@ -19,10 +19,12 @@ class Widths(NamedTuple):
     search: int
 
 
-def widths_for(encoder: Encoder, decoder: Decoder, platform: str, spare_bytes: float) -> Widths:
-    search = CPU_BATCH
-    if platform != "cpu":
-        search = widest_batch(MAX_BATCH, _clip_bytes(encoder, decoder), MEMORY_SHARE * spare_bytes)
+CPU_WIDTHS = Widths(encoder=1, search=CPU_BATCH)
+
+
+def widths_for(encoder: Encoder, decoder: Decoder, spare_bytes: float) -> Widths:
+    """The widest calls that fit an accelerator's memory."""
+    search = widest_batch(MAX_BATCH, _clip_bytes(encoder, decoder), MEMORY_SHARE * spare_bytes)
     return Widths(max(search // SEARCHED_FOR_EACH_ENCODED, 1), search)
 
 

@@ -27,7 +27,7 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.common.sizes import padded
 from audex_jax.recognition import alignment
-from audex_jax.recognition.batching import Widths, widths_for
+from audex_jax.recognition.batching import CPU_WIDTHS, Widths, widths_for
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
 from modeling.mel import SAMPLE_RATE
 from modeling.models.whisper import SAMPLES_PER_POSITION, Decoder, Encoder
@@ -111,7 +111,7 @@ class Whisper:
 
     @property
     def batch_size(self) -> int:
-        """How many clips it transcribes at once. Asking loads the weights."""
+        """How many clips it transcribes at once. On a GPU, asking loads the weights."""
         return self._widths.search
 
     def download_notice(self) -> str:
@@ -207,8 +207,10 @@ class Whisper:
 
     @cached_property
     def _widths(self) -> Widths:
+        if jax.default_backend() == "cpu":
+            return CPU_WIDTHS
         device = jax.tree.leaves(self._params)[0].device
-        return widths_for(self._encoder, self._decoder, device.platform, spare_bytes(device))
+        return widths_for(self._encoder, self._decoder, spare_bytes(device))
 
     @cached_property
     def _fastest_encoder(self) -> Encoder:

@@ -36,7 +36,7 @@ class AbstractJudge(NamedTuple):
         return cls(*(unflatten_dict(one.forms(Storage("bfloat16")), sep="/") for one in both))
 
     def widths(self, spare_bytes: float) -> Widths:
-        return widths_for(ENCODER, DECODER, "gpu", spare_bytes)
+        return widths_for(ENCODER, DECODER, spare_bytes)
 
     def encoder(self, clips: int) -> Inspected:
         audio = np.zeros((clips, ENCODER.config.clip_samples), np.float32)

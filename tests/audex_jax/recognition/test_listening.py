@@ -44,13 +44,13 @@ def test_a_gpus_wide_bfloat16_batches_hear_the_same(whisper, nano, monkeypatch, 
     want = whisper.transcribe_many(clips)
     monkeypatch.setattr(recognition, "kv_dtype_on", lambda *_: "bfloat16")
     monkeypatch.setattr(recognition, "library_for_encoder", lambda *_: "xla")
-    monkeypatch.setattr(recognition, "widths_for", lambda *_: Widths(encoder=2, search=8))
+    monkeypatch.setattr(recognition, "CPU_WIDTHS", Widths(encoder=2, search=8))
     assert audex_jax.load_whisper("whisper-tiny").transcribe_many(clips) == want
 
 
 @pytest.mark.parametrize(("spare_bytes", "clips"), [(70e9, 64), (11e9, 8), (0, 1)])
 def test_the_judges_batch_is_as_wide_as_memory_allows(spare_bytes, clips):
-    assert widths_for(judge.ENCODER, judge.DECODER, "gpu", spare_bytes).search == clips
+    assert widths_for(judge.ENCODER, judge.DECODER, spare_bytes).search == clips
 
 
 @slow
