@@ -67,7 +67,10 @@ def test_a_results_folder_can_be_rescored_and_extended(nano, tmp_path, version):
 @pytest.mark.slow
 def test_a_state(nano):
     stored, fresh = nano.load_state(STORED / "state.safetensors"), nano.state(TEXTS[0])
+    length, capacity = int(fresh.backbone.length[0]), 256
     for got, want in zip(*map(jax.tree.leaves, (stored.backbone, fresh.backbone)), strict=True):
+        if want.ndim == 4 and want.shape[2] == capacity:  # past its length, a KV cache is not read
+            got, want = got[:, :, :length], want[:, :, :length]
         np.testing.assert_allclose(got, want, atol=1e-4 * np.abs(want).max())
     assert nano.speak(TEXTS[0], state=stored).stop_reason == "audio_end"
 

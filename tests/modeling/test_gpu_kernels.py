@@ -289,8 +289,9 @@ def test_top_k_on_rows_that_are_hard_to_search(keeps_crossing):
 
 
 def test_a_call_that_needs_too_much_shared_memory_takes_the_plain_path(monkeypatch):
-    from modeling.ops.gpu import tiling
+    from modeling.ops.gpu import linear, tiling
 
+    monkeypatch.setattr(linear, "MAX_NORMED_VALUES", 40_960)  # so that a block holds the whole gain
     monkeypatch.setattr(tiling, "MAX_SHARED_BYTES", 128 * 1024)
     fitting, too_wide = (trials.projection("float32", 1, n, (8,)) for n in (2048, 40_960))
     assert "mpmd_map" in str(traced(*fitting[:2], INTERPRETED).jaxpr)

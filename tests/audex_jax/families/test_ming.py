@@ -152,7 +152,7 @@ def test_chunks_of_latents_decode_as_upstreams_do(ming):
     want, decoding, chunks = expected("ming/dense"), Decoding(ming._pipeline.decoder(), [8]), []
     for part in np.split(want["decode.input"], [4, 8]):
         decoding.feed(part, final=len(part) == 2)
-        launch([decoding])
+        launch([decoding], width=1)
         chunks.append(decoding.take())
     assert relative_error(np.concatenate(chunks), want["stage.stream.audio"]) < 1e-4
 
