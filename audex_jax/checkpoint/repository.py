@@ -13,7 +13,7 @@ from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.common.errors import CheckpointError
 from audex_jax.common.files import StrPath
 from audex_jax.common.timing import reported
-from audex_jax.common.waits import in_units, waiting
+from audex_jax.common.waits import waiting
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -132,7 +132,7 @@ class HubRepository(Repository):
             raise _not_cached(self.name, file)
         self.check_room([file])
         self._before_download()
-        reason = f"Downloading {file} ({in_units(self._sizes[file])}) from {self.name}"
+        reason = _download_notice(self.name, file, self._sizes[file])
         with waiting(reason), reported("download"):
             return hub.download(self.name, file, self.revision)
 
@@ -174,6 +174,14 @@ def _open_hub(name: str, revision: str, is_pinned: bool) -> Repository:
     other = _open_hub(name, "main", is_pinned=False)
     log.warning("%s cannot be had at its pinned %s; using main, %s", name, revision, other.revision)
     return other
+
+
+def _download_notice(name: str, file: str, size: int) -> str:
+    """Say what is being fetched, with its size if that explains the wait."""
+    if size < 1e6:  # a mirror may list no sizes, which leaves them at 0
+        return f"Downloading {file} from {name}"
+    amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
+    return f"Downloading {file} ({amount}) from {name}"
 
 
 def _not_cached(name: str, file: str) -> CheckpointError:

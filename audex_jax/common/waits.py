@@ -35,8 +35,3 @@ def waiting(reason: str) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
-
-
-def in_units(size: float) -> str:
-    """A number of bytes, as people read it."""
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"

@@ -224,13 +224,14 @@ def notices(monkeypatch):
     return said, has_spoken
 
 
-def test_a_long_download_says_what_it_fetches(empty_hub, notices):
+@pytest.mark.parametrize(("size", "shown"), [(2_000_000, " (2 MB)"), (0, "")])
+def test_a_long_download_says_what_it_fetches(empty_hub, notices, size, shown):
     said, has_spoken = notices
-    empty_hub.publish(NAME, COMMIT, {"config.json": b" " * 2_000_000 + b"{}"})
+    empty_hub.publish(NAME, COMMIT, {"config.json": b" " * size + b"{}"})
     empty_hub.before_answer = lambda request: request.file and has_spoken.wait(PATIENCE)
     with pytest.raises(audex_jax.CheckpointError):
         audex_jax.load(NAME)
-    assert said == [f"Downloading config.json (2 MB) from {NAME}..."]
+    assert said == [f"Downloading config.json{shown} from {NAME}..."]
 
 
 def test_a_long_compile_within_a_request_says_so(notices):
