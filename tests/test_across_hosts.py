@@ -8,12 +8,16 @@ import subprocess
 import sys
 
 import host
+import jax
 import pytest
 from helpers import REFERENCE, ROOT
 
 import audex_jax
+from audex_jax.common.hosts import JAX_THAT_HANGS_ACROSS_CPUS
 
 slow, exhaustive = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
+hangs = jax.__version__ == JAX_THAT_HANGS_ACROSS_CPUS
+spanning = pytest.mark.skipif(hangs, reason="this JAX hangs across the CPUs of several hosts")
 
 
 def on_two_hosts(*arguments, slurm=False):
@@ -45,6 +49,14 @@ def on_two_hosts(*arguments, slurm=False):
     ]
 
 
+@slow
+@pytest.mark.skipif(not hangs, reason="this JAX does not hang")
+def test_a_jax_that_would_hang_is_refused(tmp_path):
+    for error in on_two_hosts("experiment", tmp_path):
+        assert "InputError: a mesh across the CPUs of several hosts hangs in JAX 0.12.1" in error
+
+
+@spanning
 @pytest.mark.parametrize(
     ("case", "calls"),
     [
@@ -62,6 +74,7 @@ def test_conformance_under_slurm(case, calls, checkpoint, tmp_path):
         assert len(checks) > 10 and [what for what, ok in checks if not ok] == []
 
 
+@spanning
 @pytest.mark.parametrize(
     "case",
     [pytest.param("audex/dense", marks=slow), pytest.param("audex/hybrid", marks=exhaustive)],
@@ -81,6 +94,7 @@ def test_training_survives_a_lost_host_and_equals_one_process(case, model, check
     audex_jax.load(source, adapter=run)
 
 
+@spanning
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_scores_evaluations_and_grpo(tmp_path, monkeypatch):

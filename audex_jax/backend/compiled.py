@@ -31,9 +31,6 @@ def cache_folder(kind: str) -> Path | None:
 
 def use_compile_cache() -> None:
     """Keep compiled programs on disk, unless the user has set up JAX's cache already."""
-    # With a cache, JAX 0.12.1's CPU hosts can wait for each other in a collective for ever.
-    if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
-        return
     if not jax.config.values["jax_compilation_cache_dir"] and (folder := cache_folder("xla")):
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

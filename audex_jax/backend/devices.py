@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from audex_jax.common.errors import InputError
-from audex_jax.common.hosts import join_slurm
+from audex_jax.common.hosts import check_can_span, join_slurm
 from modeling.axes import MESH_AXES
 
 MeshLike = Mesh | Mapping[str, int] | None
@@ -47,6 +47,12 @@ def make_mesh(mesh: MeshLike, numbers: Sequence[int] = ()) -> Mesh | None:
     """A mesh of the devices with these `numbers`, of this process's, or else of every host's."""
     if mesh is None:
         return None
+    arranged = _arrange_devices(mesh, numbers)
+    check_can_span(arranged)
+    return arranged
+
+
+def _arrange_devices(mesh: Mesh | Mapping[str, int], numbers: Sequence[int]) -> Mesh:
     shape = mesh_sizes(mesh)
     join_slurm_for(mesh)
     if isinstance(mesh, Mesh):

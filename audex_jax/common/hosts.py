@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from audex_jax.common.errors import AudexError, InputError
 
 HEARTBEAT_SECONDS = 30
+JAX_THAT_HANGS_ACROSS_CPUS = "0.12.1"  # in Gloo's collectives, which GPUs do not use
 LOOPBACK = ("localhost:", "127.", "[::1]:")
 LOST_PEER = ("gloo", "nccl", "heartbeat", "connection closed", "connection reset", "coordination")
 
@@ -67,6 +68,16 @@ def is_leader() -> bool:
 
 def spans_hosts(mesh: object) -> bool:
     return isinstance(mesh, Mesh) and len(mesh.local_devices) < mesh.size
+
+
+def check_can_span(mesh: Mesh) -> None:
+    """Refuse a mesh on which the hosts would wait for each other for ever."""
+    is_on_cpus = mesh.devices.flat[0].platform == "cpu"
+    if is_on_cpus and spans_hosts(mesh) and jax.__version__ == JAX_THAT_HANGS_ACROSS_CPUS:
+        raise InputError(
+            f"a mesh across the CPUs of several hosts hangs in JAX {jax.__version__}; "
+            "upgrade with `pip install 'jax>=0.12.2,<0.13'`"
+        )
 
 
 def gathered(value: Any) -> np.ndarray:
