@@ -10,6 +10,8 @@ from scripts import rehearse
 from scripts.rehearsal.layouts import LAYOUTS
 from scripts.rehearsal.observed import remote_host
 
+exhaustive = [pytest.mark.slow, pytest.mark.exhaustive]
+
 
 @pytest.mark.parametrize(
     ("alias", "file", "tensors", "values"),
@@ -46,10 +48,10 @@ def rehearsal(folder, *arguments):
         pytest.param(("audex-2b", "--no-eval"), marks=pytest.mark.slow),
         pytest.param(
             ("audex-2b", "--no-speak", "--judge", "openai/whisper-tiny"),
-            marks=pytest.mark.exhaustive,
+            marks=exhaustive,
         ),
-        pytest.param(("outetts-0.6b",), marks=pytest.mark.exhaustive),
-        pytest.param(("ming-0.5b",), marks=pytest.mark.exhaustive),
+        pytest.param(("outetts-0.6b",), marks=exhaustive),
+        pytest.param(("ming-0.5b",), marks=exhaustive),
     ],
     ids=" ".join,
 )
@@ -62,6 +64,7 @@ def test_a_small_release_is_rehearsed_and_every_phase_is_seen(arguments, tmp_pat
     assert len(peaks) == 5 and min(peaks) > 0 and max(peaks) == peaks[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_needless_download_fails_the_rehearsal(tmp_path, monkeypatch):
     (layout,) = LAYOUTS["audex-2b"](True)

@@ -22,6 +22,7 @@ from modeling.weights import dtype_of
 from scripts.rehearsal.hub import files_in
 
 slow = pytest.mark.slow
+exhaustive = [pytest.mark.slow, pytest.mark.exhaustive]
 NAME, COMMIT = "some/model", "a" * 40
 PATIENCE = 120  # seconds; only a test that fails waits so long
 LARGE_PROGRAMS = {"jit(prefill)", "jit(decode_block)", "jit(push_blocks)"}
@@ -154,10 +155,10 @@ def test_an_evaluation_compiles_its_batches_ahead(
     ("case", "arguments"),
     [
         pytest.param("audex/dense", {"mesh": {"data": 2, "model": 2}}, marks=slow),
-        pytest.param("audex/hybrid", {"quantize": "int8"}, marks=pytest.mark.exhaustive),
+        pytest.param("audex/hybrid", {"quantize": "int8"}, marks=exhaustive),
         pytest.param("ming/dense", {}, marks=slow),
-        pytest.param("higgs/tiny", {}, marks=pytest.mark.exhaustive),
-        pytest.param("drama/small", {}, marks=pytest.mark.exhaustive),
+        pytest.param("higgs/tiny", {}, marks=exhaustive),
+        pytest.param("drama/small", {}, marks=exhaustive),
     ],
 )
 def test_the_programs_that_are_compiled_ahead_are_those_that_run(
