@@ -19,6 +19,9 @@ ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
 INPUTS = ROOT / "tests" / "inputs"
 TEXT = "Our neighbour sold a brass compass in the rain."
+# For long takes whose frames are compared. Among a random model's thousand codes, two are often
+# equal to within rounding, which a batch's shape changes. Its best few lie far apart.
+FEW_CANDIDATES = {"temperature": 1.0, "top_k": 4}
 
 needs_new_jax = pytest.mark.skipif(bool(jax_obstacle()), reason=f"GPU kernels: {jax_obstacle()}")
 

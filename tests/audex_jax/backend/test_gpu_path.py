@@ -7,7 +7,15 @@ import jax
 import numpy as np
 import pytest
 from conftest import FAMILIES
-from helpers import TEXT, as_on_a_gpu, job_of, needs_new_jax, relative_error, run_command
+from helpers import (
+    FEW_CANDIDATES,
+    TEXT,
+    as_on_a_gpu,
+    job_of,
+    needs_new_jax,
+    relative_error,
+    run_command,
+)
 
 import audex_jax
 from audex_jax.backend import trials
@@ -86,7 +94,7 @@ def test_a_request_for_codes_draws_the_same_from_part_of_the_head(dense):
 @slow
 def test_the_next_block_is_queued_before_the_last_is_fetched(dense, monkeypatch):
     steps = [7, 230, 150]
-    options = {"temperature": 0.9, "max_steps": steps, "min_steps": steps, "seed": [1, 2, 3]}
+    options = {"max_steps": steps, "min_steps": steps, "seed": [1, 2, 3]} | FEW_CANDIDATES
     speak = partial(audex_jax.TTS.speak_many, texts=[TEXT] * 3, batch_size=2, **options)
     plain, ahead, collect = speak(dense), [], Batch.collect
 

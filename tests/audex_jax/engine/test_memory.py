@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import TEXT, job_of
+from helpers import FEW_CANDIDATES, TEXT, job_of
 
 import eval
 from audex_jax import DeviceMemoryError, Failed, Finished
@@ -18,7 +18,7 @@ OUT_OF_MEMORY = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate"
 
 
 def take(steps, seed):
-    return {"text": TEXT, "seed": seed, "temperature": 1.0, "min_steps": steps, "max_steps": steps}
+    return {"text": TEXT, "seed": seed, "min_steps": steps, "max_steps": steps} | FEW_CANDIDATES
 
 
 # The first outgrows a cache of 256 while the others are running.
