@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 from flax.traverse_util import unflatten_dict
-from helpers import TEXT, relative_error
+from helpers import FEW_CANDIDATES, TEXT, relative_error
 
 import audex_jax
 from audex_jax.backend import attention
@@ -140,8 +140,8 @@ def test_a_mesh_spreads_a_batch_and_keeps_its_frames(model, caplog):
 
 @slow
 def test_bursts_and_fused_attention_draw_what_single_steps_do(dense, monkeypatch):
-    options = {"temperature": 0.9, "max_steps": [7, 230, 13], "min_steps": 230, "seed": [1, 2, 3]}
-    options["min_steps"] = options["max_steps"]
+    steps = [7, 230, 13]
+    options = {"max_steps": steps, "min_steps": steps, "seed": [1, 2, 3]} | FEW_CANDIDATES
     plain = dense.speak_many([TEXT] * 3, batch_size=2, **options)
     usual = Runtime.decode_config
     monkeypatch.setattr(

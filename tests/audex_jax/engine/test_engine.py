@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from helpers import TEXT, expected, job_of, request_args
+from helpers import FEW_CANDIDATES, TEXT, expected, job_of, request_args
 
 import audex_jax
 from audex_jax import InputError
@@ -115,7 +115,7 @@ def test_the_edge_of_the_context(dense, spare, reason):
 
 @pytest.mark.slow
 def test_caches_grow_without_changing_the_output(dense, monkeypatch):
-    options = {"temperature": 0.8, "max_steps": 700, "min_steps": 700}
+    options = {"max_steps": 700, "min_steps": 700} | FEW_CANDIDATES
     grown = dense.speak(TEXT, **options)
     assert len(grown.frames) > 512
     monkeypatch.setattr("audex_jax.engine.shapes.ROOM_ALONE", 700)
