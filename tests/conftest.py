@@ -30,6 +30,12 @@ settings.load_profile("seeded")
 logging.getLogger("audex_jax.common.waits").setLevel(logging.ERROR)
 
 
+def pytest_itemcollected(item):
+    """Mark every exhaustive test as slow too, so that the quick subset leaves it out."""
+    if item.get_closest_marker("exhaustive"):
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def own_anchors(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))

@@ -15,7 +15,7 @@ from helpers import REFERENCE, ROOT
 import audex_jax
 from audex_jax.common.hosts import JAX_THAT_HANGS_ACROSS_CPUS
 
-slow, exhaustive = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 hangs = jax.__version__ == JAX_THAT_HANGS_ACROSS_CPUS
 spanning = pytest.mark.skipif(hangs, reason="this JAX hangs across the CPUs of several hosts")
 
@@ -95,7 +95,6 @@ def test_training_survives_a_lost_host_and_equals_one_process(case, model, check
 
 
 @spanning
-@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_scores_evaluations_and_grpo(tmp_path, monkeypatch):
     monkeypatch.setattr(host.SafeTensorsFile, "read", host.SafeTensorsFile.read)

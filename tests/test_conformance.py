@@ -4,7 +4,7 @@ import conformance
 import pytest
 from helpers import REFERENCE
 
-slow, exhaustive = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 MESH = {"data": 2, "model": 2}
 
 

@@ -118,7 +118,6 @@ def test_four_cards_divide_the_experts_work_and_gather_no_weight(kernels, tmp_pa
     assert max(own["largest_bytes"] for own in four["collectives_by_kind"].values()) <= logits
 
 
-@slow
 @exhaustive
 @needs_new_jax
 @needs_cuda

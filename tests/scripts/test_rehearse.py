@@ -10,7 +10,7 @@ from scripts import rehearse
 from scripts.rehearsal.layouts import LAYOUTS
 from scripts.rehearsal.observed import remote_host
 
-exhaustive = [pytest.mark.slow, pytest.mark.exhaustive]
+exhaustive = pytest.mark.exhaustive
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,6 @@ def test_a_small_release_is_rehearsed_and_every_phase_is_seen(arguments, tmp_pat
     assert len(peaks) == 5 and min(peaks) > 0 and max(peaks) == peaks[-1]
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_needless_download_fails_the_rehearsal(tmp_path, monkeypatch):
     (layout,) = LAYOUTS["audex-2b"](True)

@@ -22,7 +22,7 @@ from modeling.weights import dtype_of
 from scripts.rehearsal.hub import files_in
 
 slow = pytest.mark.slow
-exhaustive = [pytest.mark.slow, pytest.mark.exhaustive]
+exhaustive = pytest.mark.exhaustive
 NAME, COMMIT = "some/model", "a" * 40
 PATIENCE = 120  # seconds; only a test that fails waits so long
 LARGE_PROGRAMS = {"jit(prefill)", "jit(decode_block)", "jit(push_blocks)"}

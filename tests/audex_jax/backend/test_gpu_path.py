@@ -108,7 +108,6 @@ def test_the_next_block_is_queued_before_the_last_is_fetched(dense, monkeypatch)
     assert any(ahead) and not ahead[-1]
 
 
-@slow
 @exhaustive
 def test_a_gpus_plain_path_draws_the_same(family):
     tts, options, _ = family
@@ -116,7 +115,6 @@ def test_a_gpus_plain_path_draws_the_same(family):
 
 
 @needs_new_jax
-@slow
 @exhaustive
 @pytest.mark.parametrize("case", [case for case, _, _ in FAMILIES.values()])
 def test_a_few_steps_through_the_kernels(case, model):
@@ -130,7 +128,6 @@ def test_a_few_steps_through_the_kernels(case, model):
     assert_same_frames(*jobs)
 
 
-@slow
 @exhaustive
 @needs_new_jax
 def test_from_text_to_cer_through_the_kernels(capsys, tmp_path):
@@ -151,7 +148,6 @@ def test_tf32_keeps_the_bundled_codec_within_50_db(nano, rounds):
     assert 50 < snr_db(*nano._pipeline.loaded("codec"), frames, rounds) < 100
 
 
-@slow
 @exhaustive
 def test_a_codec_takes_tf32_only_if_it_stays_within_50_db(family):
     tts, options, _ = family

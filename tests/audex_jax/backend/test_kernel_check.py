@@ -197,7 +197,6 @@ def test_attention_is_timed_against_cudnn_and_compared_with_the_plain_definition
         assert bool(fused) == is_fused
 
 
-@slow
 @exhaustive
 @needs_cuda
 @pytest.mark.parametrize("name", KERNELS)
@@ -210,7 +209,6 @@ def test_a_standard_case_reaches_its_kernel_and_compiles(name, optimised, monkey
     assert set(re.findall(r"(\d+) bytes spill", "".join(capfd.readouterr()))) == {"0"}
 
 
-@slow
 @exhaustive
 @pytest.mark.parametrize("name", [case for case, _, _ in FAMILIES.values()])
 def test_a_models_cases_pass_in_the_interpreter(name, checkpoint, traced_at, monkeypatch, capsys):

@@ -28,7 +28,7 @@ from modeling.weights import ROUTED_EXPERTS
 from sampling import step
 from scripts.benchmarks.published import published_family, with_num_layers
 
-slow, exhaustive = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
 def traced_step(family, storage, platform="gpu"):

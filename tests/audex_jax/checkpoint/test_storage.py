@@ -22,7 +22,7 @@ from audex_jax.options.deployment import read_deploy_config
 from modeling.ops.matmul import look_up
 from modeling.quantized import Quantized, as_floats, quantize
 
-slow, exhaustive = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 SHORT = {"max_steps": 12, "min_steps": 12, "temperature": 0.9}
 
 

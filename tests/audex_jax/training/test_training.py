@@ -23,7 +23,7 @@ from audex_jax.training.data import read_rows
 from audex_jax.training.recipe import Recipe
 from audex_jax.training.record import plot_curves
 
-slow, exhaustive = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 CASES = ["audex/hybrid", "outetts/qwen3", "higgs/tiny", "ming/dense", "drama/small"]
 TEXTS = ["Red kites.", "A blue door."]
 PAIRS = [(text, np.arange(6)[:, None] * (3 + 2 * n) + n) for n, text in enumerate(TEXTS)]
@@ -208,7 +208,6 @@ def test_a_run_resumes_to_the_same_result_and_the_command_uses_it(
         audex_jax.load(adapter=tmp_path / "run")
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("full", [False, True])
 def test_accumulating_remat_and_a_mesh_change_no_loss(full, model, checkpoint, tmp_path):
