@@ -177,7 +177,7 @@ def test_a_seed_tts_eval_list(tmp_path):
         ("a.txt", "u1,One is here.\nu2,Two.", "--format csv or --format lines"),
         ("a.txt", "19-198-0 ONE IS\n19-198-1 TWO", "--format kaldi or --format lines"),
         ("a.txt", "<!DOCTYPE html><p>One.", "is HTML"),
-        ("a.csv.gz", gzip.compress(b"text\nOne.")[:-9], "cannot read"),
+        ("a.csv.gz", gzip.compress(b"text\nOne.", mtime=0)[:-9], "cannot read"),
         ("a.xlsx", "One.", "as a spreadsheet"),
         ("a.parquet", "One.", "as Parquet"),
     ],
