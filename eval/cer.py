@@ -9,12 +9,12 @@ from eval.command import evaluate, evaluation_flags
 
 @sectioned_command
 @evaluation_flags
-def command(**given: Any) -> int:
+def command(**flags: Any) -> int:
     """Speak a set of sentences unguided and guided, transcribe them, and check the gates.
 
     The exit status is 1 if a gate fails. --cfg chooses the guided value.
     """
-    return 0 if evaluate(given, is_sweep=False).passed else 1
+    return evaluate(flags, is_sweep=False).exit_status
 
 
 if __name__ == "__main__":

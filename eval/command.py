@@ -4,10 +4,10 @@ import pkgutil
 import re
 from collections.abc import Iterator
 from dataclasses import astuple
+from pathlib import Path
 from typing import Any
 
 import click
-import jax
 
 from audex_jax import TTS, load_whisper
 from audex_jax.api.workload import Workload
@@ -22,18 +22,22 @@ from audex_jax.cli.flags import (
     voice_flags,
 )
 from audex_jax.cli.sections import flag_in
+from audex_jax.common.hosts import is_leader
 from audex_jax.metrics import built_in
 from audex_jax.options.schema import SCALARS, Options, checked
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
-from eval import gates
-from eval.judges import SELF
-from eval.measures import Measures
-from eval.protocols import PROTOCOLS
+from eval.analysis.anchors import anchors_file, record_anchor
+from eval.analysis.criteria import parse_max_cer
+from eval.analysis.gates import DEFAULT_MAX_CER
+from eval.generation.workload import first_requests
 from eval.reports import PAGE_FILE
 from eval.results import Results
-from eval.runner import run
+from eval.run import run
+from eval.scoring.judges import SELF
+from eval.scoring.metrics import measures_for
+from eval.scoring.protocols import PROTOCOLS
 from eval.sets import BUILT_IN, select
-from eval.workload import first_requests
+from eval.storage.folder import check_may_write
 
 _set, _score = flag_in("Sentences"), flag_in("Scores and gates")
 
@@ -72,6 +76,9 @@ measure_flags = stacked(
         "--strict", is_flag=True, default=None, help="Fail if guided CER is above unguided at all."
     ),
     _score("--anchors", metavar="FILE", help="Keep anchors here. [default: in your home]"),
+    _score("--max-cer", metavar="RATE", help="Fail above this. [default: 25% with no anchor]"),
+    _score("--baseline", metavar="LABEL", help="The cell to compare the others with."),
+    click.option("--reuse", is_flag=True, help="Take stored work that other code or devices made."),
 )
 evaluation_flags = stacked(
     click.option(
@@ -114,14 +121,19 @@ def evaluate(flags: dict[str, Any], *, is_sweep: bool) -> Results:
         for name in ("language", "limit", "distinct", "format", "text_column", "encoding")
     }
     selection["references"] = not flags.pop("no_refs")
-    records_anchor, anchors = flags.pop("record_anchor"), gates.anchors_file(flags["anchors"])
-    if flags["anchors"] and not records_anchor and not anchors.is_file():
-        raise click.UsageError(f"there is no file of anchors {anchors}")
+    records_anchor, anchors = flags.pop("record_anchor"), anchors_file(flags["anchors"])
+    if not records_anchor:
+        check_anchors_exist(flags["anchors"])
 
     # Check what needs no model before minutes are spent on loading one.
     chosen = select(lang or manifest, **selection)
     grid = _take_grid(flags, is_sweep)
-    Measures.of(None, flags["metrics"], flags["similarity"])
+    measures_for(flags["metrics"], flags["similarity"])
+    max_cer = DEFAULT_MAX_CER if flags["max_cer"] is None else parse_max_cer(flags["max_cer"])
+    if flags["out"] is not None:
+        check_may_write(Path(flags["out"]).expanduser(), manifest)
+    if flags["audio_dir"]:
+        _refuse_model_flags()
     join_hosts(flags)
     if flags["judge"] != SELF:
         flags["judge"] = load_whisper(flags["judge"], dtype="auto")
@@ -150,12 +162,29 @@ def evaluate(flags: dict[str, Any], *, is_sweep: bool) -> Results:
         if name not in ("model", *MODEL_ARGUMENTS) and value is not None
     }
 
-    results = run(tts, lang or manifest, grid=grid, under="results", **selection, **flags)
+    flags |= {"grid": grid, "under": "results", "require_gates": not is_sweep}
+    results = run(tts, lang or manifest, **selection, **flags)
     click.echo(f"\n{results}\nResults: {results.folder / PAGE_FILE}")
-    if records_anchor and jax.process_index() == 0:
-        gates.record_anchor(results.record, results.baseline.cer.value, anchors)
-        click.echo(f"Recorded the anchor {results.baseline.cer.value:.2%} in {anchors}")
+    if records_anchor and is_leader():
+        cer = results.baseline.cer.value
+        if cer > max_cer:  # which would let speech pass that is not understood
+            raise click.UsageError(f"no anchor was recorded, since {cer:.2%} is above --max-cer")
+        record_anchor(results.evaluation, cer, anchors)
+        click.echo(f"Recorded the anchor {cer:.2%} in {anchors}")
     return results
+
+
+def check_anchors_exist(file: str | None) -> None:
+    if file and not anchors_file(file).is_file():
+        raise click.UsageError(f"there is no file of anchors {anchors_file(file)}")
+
+
+def _refuse_model_flags() -> None:
+    context = click.get_current_context()
+    for name in ("model", *MODEL_ARGUMENTS):
+        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+            flag = f"--{name.replace('_', '-')}"
+            raise click.UsageError(f"{flag} would change nothing, since --audio-dir loads no model")
 
 
 def _take_grid(flags: dict[str, Any], is_sweep: bool) -> dict[str, Any] | None:
@@ -176,7 +205,3 @@ def _take_grid(flags: dict[str, Any], is_sweep: bool) -> dict[str, Any] | None:
     if not is_sweep and list(grid) == ["seed"] and flags["seeds"] is None:
         flags["seeds"] = grid.pop("seed")
     return grid or None
-
-
-def status_of_rules(results: Results) -> int:
-    return int(any(gate.status == "fail" and gate.name in results.rules for gate in results.gates))

@@ -4,14 +4,14 @@ import click
 
 from audex_jax.cli import running
 from audex_jax.cli.sections import sectioned_command
-from eval.comparison import difference_between
+from eval.results import difference_between
 
 
 @sectioned_command
 @click.argument("first")
 @click.argument("second")
 def command(first: str, second: str) -> None:
-    """Print SECOND less FIRST, with paired 95% intervals. Both are results folders."""
+    """Print SECOND less FIRST, with paired 95% intervals and p-values. Both are results folders."""
     click.echo(difference_between(first, second))
 
 

@@ -1,24 +1,34 @@
-"""A finished evaluation: its `results.json`, the views of it, and measuring it again."""
+"""A finished evaluation: writing it, opening it, its views, and measuring it again."""
 
 import copy
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from audex_jax import Whisper
 from audex_jax.audio.clips import Audio
 from audex_jax.common.errors import InputError
-from audex_jax.common.files import StrPath, check_format, locked_folder
-from audex_jax.common.text_files import read_json
+from audex_jax.common.files import StrPath
 from audex_jax.metrics.similarity import Embed
 from audex_jax.synthesis.scorers import Listen
-from eval.conclusion import FORMAT, Criteria, conclude, earlier_files
-from eval.gates import Gate
-from eval.journal import RESULTS_FILE, Journal
-from eval.judges import judge_for
-from eval.measures import Measures, MetricsLike
+from eval import reports
+from eval.analysis.cells import CellLike, index_of
+from eval.analysis.comparison import CellDifference, compare_cells
+from eval.analysis.criteria import updated_criteria
+from eval.analysis.gates import check_gates
+from eval.analysis.summary import Summary
+from eval.records import Evaluation, Gate
 from eval.reports import heatmap, page, pareto, spreadsheets, table
-from eval.summary import Summary
+from eval.reports.comparison import Comparison
+from eval.scoring.judges import judge_for
+from eval.scoring.metrics import MetricsLike, measures_for, needs_reference
+from eval.scoring.protocols import protocol_named
+from eval.scoring.scorer import Scorer
+from eval.storage.folder import opened
+from eval.storage.journal import Journal
+from eval.storage.results_file import RESULTS_FILE, earlier_files, read_results
+from eval.storage.reuse import ReusePolicy
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -29,20 +39,22 @@ if TYPE_CHECKING:
 class Results(Summary):
     """In a notebook it shows as a table. `record` is the content of `results.json`."""
 
-    def __init__(self, record: dict[str, Any], folder: Path, owner: object = None) -> None:
+    record: dict[str, Any]
+
+    def __init__(self, evaluation: Evaluation, folder: Path, owner: object = None) -> None:
         """A temporary folder lasts as long as its `owner`."""
-        super().__init__(record)
+        super().__init__(evaluation)
         self.folder, self._owner = folder, owner
+
+    @property
+    def runs(self) -> list[dict[str, Any]]:
+        """One for each cell and seed, as in `results.json`."""
+        return self.record["runs"]
 
     @property
     def gates(self) -> list[Gate]:
         """Each has a `name`, a `status` and a `reason`."""
-        return [Gate(gate["name"], gate["status"], gate["reason"]) for gate in self.record["gates"]]
-
-    @property
-    def rules(self) -> list[str]:
-        """The gates that were asked for by `gates`."""
-        return self.record.get("rules", [])
+        return self.evaluation.gates
 
     @property
     def passed(self) -> bool:
@@ -50,9 +62,26 @@ class Results(Summary):
         return all(gate.status != "fail" for gate in self.gates)
 
     @property
+    def exit_status(self) -> int:
+        """1 if a gate failed that was asked for. `eval.cer` asks for them all."""
+        criteria = self.evaluation.criteria
+        required = {*criteria.required_gates, *criteria.rules}
+        if criteria.max_cer is not None:
+            required.add("ceiling")
+        return int(any(gate.status == "fail" and gate.name in required for gate in self.gates))
+
+    @property
     def earlier(self) -> list["Results"]:
         """The results that this folder held before it was extended or rescored, oldest first."""
-        return list(map(load_results, earlier_files(self.folder)))
+        return list(map(load_results, earlier_files(self.folder).values()))
+
+    def compare(self, first: CellLike, second: CellLike, metric: str = "cer") -> CellDifference:
+        """The cell `second` less the cell `first` in one `metric`, with its interval and p-value.
+
+        Give each as a cell, its label, name or index, or a dict of its values. The p-value is
+        adjusted as if `first` were the baseline of all the cells.
+        """
+        return compare_cells(self, first, second, metric)
 
     def rescore(
         self,
@@ -64,8 +93,11 @@ class Results(Summary):
         rank_by: str | None = None,
         similarity: StrPath | Embed | None = None,
         target_voice: Audio | None = None,
+        baseline: CellLike | None = None,
+        max_cer: float | str | None = None,
         strict: bool | None = None,
         anchors: StrPath | None = None,
+        reuse: bool = False,
         progress: bool = True,
     ) -> "Results":
         """Measure the stored audio again, with no model, and return the new results.
@@ -73,24 +105,52 @@ class Results(Summary):
         The arguments are those of `eval.run`. What you leave out stays as it was, and `metrics`
         are added to those that were measured before.
         """
-        record = copy.deepcopy(self.record)
-        listener = None if judge is None else judge_for(judge, record["set"]["language"], None)
-        measures = Measures.of(listener, metrics, similarity)
-        criteria = Criteria.of(
-            [*self.metrics, *measures.metrics],
-            protocol or record["protocol"],
-            self.rules if gates is None else gates,
-            rank_by or record.get("rank_by", "cer"),
-            record.get("strict", False) if strict is None else strict,
-            anchors,
+        evaluation = copy.deepcopy(self.evaluation)
+        utterances, language = evaluation.utterances, evaluation.set.language
+        protocol = protocol_named(protocol or evaluation.protocol).name
+        measures = measures_for(metrics, similarity)
+        criteria = updated_criteria(
+            evaluation.criteria,
+            evaluation.measures | measures,
+            gates=gates,
+            rank_by=rank_by,
+            strict=strict,
+            max_cer=max_cer,
+            anchors=anchors,
         )
-        if target_voice is not None and not measures.needs_reference:
+        baseline = index_of(self.cells, evaluation.baseline if baseline is None else baseline)
+        has_reference = target_voice is not None or any(take.reference for take in utterances)
+        if needs_reference(measures) and not has_reference:
+            raise InputError("these results hold no reference clips; give one as target_voice")
+        if target_voice is not None and not needs_reference(measures):
             raise InputError("target_voice is for the metric similarity; ask for that too")
-        with locked_folder(self.folder, "evaluation"):
-            utterances = [own for run in record["runs"] for own in run["utterances"]]
-            measures.measure_again(Journal(self.folder), utterances, target_voice, progress)
-            record = conclude(record | measures.described(record), criteria, self.folder)
-        return Results(record, self.folder, self._owner)
+        listener = None if judge is None else judge_for(judge, language, None)
+        if listener:
+            listener.prepare()
+
+        with opened(self.folder, reuse) as (journal, policy):
+            if lost := next(
+                (take for take in utterances if not journal.has_clip(take.audio)), None
+            ):
+                raise InputError(
+                    f"{self.folder / lost.audio} is missing or was changed; "
+                    "run the evaluation again to speak it"
+                )
+            target = None if target_voice is None else journal.put_reference(target_voice)
+            with Scorer(listener, measures, journal, policy, len(utterances), progress) as scorer:
+                for utterance in utterances:
+                    utterance.reference = target or utterance.reference
+                    scorer.add(utterance)
+            evaluation = replace(
+                evaluation,
+                judge=listener.info if listener else evaluation.judge,
+                protocol=protocol,
+                measures=evaluation.measures | scorer.metric_infos,
+                target_voice=target or evaluation.target_voice,
+                baseline=baseline,
+                criteria=criteria,
+            )
+            return summarise_into(journal, policy, evaluation, self._owner)
 
     def to_pandas(self, rows: str = "utterances") -> "DataFrame":
         """A data frame whose `rows` are the `utterances`, or the `cells` with their intervals."""
@@ -126,12 +186,42 @@ class Results(Summary):
         return page.summary_html(self)
 
 
+def summarise_into(
+    journal: Journal, policy: ReusePolicy, evaluation: Evaluation, owner: object
+) -> Results:
+    """Count the errors, check the gates, and write the results into the journal's folder."""
+    protocol, utterances = protocol_named(evaluation.protocol), evaluation.utterances
+    for utterance in utterances:
+        protocol.score(utterance, evaluation.set.language)
+    used = {key for utterance in utterances for key in utterance.provenance.values()}
+    subject = (evaluation.model.name, evaluation.set.hash)
+    anchors = [a for a in evaluation.criteria.anchors if (a.model, a.set) == subject]
+    evaluation = replace(
+        evaluation,
+        provenance={key: value for key, value in journal.provenance.items() if key in used},
+        reused=list(dict.fromkeys([*evaluation.reused, *policy.notes])),
+        criteria=replace(evaluation.criteria, anchors=anchors),
+    )
+    results = Results(evaluation, journal.folder, owner)
+    results.evaluation = replace(evaluation, gates=check_gates(results))
+    results.record = reports.write_all(journal.folder, results)
+    return results
+
+
 def load_results(folder: StrPath) -> Results:
     """Open a results folder, or its `results.json`."""
     path = Path(folder).expanduser()
     file = path / RESULTS_FILE if path.is_dir() else path
-    check_format(record := read_json(file), FORMAT, file, "an evaluation's results")
+    evaluation, record = read_results(file)
     try:
-        return Results(record, file.parent)
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        results = Results(evaluation, file.parent)
+    except (LookupError, TypeError, ValueError) as error:
         raise InputError(f"{file} is damaged: {error!r}") from None
+    results.record = record
+    return results
+
+
+def difference_between(first: Results | StrPath, second: Results | StrPath) -> Comparison:
+    """The paired differences of `second` less `first`, which are results or their folders."""
+    sides = (side if isinstance(side, Results) else load_results(side) for side in (first, second))
+    return Comparison(*sides)

@@ -7,21 +7,22 @@ import click
 from audex_jax.cli import running
 from audex_jax.cli.sections import sectioned_command
 from audex_jax.options.presets import PRESET_FILE
-from eval.command import evaluate, evaluation_flags, status_of_rules
+from eval.command import evaluate, evaluation_flags
 
 
 @sectioned_command
 @evaluation_flags
-def command(**given: Any) -> int:
+def command(**flags: Any) -> int:
     """Compare settings: give any sampling option several values, as in --cfg 1,1.5,2.
 
     Options that are not swept stay fixed. Run the same command again to resume it, or give
-    more values and the same --out to extend it. The exit status is 1 if a --gate fails.
+    more values and the same --out to extend it. The exit status is 1 if a gate fails that you
+    gave as --gate, --max-cer or --anchors.
     """
-    results = evaluate(given, is_sweep=True)
-    if len(results.cells) > 1:
+    results = evaluate(flags, is_sweep=True)
+    if (results.folder / PRESET_FILE).is_file():
         click.echo(f"To speak with the leading cell: --preset {results.folder / PRESET_FILE}")
-    return status_of_rules(results)
+    return results.exit_status
 
 
 if __name__ == "__main__":

@@ -36,6 +36,11 @@ class Model:
         return self._family.repository.folder
 
     @property
+    def adapter(self) -> Path | None:
+        """The folder of the training run that it was loaded or adapted with, if there is one."""
+        return self._pipeline.adapter
+
+    @property
     def base_adapter(self) -> Path | None:
         """The folder of the full fine-tuning whose weights it holds, if it holds any."""
         return self._family.base_adapter

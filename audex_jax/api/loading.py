@@ -141,10 +141,12 @@ def load(
             codec_weights = model.codec.checked_tensors()
             weights = model.checked_weights(tuned.store if tuned else None)
         check_memory(weights)
-        tts = TTS(loader.load(weights, codec_weights, preparation))
+        pipeline = loader.load(weights, codec_weights, preparation)
     if trained and has_lora:
-        tts.params["lm"] = apply_lora(tts.params["lm"], replicated(trained.lora(), devices))
-    return tts
+        lora = replicated(trained.lora(), devices)
+        pipeline.params["lm"] = apply_lora(pipeline.params["lm"], lora)
+    pipeline.adapter = trained.folder if trained else None
+    return TTS(pipeline)
 
 
 def load_pipeline(
@@ -235,8 +237,7 @@ class OpenModel:
         return make_mesh(sizes) if sizes and fits else None
 
     def checked_weights(self, trained: Store | None = None) -> Weights:
-        store = trained or (self.conversion.lm if self.conversion else None)
-        return self.lm.checked_store(store) if store else self.lm.checked_tensors()
+        return self.lm.checked_weights(trained or self.family.converted_weights)
 
 
 def open_model(source: StrPath, revision: str | None, parts: Parts) -> OpenModel:
@@ -245,7 +246,8 @@ def open_model(source: StrPath, revision: str | None, parts: Parts) -> OpenModel
         repository = conversion.files
         parts = Parts(parts.codec or conversion.codec, parts.experts or conversion.experts)
     family = open_family(repository, parts)
-    return OpenModel(replace(family, given_parts=parts, is_converted=bool(conversion)), conversion)
+    converted = conversion.lm if conversion else None
+    return OpenModel(replace(family, given_parts=parts, converted_weights=converted), conversion)
 
 
 def storage_for(dtype: str, quantize: str | None, expert_layers: int | None) -> Storage:

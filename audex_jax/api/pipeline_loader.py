@@ -79,7 +79,12 @@ class PipelineLoader:
     def _pipeline(self, params: dict[str, Params], backend: Backend) -> Pipeline:
         storage = self.storage
         placement = Placement(
-            self._mesh, self.codec_device, backend, storage.expert_layers, storage.fsdp
+            self._mesh,
+            self.codec_device,
+            backend,
+            storage.expert_layers,
+            storage.fsdp,
+            storage.quantize,
         )
         return Pipeline(self.family, params, placement, self.deployment)
 

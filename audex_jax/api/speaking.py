@@ -1,7 +1,7 @@
 """The methods of `TTS` that generate, and those of its codec."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 from audex_jax.api.base import Model, Request
 from audex_jax.audio.clips import MAX_ENCODED_SECONDS, Audio, Samples, read_clip
@@ -12,6 +12,7 @@ from audex_jax.common.files import StrPath
 from audex_jax.data.voices import Voice
 from audex_jax.engine.loop import Engine, Failed, Finished, TextRequest
 from audex_jax.engine.specs import spec_for
+from audex_jax.options.presets import read_preset
 from audex_jax.options.schema import (
     Options,
     numeric,
@@ -66,7 +67,8 @@ class Speaking(Model):
         options |= {"cfg_scale": cfg_scale, "temperature": temperature, "seed": seed}
         options |= {"top_k": top_k, "top_p": top_p, "max_steps": max_steps, "language": language}
         options |= {"speaker": speaker, "ref_audio": ref_audio, "ref_text": ref_text}
-        return self.engine().run(self._pipeline.request(text, options))
+        model = self.for_preset(options.get("preset"))
+        return model.engine().run(model._pipeline.request(text, options))  # noqa: SLF001
 
     def speak_many(
         self, texts: Iterable[Request], *, batch_size: int | None = None, **options: Any
@@ -89,10 +91,11 @@ class Speaking(Model):
         self, texts: Iterable[Request], *, batch_size: int | None = None, **options: Any
     ) -> Iterator[tuple[int, Speech | AudexError]]:
         """As `speak_many`, but yields each index with its speech, or with its error, when known."""
-        engine, indices = self.engine(batch_size), {}
+        model = self.for_preset(options.get("preset"))
+        engine, pipeline, indices = model.engine(batch_size), model._pipeline, {}  # noqa: SLF001
         for index, given in enumerate(one_request_each(texts, options)):
             try:
-                indices[engine.add(self._pipeline.request(given.pop("text", None), given))] = index
+                indices[engine.add(pipeline.request(given.pop("text", None), given))] = index
             except (InputError, GenerationError) as error:
                 yield index, error
         for event in engine.events():
@@ -120,7 +123,18 @@ class Speaking(Model):
             **options: As for `speak`, except those that need the whole audio.
         """
         sizes = {"first_chunk_frames": first_chunk_frames, "chunk_frames": chunk_frames}
-        return SpeechStream(self.request(text, stream=True, **sizes, **options))
+        model = self.for_preset(options.get("preset"))
+        return SpeechStream(model.request(text, stream=True, **sizes, **options))
+
+    def for_preset(self, preset: StrPath | None) -> Self:
+        """The model with the adapter that `preset` spoke with. `speak` does this at each call."""
+        if preset is None:
+            return self
+        contents, pipeline = read_preset(preset), self._pipeline
+        if not pipeline.has_adapter_of(contents):
+            pipeline = pipeline.with_adapter(None).with_adapter(contents.adapter or None)
+        pipeline.check_speaks_as(contents)
+        return self if pipeline is self._pipeline else type(self)(pipeline)
 
     def request(self, text: str, *, stream: bool = False, **options: Any) -> SpeechRequest:
         """Check the arguments of `speak`, or with `stream` those of `stream`, for `Engine.add`."""

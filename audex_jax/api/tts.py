@@ -15,6 +15,7 @@ from audex_jax.checkpoint.export import export
 from audex_jax.checkpoint.storage import Storage
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath, check_new_folder
+from audex_jax.common.provenance import Provenance
 from audex_jax.families.base import ModelConfig
 from modeling.adapters import folded
 from modeling.weights import Params
@@ -51,21 +52,13 @@ class TTS(Listening, Scoring):
         )
         return adapters.replicated(factors, self.mesh)
 
-    def with_adapter(self, adapter: StrPath | Params) -> "TTS":
+    def with_adapter(self, adapter: StrPath | Params | None) -> "TTS":
         """The model with `adapter` in place of any LoRA that it has. This one stays as it is.
 
-        `adapter` is a run's folder or one of its checkpoints, or the factors from `lora`.
+        `adapter` is a run's folder or one of its checkpoints, or the factors from `lora`. With
+        None the model has no adapter at all, so a full fine-tuning is undone too.
         """
-        if isinstance(adapter, Mapping):
-            params = adapters.apply_lora(adapters.without_lora(self.params["lm"]), adapter)
-            return self.replace({"lm": params})
-        trained, model = adapters.Adapter(adapter, self.family), self
-        if (weights := trained.weights) and weights.folder != self.base_adapter:
-            model = TTS(self._pipeline.with_weights(weights))
-        if trained.is_full:
-            return model.with_adapter({})
-        trained.check_fits(self._family.network("lm").shapes)
-        return model.with_adapter(adapters.replicated(trained.lora(), self.mesh))
+        return TTS(self._pipeline.with_adapter(adapter))
 
     def save_adapter(self, folder: StrPath, *, full: bool = False) -> Path:
         """Write the model's LoRA, or with `full` all its weights, to a new `folder` for `load`."""
@@ -90,7 +83,7 @@ class TTS(Listening, Scoring):
         family, sizes = self._family, dict(self.mesh.shape) if self.mesh else None
         self._pipeline.check_writable()
         lm, params = (
-            None if family.is_converted else family.network("lm"),
+            None if family.converted_weights else family.network("lm"),
             folded(self.params["lm"]),
         )
         codec, experts = family.given_parts.codec, family.given_parts.experts
@@ -109,7 +102,7 @@ class TTS(Listening, Scoring):
 
     def check_export(self, folder: StrPath) -> None:
         """Raise now, before a long run, if `export` would refuse `folder` or this model."""
-        if self._family.is_converted:
+        if self._family.converted_weights:
             raise InputError(
                 f"{self.name} is converted; to export, load its source with the adapter"
             )
@@ -123,6 +116,10 @@ class TTS(Listening, Scoring):
     def fingerprints(self, hooks: Hooks | None = None) -> list[str]:
         """`fingerprint`, and then those under which earlier versions may have stored its work."""
         return self._pipeline.fingerprints(hooks)
+
+    def provenance(self, hooks: Hooks | None = None) -> Provenance:
+        """All that decides its speech with these `hooks`, apart from the options of `speak`."""
+        return self._pipeline.provenance(hooks)
 
     def release(self) -> None:
         """Free kept voices, prefixes and judges, and the compiled programs. The weights stay."""

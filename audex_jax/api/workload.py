@@ -11,6 +11,7 @@ from audex_jax.api.tts import TTS
 from audex_jax.common.errors import AudexError, InputError
 from audex_jax.engine.jobs import Job
 from audex_jax.engine.precompile import codec_program, language_programs
+from audex_jax.options.presets import without_preset
 from audex_jax.options.schema import Options, one_request_each, optional_count
 from audex_jax.synthesis.pipeline import Pipeline
 
@@ -43,6 +44,7 @@ def first_programs(workload: Workload, pipeline: Pipeline, spare_bytes: int) -> 
     """The programs that `workload` starts with, on a pipeline whose `params` are shapes."""
     try:
         requests = one_request_each(workload.requests_for(TTS(pipeline)), {})
+        requests = list(map(without_preset, requests))
         batch_size = optional_count("batch_size", workload.batch_size)
     except AudexError:  # the real call will report it
         return

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from audex_jax.common.provenance import installed
+
 CUDA_13_DRIVER = 580
 PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
 
@@ -32,12 +34,6 @@ def nvidia_card() -> Card | None:
         return Card(*listed.stdout.splitlines()[0].split(", ")[:2])
     except (OSError, subprocess.SubprocessError, IndexError):
         return Card("an NVIDIA GPU") if any(Path("/dev").glob("nvidia[0-9]*")) else None
-
-
-def installed(packages: Sequence[str]) -> dict[str, str]:
-    """The version of each that is installed."""
-    found = ((name, next(iter(metadata.distributions(name=name)), None)) for name in packages)
-    return {name: distribution.version for name, distribution in found if distribution}
 
 
 def cpu_fallback() -> str | None:

@@ -15,6 +15,7 @@ class Placement:
     backend: Backend = field(default_factory=current_backend)
     expert_layers: int | None = None  # from this layer on, routed experts stay in host memory
     fsdp: bool = False
+    quantize: str | None = None
 
 
 def kv_dtype_on(platform: str, dtype: str) -> str:

@@ -101,6 +101,17 @@ def describe(backend: Backend, mesh: Mesh | None) -> str:
     return f"{device_names(devices)}{hosts}, with {library}{kernels}"
 
 
+def kernels_in(backend: Backend) -> str:
+    """Every kernel that takes XLA's place, by name."""
+    prefix = "interpreted " if backend.interpret else ""
+    names = [prefix + name for name in sorted(backend.kernels)]
+    if backend.fused_attention:
+        names.append(backend.fused_attention)
+    if backend.platform == "cpu":
+        names.append(use_kernel())
+    return ", ".join(names) or "XLA"
+
+
 def _plain_backend(attention: str, params: Params, head: Head, mesh: Mesh | None) -> Backend:
     is_fused = cudnn.uses_cudnn(attention, head.backbone, dtype_of(params), mesh)
     return Backend(devices_of(mesh)[0].platform, fused_attention="cudnn" if is_fused else None)

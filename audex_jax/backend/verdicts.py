@@ -14,9 +14,9 @@ from tqdm import tqdm
 import modeling
 from audex_jax.backend.cases import Case
 from audex_jax.backend.compiled import cache_folder
-from audex_jax.backend.hardware import installed
 from audex_jax.backend.supervising import Result, results_of
 from audex_jax.common.files import write_json
+from audex_jax.common.provenance import installed
 from audex_jax.common.text_files import read_json
 
 SOURCES = (Path(modeling.__file__).parent / "ops", Path(__file__).parent)

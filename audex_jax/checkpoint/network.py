@@ -104,7 +104,10 @@ class Network:
             raise CheckpointError(f"{tensors.origin}: {faults[0]}{more}")
         return tensors
 
-    def checked_store(self, store: Store) -> Store:
+    def checked_weights(self, store: Store | None) -> Weights:
+        """The weights in `store`, or without one the checkpoint's tensors, once they fit."""
+        if store is None:
+            return self.checked_tensors()
         for path, shape in self.shapes.items():
             if path not in store.forms or store.forms[path].shape != shape:
                 raise CheckpointError(f"{store.origin} has no {path} of the shape in its config")

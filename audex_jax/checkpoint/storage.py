@@ -1,6 +1,7 @@
 """In what form each parameter is held, and where."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -80,6 +81,17 @@ class Storage:
         option = self.quantize if is_bulk else "int8"
         is_small_enough = isinstance(stored, Quantized) and (stored.is_packed or option == "int8")
         return None if is_small_enough else option
+
+
+def quantization_of(forms: Mapping[str, Any]) -> str | None:
+    """The value of `quantize` that gave parameters of these forms, if one did."""
+    quantized = (form for form in forms.values() if isinstance(form, Quantized))
+    found = {(form.codes.dtype.name, form.block) for form in quantized}
+    for option in ("int4", "int8"):  # int4 leaves some matrices in int8
+        kind, width = QUANTIZATIONS[option]
+        if (kind, (1, width)) in found:
+            return option
+    return None
 
 
 @jax.jit(static_argnums=(1, 2))

@@ -18,12 +18,13 @@ from audex_jax.backend.catalogue import KERNELS, standard_cases
 from audex_jax.backend.compiled import cache_folder
 from audex_jax.backend.cpu import use_kernel
 from audex_jax.backend.devices import make_mesh
-from audex_jax.backend.hardware import PLUGINS, cpu_fallback, device_names, installed, nvidia_card
+from audex_jax.backend.hardware import PLUGINS, cpu_fallback, device_names, nvidia_card
 from audex_jax.backend.memory import spare_bytes
 from audex_jax.backend.selection import card_obstacle, cases_to_check, jax_obstacle
 from audex_jax.backend.verdicts import verdicts_on
 from audex_jax.cli.flags import source_flags, storage_flags
 from audex_jax.cli.sections import sectioned_command
+from audex_jax.common.provenance import installed
 from audex_jax.families.base import Parts
 
 

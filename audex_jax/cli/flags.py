@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 import click
@@ -15,6 +16,7 @@ from audex_jax.cli.sections import flag_in
 from audex_jax.common import hosts
 from audex_jax.data.records import FORMATS
 from audex_jax.families import DEFAULT_MODEL
+from audex_jax.options.presets import Preset, read_preset
 from audex_jax.options.schema import SCALARS
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
 
@@ -246,10 +248,20 @@ def load_model(
     """Load the model that `model_flags` name, and take those flags out of `flags`."""
     join_hosts(flags)
     arguments = {name: flags.pop(name) for name in MODEL_ARGUMENTS}
+    if flags.get("preset") is not None:
+        arguments["adapter"] = _adapter_for(read_preset(flags["preset"]), arguments["adapter"])
     tts = audex_jax.load(flags.pop("model"), precompile=workload or (), **arguments)
     if not quietly:
         say_backend(tts)
     return tts
+
+
+def _adapter_for(preset: Preset, flag: str | None) -> str | None:
+    if preset.adapter is None:
+        return flag
+    if flag is not None and str(Path(flag).expanduser().resolve()) != preset.adapter:
+        raise click.UsageError("the preset's cell spoke with another adapter; leave out --adapter")
+    return preset.adapter or None
 
 
 def say_backend(tts: audex_jax.TTS, *, err: bool = False) -> None:

@@ -2,19 +2,21 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from audex_jax.common import hosts
 from audex_jax.common.errors import InputError
 
 StrPath = str | os.PathLike[str]
+
+UNFINISHED = ".unfinished-save"
+PARTIAL_NAME = re.compile(r"\.[0-9a-f]+\.partial")
 
 
 @contextmanager
@@ -101,9 +103,23 @@ def locked_folder(folder: Path, work: str) -> Iterator[None]:
     except Timeout:
         raise InputError(f"another {work} is running in {folder}") from None
     except OSError as error:
-        raise InputError(f"cannot use {folder} for results: {error.strerror}") from None
+        raise InputError(f"cannot write {folder}: {error.strerror}") from None
     with lock:
         yield
+
+
+def check_holds_no_other_files(folder: Path) -> None:
+    """Refuse to begin work in a folder whose files it could overwrite."""
+    if folder.is_dir() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
+        raise InputError(f"{folder} holds other files; choose a new folder")
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Delete what killed writes left in a folder of ours. The caller must hold its lock."""
+    for path in list(folder.rglob(".*.partial")):
+        if PARTIAL_NAME.fullmatch(path.name):
+            with writing(path):
+                (shutil.rmtree if path.is_dir() else os.unlink)(path)
 
 
 def check_outside(path: StrPath, model: Path | None) -> Path:
@@ -125,20 +141,25 @@ def check_new_folder(path: StrPath, outside: Path | None = None) -> Path:
 def new_folder(
     path: StrPath, outside: Path | None = None, is_shared: bool = False
 ) -> Iterator[Path]:
-    """A folder to fill, which appears at `path` only once it is whole. Hosts may share one."""
-    target, token = check_new_folder(path, outside), np.uint32(secrets.randbits(32))
-    partial = target.with_name(f".{hosts.gathered(token)[0] if is_shared else token:x}.partial")
-    is_mine = not is_shared or hosts.is_leader()
-    try:
-        with writing(path):
-            partial.mkdir(parents=True, exist_ok=is_shared)
-            yield partial
-            with hosts.together() if is_shared else nullcontext():
-                if is_mine:
-                    partial.replace(target)
-    finally:
-        if is_mine:
-            shutil.rmtree(partial, ignore_errors=True)
+    """A folder to fill, which appears at `path` only once it is whole. Hosts may share one.
+
+    What a killed save leaves is in plain sight, and the next save to `path` clears it.
+    """
+    target = check_new_folder(path, outside)
+    unfinished = target.with_name(target.name + UNFINISHED)
+    is_writer = not is_shared or hosts.is_leader()
+    in_step = hosts.together if is_shared else nullcontext
+    with writing(path), ExitStack() as cleanup, ExitStack() as lock:
+        with in_step():
+            if is_writer:
+                lock.enter_context(locked_folder(unfinished, "save"))
+                cleanup.callback(shutil.rmtree, unfinished, ignore_errors=True)
+                shutil.rmtree(unfinished / target.name, ignore_errors=True)
+                (unfinished / target.name).mkdir()
+        yield unfinished / target.name
+        with in_step():
+            if is_writer:
+                (unfinished / target.name).replace(target)
 
 
 def write_json(path: StrPath, value: Any) -> Path:

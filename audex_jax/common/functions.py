@@ -1,54 +1,41 @@
-"""Telling whether a user's function is the one that made a stored value."""
+"""What can be known of a user's function: its name, and the revision that the user declares.
 
-import hashlib
-import inspect
-import site
-import sys
-import sysconfig
+Its code is not hashed, because that cannot tell what it returns. It may read a file or a global.
+"""
+
+import secrets
+import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from types import ModuleType, SimpleNamespace
+from contextlib import suppress
 from typing import Any
 
-import cloudpickle
+Function = Callable[..., Any]
 
-OUR_PACKAGES = ("audex_jax", "eval", "modeling", "sampling")
+_tokens: dict[int, str] = {}  # by the id of an object that is alive
 
 
-def name_of(function: Callable[..., Any]) -> str:
+def name_of(function: Any) -> str:
     names = (getattr(function, attribute, None) for attribute in ("name", "__name__"))
     return next((name for name in names if isinstance(name, str)), type(function).__name__)
 
 
-def function_digest(function: Callable[..., Any]) -> str | None:
-    """Of its code and of every value that it can reach. None if those cannot be pickled."""
-    digest = hashlib.sha256()
-    if isinstance(revision := getattr(function, "revision", None), str):
-        digest.update(f"{name_of(function)} {revision}".encode())
-        return digest.hexdigest()[:16]
-    with suppress(OSError, TypeError):  # a library's function is pickled by its name alone
-        digest.update(inspect.getsource(function).encode())
-    with ExitStack() as undo:
-        for module in _users_modules():
-            cloudpickle.register_pickle_by_value(module)
-            undo.callback(cloudpickle.unregister_pickle_by_value, module)
-        try:
-            cloudpickle.dump(function, SimpleNamespace(write=digest.update))
-        except Exception:  # an object's own pickling can raise anything
-            return None
-    return digest.hexdigest()[:16]
+def revision_of(function: Any) -> str | None:
+    """The attribute `revision`, with which a user promises that the results do not change."""
+    revision = getattr(function, "revision", None)
+    return str(revision) if isinstance(revision, str | int | float) else None
 
 
-def _users_modules() -> list[ModuleType]:
-    """The Python files that are no installed library's, and so may have been edited."""
-    libraries = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-    spared = {*OUR_PACKAGES, *cloudpickle.list_registry_pickle_by_value()}
-    return [
-        module
-        for name, module in list(sys.modules.items())
-        if isinstance(module, ModuleType)
-        and (file := str(vars(module).get("__file__"))).endswith(".py")
-        and not file.startswith(libraries)
-        and name == module.__name__
-        and name.partition(".")[0] not in spared
-    ]
+def identity_of(function: Function) -> str:
+    """Its name and revision. Without a revision, it equals only itself, within this process."""
+    owner = getattr(function, "__self__", function)  # a bound method is new at each access
+    return f"{name_of(function)} {revision_of(function) or _token_of(owner)}"
+
+
+def _token_of(value: object) -> str:
+    """A random name that lasts as long as `value`. Its `id` would pass to a later object."""
+    token = _tokens.get(id(value), secrets.token_hex(8))
+    with suppress(TypeError):  # not every object can be watched
+        if id(value) not in _tokens:
+            weakref.finalize(value, _tokens.pop, id(value))
+            _tokens[id(value)] = token
+    return token

@@ -43,12 +43,16 @@ class Voice:
 
     def save(self, path: StrPath) -> Path:
         """Write a JSON file at `path`, which `load_voice` reads."""
+        return write_json(path, self.to_dict())
+
+    def to_dict(self) -> dict[str, Any]:
+        """The content of its file."""
         fields = {"format": FORMAT, "family": self.family, "text": self.text}
         fields["words"] = list(map(asdict, self.words))
         fields["latents" if self.frames.dtype.kind == "f" else "codes"] = _as_lines(self.frames.T)
         if self.embeddings is not None:
             fields["embeddings"] = _as_lines(self.embeddings)
-        return write_json(path, fields)
+        return fields
 
     def __repr__(self) -> str:
         return f"Voice({self.family}, {len(self.frames)} frames, {self.text!r:.60})"

@@ -2,21 +2,21 @@
 
 import hashlib
 import inspect
-import secrets
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from audex_jax.common.errors import InputError
-from audex_jax.common.functions import function_digest
+from audex_jax.common.functions import Function, identity_of, revision_of
 from modeling.backbone import BackboneState
 from sampling.heads.flow import FlowHead
 from sampling.settings import Hooks, Settings, call_hook, keywords_of
 from sampling.step import Head
 
-PROBE_CAPACITY, PROCESS = 512, secrets.token_hex(8)
+PROBE_CAPACITY = 512
 ARGUMENTS = {
     "state": ("state", "step"),
     "settings": ("settings", "step"),
@@ -26,9 +26,15 @@ ARGUMENTS = {
 FOR_GUIDANCE: dict[str, Any] = {"cfg_scale": np.float32(0), "time": np.float32(0)}
 
 
-class Digests(NamedTuple):
+class TracedHooks(NamedTuple):
+    program: str  # a digest of the traced programs with their constants
+    callbacks: list[Function]  # the Python behind `jax.pure_callback`, which no trace shows
     compiled: str  # hooks with the same one may share a compiled program
-    stored: list[str]  # for a fingerprint, and then what earlier versions used
+
+    @property
+    def stored(self) -> list[str]:
+        """The digest for a fingerprint, and then the one that leaves the callbacks out."""
+        return [" ".join([self.program, *map(identity_of, self.callbacks)]), self.program]
 
 
 def check_signatures(hooks: Hooks) -> None:
@@ -50,8 +56,8 @@ def check_signatures(hooks: Hooks) -> None:
         raise InputError(f"no hook has a parameter {min(unread)}, which extra_args names")
 
 
-def hooks_digests(head: Head, hooks: Hooks, branches: int, settings: Settings) -> Digests:
-    """Of the traced programs with their constants, and of the Python that they call back."""
+def trace_hooks(head: Head, hooks: Hooks, branches: int, settings: Settings) -> TracedHooks:
+    """Trace each hook, and check that it returns what it is given."""
     shape = head.patch_shape if isinstance(head, FlowHead) else head.logits_shape
     values: dict[str, Callable[[], Any]] = {
         "state": lambda: BackboneState.empty(head.backbone, branches, PROBE_CAPACITY),
@@ -59,7 +65,7 @@ def hooks_digests(head: Head, hooks: Hooks, branches: int, settings: Settings) -
         "logits": lambda: np.zeros(shape, np.float32),
         "guidance": lambda: np.zeros(shape, np.float32),
     }
-    digest, called, identities = hashlib.sha256(), "", ""
+    digest, callbacks, identities = hashlib.sha256(), [], ""
     for name, make in values.items():
         if hook := getattr(hooks, name):
             value, offered = jax.eval_shape(make), dict[str, Any](settings.extra_args or {})
@@ -75,14 +81,25 @@ def hooks_digests(head: Head, hooks: Hooks, branches: int, settings: Settings) -
                 digest.update(key.encode())
             for equation in _equations(traced.jaxpr):
                 if equation.primitive.name == "pure_callback":
-                    function = equation.params["callback"].callback_func
-                    called += function_digest(function) or f"{PROCESS} {id(function)}"
+                    callbacks.append(equation.params["callback"].callback_func)
                 if "callback" in equation.params:  # it may write to what its own hook closes over
                     identities += f" {id(hook)}"
     program = digest.hexdigest()[:16] if hooks != Hooks() else ""
-    digest.update(called.encode())
-    whole = digest.hexdigest()[:16] if called else program
-    return Digests(whole + identities, [whole, program])
+    for callback in callbacks:
+        identities += f" {[id(part) for part in _parts_of(callback)]} {revision_of(callback)}"
+    return TracedHooks(program, callbacks, program + identities)
+
+
+def _parts_of(callback: Function) -> list[Any]:
+    """The objects that it is made of. A hook may put them together anew at each trace."""
+    if isinstance(callback, partial):
+        return [*_parts_of(callback.func), *callback.args, *callback.keywords.values()]
+    if inspect.ismethod(callback):
+        return [callback.__func__, callback.__self__]
+    if inspect.isfunction(callback):
+        captured = inspect.getclosurevars(callback).nonlocals.values()
+        return [callback.__code__, *captured, *(callback.__defaults__ or ())]
+    return [callback]
 
 
 def _traced(hook: Callable[..., Any], values: list[Any], offered: dict[str, Any]) -> Any:

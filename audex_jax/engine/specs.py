@@ -8,7 +8,7 @@ import numpy as np
 
 from audex_jax.common.errors import InputError
 from audex_jax.common.sizes import bucket, padded
-from audex_jax.engine.hooks import check_signatures, hooks_digests
+from audex_jax.engine.hooks import check_signatures, trace_hooks
 from audex_jax.options.schema import SCALARS, Options
 from sampling.heads.token import TokenHead
 from sampling.settings import Hooks, SamplerSpec, Settings, call_hook
@@ -64,8 +64,8 @@ def spec_for(head: Head, options: Options, hooks: Hooks | None = None) -> Sample
     spec = replace(spec, given=tuple(sorted(given)))
     if hooks == Hooks():
         return spec
-    digests = hooks_digests(head, hooks, spec.branches, probe_settings(options))
-    return replace(spec, hooks=hooks, hooks_digest=digests.compiled)
+    traced = trace_hooks(head, hooks, spec.branches, probe_settings(options))
+    return replace(spec, hooks=hooks, hooks_digest=traced.compiled)
 
 
 def probe_settings(options: Options) -> Settings:

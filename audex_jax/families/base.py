@@ -14,6 +14,7 @@ from audex_jax.audio.frames import Frames
 from audex_jax.audio.resampling import resample
 from audex_jax.checkpoint.network import Network
 from audex_jax.checkpoint.repository import Repository
+from audex_jax.checkpoint.store import Store
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.data.voices import Voice
@@ -149,7 +150,8 @@ class Family(ABC, Generic[Config]):
     # The Whisper that times a reference clip's words, for a family that needs them.
     aligner: StrPath = field(default=DEFAULT_WHISPER, kw_only=True)
     given_parts: Parts = field(default=Parts(), kw_only=True)
-    is_converted: bool = field(default=False, kw_only=True)  # so its files lack the language model
+    # The language model of a converted checkpoint, whose other files lack it.
+    converted_weights: Store | None = field(default=None, kw_only=True)
     base_adapter: Path | None = field(default=None, kw_only=True)  # if its weights replace them
     published_config: Config | None = field(default=None, kw_only=True)  # if `config` was replaced
 

@@ -1,36 +1,100 @@
-"""Presets: the options that a sweep found best, kept in a file."""
+"""Presets: all that a sweep's leading cell spoke with, kept in a file."""
 
 import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath, check_format, write_json
 from audex_jax.common.text_files import read_json
 from audex_jax.options.schema import SCALARS, Options, checked
 
-PRESET_FORMAT = 1
+PRESET_FORMAT = 2  # format 1 has only numeric options, and reads as it is
 PRESET_FILE = "preset.json"
+# A preset is passed around, so none of its options can name a file to open.
+HELD_OPTIONS = (
+    *SCALARS,
+    "speaker",
+    "speaker_embedding",
+    "instruction",
+    "negative_prompt",
+    "select",
+)
+VOICE_SOURCES = ("speaker", "ref_audio", "ref_frames", "speaker_embedding")
 
 
-def write_preset(path: StrPath, options: Options, **notes: Any) -> Path:
-    return write_json(path, {"format": PRESET_FORMAT, **notes, "options": options})
+@dataclass(frozen=True)
+class Preset:
+    options: Options = field(default_factory=dict)  # a voice is the content of a voice file
+    extra_args: Options = field(default_factory=dict)  # of the hooks
+    # A training run's folder. False is no adapter, and None is whichever the model has.
+    adapter: str | Literal[False] | None = None
+    weights: str | None = None  # the fingerprint, if the cell had weights that no folder holds
+    needs: list[str] = field(default_factory=list)  # options that no file can hold, such as hooks
+
+    def under(self, overrides: Mapping[str, Any]) -> Options:
+        """Its options, with those in `overrides` in their place. The key `preset` is left out."""
+        overrides = {name: value for name, value in overrides.items() if value is not None}
+        if missing := [name for name in self.needs if name not in overrides]:
+            raise InputError(
+                f"the preset's cell spoke with {' and '.join(missing)}, which a file cannot hold; "
+                "give that beside the preset"
+            )
+        options = self.options | self.extra_args
+        if any(name in overrides for name in VOICE_SOURCES):
+            options = {name: options[name] for name in options if name not in VOICE_SOURCES}
+        if "min_steps" in options and "max_steps" in overrides:
+            max_steps = SCALARS["max_steps"].check("max_steps", overrides["max_steps"])
+            options["min_steps"] = min(options["min_steps"], max_steps)
+        return {name: value for name, value in (options | overrides).items() if name != "preset"}
 
 
-def read_preset(path: StrPath) -> Options:
-    """The options in a preset file, or in the preset of a results folder."""
+def write_preset(path: StrPath, preset: Preset, **notes: Any) -> Path:
+    return write_json(path, {"format": PRESET_FORMAT, **notes, **vars(preset)})
+
+
+def read_preset(path: StrPath) -> Preset:
+    """Read a preset file, or the preset of a results folder."""
+    from pydantic import TypeAdapter, ValidationError  # slow to import
+
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"preset should be a file or a folder, not a {type(path).__name__}")
     file = Path(path) / PRESET_FILE if Path(path).expanduser().is_dir() else path
     fields = read_json(file)
     check_format(fields, PRESET_FORMAT, file, "a preset")
     options = fields.get("options")
-    # A preset is passed around, so it holds numbers only and can never name a file to open.
-    if not isinstance(options, dict) or not set(options) <= set(SCALARS):
+    if not isinstance(options, dict) or not set(options) <= set(HELD_OPTIONS):
         raise InputError(
-            f"{file} is not a preset: its options should be among {', '.join(SCALARS)}"
+            f"{file} is not a preset: its options should be among {', '.join(HELD_OPTIONS)}"
         )
-    return checked_in(file, options)
+    try:
+        preset = TypeAdapter(Preset).validate_python(fields)
+    except ValidationError as error:
+        raise InputError(f"{file} is damaged: its {error.errors()[0]['loc'][0]} is wrong") from None
+    if not _is_inline(options.get("speaker", [])):
+        raise InputError(
+            f"{file} is not a preset: its speaker should be a name or a list of voices"
+        )
+    if not all(isinstance(value, int | float) for value in preset.extra_args.values()):
+        raise InputError(f"{file} is not a preset: its extra_args should be numbers")
+    checked_in(file, {name: value for name, value in options.items() if name in SCALARS})
+    return preset
+
+
+def _is_inline(speaker: Any) -> bool:
+    if isinstance(speaker, str):
+        return not re.search(r"[/\\.~]", speaker)
+    return isinstance(speaker, list) and all(isinstance(voice, dict) for voice in speaker)
+
+
+def without_preset(arguments: Mapping[str, Any]) -> Options:
+    """The `arguments` of `speak`, with the options of their `preset` spelt out."""
+    if arguments.get("preset") is None:
+        return dict(arguments)
+    return read_preset(arguments["preset"]).under(arguments)
 
 
 def checked_in(path: StrPath, options: Options) -> Options:

@@ -17,6 +17,7 @@ from audex_jax.backend.attention import library_for_encoder
 from audex_jax.backend.memory import spare_bytes
 from audex_jax.backend.placement import kv_dtype_on
 from audex_jax.backend.programs import apply_module, prepare_jax
+from audex_jax.backend.selection import kernels_in
 from audex_jax.checkpoint.architectures.whisper import read_encoder, read_stack, stack_names
 from audex_jax.checkpoint.config_file import ConfigFile
 from audex_jax.checkpoint.network import Network, OpenTensors, floats, ints
@@ -25,12 +26,14 @@ from audex_jax.checkpoint.storage import Storage
 from audex_jax.checkpoint.tensors import INDEX, SINGLE_FILE, SafeTensors
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
+from audex_jax.common.provenance import Provenance
 from audex_jax.common.sizes import padded
 from audex_jax.recognition import alignment
 from audex_jax.recognition.batching import CPU_WIDTHS, Widths, widths_for
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
 from modeling.mel import SAMPLE_RATE
 from modeling.models.whisper import SAMPLES_PER_POSITION, Decoder, Encoder
+from modeling.ops.dispatch import current_backend
 from modeling.weights import Params
 from sampling.whisper_search import SearchRules, greedy_search
 
@@ -108,6 +111,16 @@ class Whisper:
     def fingerprint(self) -> str:
         """The commit on the hub, or else a digest of the folder's files."""
         return self._repository.fingerprint
+
+    def provenance(self) -> Provenance:
+        """All that decides its transcripts, apart from the audio and the language."""
+        return Provenance(
+            name=self.name,
+            fingerprint=self.fingerprint,
+            dtype=self.dtype,
+            kernels=kernels_in(current_backend()),
+            device=jax.local_devices()[0].device_kind,
+        )
 
     @property
     def batch_size(self) -> int:

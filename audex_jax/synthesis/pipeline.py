@@ -3,24 +3,29 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, Self
 
 from audex_jax.audio.clips import Clip, read_audio
 from audex_jax.backend.placement import Placement
-from audex_jax.checkpoint.adapters import Adapter
+from audex_jax.backend.selection import devices_of, kernels_in
+from audex_jax.checkpoint.adapters import Adapter, apply_lora, lora_in, replicated, without_lora
 from audex_jax.checkpoint.fingerprints import Fingerprinter
-from audex_jax.checkpoint.storage import Storage
+from audex_jax.checkpoint.storage import Storage, quantization_of
 from audex_jax.common.errors import InputError
+from audex_jax.common.files import StrPath
+from audex_jax.common.functions import name_of, revision_of
 from audex_jax.common.hosts import spans_hosts
+from audex_jax.common.provenance import PACKAGES, Provenance, library_versions
 from audex_jax.common.timing import Timing, timed
 from audex_jax.engine.codec import Decoder, takes_tf32
-from audex_jax.engine.hooks import hooks_digests
+from audex_jax.engine.hooks import TracedHooks, trace_hooks
 from audex_jax.engine.runtime import Runtime
 from audex_jax.engine.specs import probe_settings, spec_for
 from audex_jax.families.base import Conditions, Family, ModelConfig
 from audex_jax.metrics.similarity import speaker_model
 from audex_jax.options.deployment import Deployment
-from audex_jax.options.presets import read_preset
+from audex_jax.options.presets import Preset, read_preset, without_preset
 from audex_jax.options.schema import (
     NOT_SETTINGS,
     Options,
@@ -54,6 +59,7 @@ class Pipeline:
         self._codec, self._judges = family.network("codec").module, cache(listener_for)
         self._runtime = Runtime(params["lm"], self.placement, family.config.max_context)
         self._fingerprinter = Fingerprinter()
+        self.adapter: Path | None = None  # the training run that `params` came from, if any
 
     @property
     def runtime(self) -> Runtime:
@@ -77,12 +83,11 @@ class Pipeline:
 
     def options(self, given: Mapping[str, Any], family: Family[Any] | None = None) -> Options:
         """The family's defaults, then the deploy config, then a preset, and then what is given."""
-        family = family or self.family
+        family, given = family or self.family, without_preset(given)
         extra_args = extra_args_of(hooks := given.get("hooks"))
         own = {k: v for k, v in given.items() if k not in NOT_SETTINGS and k not in extra_args}
         is_deployed = self.deployment.is_for_sounds == (family is not self.family)
         options = self.deployment.options_among(family.defaults({})) if is_deployed else {}
-        options |= {} if given.get("preset") is None else read_preset(given["preset"])
         options = family.checked(options | checked(own))
         name, logits_shape = family.repository.name, family.head.logits_shape
         options = completed(options, family.defaults(options), name, logits_shape)
@@ -106,6 +111,9 @@ class Pipeline:
         chunk_frames: tuple[int, int] | None = None,
         family: Family[Any] | None = None,
     ) -> SpeechRequest:
+        if given.get("preset") is not None:
+            self.check_speaks_as(read_preset(given["preset"]))
+            given = without_preset(given)
         family, state = family or self.family, given.get("state")
         text, options = check_text(text), self.options(given, family)
         if state and state.model_fingerprint not in self.fingerprints():
@@ -145,13 +153,38 @@ class Pipeline:
         return scorer
 
     def fingerprints(self, hooks: Hooks | None = None) -> list[str]:
-        family, digests = self.family, None
-        if hooks is not None:
-            options = self.options({"hooks": hooks})
-            spec = spec_for(family.head, options, hooks)
-            digests = hooks_digests(family.head, hooks, spec.branches, probe_settings(options))
-        configs = (family.with_published_context, family.config)
-        return self._fingerprinter.of(self.params, configs, digests.stored if digests else None)
+        return self._fingerprints(None if hooks is None else self._traced(hooks).stored)
+
+    def provenance(self, hooks: Hooks | None = None) -> Provenance:
+        traced = None if hooks is None else self._traced(hooks)
+        revisions = {
+            f"callback {number} of the hooks ({name_of(callback)})": revision_of(callback)
+            for number, callback in enumerate(traced.callbacks if traced else [], 1)
+        }
+        if type(self.family).__module__.partition(".")[0] not in PACKAGES:
+            revisions[f"the family {self.family.name}"] = revision_of(self.family)
+        versions = dict(library_versions())
+        if self.family.needs_words:
+            versions["aligner"] = str(self.family.aligner)
+        return Provenance(
+            name=self.family.repository.name,
+            fingerprint=self._fingerprints([traced.program] if traced else None)[0],
+            revisions=revisions,
+            versions=versions,
+            dtype=self.runtime.dtype,
+            kernels=kernels_in(self.placement.backend),
+            device=devices_of(self.placement.mesh)[0].device_kind,
+            max_context=self.family.config.max_context,
+        )
+
+    def _traced(self, hooks: Hooks) -> TracedHooks:
+        head, options = self.family.head, self.options({"hooks": hooks})
+        branches = spec_for(head, options, hooks).branches
+        return trace_hooks(head, hooks, branches, probe_settings(options))
+
+    def _fingerprints(self, hooks_digests: list[str] | None) -> list[str]:
+        configs = (self.family.with_published_context, self.family.config)
+        return self._fingerprinter.of(self.params, configs, hooks_digests)
 
     def replaced(self, params: Mapping[str, Any], config: ModelConfig) -> Self:
         family, placement = self.family.with_config(config), self.placement
@@ -166,15 +199,53 @@ class Pipeline:
         optional = self._optional.for_another_config()
         return type(self)(family, trees, placement, self.deployment, optional)
 
-    def with_weights(self, adapter: Adapter) -> Self:
-        """With those of a full fine-tuning, in this model's type."""
-        network, storage = (
-            self.family.network("lm"),
-            replace(self._storage, dtype=self.runtime.dtype),
-        )
-        params = self.params | {"lm": network.load(network.checked_store(adapter.store), storage)}
-        family = replace(self.family, base_adapter=adapter.folder)
+    def with_adapter(self, adapter: StrPath | Params | None) -> Self:
+        if adapter is None:
+            published = self._with_weights(None) if self.family.base_adapter else self
+            return published.with_adapter({})
+        if isinstance(adapter, Mapping):
+            params = apply_lora(without_lora(self.params["lm"]), adapter)
+            return self.replaced({"lm": params}, self.family.config)
+        trained, lora = Adapter(adapter, self.family.name), {}
+        if not trained.is_full:
+            trained.check_fits(self.family.network("lm").shapes)
+            lora = replicated(trained.lora(), self.placement.mesh)
+        trained_on = trained.weights.folder if trained.weights else None
+        is_held = trained_on in (None, self.family.base_adapter)
+        adapted = (self if is_held else self._with_weights(trained.weights)).with_adapter(lora)
+        if adapted.family.base_adapter == trained_on:  # or the folder alone would not give these
+            adapted.adapter = trained.folder
+        return adapted
+
+    def _with_weights(self, trained: Adapter | None) -> Self:
+        """With those of a full fine-tuning, or else the checkpoint's, held as this model's are."""
+        network, converted = self.family.network("lm"), self.family.converted_weights
+        quantize = self.placement.quantize
+        if trained and converted:
+            quantize = quantize or quantization_of(converted.forms)
+        storage = replace(self._storage, dtype=self.runtime.dtype, quantize=quantize)
+        weights = network.checked_weights(trained.store if trained else converted)
+        params = self.params | {"lm": network.load(weights, storage)}
+        family = replace(self.family, base_adapter=trained.folder if trained else None)
         return type(self)(family, params, self.placement, self.deployment, self._optional)
+
+    def has_adapter_of(self, preset: Preset) -> bool:
+        if preset.adapter is False:
+            return not (self.family.base_adapter or lora_in(self.params["lm"]))
+        return preset.adapter is None or self.adapter == Path(preset.adapter)
+
+    def check_speaks_as(self, preset: Preset) -> None:
+        """Refuse a preset whose cell spoke with other weights than these."""
+        if not self.has_adapter_of(preset):
+            raise InputError(
+                "the preset's cell spoke with another adapter; "
+                f"use tts.with_adapter({preset.adapter or None!r})"
+            )
+        if preset.weights and preset.weights not in self.fingerprints():
+            raise InputError(
+                "the preset's cell spoke with other weights than this model's; "
+                "use the model that the sweep was given for that cell"
+            )
 
     @property
     def _storage(self) -> Storage:

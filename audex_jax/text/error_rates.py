@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +16,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Edits:
-    count: int
-    length: int  # of the reference
+    substitutions: int = 0
+    deletions: int = 0
+    insertions: int = 0
+    length: int = 0  # of the reference
+
+    @property
+    def count(self) -> int:
+        return self.substitutions + self.deletions + self.insertions
+
+    def capped(self) -> "Edits":
+        """Without the insertions that take the rate above 1."""
+        hits = self.length - self.substitutions - self.deletions
+        return replace(self, insertions=min(self.insertions, hits))
 
     @property
     def rate(self) -> float:
@@ -78,5 +89,5 @@ def wer(text: str, transcript: str, language: str = "en") -> float:
 
 
 def _edits(counts: "CharacterOutput | WordOutput") -> Edits:
-    wrong = counts.substitutions + counts.deletions
-    return Edits(wrong + counts.insertions, wrong + counts.hits)
+    length = counts.hits + counts.substitutions + counts.deletions
+    return Edits(counts.substitutions, counts.deletions, counts.insertions, length)

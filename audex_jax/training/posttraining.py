@@ -11,6 +11,7 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.common.functions import name_of
 from audex_jax.data.records import Reading
+from audex_jax.options.presets import without_preset
 from audex_jax.options.schema import POSITIVE_COUNT, VOICE_OPTIONS, Number, Options
 from audex_jax.training.data import HELD_OUT, Data, Pair, read_rows, split_rows
 from audex_jax.training.feedback import OnPairs, OnRollouts
@@ -87,6 +88,7 @@ def posttrain(
     """
     if not isinstance(method, str) or method not in BETAS:
         raise InputError(f"method should be grpo or dpo, not {method!r:.40}")
+    tts, options = tts.for_preset(options.get("preset")), without_preset(options)
     has_logprobs = tts.score_name == "log_probability"
     if method == "grpo" and not has_logprobs:
         raise InputError(f"{tts.name} does not support grpo: Ming has no log-probability; use dpo")
@@ -138,7 +140,7 @@ def _speaking_options(given: Options, tts: TTS, has_logprobs: bool) -> Options:
     options = {name: value for name, value in given.items() if value is not None}
     if refused := [name for name, off in ONE_TAKE.items() if options.get(name, off) != off]:
         raise InputError(f"posttrain does not support {refused[0]}: a rollout is one plain take")
-    if has_logprobs and "preset" not in options:  # a model's default may leave nothing to explore
+    if has_logprobs:  # a model's default may leave nothing to explore
         options.setdefault("temperature", 1.0)
     options |= ONE_TAKE
     settings = tts.settings(**options)

@@ -4,8 +4,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from audex_jax.checkpoint.adapters import RECORD as FILE
-from audex_jax.common.errors import InputError
-from audex_jax.common.files import check_format, check_resumable, write_json, write_whole
+from audex_jax.common.files import (
+    check_format,
+    check_holds_no_other_files,
+    check_resumable,
+    remove_partial_files,
+    write_json,
+    write_whole,
+)
 from audex_jax.common.hosts import is_leader
 from audex_jax.common.text_files import read_json
 
@@ -34,8 +40,8 @@ class Record:
             check_format(earlier := read_json(file), FORMAT, file, "a training run")
             check_resumable(folder, earlier, identity, "a run")
             self._header["base_adapter"] = earlier.get("base_adapter")
-        elif any(not entry.name.startswith(".") for entry in folder.iterdir()):
-            raise InputError(f"{folder} holds other files; choose a new folder")
+        else:
+            check_holds_no_other_files(folder)
         self.curves: dict[str, dict[int, float]] = {
             key: {int(step): value for step, value in earlier.get(key, {}).items()}
             for key in CURVES.values()
@@ -43,6 +49,7 @@ class Record:
 
     def begin(self, base_adapter: Path | None) -> None:
         self._header["base_adapter"] = base_adapter and str(base_adapter)
+        remove_partial_files(self._folder)
         self.save()
 
     def add(self, step: int, figures: dict[str, float]) -> None:

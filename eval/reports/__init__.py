@@ -1,24 +1,43 @@
-"""The files that accompany `results.json`."""
+"""The files that present an evaluation."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from audex_jax.common.files import write_whole
+from audex_jax.common.files import write_whole, writing
 from audex_jax.options.presets import PRESET_FILE, write_preset
 from audex_jax.options.schema import SCALARS
+from eval.analysis.summary import Summary
 from eval.reports import heatmap, page
+from eval.reports.record import record_of
 from eval.reports.spreadsheets import as_csv, cell_rows, utterance_rows
-from eval.summary import Summary
+from eval.storage.folder import CELLS_FILE, UTTERANCES_FILE
+from eval.storage.results_file import write_results
 
 PAGE_FILE = "report.html"
 
 
-def write_all(folder: Path, summary: Summary) -> None:
-    write_whole(folder / "cells.csv", as_csv(cell_rows(summary)))
-    write_whole(folder / "utterances.csv", as_csv(utterance_rows(summary)))
+def write_all(folder: Path, summary: Summary) -> dict[str, Any]:
+    """Write `results.json` and its companions, and return its content."""
+    with writing(folder / PRESET_FILE):  # an earlier one must not outlast its results
+        (folder / PRESET_FILE).unlink(missing_ok=True)
+    record = record_of(summary)
+    write_results(folder, record)
+    write_whole(folder / CELLS_FILE, as_csv(cell_rows(summary)))
+    write_whole(folder / UTTERANCES_FILE, as_csv(utterance_rows(summary)))
     write_whole(folder / PAGE_FILE, page.report_html(summary, folder))
     write_whole(folder / "heatmap.png", heatmap.draw(summary, "cer").encoded(dpi=150))
     if len(summary.cells) > 1:
-        verdict, leader = summary.verdict, summary.verdict.leader
-        notes = {"model": summary.record["model"]["name"], "is_decisive": verdict.is_decisive}
-        options = {name: value for name, value in leader.settings.items() if name in SCALARS}
-        write_preset(folder / PRESET_FILE, options, cell=leader.label, **notes)
+        _write_leaders_preset(folder / PRESET_FILE, summary)
+    return record
+
+
+def _write_leaders_preset(file: Path, summary: Summary) -> None:
+    leader = summary.verdict.leader
+    if leader.preset is None:
+        return
+    numbers = {name: value for name, value in leader.settings.items() if name in SCALARS}
+    extra_args = {name: value for name, value in leader.settings.items() if name not in SCALARS}
+    preset = replace(leader.preset, options=numbers | leader.preset.options, extra_args=extra_args)
+    is_decisive = summary.verdict.is_decisive
+    write_preset(file, preset, cell=leader.label, model=leader.system.name, is_decisive=is_decisive)

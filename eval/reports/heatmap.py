@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from audex_jax.metrics import direction_of
+from eval.analysis.cells import Cell
+from eval.analysis.statistics import Estimate
+from eval.analysis.summary import PERCENTAGES, Summary
+from eval.labels import label_of
 from eval.reports.scales import Scale
-from eval.statistics import Estimate
-from eval.summary import PERCENTAGES, Cell, Summary, coordinates, label_of
 
 if TYPE_CHECKING:
     from audex_jax.common.figures import NotebookFigure
@@ -33,10 +35,10 @@ def lay_out(summary: Summary, metric: str) -> Layout:
     (name, sign), cells = direction_of(metric), summary.cells
     scale = Scale.measured(name, cells)
     across = sorted(summary.axes, key=lambda axis: axis in cells[0].variants)[:1]
-    down = [axis for axis in summary.axes if axis not in across]
 
     def place(cell: Cell) -> tuple[str, str]:
-        row, column = (coordinates((cell.variants, cell.settings), own) for own in (down, across))
+        row = {axis: value for axis, value in cell.coordinates.items() if axis not in across}
+        column = {axis: value for axis, value in cell.coordinates.items() if axis in across}
         return label_of(row) if row else "", label_of(column)
 
     estimates = {place(cell): cell.metrics[name] for cell in cells if name in cell.metrics}

@@ -13,10 +13,11 @@ from more_itertools import roundrobin, unique_everseen
 
 from audex_jax.audio.clips import read_audio
 from audex_jax.audio.writing import encode_audio
-from eval.protocols import protocol_named
+from eval.analysis.cells import Cell
+from eval.analysis.summary import Summary
 from eval.reports import heatmap, table
 from eval.reports.scales import scales_of
-from eval.summary import Cell, Summary
+from eval.scoring.protocols import protocol_named
 
 WORST_SHOWN = 20
 HERE = Path(__file__).parent
@@ -35,11 +36,11 @@ def report_html(summary: Summary, folder: Path) -> str:
     names = (own.name for own in scales_of(summary.cells) if own.name != "wer")
     return _TEMPLATES.get_template("report.html").render(
         _overview(summary),
-        subject=table.subject(summary.record),
+        subject=table.subject(summary.evaluation),
         layouts=[heatmap.lay_out(summary, name) for name in names],
         worst=_worst(summary, folder),
         takes=_takes(summary),
-        settings=summary.baseline.settings,
+        method=_method(summary),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
@@ -48,12 +49,25 @@ def report_html(summary: Summary, folder: Path) -> str:
 def _overview(summary: Summary) -> dict[str, Any]:
     columns = table.columns(summary)
     return {
-        "record": summary.record,
-        "heading": table.heading(summary.record),
+        "evaluation": summary.evaluation,
+        "heading": table.heading(summary.evaluation),
         "headers": list(columns),
         "rows": list(zip(*columns.values(), strict=True)),
-        "footnote": table.footnote(summary.record),
+        "notes": table.notes(summary),
         "verdict": summary.verdict if len(summary.cells) > 1 else None,
+    }
+
+
+def _method(summary: Summary) -> dict[str, dict[str, Any]]:
+    """Facts by name, under their titles."""
+    evaluation = summary.evaluation
+    return {
+        "model": vars(evaluation.model),
+        "set": vars(evaluation.set),
+        "judge": {"name": evaluation.judge.name, "revision": evaluation.judge.revision},
+        "metrics": {name: metric.description for name, metric in evaluation.measures.items()},
+        "baseline": summary.baseline.settings,
+        "versions": evaluation.versions | {"on": evaluation.device},
     }
 
 
@@ -63,18 +77,20 @@ def _takes(summary: Summary) -> dict[str, Any]:
     return {
         "cells": [cell.label for cell in summary.cells],
         "metrics": [own.title for own in scales],
-        "sentences": [(own["id"], own["text"]) for own in summary.runs[0]["utterances"]],
+        "sentences": [(take.id, take.text) for take in summary.baseline.runs[0].utterances],
         "takes": [
             (
                 index,
-                None if run["seed"] is None else str(run["seed"]),
+                None if run.seed is None else str(run.seed),
                 sentence,
-                *(own[name] for name in ("transcript", "flags", "audio")),
-                [scale.number(own["metrics"].get(scale.name)) for scale in scales],
+                take.transcript,
+                take.flags,
+                take.audio,
+                [scale.number(take.metrics.get(scale.name)) for scale in scales],
             )
             for index, cell in enumerate(summary.cells)
             for run in cell.runs
-            for sentence, own in enumerate(run["utterances"])
+            for sentence, take in enumerate(run.utterances)
         ],
     }
 
@@ -87,11 +103,12 @@ def _worst(summary: Summary, folder: Path) -> list[dict[str, Any]]:
 
     def faulty(cell: Cell) -> list[dict[str, Any]]:
         """The worst take of each sentence, the worst of them first."""
+        label = cell.label
         takes = (
-            {"label": cell.label, "seed": run["seed"], **own}
+            {"label": label, "run_seed": run.seed, **vars(utterance)}
             for run in cell.runs
-            for own in run["utterances"]
-            if any(badness(own))
+            for utterance in run.utterances
+            if utterance.metrics["cer"] or utterance.flags
         )
         ordered = sorted(takes, key=badness, reverse=True)
         return list(islice(unique_everseen(ordered, lambda take: take["id"]), WORST_SHOWN))
@@ -99,8 +116,8 @@ def _worst(summary: Summary, folder: Path) -> list[dict[str, Any]]:
     by_cell = sorted(filter(None, map(faulty, summary.cells)), key=lambda own: badness(own[0]))
     turns = unique_everseen(roundrobin(*by_cell[::-1]), lambda own: (own["id"], own["transcript"]))
     shown = sorted(islice(turns, WORST_SHOWN), key=badness, reverse=True)
-    record = summary.record
-    words = partial(protocol_named(record["protocol"]).words, language=record["set"]["language"])
+    evaluation = summary.evaluation
+    words = partial(protocol_named(evaluation.protocol).words, language=evaluation.set.language)
     for take in shown:
         take["changes"] = list(_changes(words(take["text"]), words(take["transcript"])))
         take["wav"] = base64.b64encode(encode_audio(*read_audio(folder / take["audio"]))).decode()

@@ -7,8 +7,8 @@ from jaxtyping import Float
 
 from audex_jax.common.errors import InputError
 from audex_jax.metrics import direction_of
+from eval.analysis.summary import Summary
 from eval.reports.scales import Scale
-from eval.summary import Summary
 
 if TYPE_CHECKING:
     from audex_jax.common.figures import NotebookFigure

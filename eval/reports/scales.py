@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from audex_jax.common.errors import InputError
-from eval.statistics import Estimate
-from eval.summary import PERCENTAGES, Cell, symbol_of
+from eval.analysis.cells import Cell
+from eval.analysis.statistics import Estimate
+from eval.analysis.summary import PERCENTAGES, symbol_of
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class Scale:
         if estimate is None:
             return self.number(None)
         return "{} [{}, {}]".format(*(self.number(own, sign) for own in estimate))
+
+
+def p_text(p_value: float | None) -> str:
+    return "" if p_value is None else "<0.001" if p_value < 0.001 else f"{p_value:.3f}"
 
 
 def scales_of(cells: Sequence[Cell]) -> list[Scale]:

@@ -2,83 +2,116 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from tabulate import tabulate
 
-from eval.reports.scales import Scale, scales_of
-from eval.summary import Cell, Summary
+from audex_jax.metrics import direction_of
+from eval.analysis.cells import Cell
+from eval.analysis.summary import Summary
+from eval.labels import label_of, varying
+from eval.records import Evaluation
+from eval.reports.scales import Scale, p_text, scales_of
+from eval.scoring.protocols import EDIT_KINDS, protocol_named
+
+Table = dict[str, list[str]]  # its columns, by their titles
 
 
-def heading(record: dict[str, Any]) -> str:
-    chosen, seeds = record["set"], len(record["seeds"])
+def heading(evaluation: Evaluation) -> str:
+    sentences, seeds = evaluation.set, len(evaluation.seeds)
     return (
-        f"{subject(record)} on {chosen['name']} ({chosen['sentences']} sentences, "
-        f"{seeds} seed{'s' * (seeds > 1)}), judged by {record['judge']['name']}"
+        f"{subject(evaluation)} on {sentences.name} ({sentences.sentences} sentences, "
+        f"{seeds} seed{'s' if seeds > 1 else ''}), judged by {evaluation.judge.name}"
     )
 
 
-def subject(record: dict[str, Any]) -> str:
-    names = dict.fromkeys(own["name"] for own in record.get("systems", [record["model"]]))
+def subject(evaluation: Evaluation) -> str:
+    names = dict.fromkeys(cell.system.name for cell in evaluation.cells)
     return ", ".join(names) if len(names) < 4 else f"{len(names)} systems"
 
 
-def columns(summary: Summary) -> dict[str, list[str]]:
+def columns(summary: Summary) -> Table:
     cells = summary.cells
-    scales = [Scale.of(name, cells) for name in summary.metrics]
-    table = {"setting": [cell.label for cell in cells]}
-    table |= {own.title: [own.text(cell.metrics.get(own.name)) for cell in cells] for own in scales}
+    table = _settings(cells)
+    for scale in (Scale.of(name, cells) for name in summary.metrics):
+        table[scale.title] = [scale.text(cell.metrics.get(scale.name)) for cell in cells]
     if len(cells) > 1:
-        ranked = Scale.of(summary.verdict.metric, cells)
-        table[f"{ranked.symbol} change"] = _changes(ranked, cells)
-    if any(cell.discarded for cell in cells):
-        table["takes discarded"] = [str(cell.discarded) for cell in cells]
-    if any(cell.flags for cell in cells):
-        table["flags"] = [
-            ", ".join(f"{n} {flag}" for flag, n in cell.flags.items()) for cell in cells
-        ]
+        ranked_by, _ = direction_of(summary.evaluation.criteria.rank_by)
+        table |= _changes(Scale.of(ranked_by, cells), cells)
+    if cells[0].edit_rates:
+        rates = ([100 * cell.edit_rates[f"char_{kind}"] for kind in EDIT_KINDS] for cell in cells)
+        table["sub/del/ins %"] = ["{:.1f}/{:.1f}/{:.1f}".format(*rate) for rate in rates]
+    table["CER>50%"] = [f"{cell.share_above_50:.1%}" for cell in cells]
+    discarded = [sum(not t["is_kept"] for u in cell.utterances for t in u.takes) for cell in cells]
+    if any(discarded):
+        table["takes discarded"] = list(map(str, discarded))
+    flags = [", ".join(f"{count} {flag}" for flag, count in cell.flags.items()) for cell in cells]
+    if any(flags):
+        table["flags"] = flags
     return table
 
 
-def footnote(record: dict[str, Any]) -> str:
-    note = "Brackets are 95% bootstrap intervals."
-    note += f" Protocol {record['protocol']}, {record['averaging']}."
-    if record["rtf"] is not None:
-        note += (
-            f" RTF {record['rtf']:.3f}, apart from {record['compile_seconds']:.1f} s of compiling."
-        )
-    return note
+def notes(summary: Summary) -> list[str]:
+    """The method, and whatever else a reader of the table must know."""
+    evaluation, utterances = summary.evaluation, summary.evaluation.utterances
+    method = "Brackets are 95% intervals."
+    if len(summary.cells) > 1:
+        method += " Changes are paired, and p is adjusted for the number of cells."
+    method += f" Protocol {evaluation.protocol}, {protocol_named(evaluation.protocol).averaging}."
+    if evaluation.rtf is not None:
+        compiling = f"{evaluation.compile_seconds:.1f} s of compiling"
+        method += f" RTF {evaluation.rtf:.3f}, apart from {compiling}."
+    lines = [method, *evaluation.reused]
+    for name in evaluation.measures:
+        if missing := sum(name not in utterance.metrics for utterance in utterances):
+            lines.append(f"{missing} utterances have no {name}; give that metric again for them.")
+    if errors := [utterance.error for utterance in utterances if utterance.error]:
+        failed = f"{len(errors)} utterances failed, and stay in the score."
+        lines.append(f"{failed} The first: {errors[0]}")
+    return lines
 
 
 def as_text(summary: Summary) -> str:
-    record, cells = summary.record, summary.cells
-    lines = [heading(record), "", tabulate(columns(summary), "keys", disable_numparse=True), ""]
-    lines += [footnote(record), *[str(summary.verdict)] * (len(cells) > 1)]
-    if errors := [own["error"] for cell in cells for own in cell.utterances if own["error"]]:
-        lines.append(
-            f"{len(errors)} utterances failed, and stay in the score. The first: {errors[0]}"
-        )
-    lines += ["gate {name}: {status} - {reason}".format(**gate) for gate in record["gates"]]
+    table = tabulate(columns(summary), "keys", disable_numparse=True)
+    lines = [heading(summary.evaluation), "", table, "", *notes(summary)]
+    if len(summary.cells) > 1:
+        lines.append(str(summary.verdict))
+    lines += [f"gate {g.name}: {g.status} - {g.reason}" for g in summary.evaluation.gates]
     return "\n".join(lines)
 
 
 def as_latex(summary: Summary, metrics: Sequence[str] | None, changes: bool) -> str:
     cells = summary.cells
-    table = {"setting": [cell.label for cell in cells]}
-    for scale in (
-        scales_of(cells) if metrics is None else (Scale.measured(n, cells) for n in metrics)
-    ):
+    table = _settings(cells)
+    alignment = ["left"] * len(table)
+    scales = scales_of(cells) if metrics is None else [Scale.measured(n, cells) for n in metrics]
+    for scale in scales:
         table[scale.title] = [scale.text(cell.metrics.get(scale.name)) for cell in cells]
         if changes:
-            table[f"{scale.symbol} change"] = _changes(scale, cells)
-    alignment = ["left", *["right"] * (len(table) - 1)]
+            table |= _changes(scale, cells)
+    alignment += ["right"] * (len(table) - len(alignment))
     latex = tabulate(table, "keys", "latex_booktabs", disable_numparse=True, colalign=alignment)
     # After a line's end, LaTeX would read a label's first bracket or star as an option.
     return re.sub(r"(?m)^ ([\[*])", r" {\1}", re.sub(r"(?<=[ \[])-(?=\d)", "$-$", latex)) + "\n"
 
 
-def _changes(scale: Scale, cells: Sequence[Cell]) -> list[str]:
-    return [
+def _settings(cells: Sequence[Cell]) -> Table:
+    """Each cell's label, and the options that differ although its label does not show them."""
+    values = [cell.settings | cell.conditions for cell in cells]
+    differing = varying(values)
+    unlabelled = [
+        {name: options[name] for name in differing if name in options.keys() - cell.coordinates}
+        for cell, options in zip(cells, values, strict=True)
+    ]
+    table = {"setting": [cell.label for cell in cells]}
+    if any(unlabelled):
+        table["with"] = [label_of(options) if options else "" for options in unlabelled]
+    return table
+
+
+def _changes(scale: Scale, cells: Sequence[Cell]) -> Table:
+    changes = [
         "baseline" if cell.is_baseline else scale.text(cell.changes.get(scale.name), "+")
         for cell in cells
     ]
+    p_values = [p_text(cell.p_values.get(scale.name)) for cell in cells]
+    return {f"{scale.symbol} change": changes, f"{scale.symbol} p": p_values}

@@ -1,12 +1,14 @@
 """The sentences to evaluate on: a set that ships with the package, a manifest, or a list."""
 
+import json
 import os
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from audex_jax.audio.clips import Audio, read_audio
 from audex_jax.common.caching import content_digest
@@ -16,10 +18,32 @@ from audex_jax.common.languages import language_code
 from audex_jax.data.manifests import Sentence, read_manifest
 from audex_jax.data.records import Reading
 from audex_jax.options.schema import optional_count
-from eval.journal import digest
-from eval.layout import Row, digests_of
+from eval.names import digest, key_of
+from eval.records import SetInfo
 
 BUILT_IN = ("en-24", "en-hard", "zh-24")
+SEED_LIMIT = 2**31  # which every library takes, and a spreadsheet shows whole
+
+
+class Row(NamedTuple):
+    """All that identifies a sentence."""
+
+    id: str
+    text: str
+    clip: str | None  # a digest of its reference clip
+    clip_text: str | None
+    repeat: int  # how many earlier rows have the same text
+
+    @property
+    def key(self) -> str:
+        """A digest of what decides its audio, a hyphen, and a digest of its id."""
+        content = (self.text, self.clip, self.clip_text)
+        content_key = key_of(*content, self.repeat) if self.repeat else key_of(*content)
+        return f"{content_key}-{key_of(self.id)}"
+
+    def seed_in(self, run_seed: int) -> int:
+        """Its seed in every cell. The intervals need sentences to be drawn independently."""
+        return int(key_of(run_seed, self.text, self.repeat), 16) % SEED_LIMIT
 
 
 @dataclass(frozen=True)
@@ -37,12 +61,23 @@ class SentenceSet:
                 return file_digest(clip)
             return content_digest(read_audio(clip)) if clip else None
 
-        return [Row(s.id, s.text, clip_digest(s.ref_audio), s.ref_text) for s in self.sentences]
+        rows, seen = [], Counter[str]()
+        for sentence in self.sentences:
+            clip, repeat = clip_digest(sentence.ref_audio), seen[sentence.text]
+            rows.append(Row(sentence.id, sentence.text, clip, sentence.ref_text, repeat))
+            seen[sentence.text] += 1
+        return rows
 
     @property
-    def description(self) -> dict[str, Any]:
-        facts = {"name": self.name, "language": self.language, "sentences": len(self.rows)}
-        return facts | digests_of(self.rows)
+    def info(self) -> SetInfo:
+        return SetInfo(self.name, self.language, len(self.rows), *digests_of(self.rows))
+
+
+def digests_of(rows: Sequence[Row]) -> tuple[str, str]:
+    """A digest of the texts, and one of the ids and clips."""
+    texts = [row.text for row in rows]
+    others = [(row.id, row.clip, row.clip_text) for row in rows]
+    return digest(json.dumps(texts).encode()), digest(json.dumps(others).encode())
 
 
 def select(

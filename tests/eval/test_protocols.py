@@ -2,7 +2,7 @@
 
 import pytest
 
-from eval.protocols import PROTOCOLS
+from eval.scoring.protocols import PROTOCOLS
 
 
 def rates(protocol, language, reference, heard):

@@ -8,8 +8,8 @@ from huggingface_hub import hf_hub_download
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
 from eval import gates
-from eval.protocols import PROTOCOLS
 from eval.reports.pareto import front
+from eval.scoring.protocols import PROTOCOLS
 from eval.sets import select
 from eval.statistics import Tally, difference, estimate
 from eval.summary import Summary, verdict_on

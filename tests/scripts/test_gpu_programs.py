@@ -8,7 +8,8 @@ import jax
 import pytest
 from helpers import ROOT, needs_new_jax
 
-from audex_jax.backend.hardware import PLUGINS, installed
+from audex_jax.backend.hardware import PLUGINS
+from audex_jax.common.provenance import installed
 from scripts.compile_gpu import abstract_model
 from scripts.gpu import h100, sweep, training
 

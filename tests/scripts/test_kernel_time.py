@@ -9,7 +9,8 @@ from helpers import needs_new_jax
 
 from audex_jax.backend import trials
 from audex_jax.backend.catalogue import KERNELS
-from audex_jax.backend.hardware import PLUGINS, installed
+from audex_jax.backend.hardware import PLUGINS
+from audex_jax.common.provenance import installed
 from modeling.config import AttentionConfig, MLPConfig, MoEConfig
 from modeling.ops.dispatch import Backend, using
 from modeling.ops.gpu import occupancy

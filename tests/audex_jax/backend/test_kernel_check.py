@@ -17,12 +17,13 @@ from audex_jax.backend import checking, model_cases, timing, workloads
 from audex_jax.backend.cases import Case
 from audex_jax.backend.catalogue import KERNELS, standard_cases
 from audex_jax.backend.devices import make_mesh
-from audex_jax.backend.hardware import PLUGINS, installed
+from audex_jax.backend.hardware import PLUGINS
 from audex_jax.backend.random_operands import Draw, Drawer
 from audex_jax.backend.selection import cases_to_check
 from audex_jax.backend.trials import CODES
 from audex_jax.backend.workloads import Workload
 from audex_jax.common.caching import size_in_bytes
+from audex_jax.common.provenance import installed
 from audex_jax.engine.loop import TextRequest
 from modeling.ops.dispatch import Backend, KernelCall, recording_calls
 from modeling.ops.experts import Experts

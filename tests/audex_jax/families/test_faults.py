@@ -15,7 +15,7 @@ from audex_jax import AudexError, GenerationError, InputError
 from audex_jax.cli import commands
 from audex_jax.common.sizes import bucket
 from audex_jax.families.base import Conditions
-from eval.protocols import PROTOCOLS
+from eval.scoring.protocols import PROTOCOLS
 
 slow = pytest.mark.slow
 END_TOKENS = {

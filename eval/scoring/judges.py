@@ -9,10 +9,11 @@ from audex_jax import TTS, Whisper, load_whisper
 from audex_jax.audio.clips import Clip, Samples
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
-from audex_jax.common.functions import name_of
+from audex_jax.common.functions import Function, identity_of, name_of, revision_of
+from audex_jax.common.provenance import Provenance
 from audex_jax.recognition.batching import CPU_BATCH
 from audex_jax.synthesis.scorers import Listen
-from eval.journal import Journal
+from eval.records import JudgeInfo
 
 SELF = "self"
 # A reply's step limit must follow the clip, or a long one would lose its end.
@@ -21,53 +22,58 @@ STEPS_PER_SECOND = 10
 
 @dataclass(frozen=True)
 class Judge:
-    name: str
+    info: JudgeInfo
+    provenance: Provenance
     transcribe: Callable[[Sequence[Clip]], list[str]]
     prepare: Callable[[], object] = lambda: None  # fails early if the judge cannot work
-    revision: str | None = None
-    is_thread_safe: bool = False  # a user's function may not be
-    # A transcript is reused only under the same user's function, or else the same version.
-    function: Listen | None = None
-    version: Callable[[], str] = lambda: ""
     batch_size: Callable[[], int] = lambda: CPU_BATCH  # the clips that it is given at once
+    is_thread_safe: bool = False  # a user's function may not be
 
-    def version_in(self, journal: Journal) -> str:
-        return journal.versions[id(self.function)] if self.function else self.version()
-
-    def hear_one(self, samples: Samples, rate: int) -> str:
+    def transcribe_one(self, samples: Samples, rate: int) -> str:
         return self.transcribe([(samples, rate)])[0]
+
+
+def provenance_of(function: Function) -> Provenance:
+    """All that is known of a user's function."""
+    name = name_of(function)
+    return Provenance(name=name, revisions={name: revision_of(function)})
 
 
 def judge_for(judge: StrPath | Whisper | Listen, language: str, tts: object) -> Judge:
     if callable(judge):
-        listen = judge
-        return Judge(
-            name_of(listen), lambda clips: [str(listen(*clip)) for clip in clips], function=listen
-        )
+        return _function_judge(judge)
     if judge == SELF:
         if not isinstance(tts, TTS):
             raise InputError("the judge `self` needs a model, and there is none here")
         return _self_judge(tts)
     whisper = judge if isinstance(judge, Whisper) else load_whisper(judge, dtype="auto")
     return Judge(
-        whisper.name,
-        lambda clips: whisper.transcribe_many(clips, language),
-        lambda: whisper.prepare(language),
-        whisper.revision,
-        is_thread_safe=True,
-        version=lambda: f"{whisper.fingerprint} {whisper.dtype} {language}",
+        JudgeInfo(whisper.name, whisper.revision, whisper.fingerprint),
+        whisper.provenance(),
+        transcribe=lambda clips: whisper.transcribe_many(clips, language),
+        prepare=lambda: whisper.prepare(language),
         batch_size=lambda: whisper.batch_size,
+        is_thread_safe=True,
+    )
+
+
+def _function_judge(listen: Listen) -> Judge:
+    return Judge(
+        JudgeInfo(name_of(listen), revision_of(listen), identity_of(listen)),
+        provenance_of(listen),
+        transcribe=lambda clips: [str(listen(*clip)) for clip in clips],
     )
 
 
 def _self_judge(tts: TTS) -> Judge:
-    def listen(clip: Clip) -> str:
-        return tts.transcribe(clip, max(256, STEPS_PER_SECOND * len(clip[0]) // clip[1])).text
+    def listen(samples: Samples, rate: int) -> str:
+        max_steps = max(256, STEPS_PER_SECOND * len(samples) // rate)
+        return tts.transcribe((samples, rate), max_steps).text
 
     silence = (np.zeros(tts.sample_rate, np.float32), tts.sample_rate)
     return Judge(
-        SELF,
-        lambda clips: list(map(listen, clips)),
-        lambda: tts.transcribe(silence, 1),
-        version=tts.fingerprint,
+        JudgeInfo(SELF, None, tts.fingerprint()),
+        tts.provenance(),
+        transcribe=lambda clips: [listen(*clip) for clip in clips],
+        prepare=lambda: tts.transcribe(silence, 1),
     )

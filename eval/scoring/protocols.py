@@ -9,10 +9,26 @@ from typing import Literal
 
 from audex_jax.common.errors import InputError
 from audex_jax.text import error_rates
-from eval.spoken import as_spoken
+from audex_jax.text.splitting import spoken_size
+from eval.records import Utterance
+from eval.scoring.spoken import as_spoken
 
 Averaging = Literal["pooled", "mean"]
 KANA_AND_HAN = "\u3040-\u30ff\u3400-\u9fff"
+EDIT_KINDS = ("substitutions", "deletions", "insertions")
+UNITS = {"cer": "char", "wer": "word"}
+COUNT_NAMES = [unit + end for unit in UNITS.values() for end in ("s", "_edits")]
+COUNT_NAMES += [f"{unit}_{kind}" for unit in UNITS.values() for kind in EDIT_KINDS]
+
+JUDGE_LOOP, NO_REFERENCE = "judge_loop", "no_reference"
+# Ordinary speech has about 15 characters in a second.
+MOST_CHARS_PER_SECOND, SPARE_CHARS = 30, 20
+
+
+def is_loop(text: str, transcript: str, seconds: float) -> bool:
+    """Whether a transcript is longer than both the text and what the audio could hold."""
+    limit = max(MOST_CHARS_PER_SECOND * seconds, spoken_size(text) + SPARE_CHARS)
+    return spoken_size(transcript) > limit
 
 
 @dataclass(frozen=True)
@@ -22,6 +38,7 @@ class Protocol:
     averaging: Averaging = "pooled"
     # Upstream's Audex gate fails on any excess of guided over unguided, and on any empty audio.
     is_strict: bool = False
+    caps_loops: bool = False  # the protocols that copy an upstream count every insertion
 
     def words(self, text: str, language: str) -> list[str]:
         normal = self.normalise(text, language)
@@ -31,20 +48,32 @@ class Protocol:
             return re.findall(f"[{KANA_AND_HAN}]|[^\\s{KANA_AND_HAN}]+", normal)
         return error_rates.words_of(normal)
 
-    def metrics(self, text: str, transcript: str, language: str) -> dict[str, float]:
+    def metrics(
+        self, text: str, transcript: str, language: str, is_capped: bool = False
+    ) -> dict[str, float]:
+        """Both error rates, with the counts behind them."""
         pair = (text, transcript)
         characters = error_rates.character_edits(*(self.normalise(x, language) for x in pair))
         words = error_rates.word_edits(*(self.words(x, language) for x in pair))
         if not characters.length:  # there is nothing to get wrong, so it stays out of the rates
-            characters = words = error_rates.Edits(0, 0)
-        return {
-            "cer": characters.rate,
-            "wer": words.rate,
-            "char_edits": characters.count,
-            "chars": characters.length,
-            "word_edits": words.count,
-            "words": words.length,
-        }
+            characters = words = error_rates.Edits()
+        metrics: dict[str, float] = {}
+        for (rate, unit), edits in zip(UNITS.items(), (characters, words), strict=True):
+            edits = edits.capped() if is_capped else edits
+            metrics |= {rate: edits.rate, f"{unit}_edits": edits.count, f"{unit}s": edits.length}
+            metrics |= {f"{unit}_{kind}": getattr(edits, kind) for kind in EDIT_KINDS}
+        return metrics
+
+    def score(self, utterance: Utterance, language: str) -> None:
+        """Set the utterance's error rates, and the flags that follow from its transcript."""
+        text, transcript = utterance.text, utterance.transcript
+        has_looped = is_loop(text, transcript, utterance.metrics["seconds"])
+        rates = self.metrics(text, transcript, language, has_looped and self.caps_loops)
+        others = {name: value for name, value in utterance.metrics.items() if name not in rates}
+        utterance.metrics = rates | others
+        flags = dict.fromkeys(utterance.flags, True)
+        flags |= {JUDGE_LOOP: has_looped, NO_REFERENCE: not rates["chars"]}
+        utterance.flags = [flag for flag, applies in flags.items() if applies]
 
 
 def _audex(text: str, language: str) -> str:
@@ -79,8 +108,8 @@ def _whisper_normalizer(is_english: bool) -> Callable[[str], str]:
 PROTOCOLS = {
     protocol.name: protocol
     for protocol in (
-        Protocol("default", error_rates.normalise),
-        Protocol("spoken", as_spoken),
+        Protocol("default", error_rates.normalise, caps_loops=True),
+        Protocol("spoken", as_spoken, caps_loops=True),
         Protocol("audex", _audex, is_strict=True),
         Protocol("seed-tts-eval", _seed_tts_eval, averaging="mean"),
         Protocol("whisper", _whisper),

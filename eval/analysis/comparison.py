@@ -1,0 +1,131 @@
+"""Paired differences between two chosen cells, or between two evaluations."""
+
+from dataclasses import dataclass, field, replace
+
+from audex_jax.common.errors import InputError
+from audex_jax.metrics import ERROR_RATES
+from eval.analysis.cells import Cell, CellLike, differences_from, index_of
+from eval.analysis.statistics import Difference, Estimate, Tally, differences
+from eval.analysis.summary import PERCENTAGES, Summary, p_in_words, sensitivity_in_words, symbol_of
+
+
+@dataclass(frozen=True, repr=False)
+class CellDifference(Difference):
+    """The `second` cell less the `first`, in one `metric`."""
+
+    first: Cell
+    second: Cell
+    metric: str
+
+    def __repr__(self) -> str:
+        amount = "{:+.4g} [{:+.4g}, {:+.4g}]".format(*self.estimate)
+        if self.metric in PERCENTAGES:
+            amount = f"{self.estimate.percent('+')} points"
+        subject = f"{symbol_of(self.metric)} of {self.second.label} less {self.first.label}"
+        finding = f"{subject}: {amount}, {p_in_words(self.p_value)}."
+        if self.is_significant:
+            return finding
+        return f"{finding} The data cannot tell. {sensitivity_in_words(self.metric, self)}"
+
+
+def compare_cells(
+    summary: Summary, first: CellLike, second: CellLike, metric: str
+) -> CellDifference:
+    cells = summary.cells
+    first_cell, second_cell = (cells[index_of(cells, wanted)] for wanted in (first, second))
+    if first_cell is second_cell:
+        raise InputError(f"first and second are the same cell, {first_cell.label}")
+    if metric not in summary.metrics:
+        raise InputError(
+            f"metric should be one of {', '.join(summary.metrics)}, not {metric!r:.40}"
+        )
+    difference = differences_from(first_cell, cells, metric).get(second_cell)
+    if difference is None:
+        raise InputError(f"no sentence has {metric} in both cells")
+    return CellDifference(**vars(difference), first=first_cell, second=second_cell, metric=metric)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A cell of each of two evaluations. The differences are the second less the first."""
+
+    first: Cell
+    second: Cell
+    differences: dict[str, Difference] = field(default_factory=dict)
+
+    @property
+    def changes(self) -> dict[str, Estimate]:
+        return {name: difference.estimate for name, difference in self.differences.items()}
+
+    @property
+    def cer_change(self) -> Estimate:
+        return self.changes["cer"]
+
+    @property
+    def wer_change(self) -> Estimate:
+        return self.changes["wer"]
+
+    @property
+    def verdict(self) -> str:
+        if not self.differences["cer"].is_significant:
+            return "cannot tell"
+        return "second is worse" if self.cer_change.value > 0 else "second is better"
+
+
+def shared_metrics(first: Summary, second: Summary) -> dict[str, str]:
+    """From the first's name of each metric that both have, to the second's name for it."""
+    names, others = {name: name for name in ERROR_RATES}, second.evaluation.measures
+    for name, measure in first.evaluation.measures.items():
+        same = [other for other in others if others[other].identity == measure.identity]
+        if same:
+            names[name] = name if name in same else same[0]
+    return names
+
+
+def compare_evaluations(first: Summary, second: Summary) -> list[Pair]:
+    _check_comparable(first, second)
+    pairs = _paired_cells(first, second)
+    for name, second_name in shared_metrics(first, second).items():
+        measured = [p for p in pairs if name in p.first.tallies and second_name in p.second.tallies]
+        tallies = [(_by_text(p.first, name), _by_text(p.second, second_name)) for p in measured]
+        for pair, difference in zip(measured, differences(tallies), strict=True):
+            if difference:
+                pair.differences[name] = difference
+    if "cer" not in pairs[0].differences:
+        raise InputError("the protocol leaves nothing of any sentence to compare")
+    return pairs
+
+
+def _check_comparable(first: Summary, second: Summary) -> None:
+    if sorted(_texts(first.baseline)) != sorted(_texts(second.baseline)):
+        raise InputError("the two evaluations are of different sentences, so they cannot be paired")
+    one, other = first.evaluation, second.evaluation
+    if (one.judge.identity, one.set.language) != (other.judge.identity, other.set.language):
+        raise InputError(
+            f"the judges differ, or are not known to be the same: {one.judge.name} "
+            f"({one.set.language}) and {other.judge.name} ({other.set.language}); "
+            "rescore both with one judge, and if that is a function, give it a revision"
+        )
+    if one.protocol != other.protocol:
+        raise InputError(f"the protocols differ: {one.protocol} and {other.protocol}")
+
+
+def _texts(cell: Cell) -> list[str]:
+    return [utterance.text for utterance in cell.runs[0].utterances]
+
+
+def _by_text(cell: Cell, metric: str) -> Tally:
+    """The cell's tally, with its sentences in an order that both evaluations share."""
+    texts, tally = _texts(cell), cell.tallies[metric]
+    order = sorted(range(len(texts)), key=texts.__getitem__)
+    return replace(tally, totals=tally.totals[order], sizes=tally.sizes[order])
+
+
+def _paired_cells(first: Summary, second: Summary) -> list[Pair]:
+    """Cells pair by their settings or labels. A lone cell pairs with all, and else baselines do."""
+    every = [(one, other) for one in first.cells for other in second.cells]
+    if len(first.cells) > 1 and len(second.cells) > 1:
+        equal = [(a, b) for a, b in every if (a.settings, a.variants) == (b.settings, b.variants)]
+        alike = [(a, b) for a, b in every if a.label == b.label]
+        every = max(equal, alike, key=len) or [(first.baseline, second.baseline)]
+    return [Pair(one, other) for one, other in every]

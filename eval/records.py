@@ -1,0 +1,150 @@
+"""What an evaluation records. The names of the fields are the keys of `results.json`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from audex_jax.common.provenance import Provenance
+from audex_jax.options.presets import Preset
+from audex_jax.options.schema import Options
+from eval.labels import label_of
+
+
+@dataclass(kw_only=True)
+class Utterance:
+    """One sentence, as it was spoken in one run, and its scores."""
+
+    id: str
+    text: str
+    seed: int | None  # with which `speak` repeats it
+    audio: str  # a path within the folder, as is `reference`
+    reference: str | None = None
+    stop_reason: str | None
+    flags: list[str]
+    takes: list[dict[str, Any]]  # each as the fields of a `Take`
+    error: str | None
+    transcript: str = ""
+    metrics: dict[str, Any]
+    # For `audio`, `transcript` and each metric, a key of `Evaluation.provenance`.
+    provenance: dict[str, str | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """All the sentences in one cell under one seed."""
+
+    cell: int
+    seed: int | None
+    utterances: list[Utterance]
+
+
+@dataclass(frozen=True)
+class SystemInfo:
+    name: str
+    family: str | None = None
+    revision: str | None = None
+    dtype: str | None = None
+    fingerprint: str | None = None
+    voice: dict[str, str] | None = None  # a digest of each option that conditions it
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class CellInfo:
+    """One combination of a system and its settings."""
+
+    coordinates: dict[str, Any]  # its value on each axis
+    variants: dict[str, str]  # those of its coordinates that are names
+    settings: Options  # every numeric option but the seed, as resolved
+    conditions: dict[str, str] = field(default_factory=dict)  # its other options, in words
+    system: SystemInfo
+    unguided: float | None  # the `cfg_scale` that is no guidance in its system
+    preset: Preset | None  # what a preset needs besides the settings; None for another system
+
+    @property
+    def label(self) -> str:
+        return label_of(self.coordinates)
+
+    @property
+    def is_guided(self) -> bool:
+        return self.unguided is not None and self.settings["cfg_scale"] != self.unguided
+
+
+@dataclass(frozen=True)
+class SetInfo:
+    name: str
+    language: str
+    sentences: int
+    hash: str  # of the texts
+    ids_and_clips: str
+
+
+@dataclass(frozen=True)
+class JudgeInfo:
+    name: str
+    revision: str | None
+    identity: str  # equal for two judges only if they are known to be the same
+
+
+@dataclass(frozen=True)
+class MetricInfo:
+    description: str
+    identity: str  # as a judge's
+    journal_key: str  # under which the journal holds its values
+    built_in: str | None  # the name by which it can be measured again, if it has one
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """A recorded CER, and what it belongs to."""
+
+    model: str
+    set: str
+    judge: str
+    protocol: str
+    cer: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Criteria:
+    """How the cells are ranked and gated."""
+
+    rank_by: str = "cer"
+    strict: bool = False
+    rules: list[str] = field(default_factory=list)
+    max_cer: float | None = None  # if the user chose one
+    anchors: list[Anchor] = field(default_factory=list)  # the first that fits counts
+    required_gates: list[str] = field(default_factory=list)  # beside the rules and `max_cer`
+
+
+@dataclass(frozen=True)
+class Gate:
+    name: str
+    status: Literal["pass", "fail", "skipped"]
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """All that was spoken and measured, from which the statistics follow."""
+
+    model: SystemInfo
+    set: SetInfo
+    seeds: list[int | None]
+    judge: JudgeInfo
+    protocol: str
+    measures: dict[str, MetricInfo]  # the metrics besides the error rates
+    target_voice: str | None = None  # a path within the folder
+    versions: dict[str, str]
+    device: str
+    rtf: float | None
+    compile_seconds: float | None
+    provenance: dict[str, Provenance] = field(default_factory=dict)
+    reused: list[str] = field(default_factory=list)  # sentences that say what is stale
+    baseline: int
+    criteria: Criteria
+    gates: list[Gate] = field(default_factory=list)
+    cells: list[CellInfo]
+    runs: list[Run]
+
+    @property
+    def utterances(self) -> list[Utterance]:
+        return [utterance for run in self.runs for utterance in run.utterances]

@@ -1,0 +1,1 @@
+"""From stored audio to numbers: judges, metrics and protocols."""
