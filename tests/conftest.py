@@ -20,6 +20,7 @@ from hypothesis import settings
 from materialize import materialize
 
 import audex_jax
+from eval.generation.model import Model
 from scripts.rehearsal.hub import serving
 
 settings.register_profile(
@@ -104,6 +105,14 @@ def empty_hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(time, "sleep", lambda _: None)
         yield hub
+
+
+@pytest.fixture
+def spoken(monkeypatch):
+    """The items that evaluations have our own models speak during a test."""
+    items, record = [], Model.record
+    monkeypatch.setattr(Model, "record", lambda own, new: items.extend(new) or record(own, new))
+    return items
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ import audex_jax
 import eval
 from audex_jax.checkpoint.fingerprints import Fingerprinter
 from audex_jax.families.audex import speech_decoder
+from audex_jax.options.presets import read_preset
 from modeling.config import RotaryConfig
 from modeling.rotary import interleaved_rotary
 
@@ -28,6 +29,18 @@ def evaluate(tts, out, judge, **arguments):
     judge.__name__ = "judge"
     grid = {"temperature": [0, 0.5]}
     return eval.run(tts, TEXTS, grid=grid, max_steps=8, judge=judge, out=out, **arguments)
+
+
+def assert_holds(now, before):
+    """Nothing has gone or changed, though keys may have been added."""
+    if isinstance(before, dict):
+        for name, value in before.items():
+            assert_holds(now[name], value)
+    elif isinstance(before, list):
+        for pair in zip(now, before, strict=True):
+            assert_holds(*pair)
+    else:
+        assert now == before
 
 
 def test_results_and_their_preset(nano, monkeypatch):
@@ -45,9 +58,47 @@ def test_an_evaluation_resumes_and_finds_its_anchor(nano, tmp_path, monkeypatch)
     (folder / "results.json").unlink()
     anchors = STORED / "anchors.json"
     monkeypatch.setattr(nano, "engine", lambda *_: pytest.fail("spoken again"))
-    results = evaluate(nano, folder, lambda *_: "Yes.", anchors=anchors)
-    assert results.runs == eval.load_results(STORED / "results").runs
+    results = evaluate(nano, folder, lambda *_: "Yes.", anchors=anchors, reuse=True)
     assert results.gates[0].status == "pass"
+    assert "Reused clips were made with an earlier release" in str(results)
+    assert_holds(results.runs, eval.load_results(STORED / "results").runs)
+    assert {own.seed for own in results.baseline.utterances} == {0}
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_clips_of_unknown_making_are_spoken_again_and_kept(nano, tmp_path, version, spoken):
+    folder = shutil.copytree(STORED.with_name(version) / "results", tmp_path / "results")
+    stored, before = (
+        eval.load_results(folder),
+        {wav: wav.read_bytes() for wav in folder.rglob("*.wav")},
+    )
+    results = evaluate(nano, folder, lambda *_: "Yes.")
+    assert (len(spoken), len(list(folder.rglob("*.wav")))) == (4, 8)
+    assert {wav: wav.read_bytes() for wav in before} == before
+    assert [own.record for own in results.earlier] == [stored.record]
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_rescoring_keeps_all_that_stored_results_held(tmp_path, version):
+    folder = shutil.copytree(STORED.with_name(version) / "results", tmp_path / "results")
+    stored = eval.load_results(folder)
+    rescored = stored.rescore(progress=False)
+    for name in ("model", "set", "judge", "seeds", "versions", "device", "rtf", "runs"):
+        assert_holds(rescored.record[name], stored.record[name])
+    assert read_preset(folder).options == stored.baseline.settings
+    assert [pair.verdict for pair in eval.difference_between(stored, rescored)] == [
+        "cannot tell"
+    ] * 2
+
+
+def test_a_failed_anchor_of_stored_results_survives_rescoring(tmp_path):
+    folder = shutil.copytree(STORED / "results", tmp_path / "results")
+    reason = "60.00% (temperature 0) is more than 2 points above 1.25%"
+    edit_json(
+        folder / "results.json", gates=[{"name": "anchor", "status": "fail", "reason": reason}]
+    )
+    rescored = eval.load_results(folder).rescore(progress=False)
+    assert (rescored.gates[0].reason, rescored.exit_status) == (reason, 1)
 
 
 @pytest.mark.parametrize("version", ["1", "2"])
@@ -57,10 +108,11 @@ def test_a_results_folder_can_be_rescored_and_extended(nano, tmp_path, version):
     rescored = eval.load_results(folder).rescore(metrics=["duration"], progress=False)
     assert (rescored.baseline.cer.value, rescored.baseline.metrics["duration"].value) == (0.6, 0.16)
     grid, judge = {"temperature": [0, 0.5, 1]}, lambda *_: "no"
-    grown = eval.run(nano, [*TEXTS, "Maybe."], grid=grid, max_steps=8, judge=judge, out=folder)
+    arguments = {"grid": grid, "max_steps": 8, "judge": judge, "out": folder, "reuse": True}
+    grown = eval.run(nano, [*TEXTS, "Maybe."], **arguments)
     assert before.items() < {wav: wav.stat().st_mtime_ns for wav in folder.rglob("*.wav")}.items()
     assert len(list(folder.rglob("*.wav"))) == 9
-    assert {own["transcript"] for own in grown.baseline.utterances} == {"no"}
+    assert {own.transcript for own in grown.baseline.utterances} == {"no"}
     assert [own.baseline.cer.value for own in grown.earlier] == [0.6, 0.6]
 
 

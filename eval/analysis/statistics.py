@@ -139,8 +139,9 @@ def differences(pairs: Sequence[tuple[Tally, Tally]]) -> list[Difference | None]
 
     results: list[Difference | None] = []
     for pair, weight, gap, terms in zip(pairs, weights, gaps, standardised, strict=True):
-        as_extreme = np.count_nonzero(extremes >= abs(terms.sum()) - 1e-9)
-        p_value = (1 + as_extreme) / (1 + RESAMPLES)
+        # A tie counts as half. With rare errors ties are common, and would halve the power.
+        excess = (extremes - abs(terms.sum())).round(9)
+        p_value = (1 + np.sum(excess > 0) + np.sum(excess == 0) / 2) / (1 + RESAMPLES)
         one_error = max(tally.error_in_all for tally in pair)
         is_paired = weight.any()
         results.append(
@@ -160,12 +161,12 @@ def _difference(
     value, sentences = float(weights @ gaps), int(np.count_nonzero(weights))
     freedom = max(sentences - 1, 1)
     standard_error = np.linalg.norm(weights * (gaps - value)) * math.sqrt(sentences / freedom)
-    # Equal transcripts of a few sentences do not show that two cells are equal.
-    standard_error = max(standard_error, one_error, 1e-300)
-    p_by_t = 2 * special.stdtr(freedom, -abs(value) / standard_error)
-    least_p = 2.0 ** (1 - np.count_nonzero(weights * gaps))
+    p_by_t = 2 * special.stdtr(freedom, -abs(value) / max(standard_error, 1e-100))
+    least_p = 2.0 ** (1 - sentences)  # the chance that all the signs agree
     p_value = float(min(max(p_by_flips, p_by_t, least_p), 1))
 
+    if p_value >= ALPHA:  # equal transcripts of a few sentences do not show that cells are equal
+        standard_error = max(standard_error, one_error)
     margin = float(special.stdtrit(freedom, 1 - ALPHA / 2) * standard_error)
     low, high = round(value - margin, 12) + 0.0, round(value + margin, 12) + 0.0
     if p_value >= ALPHA:

@@ -105,7 +105,6 @@ def _check_report(status: int, home: Path) -> None:
     pages = list(home.glob(f"results/*/{PAGE_FILE}"))
     if status not in (0, GATE_FAILED) or not pages:
         raise RehearsalError(f"it ended with status {status} and {len(pages)} reports")
-    for run in load_results(pages[0].parent).record["runs"]:
-        for utterance in run["utterances"]:
-            if utterance["error"]:
-                raise RehearsalError(f"a sentence was not spoken: {utterance['error']}")
+    for utterance in load_results(pages[0].parent).evaluation.utterances:
+        if utterance.error:
+            raise RehearsalError(f"a sentence was not spoken: {utterance.error}")

@@ -4,7 +4,9 @@ import csv
 import errno
 import json
 import shutil
+import sys
 import threading
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -21,9 +23,10 @@ from audex_jax.audio.speaker_embedding import OnnxEmbedder
 from audex_jax.engine.batch import Batch
 from audex_jax.metrics.similarity import Similarity
 from audex_jax.recognition.batching import CPU_BATCH
-from eval import compare, gates
-from eval.journal import Journal
-from eval.judges import Judge
+from eval import compare
+from eval.analysis.anchors import record_anchor
+from eval.scoring.judges import judge_for
+from eval.storage.journal import Journal
 
 slow = pytest.mark.slow
 
@@ -50,7 +53,19 @@ def test_the_record(swept, dense):
     last = record["runs"][-1]
     assert last["cer"] == sum(u["metrics"]["char_edits"] for u in last["utterances"]) / 48
     stored, _ = soundfile.read(results.folder / last["utterances"][1]["audio"])
-    np.testing.assert_allclose(stored, dense.speak(TEXTS[1], **last["settings"]).audio, atol=1e-4)
+    settings = last["settings"] | {"seed": last["utterances"][1]["seed"]}
+    np.testing.assert_allclose(stored, dense.speak(TEXTS[1], **settings).audio, atol=1e-4)
+
+
+def test_each_sentence_has_a_seed_of_its_own_that_all_cells_share(swept):
+    seeds = [[own["seed"] for own in run["utterances"]] for run in swept[0].runs]
+    assert seeds == seeds[:2] * 4
+    assert len({*seeds[0], *seeds[1]}) == 2 * len(TEXTS)
+
+
+def test_a_text_that_is_repeated_is_drawn_again(dense, tmp_path):
+    results = run(dense, tmp_path, TEXTS[:1] * 2, grid={}, temperature=1, batch_size=2)
+    assert len({(tmp_path / own.audio).read_bytes() for own in results.baseline.utterances}) == 2
 
 
 def test_a_notebook_draws_the_heat_map_without_pyplot(swept):
@@ -114,13 +129,13 @@ def test_failed_and_cut_off_utterances_stay_in_the_score(dense, tmp_path):
     )
     assert "max_context" in failed["error"]
     assert soundfile.info(tmp_path / failed["audio"]).frames == 0
-    assert [gate.status for gate in results.gates] == ["skipped", "skipped", "fail"]
+    assert [gate.status for gate in results.gates] == ["skipped", "skipped", "fail", "fail"]
 
 
 def test_an_anchor_holds_for_one_model_set_and_judge(swept, dense, tmp_path):
     file, folder = tmp_path / "anchors.json", shutil.copytree(swept[0].folder, tmp_path / "copy")
     for anchor, status in ((9.0, "pass"), (0.0, "fail")):
-        gates.record_anchor(swept[0].record, anchor, file)
+        record_anchor(swept[0].evaluation, anchor, file)
         assert run(dense, folder, anchors=file, **SWEEP).gates[0].status == status
     assert run(dense, None, TEXTS[:1], anchors=file, grid={}).gates[0].status == "skipped"
 
@@ -164,9 +179,8 @@ def test_another_systems_audio_is_scored_and_compared(swept, tmp_path, capsys):
     scored = run(None, tmp_path / "a", results.folder / "sentences.lst", audio_dir=wavs)
     assert (scored.runs[0]["cer"], scored.runs[0]["cfg_scale"]) == (last["cer"], None)
 
-    assert [pair.cer_change for pair in eval.difference_between(scored, scored.folder)] == [
-        (0, 0, 0)
-    ]
+    (pair,) = eval.difference_between(scored, scored.folder)
+    assert (pair.cer_change.value, pair.verdict) == (0, "cannot tell")
     status, out, _ = run_command(compare.command, capsys, scored.folder, results.folder)
     assert (status, out.count("as given / cfg")) == (0, 4)
     other = run(None, tmp_path / "b", TEXTS[:2], audio_dir=wavs)
@@ -232,9 +246,9 @@ def test_ming_sweeps_guidance_temperature_and_sigma_in_one_batch(model, tmp_path
 
 @pytest.mark.parametrize("has_thread", [False, True])
 def test_the_judge_listens_while_the_model_speaks(dense, tmp_path, monkeypatch, has_thread):
-    spoken, has_heard, put = [], threading.Event(), Journal.put_audio
+    spoken, has_heard, put = [], threading.Event(), Journal.put_clip
 
-    def put_audio(journal, *arguments):
+    def put_clip(journal, *arguments):
         assert len(spoken) < 2 * CPU_BATCH - 1 or has_heard.wait(60), "nothing was heard yet"
         spoken.append(put(journal, *arguments))
 
@@ -243,9 +257,9 @@ def test_the_judge_listens_while_the_model_speaks(dense, tmp_path, monkeypatch, 
         has_heard.set()
         return ["Yes."] * len(clips)
 
-    judge = Judge("judge", transcribe, is_thread_safe=has_thread)
-    monkeypatch.setattr(Journal, "put_audio", put_audio)
-    monkeypatch.setattr("eval.runner.judge_for", lambda *_: judge)
+    judge = replace(judge_for(print, "en", None), transcribe=transcribe, is_thread_safe=has_thread)
+    monkeypatch.setattr(Journal, "put_clip", put_clip)
+    monkeypatch.setattr(sys.modules["eval.run"], "judge_for", lambda *_: judge)
     grid = {"temperature": [1]}
     results = run(dense, tmp_path, ["Yes."], grid=grid, seeds=2 * CPU_BATCH, batch_size=2)
     assert (len(spoken), results.cells[0].cer.value) == (2 * CPU_BATCH, 0)

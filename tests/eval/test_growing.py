@@ -1,43 +1,24 @@
 """Experiments that grow: more cells, other measures, named axes, and what goes into a paper."""
 
 import shutil
-import threading
 
 import numpy as np
 import pytest
 import soundfile
 from helpers import ROOT, is_drawn_in_a_notebook, run_command, tone
 from playwright.sync_api import sync_playwright
-from sweeping import SWEEP, TEXTS, Listener, run
+from sweeping import EIGHT_TEXTS, SWEEP, TEXTS, Listener, beeper, beeps, run
 
 import eval
 from audex_jax import Hooks, InputError
 from eval import export, rescore, sweep
-from eval.journal import Journal
-from eval.systems import Model
+from eval.storage.journal import Journal
 
 slow = pytest.mark.slow
 
 
 def peak(samples, rate, text):
     return np.abs(samples).max()
-
-
-def beeper(text, hertz=200, seed=0):
-    """Another system, which is slower for a higher pitch."""
-    return tone(len(text) * hertz / 4000 + seed / 100, 16_000, hertz), 16_000
-
-
-def beeps(out, sentences=TEXTS, **arguments):
-    defaults = {"grid": {"hertz": [100, 200, 300]}, "judge": Listener(), "progress": False}
-    return eval.run(beeper, sentences, out=out, **defaults | arguments)
-
-
-@pytest.fixture
-def spoken(monkeypatch):
-    items, record = [], Model.record
-    monkeypatch.setattr(Model, "record", lambda own, new: items.extend(new) or record(own, new))
-    return items
 
 
 def test_a_larger_grid_speaks_only_its_new_cells_and_equals_a_fresh_one(dense, tmp_path, spoken):
@@ -58,39 +39,10 @@ def test_a_larger_grid_speaks_only_its_new_cells_and_equals_a_fresh_one(dense, t
     assert heard[0][1:] == heard[1]
 
 
-def test_a_function_is_known_by_what_it_computes(tmp_path):
-    def saying(words):
-        return lambda samples, rate: words
-
-    for judge in (lambda *_: "one", lambda *_: "two", saying("three"), saying("four")):
-        assert beeps(tmp_path, judge=judge).runs[0]["utterances"][0]["transcript"] == judge(0, 0)
-    for value in (1, 2):
-        results = beeps(tmp_path, metrics={"own": lambda *_, value=value: value})
-        assert results.baseline.metrics["own"] == (value, value, value)
-
-    calls, lock = [], threading.Lock()
-    counting, unpicklable = (
-        (lambda *_: calls.append(0) or ""),
-        (lambda *_: calls.append(lock) or ""),
-    )
-    for judge, total in ((counting, 9), (counting, 9), (unpicklable, 18), (unpicklable, 27)):
-        beeps(tmp_path, judge=judge)
-        assert len(calls) == total
-
-
-def test_an_edited_helper_makes_a_new_function(tmp_path, monkeypatch):
-    (tmp_path / "own_judge.py").write_text("def hear(*_): return words()\ndef words(): return 'a'")
-    monkeypatch.syspath_prepend(tmp_path)
-    import own_judge
-
-    assert beeps(tmp_path / "out", judge=own_judge.hear).baseline.utterances[0]["transcript"] == "a"
-    own_judge.words = lambda: "b"
-    assert beeps(tmp_path / "out", judge=own_judge.hear).baseline.utterances[0]["transcript"] == "b"
-
-
 def test_metrics_get_intervals_gates_and_a_ranking(tmp_path):
     gates = ["duration<2", "pace_change.high<0"]
-    results = beeps(tmp_path, metrics=["duration", "pace", peak], gates=gates, rank_by="-duration")
+    metrics = ["duration", "pace", peak]
+    results = beeps(tmp_path, EIGHT_TEXTS, metrics=metrics, gates=gates, rank_by="-duration")
     low, middle, high = results.cells
     assert [cell.metrics["pace"].value for cell in results.cells] == pytest.approx([40, 20, 40 / 3])
     assert (
@@ -98,7 +50,7 @@ def test_metrics_get_intervals_gates_and_a_ranking(tmp_path):
     )
     assert (results.baseline, results.best) == (low, low)
     assert high.changes["duration"].low > middle.changes["duration"].high > 0
-    assert [gate.status for gate in results.gates[2:]] == ["pass", "pass"]
+    assert [gate.status for gate in results.gates[2:4]] == ["pass", "pass"]
     assert eval.load_results(tmp_path).cells[2].metrics == high.metrics
     assert eval.difference_between(results, results)[0].changes["peak"] == (0, 0, 0)
 
@@ -109,7 +61,7 @@ def test_rescoring_needs_no_model_and_keeps_earlier_scores(tmp_path, capsys):
     second = first.rescore(judge=lambda *_: TEXTS[0], protocol="whisper", metrics={"own": peak})
     del first
     assert list(second.baseline.metrics) == ["cer", "wer", "duration", "own"]
-    assert second.cells[1].cer_change == (0, 0, 0)
+    assert second.cells[1].cer_change.value == 0
     assert [own.runs for own in second.earlier] == [runs]
 
     status, out, _ = run_command(
@@ -149,7 +101,7 @@ def test_hooks_adapters_and_systems_are_axes(nano, tmp_path, spoken):
     ]
     spoken.clear()
     results = run(nano, tmp_path, TEXTS[:1], grid=cells, metrics="logprob")
-    assert [own.system.description["fingerprint"] for own in spoken] == ["7db7eb4d9605531d"]
+    assert [own.system.info.fingerprint for own in spoken] == ["7db7eb4d9605531d"]
     assert ["logprob" in cell.metrics for cell in results.cells] == [True, True, False]
     assert "audex-nano, beeper on" in str(results)
 
@@ -161,7 +113,7 @@ def test_voices_are_an_axis_and_each_is_its_own_reference(model, tmp_path):
     grid = {"voice": {"low": tmp_path / "low.wav", "high": tts.voice((tone(hertz=400), 24_000))}}
     results = run(tts, tmp_path / "out", TEXTS[:1], grid=grid, similarity=lambda x, _: x[:99])
     assert [cell.label for cell in results.cells] == ["voice low", "voice high"]
-    assert len({cell.utterances[0]["reference"] for cell in results.cells}) == 2
+    assert len({cell.utterances[0].reference for cell in results.cells}) == 2
 
 
 def test_chosen_cells(dense, tmp_path):
@@ -173,9 +125,7 @@ def test_chosen_cells(dense, tmp_path):
 
 @slow
 def test_variants_from_the_command_line(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(
-        "eval.runner.judge_for", lambda *_: eval.judges.judge_for(Listener(), "en", None)
-    )
+    monkeypatch.setattr("eval.command.load_whisper", lambda *_, **__: Listener())
     variants = (
         "--variant",
         "adapter:base=",
@@ -187,7 +137,6 @@ def test_variants_from_the_command_line(tmp_path, capsys, monkeypatch):
         "limit": 1,
         "max_steps": 8,
         "cfg": 1,
-        "judge": "self",
         "out": tmp_path,
     }
     status, out, _ = run_command(sweep.command, capsys, *variants, metrics="duration", **flags)
@@ -221,7 +170,7 @@ def test_a_folder_of_audio_may_grow_but_not_change(tmp_path):
         soundfile.write(tmp_path / f"{name}.wav", tone(), 24_000)
     for count in (1, 2):
         results = run(None, tmp_path / "out", TEXTS[:count], audio_dir=tmp_path)
-    assert Journal(results.folder).has_audio("audio/002.wav")
+    assert Journal(results.folder).has_clip("audio/002.wav")
     soundfile.write(tmp_path / "001.wav", tone(hertz=300), 24_000)
     with pytest.raises(InputError, match=r"001\.wav has changed"):
         run(None, tmp_path / "out", TEXTS[:2], audio_dir=tmp_path)

@@ -1,18 +1,18 @@
-"""The protocols' arithmetic, the intervals and the gates."""
+"""The protocols' arithmetic, the verdict and the gates."""
 
 import json
 
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
+from simulating import summary_of
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
-from eval import gates
+from eval.analysis import gates
+from eval.analysis.criteria import Rule
 from eval.reports.pareto import front
 from eval.scoring.protocols import PROTOCOLS
 from eval.sets import select
-from eval.statistics import Tally, difference, estimate
-from eval.summary import Summary, verdict_on
 
 
 @pytest.mark.parametrize(
@@ -55,55 +55,8 @@ def test_whispers_normaliser_equals_transformers():
         assert PROTOCOLS["whisper"].normalise(text, "en") == peer(text).strip()
 
 
-def run_of(edits, cell=0, cfg_scale=1.0, sizes=None):
-    pairs = zip(edits, sizes or [50] * len(edits), strict=True)
-    metrics = [
-        {"char_edits": e, "chars": n, "cer": e / n, "word_edits": e, "words": n, "wer": e / n}
-        for e, n in pairs
-    ]
-    return {
-        "cell": cell,
-        "settings": {"cfg_scale": cfg_scale},
-        "utterances": [{"metrics": m} for m in metrics],
-    }
-
-
 def cells_of(*edits):
-    runs = [run_of(own, cell, 1.0 + cell) for cell, own in enumerate(edits)]
-    return Summary(
-        {"runs": runs, "baseline": 0, "averaging": "pooled", "model": {"family": "audex"}}
-    ).cells
-
-
-def test_pooled_and_mean_rates():
-    runs = [run_of([1, 0], sizes=[2, 98])]
-    assert [Tally.of(runs, "cer", averaging).rate for averaging in ("pooled", "mean")] == [
-        0.01,
-        0.25,
-    ]
-
-
-def test_intervals_cover_the_truth_about_as_often_as_they_say():
-    rng = np.random.default_rng(0)
-    tallies = (
-        Tally(rng.binomial(50, 0.05, (1, 60)).astype(float), np.full((1, 60), 50.0))
-        for _ in range(200)
-    )
-    assert 0.89 < np.mean([low <= 0.05 <= high for _, low, high in map(estimate, tallies)]) < 0.99
-
-
-def test_pairing_sees_a_small_steady_change_that_separate_intervals_hide():
-    hard = np.random.default_rng(0).integers(0, 30, 24)
-    before, after = cells_of(hard, hard + 1)
-    assert after.cer.low < before.cer.high
-    assert difference(after.tally, before.tally) == pytest.approx((0.02, 0.02, 0.02))
-
-
-def test_one_bad_seed_does_not_make_a_finding():
-    steady = Tally(np.zeros((3, 24)), np.full((3, 24), 50.0))
-    assert (
-        difference(Tally(steady.totals + np.array([[0], [0], [5]]), steady.sizes), steady).low == 0
-    )
+    return summary_of(*edits).cells
 
 
 @pytest.mark.parametrize(
@@ -125,15 +78,33 @@ def test_the_anchor_gate_allows_two_points_in_the_worst_cell(anchor, status):
 
 
 def test_a_best_cell_must_beat_every_other():
-    clear = verdict_on(cells_of([3] * 24, [0] * 24, [2] * 24))
+    clear = summary_of([3] * 24, [0] * 24, [2] * 24).verdict
     assert (clear.is_decisive, clear.leader.label) == (True, "cfg 2")
-    close = verdict_on(cells_of([3] * 24, [0] * 24, [1] + [0] * 23))
+    close = summary_of([3] * 24, [0] * 24, [1] + [0] * 23).verdict
     assert [cell.label for cell in close.rivals] == ["cfg 3"]
     assert "cannot tell" in str(close)
 
 
+@pytest.mark.parametrize(
+    ("sentences", "said"),
+    [(24, "A difference of about 1.2 points would"), (5, "With fewer than 6 sentences, no")],
+)
+def test_an_open_verdict_says_what_could_have_been_shown(sentences, said):
+    assert said in str(summary_of([0] * sentences, [1] + [0] * (sentences - 1)).verdict)
+
+
+def test_a_verdict_warns_that_the_leader_is_flattered():
+    for edits in ([2] * 24, [1] + [0] * 23):
+        assert "flatters the leader's own figure" in str(summary_of([0] * 24, edits).verdict)
+
+
+def test_a_guidance_gate_that_could_not_fail_is_skipped():
+    assert gates.guidance_gate(cells_of([0] * 5, [50] * 5), False).status == "skipped"
+    assert gates.guidance_gate(cells_of([0] * 6, [50] * 6), False).status == "fail"
+
+
 def test_a_tie_names_no_lowest_cell():
-    said = str(verdict_on(cells_of([0] * 24, [0] * 24, [2] * 24)))
+    said = str(summary_of([0] * 24, [0] * 24, [2] * 24).verdict)
     assert "These tie at CER 0.00%: cfg 1; cfg 2." in said
     assert "Lowest" not in said
 
@@ -149,7 +120,10 @@ def test_a_tie_names_no_lowest_cell():
     ],
 )
 def test_every_cell_must_keep_a_rule(rule, status):
-    assert gates.Rule.parse(rule, ["cer", "wer"]).gate(cells_of([1] * 4, [2] * 4)).status == status
+    assert (
+        gates.rule_gate(cells_of([1] * 24, [2] * 24), Rule.parse(rule, ["cer", "wer"])).status
+        == status
+    )
 
 
 def test_the_pareto_front():

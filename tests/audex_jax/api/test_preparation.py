@@ -145,6 +145,7 @@ def test_an_evaluation_compiles_its_batches_ahead(
     monkeypatch.setattr("eval.command.load_whisper", lambda *_, **__: judge)
     ahead, late = compiled_by_thread
     flags = {"model": checkpoint("audex/dense") / "model", "out": tmp_path / "results"}
+    flags["max_cer"] = "100%"  # its weights are random
     outcome = run_command(cer.command, capsys, lang="en-24", limit=3, max_steps=12, **flags)
     assert outcome.status == 0
     assert ahead.count("jit(decode_block)") == 2  # unguided and guided

@@ -70,7 +70,8 @@ def test_hooks_that_differ_only_inside_a_callback_are_told_apart(dense):
         return Hooks(logits=hook)
 
     first, second = dense._family.codes[:2]
-    digests = [dense.fingerprint(favouring(token)) for token in (first, second, first)]
+    hooks = [favouring(token) for token in (first, second)]
+    digests = [dense.fingerprint(own) for own in (*hooks, hooks[0])]
     assert digests[0] == digests[2] != digests[1]
     for token in (first, second):
         assert set(dense.speak(TEXT, hooks=favouring(token), **BRIEF).rows) == {token}

@@ -18,7 +18,7 @@ from audex_jax.cli import commands
 from audex_jax.options.deployment import read_deploy_config
 from audex_jax.options.schema import SCALARS
 from audex_jax.text.error_rates import normalise
-from eval import cer, sweep
+from eval import cer, rescore, sweep
 
 slow = pytest.mark.slow
 DEPLOY = """
@@ -154,15 +154,20 @@ def test_the_gates_pass_as_shipped_and_the_scores_can_be_reproduced(tmp_path, ca
 
 
 @slow
-@pytest.mark.exhaustive
 def test_a_worse_setting_fails_cer_but_not_a_sweep(tmp_path, capsys):
-    common = {"lang": "en-24", "limit": 6, "judge": "whisper-tiny", "anchors": tmp_path / "anchors"}
+    common = {"lang": "en-24", "limit": 8, "judge": "whisper-tiny", "anchors": tmp_path / "anchors"}
     run = partial(run_command, capsys=capsys, **common)
     assert run(cer.command, out=tmp_path / "a", record_anchor=True).status == 0
     status, out, _ = run(cer.command, out=tmp_path / "b", max_steps=40)
     assert status == 1
     assert "gate anchor: fail" in out
-    status, out, _ = run(sweep.command, out=tmp_path / "c", max_steps="40,400")
+    status, out, _ = run_command(rescore.command, capsys, tmp_path / "b", metrics="pace")
+    assert (status, "gate anchor: fail" in out) == (1, True)
+    del common["anchors"]
+    run = partial(run_command, capsys=capsys, **common)
+    status, out, _ = run(cer.command, out=tmp_path / "b", max_steps=40)
+    assert (status, "gate anchor: skipped" in out, "gate ceiling: fail" in out) == (1, True, True)
+    status, out, _ = run(sweep.command, out=tmp_path / "b", max_steps="40,400")
     assert status == 0
     assert "Best: max_steps 400" in out
 
