@@ -27,6 +27,13 @@ class Utterance:
     # For `audio`, `transcript` and each metric, a key of `Evaluation.provenance`.
     provenance: dict[str, str | None] = field(default_factory=dict)
 
+    def set_score(self, name: str, value: Any, provenance: str) -> None:
+        self.provenance[name] = provenance
+        if name == "transcript":
+            self.transcript = value
+        else:
+            self.metrics[name] = value
+
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
@@ -90,6 +97,7 @@ class MetricInfo:
     identity: str  # as a judge's
     journal_key: str  # under which the journal holds its values
     built_in: str | None  # the name by which it can be measured again, if it has one
+    needs_reference: bool = False
 
 
 @dataclass(frozen=True)
@@ -138,7 +146,8 @@ class Evaluation:
     rtf: float | None
     compile_seconds: float | None
     provenance: dict[str, Provenance] = field(default_factory=dict)
-    reused: list[str] = field(default_factory=list)  # sentences that say what is stale
+    # For `audio`, `transcript` or a metric, how the making of what was reused differs.
+    reused: dict[str, list[str]] = field(default_factory=dict)
     baseline: int
     criteria: Criteria
     gates: list[Gate] = field(default_factory=list)

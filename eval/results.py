@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tqdm import tqdm
+
 from audex_jax import Whisper
 from audex_jax.audio.clips import Audio
 from audex_jax.common.errors import InputError
@@ -24,11 +26,10 @@ from eval.reports.comparison import Comparison
 from eval.scoring.judges import judge_for
 from eval.scoring.metrics import MetricsLike, measures_for, needs_reference
 from eval.scoring.protocols import protocol_named
-from eval.scoring.scorer import Scorer
+from eval.scoring.scorer import score
 from eval.storage.folder import opened
-from eval.storage.journal import Journal
 from eval.storage.results_file import RESULTS_FILE, earlier_files, read_results
-from eval.storage.reuse import ReusePolicy
+from eval.storage.reuse import Store
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -128,29 +129,29 @@ class Results(Summary):
         if listener:
             listener.prepare()
 
-        with opened(self.folder, reuse) as (journal, policy):
-            if lost := next(
-                (take for take in utterances if not journal.has_clip(take.audio)), None
-            ):
-                raise InputError(
-                    f"{self.folder / lost.audio} is missing or was changed; "
-                    "run the evaluation again to speak it"
-                )
-            target = None if target_voice is None else journal.put_reference(target_voice)
-            with Scorer(listener, measures, journal, policy, len(utterances), progress) as scorer:
-                for utterance in utterances:
-                    utterance.reference = target or utterance.reference
-                    scorer.add(utterance)
+        with opened(self.folder, reuse) as store:
+            target = None if target_voice is None else store.put_reference(target_voice)
+            for utterance in utterances:
+                utterance.reference = target or utterance.reference
+                if not store.has_clip(utterance.audio):
+                    raise InputError(
+                        f"{self.folder / utterance.audio} is missing or was changed; "
+                        "run the evaluation again to speak it"
+                    )
+            shown = tqdm(utterances, "measuring", unit="clip", disable=not progress)
+            measured = score(shown, listener, measures, store, progress)
+            redone = [*measured, "transcript"] if listener else measured
             evaluation = replace(
                 evaluation,
                 judge=listener.info if listener else evaluation.judge,
                 protocol=protocol,
-                measures=evaluation.measures | scorer.metric_infos,
+                measures=evaluation.measures | measured,
+                reused={k: v for k, v in evaluation.reused.items() if k not in redone},
                 target_voice=target or evaluation.target_voice,
                 baseline=baseline,
                 criteria=criteria,
             )
-            return summarise_into(journal, policy, evaluation, self._owner)
+            return summarise_into(store, evaluation, self._owner)
 
     def to_pandas(self, rows: str = "utterances") -> "DataFrame":
         """A data frame whose `rows` are the `utterances`, or the `cells` with their intervals."""
@@ -186,10 +187,8 @@ class Results(Summary):
         return page.summary_html(self)
 
 
-def summarise_into(
-    journal: Journal, policy: ReusePolicy, evaluation: Evaluation, owner: object
-) -> Results:
-    """Count the errors, check the gates, and write the results into the journal's folder."""
+def summarise_into(store: Store, evaluation: Evaluation, owner: object) -> Results:
+    """Count the errors, check the gates, and write the results into the store's folder."""
     protocol, utterances = protocol_named(evaluation.protocol), evaluation.utterances
     for utterance in utterances:
         protocol.score(utterance, evaluation.set.language)
@@ -198,13 +197,13 @@ def summarise_into(
     anchors = [a for a in evaluation.criteria.anchors if (a.model, a.set) == subject]
     evaluation = replace(
         evaluation,
-        provenance={key: value for key, value in journal.provenance.items() if key in used},
-        reused=list(dict.fromkeys([*evaluation.reused, *policy.notes])),
+        provenance={key: value for key, value in store.provenance.items() if key in used},
+        reused=evaluation.reused | store.reused,
         criteria=replace(evaluation.criteria, anchors=anchors),
     )
-    results = Results(evaluation, journal.folder, owner)
+    results = Results(evaluation, store.folder, owner)
     results.evaluation = replace(evaluation, gates=check_gates(results))
-    results.record = reports.write_all(journal.folder, results)
+    results.record = reports.write_all(store.folder, results)
     return results
 
 

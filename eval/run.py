@@ -6,18 +6,19 @@ import platform
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
 import jax
 from more_itertools import chunked
+from tqdm import tqdm
 
 import audex_jax
 from audex_jax.audio.clips import Audio, read_clip
-from audex_jax.checkpoint.fingerprints import fingerprint_in
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.common.functions import Function
@@ -31,22 +32,21 @@ from eval.analysis.criteria import updated_criteria
 from eval.analysis.gates import BUILT_IN_GATES
 from eval.generation import hosts
 from eval.generation.grid import GridLike
-from eval.generation.model import Model
 from eval.generation.plan import Plan, make_plan
 from eval.generation.speaking import as_stored
-from eval.generation.systems import AudioFolder, Item
+from eval.generation.systems import Item
 from eval.names import digest, file_stem
-from eval.records import Criteria, Evaluation, MetricInfo, Run, SystemInfo, Utterance
+from eval.records import Criteria, Evaluation, MetricInfo, Run, Utterance
 from eval.results import Results, load_results, summarise_into
 from eval.scoring.judges import Judge, judge_for
 from eval.scoring.metrics import Measure, MetricsLike, measures_for, needs_reference
 from eval.scoring.protocols import protocol_named
-from eval.scoring.scorer import Scorer, copy_stored_values
+from eval.scoring.scorer import copy_stored_values, score
 from eval.sets import select
-from eval.storage.folder import LAYOUT_FILE, Layout, check_may_write, opened
-from eval.storage.journal import Journal, StoredClip
+from eval.storage.folder import check_may_write, opened
+from eval.storage.journal import StoredClip
 from eval.storage.results_file import latest_in
-from eval.storage.reuse import ReusePolicy
+from eval.storage.reuse import Store
 
 
 @watching()
@@ -159,23 +159,29 @@ def run(
     driver.prepare()
     baseline_index = plan.grid.baseline if baseline is None else index_of(plan.cells, baseline)
 
-    model, folder = driver.find_folder(out, under)
-    if folder is None and jax.process_count() > 1:
-        raise InputError("on several hosts, give as `out` a folder that they share")
-    temporary = None
-    if folder is None:
-        temporary = _TemporaryFolder()
-        folder = temporary.path
-    hosts.check_agree(driver.identity(model))
+    folder, owner = _choose_folder(out, under, driver.folder_name)
+    check_may_write(folder)
+    hosts.check_agree(driver.folder_name)
     if not is_leader():
         hosts.follow(plan, folder, driver.speak_and_score)
         meet("written")
         return load_results(folder)
-    with opened(folder, reuse) as (journal, policy):
-        evaluation = driver.evaluate(model, journal, policy, criteria, baseline_index)
-        results = summarise_into(journal, policy, evaluation, temporary)
+    with opened(folder, reuse) as store:
+        results = summarise_into(store, driver.evaluate(store, criteria, baseline_index), owner)
     meet("written")
     return results
+
+
+def _choose_folder(out: StrPath | None, under: StrPath | None, name: str) -> tuple[Path, object]:
+    """The results folder, and for a temporary one the object that keeps it alive."""
+    if out is not None:
+        return Path(out).expanduser(), None
+    if under is not None:
+        return Path(under).expanduser() / name, None
+    if jax.process_count() > 1:
+        raise InputError("on several hosts, give as `out` a folder that they share")
+    temporary = _TemporaryFolder()
+    return temporary.path, temporary
 
 
 class _TemporaryFolder:
@@ -186,6 +192,8 @@ class _TemporaryFolder:
 
 @dataclass
 class Driver:
+    """Speaks and scores a plan."""
+
     plan: Plan
     judge: Judge
     protocol: str
@@ -195,12 +203,10 @@ class Driver:
 
     def prepare(self) -> None:
         """Fail now on whatever would fail later."""
-        sentences = self.plan.sentences.sentences
-        for system in self.plan.systems:
+        systems, sentences = self.plan.systems, self.plan.sentences.sentences
+        for system in systems:
             system.prepare(sentences)
-        references = (
-            system.reference(row) for system, row in product(self.plan.systems, sentences)
-        )
+        references = (system.reference(row) for system, row in product(systems, sentences))
         if needs_reference(self.measures) and not (self.target_voice or any(references)):
             raise InputError(
                 "similarity needs reference clips: in the manifest, as ref_audio or as target_voice"
@@ -209,80 +215,48 @@ class Driver:
             measure.metric.prepare()
         self.judge.prepare()
 
-    def identity(self, model: SystemInfo) -> dict[str, Any]:
-        """What names a folder under `under`. It is stored in those names, and so cannot change."""
-        cells, similarity = self.plan.cells, self.measures.get("similarity")
+    @cached_property
+    def folder_name(self) -> str:
+        """A name after the settings. Stored folders are found by it, so it cannot change."""
+        plan, similarity = self.plan, self.measures.get("similarity")
         identity: dict[str, Any] = {
-            "model": vars(model),
-            "set": vars(self.plan.sentences.info),
+            "model": vars(plan.model),
+            "set": vars(plan.sentences.info),
             "judge": {"name": self.judge.info.name, "revision": self.judge.info.revision},
             "protocol": self.protocol,
             "similarity": similarity and similarity.description,
-            "settings": [cell.settings for cell in cells],
-            "seeds": list(self.plan.grid.seeds),
+            "settings": [cell.settings for cell in plan.cells],
+            "seeds": list(plan.grid.seeds),
         }
-        if cells[0].variants:
-            identity["variants"] = [(cell.variants, vars(cell.system)) for cell in cells]
-        return identity
+        if plan.cells[0].variants:
+            identity["variants"] = [(cell.variants, vars(cell.system)) for cell in plan.cells]
+        stem = file_stem(Path(plan.sentences.name).stem)
+        return f"{stem}-{digest(json.dumps(identity).encode())[:8]}"
 
-    def find_folder(
-        self, out: StrPath | None, under: StrPath | None
-    ) -> tuple[SystemInfo, Path | None]:
-        """The model, under any earlier fingerprint that the folder has for it, and the folder."""
-
-        def folder_of(model: SystemInfo) -> Path | None:
-            if out is not None or under is None:
-                return None if out is None else Path(out).expanduser()
-            stem = file_stem(Path(self.plan.sentences.name).stem)
-            suffix = digest(json.dumps(self.identity(model)).encode())[:8]
-            return Path(under).expanduser() / f"{stem}-{suffix}"
-
-        base = self.plan.base
-        known = base.tts.fingerprints(base.options.get("hooks")) if isinstance(base, Model) else []
-        for fingerprint in known:
-            model = replace(self.plan.model, fingerprint=fingerprint)
-            if (folder := folder_of(model)) and fingerprint_in(folder / LAYOUT_FILE, [fingerprint]):
-                return model, folder
-        if folder := folder_of(self.plan.model):
-            check_may_write(folder)
-        return self.plan.model, folder
-
-    def evaluate(
-        self,
-        model: SystemInfo,
-        journal: Journal,
-        policy: ReusePolicy,
-        criteria: Criteria,
-        baseline: int,
-    ) -> Evaluation:
-        """Do whatever the journal lacks."""
+    def evaluate(self, store: Store, criteria: Criteria, baseline: int) -> Evaluation:
+        """Do whatever the store lacks."""
         plan, seeds = self.plan, list(self.plan.grid.seeds)
-        hosts.gather(journal)
-        # A folder of audio may grow, so its files are compared one by one.
-        header = {"name": model.name} if isinstance(plan.base, AudioFolder) else vars(model)
-        layout = Layout(journal, policy, header, plan.sentences)
-        earlier_measures = self._keep_metrics(latest_in(journal.folder), journal.folder)
-        runs = plan.laid_out(layout, journal)
-        hosts.lead(plan, runs, journal, self.speak_and_score)
-        utterances, measures = self.speak_and_score(list(chain(*runs)), journal, policy)
-        for name, info in earlier_measures.items():
-            if name not in measures:
-                copy_stored_values(journal, name, info, utterances)
-                if any(name in utterance.metrics for utterance in utterances):
-                    measures[name] = info
-        layout.write_sentence_list(plan.sentences)
+        hosts.gather(store)
+        runs = plan.laid_out(store)
+        not_at_hand = self._keep_earlier_metrics(store.folder)
+        hosts.lead(plan, runs, store, self.speak_and_score)
+        utterances, measures = self.speak_and_score(store, list(chain(*runs)))
+        for name, info in not_at_hand.items():
+            copy_stored_values(store, name, info, utterances)
+            if any(name in utterance.metrics for utterance in utterances):
+                measures[name] = info
 
-        rtf, compile_seconds = _speed([journal.clips[utterance.audio] for utterance in utterances])
+        rtf, compile_seconds = _speed([store.clips[utterance.audio] for utterance in utterances])
         places = product(range(len(plan.cells)), seeds)
         by_run = zip(places, chunked(utterances, len(runs[0])), strict=True)
         return Evaluation(
-            model=model,
+            model=plan.model,
             set=plan.sentences.info,
             seeds=seeds,
             judge=self.judge.info,
             protocol=self.protocol,
             measures=measures,
-            target_voice=journal.put_reference(self.target_voice) if self.target_voice else None,
+            target_voice=store.put_reference(self.target_voice) if self.target_voice else None,
             versions=_versions(),
             device=f"{jax.device_count()} x {jax.devices()[0].device_kind}",
             rtf=rtf,
@@ -293,33 +267,35 @@ class Driver:
             runs=[Run(cell=cell, seed=seed, utterances=spoken) for (cell, seed), spoken in by_run],
         )
 
-    def _keep_metrics(self, earlier: Evaluation | None, folder: Path) -> dict[str, MetricInfo]:
-        """Go on measuring the built-in metrics that the folder had. Returns all that it had."""
-        if earlier is None:
+    def _keep_earlier_metrics(self, folder: Path) -> dict[str, MetricInfo]:
+        """Go on measuring the folder's built-in metrics. Returns its others, which it cannot."""
+        if not (earlier := latest_in(folder)):
             return {}
-        kept = {name: info for name, info in earlier.measures.items() if name not in self.measures}
         if earlier.target_voice and not (self.target_voice or needs_reference(self.measures)):
             self.target_voice = folder / earlier.target_voice
-        built_in = {name: info.built_in for name, info in kept.items() if info.built_in}
+        built_in = {name: info.built_in for name, info in earlier.measures.items() if info.built_in}
         self.measures = measures_for(built_in, None) | self.measures
-        return kept
+        return {name: info for name, info in earlier.measures.items() if name not in self.measures}
 
     def speak_and_score(
-        self, items: Sequence[Item], journal: Journal, policy: ReusePolicy
+        self, store: Store, items: Sequence[Item]
     ) -> tuple[list[Utterance], dict[str, MetricInfo]]:
         """Each item's utterance, and what measured them."""
         utterances, references = {}, {}  # the paths of reference clips, by their ids
-        with Scorer(
-            self.judge, self.measures, journal, policy, len(items), self.progress
-        ) as scorer:
-            for item in as_stored(items, journal, policy, self.progress):
+
+        def as_spoken() -> Iterator[Utterance]:
+            for item in as_stored(store, items):
                 voice = self.target_voice or item.system.reference(item.sentence)
                 if voice and id(voice) not in references:
-                    references[id(voice)] = journal.put_reference(voice)
-                clip = journal.clips[item.path]
-                utterances[item] = _utterance(item, clip, references.get(id(voice)))
-                scorer.add(utterances[item])
-        return [utterances[item] for item in items], scorer.metric_infos
+                    references[id(voice)] = store.put_reference(voice)
+                utterances[item] = _utterance(
+                    item, store.clips[item.path], references.get(id(voice))
+                )
+                yield utterances[item]
+
+        spoken = tqdm(as_spoken(), "speaking", len(items), unit="clip", disable=not self.progress)
+        measures = score(spoken, self.judge, self.measures, store, self.progress)
+        return [utterances[item] for item in items], measures
 
 
 def _utterance(item: Item, clip: StoredClip, reference: str | None) -> Utterance:

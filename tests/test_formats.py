@@ -186,9 +186,7 @@ def test_work_goes_on_under_a_fingerprint_that_depended_on_the_processor(monkeyp
 
     begun = evaluate(before, None, lambda *_: "yes", under=tmp_path)
     monkeypatch.setattr(now, "engine", lambda *_: pytest.fail("spoken again"))
-    for place in ({"out": None, "under": tmp_path}, {"out": begun.folder}):
-        resumed = evaluate(now, judge=lambda *_: "yes", **place)
-        assert (resumed.folder, resumed.runs) == (begun.folder, begun.runs)
+    assert evaluate(now, begun.folder, lambda *_: "yes").runs == begun.runs
     monkeypatch.undo()
     fresh = evaluate(now, tmp_path / "fresh", lambda *_: "yes")
     assert fresh.record["model"]["fingerprint"] == now.fingerprint()

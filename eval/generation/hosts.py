@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,39 +13,39 @@ from audex_jax.common.files import write_json, writing
 from audex_jax.common.hosts import gathered, meet
 from audex_jax.common.text_files import read_json
 from eval.generation.plan import Plan, Runs
-from eval.generation.speaking import missing_from, recordings_of, store
+from eval.generation.speaking import keep, missing_from, recordings_of
 from eval.generation.systems import Item
 from eval.names import key_of
 from eval.storage.folder import opened
 from eval.storage.journal import Journal
-from eval.storage.reuse import ReusePolicy
+from eval.storage.reuse import Store
 
 SHARES, ASSIGNMENT = ".hosts", "assignment.json"
 
-Work = Callable[[Sequence[Item], Journal, ReusePolicy], object]  # speaks and scores the items
+Work = Callable[[Store, Sequence[Item]], object]  # speaks and scores the items
 
 
-def check_agree(identity: dict[str, Any]) -> None:
-    digest = np.frombuffer(key_of(identity).encode(), np.uint8)
+def check_agree(settings: str) -> None:
+    digest = np.frombuffer(key_of(settings).encode(), np.uint8)
     if (gathered(digest) != digest).any():
         raise InputError("the hosts were given different models, sentences or settings")
 
 
-def lead(plan: Plan, runs: Runs, journal: Journal, work: Work) -> None:
+def lead(plan: Plan, runs: Runs, store: Store, work: Work) -> None:
     """Tell the other hosts what the folder lacks, take a share of it, and gather theirs."""
     if jax.process_count() == 1:
         return
     assignment = {
         "folders": [str(PurePosixPath(run[0].path).parent) for run in runs],
         "stems": [PurePosixPath(item.path).stem for item in runs[0]],
-        "missing": [item.path for item in missing_from(journal, list(chain(*runs)))],
-        "run_id": journal.run_id,
+        "missing": [item.path for item in missing_from(store, list(chain(*runs)))],
+        "run_id": store.run_id,
     }
-    with writing(journal.folder / SHARES):
-        (journal.folder / SHARES).mkdir()
-    write_json(journal.folder / SHARES / ASSIGNMENT, assignment)
-    follow(plan, journal.folder, work)
-    gather(journal)
+    with writing(store.folder / SHARES):
+        (store.folder / SHARES).mkdir()
+    write_json(store.folder / SHARES / ASSIGNMENT, assignment)
+    follow(plan, store.folder, work)
+    gather(store)
 
 
 def follow(plan: Plan, folder: Path, work: Work) -> None:
@@ -57,18 +56,18 @@ def follow(plan: Plan, folder: Path, work: Work) -> None:
     by_path = {item.path: item for item in reversed(items)}
     missing = [by_path[path] for path in assignment["missing"]]
     share = {item.path for item in missing[index :: jax.process_count()]}
-    with opened(folder / SHARES / str(index), reuse=False) as (journal, policy):
-        journal.run_id = assignment["run_id"]
+    with opened(folder / SHARES / str(index), reuse=False) as store:
+        store.run_id = assignment["run_id"]
         # A model that spans the hosts needs them all for every clip. They share the measuring.
         for recording in recordings_of([item for item in missing if item.system.spans_hosts]):
             if recording[0].path in share:
-                store(journal, recording)
-        work([item for item in items if item.path in share], journal, policy)
+                keep(store, recording)
+        work(store, [item for item in items if item.path in share])
     meet("done")
 
 
-def gather(journal: Journal) -> None:
+def gather(store: Store) -> None:
     """Take over the hosts' shares, of this run or of one that was killed."""
-    for share in sorted((journal.folder / SHARES).glob("*/")):
-        journal.adopt(Journal(share))
-    shutil.rmtree(journal.folder / SHARES, ignore_errors=True)
+    for share in sorted((store.folder / SHARES).glob("*/")):
+        store.adopt(Journal(share))
+    shutil.rmtree(store.folder / SHARES, ignore_errors=True)

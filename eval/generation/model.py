@@ -70,6 +70,11 @@ class Model(System):
         fingerprint = self._provenance.fingerprint
         return SystemInfo(tts.name, tts.family, tts.revision, tts.dtype, fingerprint, voice or None)
 
+    @property
+    def fingerprints(self) -> list[str]:
+        """That of `info`, and then any under which earlier releases stored its work."""
+        return [str(self.info.fingerprint), *self.tts.fingerprints(self.options.get("hooks"))]
+
     def provenance(self, settings: Options) -> Provenance:
         revisions = dict(self._provenance.revisions)
         for selector in self._selectors if settings["best_of"] > 1 else ():

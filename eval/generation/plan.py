@@ -22,7 +22,7 @@ from eval.records import CellInfo, SystemInfo
 from eval.scoring.judges import Judge
 from eval.sets import SentenceSet
 from eval.storage.folder import Layout
-from eval.storage.journal import Journal
+from eval.storage.reuse import Store
 
 Runs = list[list[Item]]  # the items of each cell and seed
 
@@ -59,13 +59,23 @@ class Plan:
             for cell, place, conditions in zip(cells, coordinates, _conditions(cells), strict=True)
         ]
 
-    def laid_out(self, layout: Layout, journal: Journal) -> Runs:
+    def laid_out(self, store: Store) -> Runs:
         """Give each clip its path, and store the names."""
-        if isinstance(self.base, AudioFolder):
+        if isinstance(self.base, AudioFolder):  # it may grow, so its files are compared one by one
+            layout = Layout(store, {"name": self.model.name}, [], self.sentences)
             runs = self.runs_in(["audio"], layout.stems)
-            self.base.check_unchanged(runs[0], journal)
+            self.base.check_unchanged(runs[0], store)
             layout.save()
-            return runs
+        else:
+            fingerprints = self.base.fingerprints if isinstance(self.base, Model) else []
+            layout = Layout(store, vars(self.model), fingerprints, self.sentences)
+            runs = self.runs_in(self._folders(layout), layout.stems)
+            layout.save()
+            layout.copy_renamed(item.path for run in runs for item in run)
+        layout.write_sentence_list(self.sentences)
+        return runs
+
+    def _folders(self, layout: Layout) -> list[str]:
         folders = []
         for cell, info in zip(self.grid.cells, self.cells, strict=True):
             provenance = cell.system.provenance(cell.settings)
@@ -75,10 +85,7 @@ class Plan:
                 inputs += [provenance.revisions, cell.variants]
             name = layout.folder_for(key_of(cell.settings, *inputs), info.label, provenance)
             folders += [f"audio/{name}/seed-{seed}" for seed in self.grid.seeds]
-        layout.save()
-        runs = self.runs_in(folders, layout.stems)
-        layout.copy_renamed(item.path for run in runs for item in run)
-        return runs
+        return folders
 
     def runs_in(self, folders: Sequence[str], stems: Sequence[str]) -> Runs:
         """The items, given the folder of each run and the name of each sentence's file."""

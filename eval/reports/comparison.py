@@ -5,6 +5,7 @@ from tabulate import tabulate
 from eval.analysis.comparison import Pair, compare_evaluations, shared_metrics
 from eval.analysis.summary import Summary, sensitivity_in_words
 from eval.reports.scales import Scale, p_text
+from eval.reports.table import reuse_notes
 
 
 class Comparison(list[Pair]):
@@ -16,7 +17,7 @@ class Comparison(list[Pair]):
             for name in first.metrics
             if name in second.metrics and name not in self._names
         ]
-        self._notes += [*first.evaluation.reused, *second.evaluation.reused]
+        self._notes += reuse_notes(first.evaluation) + reuse_notes(second.evaluation)
 
     def __repr__(self) -> str:
         table = {

@@ -60,7 +60,7 @@ def notes(summary: Summary) -> list[str]:
     if evaluation.rtf is not None:
         compiling = f"{evaluation.compile_seconds:.1f} s of compiling"
         method += f" RTF {evaluation.rtf:.3f}, apart from {compiling}."
-    lines = [method, *evaluation.reused]
+    lines = [method, *reuse_notes(evaluation)]
     for name in evaluation.measures:
         if missing := sum(name not in utterance.metrics for utterance in utterances):
             lines.append(f"{missing} utterances have no {name}; give that metric again for them.")
@@ -68,6 +68,14 @@ def notes(summary: Summary) -> list[str]:
         failed = f"{len(errors)} utterances failed, and stay in the score."
         lines.append(f"{failed} The first: {errors[0]}")
     return lines
+
+
+def reuse_notes(evaluation: Evaluation) -> list[str]:
+    nouns = {"audio": "clips", "transcript": "transcripts"}
+    return [
+        f"Reused {nouns.get(name, f'values of {name}')} were made with {', '.join(changes)}."
+        for name, changes in evaluation.reused.items()
+    ]
 
 
 def as_text(summary: Summary) -> str:

@@ -15,6 +15,7 @@ from audex_jax.common.provenance import Provenance
 from audex_jax.metrics import ERROR_RATES, Metric, metric_named, similarity_by, users_metric
 from audex_jax.metrics.similarity import Embed
 from audex_jax.options.schema import SCALARS
+from eval.records import MetricInfo
 from eval.scoring.judges import provenance_of
 from eval.scoring.protocols import COUNT_NAMES
 
@@ -43,7 +44,13 @@ class Measure:
         function = self.metric.function
         return identity_of(function) if function else f"{self.metric.name} {self.description}"
 
-    @property
+    def info(self, run_id: str) -> MetricInfo:
+        journal_key = run_id if self.provenance.unknowns else self.identity
+        return MetricInfo(
+            self.description, self.identity, journal_key, self.built_in, self.metric.needs_reference
+        )
+
+    @cached_property
     def provenance(self) -> Provenance:
         if self.metric.function:
             return provenance_of(self.metric.function)

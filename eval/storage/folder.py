@@ -13,9 +13,8 @@ from audex_jax.common.provenance import Provenance
 from audex_jax.common.text_files import read_json
 from eval.names import file_stem, folder_name
 from eval.sets import Row, SentenceSet
-from eval.storage.journal import Journal
 from eval.storage.migrations import migrate_layout
-from eval.storage.reuse import ReusePolicy
+from eval.storage.reuse import Store
 
 LAYOUT_FORMAT = 3
 LAYOUT_FILE, SENTENCES_FILE = "run.json", "sentences.lst"
@@ -32,41 +31,40 @@ def check_may_write(folder: Path, manifest: Any = None) -> None:
 
 
 @contextmanager
-def opened(folder: Path, reuse: bool) -> Iterator[tuple[Journal, ReusePolicy]]:
+def opened(folder: Path, reuse: bool) -> Iterator[Store]:
     """Lock the folder, and read its journal."""
     with files.locked_folder(folder, "evaluation"):
         files.remove_partial_files(folder)
-        journal = Journal(folder)
-        yield journal, ReusePolicy(journal, reuse)
+        yield Store(folder, reuse)
 
 
 class Layout:
     """The content of `run.json`. A name, once given, never means anything else."""
 
     def __init__(
-        self, journal: Journal, policy: ReusePolicy, model: dict[str, Any], sentences: SentenceSet
+        self, store: Store, model: dict[str, Any], fingerprints: list[str], sentences: SentenceSet
     ) -> None:
-        """Start or go on in the journal's folder, which must not hold another model's work."""
-        self._journal, self._policy, self._file = journal, policy, journal.folder / LAYOUT_FILE
+        """Start or go on in the store's folder, which must not hold another model's work."""
+        self._store, self._file = store, store.folder / LAYOUT_FILE
         self._header = {"model": model, "language": sentences.language}
         self._cells: dict[str, list[str]] = {}  # from a cell's key to its folders, the latest last
         self._stems: dict[str, str] = {}  # by a row's key
         if self._file.exists():
-            self._read(sentences)
+            self._read(sentences, fingerprints)
         self._taken_folders = {name.casefold() for names in self._cells.values() for name in names}
         self._provenance_in: dict[str, set[str | None]] = defaultdict(set)  # by folder
-        for path, clip in journal.clips.items():
+        for path, clip in store.clips.items():
             self._provenance_in[PurePosixPath(path).parts[1]].add(clip.provenance)
         self.stems = self._stems_of(sentences.rows)
 
     def folder_for(self, key: str, label: str, provenance: Provenance) -> str:
         """The folder of a cell's clips. It is a new one if the stored ones cannot be used."""
-        names, current = self._cells.setdefault(key, []), self._policy.register(provenance)
+        names, current = self._cells.setdefault(key, []), self._store.begin(provenance)
         if names and not provenance.unknowns:
             for name in reversed(names):
                 if self._provenance_in[name] <= {current}:
                     return name
-            if self._policy.accepts("clips", self._provenance_in[names[-1]], current):
+            if self._store.accepts(self._provenance_in[names[-1]], current):
                 return names[-1]
         names.append(folder_name(label, self._taken_folders))
         self._taken_folders.add(names[-1].casefold())
@@ -78,13 +76,13 @@ class Layout:
         for key, stem in self._stems.items():
             twins[stem] = groups[key.partition("-")[0]]
             twins[stem].append(stem)
-        journal = self._journal
+        store = self._store
         for path in map(PurePosixPath, paths):
-            if str(path) not in journal.clips:
+            if str(path) not in store.clips:
                 others = (str(path.with_name(f"{stem}.wav")) for stem in twins[path.stem])
-                if twin := next(filter(journal.has_clip, others), None):
-                    wav = files.read_bytes(journal.folder / twin)
-                    journal.put_clip(str(path), wav, journal.clips[twin])
+                if twin := next(filter(store.has_clip, others), None):
+                    wav = files.read_bytes(store.folder / twin)
+                    store.put_clip(str(path), wav, store.clips[twin])
 
     def save(self) -> None:
         tables = {"cells": self._cells, "sentences": self._stems}
@@ -98,13 +96,13 @@ class Layout:
             if isinstance(sentence.ref_audio, Path):
                 fields[1:1] = [sentence.ref_text or "", str(sentence.ref_audio.resolve())]
             lines.append("|".join(re.sub(r"[|\r\n]+", " ", field) for field in fields) + "\n")
-        files.write_whole(self._journal.folder / SENTENCES_FILE, "".join(lines))
+        files.write_whole(self._store.folder / SENTENCES_FILE, "".join(lines))
 
-    def _read(self, sentences: SentenceSet) -> None:
+    def _read(self, sentences: SentenceSet, fingerprints: list[str]) -> None:
         stored = read_json(self._file)
         files.check_format(stored, LAYOUT_FORMAT, self._file, "an evaluation's")
         try:
-            stored = migrate_layout(stored, sentences.rows)
+            stored = migrate_layout(stored, sentences.rows, fingerprints)
             stored["model"] = {name: stored["model"].get(name) for name in self._header["model"]}
             self._cells, self._stems = dict(stored["cells"]), dict(stored["sentences"])
         except (LookupError, TypeError, ValueError, AttributeError) as error:

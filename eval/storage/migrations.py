@@ -17,8 +17,13 @@ Json = dict[str, Any]
 UNGUIDED = {"audex": 1.0, "ming": 0.0}
 
 
-def migrate_layout(layout: Json, rows: Sequence[Row]) -> Json:
-    """The content of `run.json`, given the sentences that are now to be spoken."""
+def migrate_layout(layout: Json, rows: Sequence[Row], fingerprints: Sequence[str]) -> Json:
+    """The content of `run.json`, given the sentences and the model that are now to be used.
+
+    The model's `fingerprints` are today's, and then those that earlier releases gave it.
+    """
+    if layout["model"].get("fingerprint") in fingerprints:
+        layout = layout | {"model": layout["model"] | {"fingerprint": fingerprints[0]}}
     if layout["format"] == 1:
         layout = _layout_from_format_1(layout, rows)
     if layout["format"] == 2:  # which had one folder for each cell

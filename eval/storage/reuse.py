@@ -1,7 +1,9 @@
 """Whether stored work may stand for the work that this run would do."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 
 from audex_jax.common.provenance import Provenance
 from eval.storage.journal import Journal
@@ -9,44 +11,52 @@ from eval.storage.journal import Journal
 log = logging.getLogger(__name__)
 
 
-class ReusePolicy:
-    """Stale work is done again, with a line that says why, or is taken and then reported."""
+class Store(Journal):
+    """A journal that is worked on. Stale work is done again, or with `reuse` taken and noted."""
 
-    def __init__(self, journal: Journal, takes_stale_work: bool) -> None:
-        self._journal, self._takes_stale_work = journal, takes_stale_work
-        self._earlier_unknowns = {
-            name for provenance in journal.provenance.values() for name in provenance.unknowns
-        }
-        self._explained: set[str] = set()
-        self.notes: dict[str, None] = {}  # sentences for the results, in order
+    def __init__(self, folder: Path, reuse: bool) -> None:
+        super().__init__(folder)
+        self._reuse, self._explained = reuse, set[str]()
+        self._ran_before = {name for known in self.provenance.values() for name in known.unknowns}
+        # For `audio`, `transcript` or a metric, how the making of what was reused differs.
+        self.reused: dict[str, list[str]] = defaultdict(list)
 
-    def register(self, provenance: Provenance) -> str:
+    def begin(self, provenance: Provenance) -> str:
         """Record what is about to work, and return its key."""
-        for name in provenance.unknowns:
-            if name in self._earlier_unknowns and name not in self._explained:
-                self._explained.add(name)
-                log.warning("Running %s again: it has no `revision`, so it may have changed.", name)
-        return self._journal.put_provenance(provenance)
+        for name in self._ran_before.intersection(provenance.unknowns) - self._explained:
+            self._explained.add(name)
+            log.warning("Running %s again: it has no `revision`, so it may have changed.", name)
+        return self.put_provenance(provenance)
 
-    def accepts(self, work: str, stored: Iterable[str | None], current: str) -> bool:
-        """Whether `work`, such as `clips`, with these keys of its provenance may be used."""
-        changes = [change for key in stored for change in self._changes(key, current)]
-        if self._takes_stale_work or not changes:
+    def accepts(self, stored: Iterable[str | None], current: str) -> bool:
+        """Whether work with these keys of its provenance may be used. If not, it says why."""
+        changes = dict.fromkeys(change for key in stored for change in self._changes(key, current))
+        if self._reuse or not changes:
             return True
         if not self._explained.issuperset(changes):
             self._explained.update(changes)
-            log.warning(
-                "Doing stored work again: the %s were made with %s. They are kept, and --reuse "
-                "takes them anyway.",
-                work,
-                ", ".join(dict.fromkeys(changes)),
+            message = (
+                "Doing stored work again, as it was made with %s. It is kept, and --reuse takes it."
             )
+            log.warning(message, ", ".join(changes))
         return False
 
-    def note_use(self, work: str, stored: str | None, current: str) -> None:
-        if changes := self._changes(stored, current):
-            self.notes[f"Reused {work} were made with {', '.join(changes)}."] = None
+    def note_use(self, name: str, stored: str | None, current: str) -> None:
+        for change in self._changes(stored, current):
+            if change not in self.reused[name]:
+                self.reused[name].append(change)
+
+    def usable_score(self, name: str, key: str, current: str) -> str | None:
+        """The provenance of the stored score that may be used, if there is one."""
+        stored = list(self.scores.get(key, ()))
+        if current in stored:
+            return current
+        if not stored or not self.accepts(stored[-1:], current):
+            return None
+        self.note_use(name, stored[-1], current)
+        return stored[-1]
 
     def _changes(self, stored: str | None, current: str) -> list[str]:
-        known = self._journal.provenance
-        return [] if stored == current else known[current].changes_since(known.get(stored or ""))
+        if stored == current:
+            return []
+        return self.provenance[current].changes_since(self.provenance.get(stored or ""))

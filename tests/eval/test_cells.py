@@ -156,16 +156,17 @@ def test_a_preset_holds_the_voice_itself(model, tmp_path):
 
 @slow
 def test_a_preset_asks_for_what_a_file_cannot_hold(nano, tmp_path):
-    hooks = Hooks(logits=lambda logits, step, sign: sign * logits, extra_args={"sign": 1.0})
-    changed = nano.replace({"lm": jax.tree.map(np.negative, nano.params["lm"])})
+    first = nano._family.codes.start
+    hooks = Hooks(logits=lambda x, step, code: x.at[first + code].set(1e4), extra_args={"code": 0})
+    changed = nano.replace({"lm": jax.tree.map(lambda leaf: 1.01 * leaf, nano.params["lm"])})
     cells = [
-        {"name": "hooked", "hooks": hooks, "sign": -1.0},
+        {"name": "hooked", "hooks": hooks, "code": 3},
         {"name": "changed", "model": changed},
     ]
     results = preferring(run(nano, tmp_path, TEXTS[:1], grid=cells), 0)
     with pytest.raises(InputError, match="spoke with hooks"):
         nano.speak(TEXTS[0], preset=tmp_path)
-    assert nano.settings(preset=tmp_path, hooks=hooks)["sign"] == -1
+    assert nano.settings(preset=tmp_path, hooks=hooks)["code"] == 3
     preferring(results, 1)
     with pytest.raises(InputError, match="other weights"):
         nano.speak(TEXTS[0], preset=tmp_path)

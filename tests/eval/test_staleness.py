@@ -110,7 +110,7 @@ def test_a_folder_that_was_grown_with_reuse_is_not_taken_for_fresh(
 def test_stale_scores_are_taken_again_unless_reused(tmp_path, monkeypatch, caplog):
     results, judge = beeps(tmp_path, grid={}), Listener()
     with_other_source(None, monkeypatch)
-    assert "Reused scores" in str(results.rescore(judge=judge, reuse=True))
+    assert "Reused transcripts" in str(results.rescore(judge=judge, reuse=True))
     assert judge.calls == 0
     assert "Reused" not in str(eval.load_results(tmp_path).rescore(judge=judge))
     assert (judge.calls, len(lines_of(caplog))) == (3, 1)

@@ -113,7 +113,7 @@ def test_pairing_sees_a_small_steady_change_that_separate_intervals_hide():
 def test_a_p_value_grows_with_the_number_of_cells():
     rng = np.random.default_rng(0)
     baseline, *equal = rng.poisson(5, (12, 24))
-    worse = rng.poisson(6.5, 24)
+    worse = baseline + np.tile([2, -1, 1, 0, 2, -1], 4)
     alone, among = (summary_of(baseline, worse, *more).cells[1] for more in ([], equal))
     assert alone.p_values["cer"] == pytest.approx(stats.ttest_rel(baseline, worse).pvalue, abs=0.01)
     assert 3 * alone.p_values["cer"] < among.p_values["cer"]
