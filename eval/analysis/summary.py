@@ -26,8 +26,9 @@ def sensitivity_in_words(metric: str, difference: Difference) -> str:
     """How large a difference would have had to be for the data to show it."""
     if difference.detectable is None:
         return f"With fewer than {FEWEST_SENTENCES} sentences, no difference could have been shown."
-    size = difference.detectable
-    amount = f"{100 * size:.2g} points" if metric in PERCENTAGES else f"{size:.2g}"
+    factor, unit = (100, " points") if metric in PERCENTAGES else (1, "")
+    rounded = float(f"{factor * difference.detectable:.2g}")
+    amount = f"{rounded:g}{unit}"
     return f"A difference of about {amount} would have been shown 4 times in 5."
 
 
