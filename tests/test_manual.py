@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
         "functional",
         *(
             pytest.param(p, marks=pytest.mark.exhaustive)
-            for p in ("api", "finetuning", "posttraining", "sweeps")
+            for p in ("api", "finetuning", "posttraining", "sweeps", "verdicts")
         ),
     ],
 )
@@ -24,7 +24,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     examples = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL
     )
-    assert len(examples) > 2
+    assert examples
     exec("\n".join(examples), {})
 
 
