@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from audex_jax.common.provenance import Provenance
+from audex_jax.metrics import ERROR_RATES
 from audex_jax.options.presets import Preset
 from audex_jax.options.schema import Options
 from eval.labels import label_of
@@ -27,7 +28,7 @@ class Utterance:
     # For `audio`, `transcript` and each metric, a key of `Evaluation.provenance`.
     provenance: dict[str, str | None] = field(default_factory=dict)
 
-    def set_score(self, name: str, value: Any, provenance: str) -> None:
+    def set_score(self, name: str, value: Any, provenance: str | None) -> None:
         self.provenance[name] = provenance
         if name == "transcript":
             self.transcript = value
@@ -95,9 +96,7 @@ class JudgeInfo:
 class MetricInfo:
     description: str
     identity: str  # as a judge's
-    journal_key: str  # under which the journal holds its values
     built_in: str | None  # the name by which it can be measured again, if it has one
-    needs_reference: bool = False
 
 
 @dataclass(frozen=True)
@@ -153,6 +152,10 @@ class Evaluation:
     gates: list[Gate] = field(default_factory=list)
     cells: list[CellInfo]
     runs: list[Run]
+
+    @property
+    def metrics(self) -> list[str]:
+        return [*ERROR_RATES, *self.measures]
 
     @property
     def utterances(self) -> list[Utterance]:

@@ -67,7 +67,7 @@ class Results(Summary):
         """1 if a gate failed that was asked for. `eval.cer` asks for them all."""
         criteria = self.evaluation.criteria
         required = {*criteria.required_gates, *criteria.rules}
-        if criteria.max_cer is not None:
+        if criteria.max_cer is not None or "anchor" in required:  # it stands in for an anchor
             required.add("ceiling")
         return int(any(gate.status == "fail" and gate.name in required for gate in self.gates))
 
@@ -125,6 +125,8 @@ class Results(Summary):
             raise InputError("these results hold no reference clips; give one as target_voice")
         if target_voice is not None and not needs_reference(measures):
             raise InputError("target_voice is for the metric similarity; ask for that too")
+        for measure in measures.values():
+            measure.metric.prepare()
         listener = None if judge is None else judge_for(judge, language, None)
         if listener:
             listener.prepare()
@@ -139,7 +141,8 @@ class Results(Summary):
                         "run the evaluation again to speak it"
                     )
             shown = tqdm(utterances, "measuring", unit="clip", disable=not progress)
-            measured = score(shown, listener, measures, store, progress)
+            score(shown, listener, measures, store, progress)
+            measured = {name: measure.info for name, measure in measures.items()}
             redone = [*measured, "transcript"] if listener else measured
             evaluation = replace(
                 evaluation,

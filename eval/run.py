@@ -36,12 +36,12 @@ from eval.generation.plan import Plan, make_plan
 from eval.generation.speaking import as_stored
 from eval.generation.systems import Item
 from eval.names import digest, file_stem
-from eval.records import Criteria, Evaluation, MetricInfo, Run, Utterance
+from eval.records import Criteria, Evaluation, Run, Utterance
 from eval.results import Results, load_results, summarise_into
 from eval.scoring.judges import Judge, judge_for
 from eval.scoring.metrics import Measure, MetricsLike, measures_for, needs_reference
 from eval.scoring.protocols import protocol_named
-from eval.scoring.scorer import copy_stored_values, score
+from eval.scoring.scorer import copy_values, score
 from eval.sets import select
 from eval.storage.folder import check_may_write, opened
 from eval.storage.journal import StoredClip
@@ -238,13 +238,16 @@ class Driver:
         plan, seeds = self.plan, list(self.plan.grid.seeds)
         hosts.gather(store)
         runs = plan.laid_out(store)
-        not_at_hand = self._keep_earlier_metrics(store.folder)
+        earlier = latest_in(store.folder)
+        if earlier:
+            self._keep_built_in_metrics(earlier, store.folder)
         hosts.lead(plan, runs, store, self.speak_and_score)
-        utterances, measures = self.speak_and_score(store, list(chain(*runs)))
-        for name, info in not_at_hand.items():
-            copy_stored_values(store, name, info, utterances)
-            if any(name in utterance.metrics for utterance in utterances):
-                measures[name] = info
+        utterances = self.speak_and_score(store, list(chain(*runs)))
+        measures = {name: measure.info for name, measure in self.measures.items()}
+        if earlier:
+            for name in sorted(earlier.measures.keys() - measures):
+                copy_values(store, name, earlier.utterances, utterances)
+            measures = earlier.measures | measures
 
         rtf, compile_seconds = _speed([store.clips[utterance.audio] for utterance in utterances])
         places = product(range(len(plan.cells)), seeds)
@@ -267,20 +270,13 @@ class Driver:
             runs=[Run(cell=cell, seed=seed, utterances=spoken) for (cell, seed), spoken in by_run],
         )
 
-    def _keep_earlier_metrics(self, folder: Path) -> dict[str, MetricInfo]:
-        """Go on measuring the folder's built-in metrics. Returns its others, which it cannot."""
-        if not (earlier := latest_in(folder)):
-            return {}
+    def _keep_built_in_metrics(self, earlier: Evaluation, folder: Path) -> None:
         if earlier.target_voice and not (self.target_voice or needs_reference(self.measures)):
             self.target_voice = folder / earlier.target_voice
         built_in = {name: info.built_in for name, info in earlier.measures.items() if info.built_in}
         self.measures = measures_for(built_in, None) | self.measures
-        return {name: info for name, info in earlier.measures.items() if name not in self.measures}
 
-    def speak_and_score(
-        self, store: Store, items: Sequence[Item]
-    ) -> tuple[list[Utterance], dict[str, MetricInfo]]:
-        """Each item's utterance, and what measured them."""
+    def speak_and_score(self, store: Store, items: Sequence[Item]) -> list[Utterance]:
         utterances, references = {}, {}  # the paths of reference clips, by their ids
 
         def as_spoken() -> Iterator[Utterance]:
@@ -294,8 +290,8 @@ class Driver:
                 yield utterances[item]
 
         spoken = tqdm(as_spoken(), "speaking", len(items), unit="clip", disable=not self.progress)
-        measures = score(spoken, self.judge, self.measures, store, self.progress)
-        return [utterances[item] for item in items], measures
+        score(spoken, self.judge, self.measures, store, self.progress)
+        return [utterances[item] for item in items]
 
 
 def _utterance(item: Item, clip: StoredClip, reference: str | None) -> Utterance:

@@ -91,6 +91,19 @@ def test_rescoring_keeps_all_that_stored_results_held(tmp_path, version):
     ] * 2
 
 
+def test_a_stored_function_metric_and_preset_outlast_a_larger_run(nano, tmp_path):
+    folder = shutil.copytree(STORED.with_name("2") / "results", tmp_path / "results")
+    runs, preset = eval.load_results(folder).runs, (folder / "preset.json").read_bytes()
+    for run in runs:
+        for utterance in run["utterances"]:
+            utterance["metrics"]["peak"] = 0.5
+    edit_json(folder / "results.json", runs=runs, metrics={"peak": "peak"})
+    grown = evaluate(nano, folder, lambda *_: "Yes.", reuse=True)
+    assert grown.baseline.metrics["peak"].value == 0.5
+    assert (folder / "preset.1.json").read_bytes() == preset
+    assert set(grown.earlier[0].record) <= set(grown.record)
+
+
 def test_a_failed_anchor_of_stored_results_survives_rescoring(tmp_path):
     folder = shutil.copytree(STORED / "results", tmp_path / "results")
     reason = "60.00% (temperature 0) is more than 2 points above 1.25%"

@@ -38,7 +38,12 @@ class Model:
     @property
     def adapter(self) -> Path | None:
         """The folder of the training run that it was loaded or adapted with, if there is one."""
-        return self._pipeline.adapter
+        return self._pipeline.adapter.folder if self._pipeline.adapter else None
+
+    @property
+    def adapter_digest(self) -> str | None:
+        """What tells that adapter from any that is later saved in its place."""
+        return self._pipeline.adapter.digest if self._pipeline.adapter else None
 
     @property
     def base_adapter(self) -> Path | None:

@@ -145,7 +145,7 @@ def load(
     if trained and has_lora:
         lora = replicated(trained.lora(), devices)
         pipeline.params["lm"] = apply_lora(pipeline.params["lm"], lora)
-    pipeline.adapter = trained.folder if trained else None
+    pipeline.adapter = trained
     return TTS(pipeline)
 
 

@@ -105,6 +105,7 @@ class Adapter:
             kept = sorted(own.name for own in (top / CHECKPOINTS).glob("*") if own.name.isdecimal())
             hint = f" It has {', '.join(f'{CHECKPOINTS}/{step}' for step in kept)}" * bool(kept)
             raise CheckpointError(f"{source} holds no adapter; has its run finished?{hint}")
+        self.digest = self.store.digest
         self._model, base = fields.get("model", "another model"), fields.get("base_adapter")
         if base and not self.is_full and not Path(base).is_dir():
             raise CheckpointError(

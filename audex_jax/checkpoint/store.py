@@ -1,5 +1,6 @@
 """A tree of parameters as an orbax checkpoint, whatever the mesh that wrote or reads it."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,6 +45,12 @@ class Store:
             self.forms = {path: _form(fields) for path, fields in contents.items()}
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise CheckpointError(f"{folder / CONTENTS} is damaged: {error}") from None
+
+    @property
+    def digest(self) -> str:
+        """Tells one save from another without reading it, since orbax names its files at random."""
+        names = sorted(file.name for file in self._arrays.rglob("d/[!.]*"))
+        return hashlib.sha256(" ".join(names).encode()).hexdigest()[:16]
 
     def read(self, sharding_of: ShardingOf | None = None) -> Iterator[tuple[str, Any]]:
         """Each path with its value, the largest first and a few at a time.

@@ -257,7 +257,8 @@ def load_model(
 
 
 def _adapter_for(preset: Preset, flag: str | None) -> str | None:
-    if preset.adapter is None:
+    has_moved = preset.adapter and not Path(preset.adapter).exists()
+    if preset.adapter is None or (flag and has_moved):  # `speak` checks that it is the same
         return flag
     if flag is not None and str(Path(flag).expanduser().resolve()) != preset.adapter:
         raise click.UsageError("the preset's cell spoke with another adapter; leave out --adapter")

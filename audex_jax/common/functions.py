@@ -3,10 +3,12 @@
 Its code is not hashed, because that cannot tell what it returns. It may read a file or a global.
 """
 
+import inspect
 import secrets
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 Function = Callable[..., Any]
@@ -21,8 +23,17 @@ def name_of(function: Any) -> str:
 
 def revision_of(function: Any) -> str | None:
     """The attribute `revision`, with which a user promises that the results do not change."""
-    revision = getattr(function, "revision", None)
-    return str(revision) if isinstance(revision, str | int | float) else None
+    declared = getattr(function, "revision", None)
+    revision = str(declared) if isinstance(declared, str | int | float) else None
+    # The names `partial` and `transcribe` do not tell two functions apart, so more is added.
+    if isinstance(function, partial):
+        revision = revision or revision_of(function.func)
+        call = (name_of(function.func), function.args, function.keywords)
+        return revision and f"{revision} of {call}"
+    if inspect.ismethod(function):
+        revision = revision or revision_of(function.__self__)
+        return revision and f"{revision} of {name_of(function.__self__)}"
+    return revision or None
 
 
 def identity_of(function: Function) -> str:

@@ -32,6 +32,7 @@ class Preset:
     extra_args: Options = field(default_factory=dict)  # of the hooks
     # A training run's folder. False is no adapter, and None is whichever the model has.
     adapter: str | Literal[False] | None = None
+    adapter_digest: str | None = None
     weights: str | None = None  # the fingerprint, if the cell had weights that no folder holds
     needs: list[str] = field(default_factory=list)  # options that no file can hold, such as hooks
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any, Self
 
 from audex_jax.audio.clips import Clip, read_audio
@@ -59,7 +58,7 @@ class Pipeline:
         self._codec, self._judges = family.network("codec").module, cache(listener_for)
         self._runtime = Runtime(params["lm"], self.placement, family.config.max_context)
         self._fingerprinter = Fingerprinter()
-        self.adapter: Path | None = None  # the training run that `params` came from, if any
+        self.adapter: Adapter | None = None  # the training run that `params` came from, if any
 
     @property
     def runtime(self) -> Runtime:
@@ -214,7 +213,7 @@ class Pipeline:
         is_held = trained_on in (None, self.family.base_adapter)
         adapted = (self if is_held else self._with_weights(trained.weights)).with_adapter(lora)
         if adapted.family.base_adapter == trained_on:  # or the folder alone would not give these
-            adapted.adapter = trained.folder
+            adapted.adapter = trained
         return adapted
 
     def _with_weights(self, trained: Adapter | None) -> Self:
@@ -232,11 +231,14 @@ class Pipeline:
     def has_adapter_of(self, preset: Preset) -> bool:
         if preset.adapter is False:
             return not (self.family.base_adapter or lora_in(self.params["lm"]))
-        return preset.adapter is None or self.adapter == Path(preset.adapter)
+        digest = self.adapter.digest if self.adapter else None
+        return preset.adapter is None or digest == preset.adapter_digest
 
     def check_speaks_as(self, preset: Preset) -> None:
         """Refuse a preset whose cell spoke with other weights than these."""
         if not self.has_adapter_of(preset):
+            if self.adapter and str(self.adapter.folder) == preset.adapter:
+                raise InputError(f"{preset.adapter} no longer holds the preset's adapter")
             raise InputError(
                 "the preset's cell spoke with another adapter; "
                 f"use tts.with_adapter({preset.adapter or None!r})"

@@ -1,9 +1,7 @@
 """Anchors: recorded CERs that later runs must not exceed by much."""
 
 import os
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath, check_format, write_json, writing
@@ -22,8 +20,17 @@ def anchors_file(chosen: StrPath | None) -> Path:
 
 
 def read_anchors(file: Path) -> list[Anchor]:
-    names = [field.name for field in fields(Anchor)]
-    return [Anchor(*(entry[name] for name in names)) for entry in _entries(file)]
+    from pydantic import TypeAdapter, ValidationError  # slow to import
+
+    if not file.exists():
+        return []
+    content = read_json(file)
+    check_format(content, ANCHORS_FORMAT, file, "a file of anchors")
+    try:
+        return TypeAdapter(list[Anchor]).validate_python(content.get("anchors"))
+    except ValidationError:
+        needed = "a model, set, judge, protocol and cer"
+        raise InputError(f"{file} is damaged: each anchor needs {needed}") from None
 
 
 def anchor_for(evaluation: Evaluation) -> float | None:
@@ -35,7 +42,8 @@ def anchor_for(evaluation: Evaluation) -> float | None:
 
 def record_anchor(evaluation: Evaluation, cer: float, file: Path) -> None:
     key = _key_of(evaluation)
-    others = [entry for entry in _entries(file) if not key.items() <= entry.items()]
+    entries = read_json(file)["anchors"] if read_anchors(file) else []  # with any notes in them
+    others = [entry for entry in entries if not key.items() <= entry.items()]
     with writing(file):
         file.parent.mkdir(parents=True, exist_ok=True)
     entry = {**key, "set_name": evaluation.set.name, "cer": cer}
@@ -49,22 +57,3 @@ def _key_of(evaluation: Evaluation) -> dict[str, str]:
         "judge": evaluation.judge.name,
         "protocol": evaluation.protocol,
     }
-
-
-def _entries(file: Path) -> list[dict[str, Any]]:
-    if not file.exists():
-        return []
-    content = read_json(file)
-    check_format(content, ANCHORS_FORMAT, file, "a file of anchors")
-    entries = content.get("anchors")
-    if not isinstance(entries, list) or not all(map(_is_whole, entries)):
-        raise InputError(
-            f"{file} is damaged: each anchor needs a model, set, judge, protocol and cer"
-        )
-    return entries
-
-
-def _is_whole(entry: Any) -> bool:
-    if not isinstance(entry, dict) or not isinstance(entry.get("cer"), int | float):
-        return False
-    return all(isinstance(entry.get(name), str) for name in ("model", "set", "judge", "protocol"))

@@ -10,7 +10,14 @@ from more_itertools import map_reduce
 
 from audex_jax.common.errors import InputError
 from audex_jax.metrics import ERROR_RATES
-from eval.analysis.statistics import Difference, Estimate, Tally, differences, estimates
+from eval.analysis.statistics import (
+    Difference,
+    Estimate,
+    HasDifferences,
+    Tally,
+    differences,
+    estimates,
+)
 from eval.records import CellInfo, Evaluation, Run, Utterance
 from eval.scoring.protocols import EDIT_KINDS, UNITS, protocol_named
 
@@ -18,7 +25,7 @@ CellLike = CellInfo | str | int | Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Cell(CellInfo):
+class Cell(CellInfo, HasDifferences):
     """One setting over all its seeds. Its differences are paired, against the baseline."""
 
     runs: list[Run]
@@ -28,28 +35,12 @@ class Cell(CellInfo):
     differences: dict[str, Difference] = field(default_factory=dict)
 
     @property
-    def changes(self) -> dict[str, Estimate]:
-        return {name: difference.estimate for name, difference in self.differences.items()}
-
-    @property
-    def p_values(self) -> dict[str, float]:
-        return {name: difference.p_value for name, difference in self.differences.items()}
-
-    @property
     def cer(self) -> Estimate:
         return self.metrics["cer"]
 
     @property
     def wer(self) -> Estimate:
         return self.metrics["wer"]
-
-    @property
-    def cer_change(self) -> Estimate | None:
-        return self.changes.get("cer")
-
-    @property
-    def wer_change(self) -> Estimate | None:
-        return self.changes.get("wer")
 
     @property
     def similarity(self) -> float | None:
@@ -114,7 +105,7 @@ def differences_from(reference: Cell, cells: Sequence[Cell], metric: str) -> dic
 
 
 def summarise(evaluation: Evaluation) -> list[Cell]:
-    metrics = [*ERROR_RATES, *evaluation.measures]
+    metrics = evaluation.metrics
     averaging = protocol_named(evaluation.protocol).averaging
     cells = []
     for index, runs in map_reduce(evaluation.runs, lambda run: run.cell).items():

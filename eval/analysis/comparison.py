@@ -1,12 +1,15 @@
 """Paired differences between two chosen cells, or between two evaluations."""
 
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 from audex_jax.common.errors import InputError
 from audex_jax.metrics import ERROR_RATES
 from eval.analysis.cells import Cell, CellLike, differences_from, index_of
-from eval.analysis.statistics import Difference, Estimate, Tally, differences
+from eval.analysis.statistics import Difference, HasDifferences, Tally, differences
 from eval.analysis.summary import PERCENTAGES, Summary, p_in_words, sensitivity_in_words, symbol_of
+from eval.records import Run
+from eval.scoring.protocols import protocol_named
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,7 +49,7 @@ def compare_cells(
 
 
 @dataclass(frozen=True)
-class Pair:
+class Pair(HasDifferences):
     """A cell of each of two evaluations. The differences are the second less the first."""
 
     first: Cell
@@ -54,22 +57,10 @@ class Pair:
     differences: dict[str, Difference] = field(default_factory=dict)
 
     @property
-    def changes(self) -> dict[str, Estimate]:
-        return {name: difference.estimate for name, difference in self.differences.items()}
-
-    @property
-    def cer_change(self) -> Estimate:
-        return self.changes["cer"]
-
-    @property
-    def wer_change(self) -> Estimate:
-        return self.changes["wer"]
-
-    @property
     def verdict(self) -> str:
         if not self.differences["cer"].is_significant:
             return "cannot tell"
-        return "second is worse" if self.cer_change.value > 0 else "second is better"
+        return "second is worse" if self.differences["cer"].value > 0 else "second is better"
 
 
 def shared_metrics(first: Summary, second: Summary) -> dict[str, str]:
@@ -85,10 +76,13 @@ def shared_metrics(first: Summary, second: Summary) -> dict[str, str]:
 def compare_evaluations(first: Summary, second: Summary) -> list[Pair]:
     _check_comparable(first, second)
     pairs = _paired_cells(first, second)
+    averaging = protocol_named(first.evaluation.protocol).averaging
+    runs = [(_runs_beside(p.first, p.second), _runs_beside(p.second, p.first)) for p in pairs]
     for name, second_name in shared_metrics(first, second).items():
-        measured = [p for p in pairs if name in p.first.tallies and second_name in p.second.tallies]
-        tallies = [(_by_text(p.first, name), _by_text(p.second, second_name)) for p in measured]
-        for pair, difference in zip(measured, differences(tallies), strict=True):
+        tallies = [
+            (Tally.of(a, name, averaging), Tally.of(b, second_name, averaging)) for a, b in runs
+        ]
+        for pair, difference in zip(pairs, differences(tallies), strict=True):
             if difference:
                 pair.differences[name] = difference
     if "cer" not in pairs[0].differences:
@@ -114,11 +108,14 @@ def _texts(cell: Cell) -> list[str]:
     return [utterance.text for utterance in cell.runs[0].utterances]
 
 
-def _by_text(cell: Cell, metric: str) -> Tally:
-    """The cell's tally, with its sentences in an order that both evaluations share."""
-    texts, tally = _texts(cell), cell.tallies[metric]
-    order = sorted(range(len(texts)), key=texts.__getitem__)
-    return replace(tally, totals=tally.totals[order], sizes=tally.sizes[order])
+def _runs_beside(cell: Cell, other: Cell) -> list[Run]:
+    """As many of the cell's runs as `other` has, with their sentences in an order that both share.
+
+    Against more seeds than its own, a cell with rare errors would too often be found better.
+    """
+    other_seeds = {run.seed for run in other.runs}
+    runs = sorted(cell.runs, key=lambda run: run.seed not in other_seeds)[: len(other.runs)]
+    return [replace(run, utterances=sorted(run.utterances, key=attrgetter("text"))) for run in runs]
 
 
 def _paired_cells(first: Summary, second: Summary) -> list[Pair]:

@@ -25,12 +25,17 @@ def check_gates(summary: Summary) -> list[Gate]:
         anchor_gate(anchored, anchor),
         guidance_gate(cells, criteria.strict or protocol.is_strict),
     ]
+    if anchor is None and evaluation.gates and evaluation.gates[0].status == "fail":
+        reason = "it failed before it was rescored, and this judge and protocol have no anchor"
+        gates[0] = Gate("anchor", "fail", reason)
     if protocol.is_strict:
         gates.append(audio_gate(cells))
     gates += [rule_gate(cells, Rule.parse(rule, summary.metrics)) for rule in criteria.rules]
     if criteria.max_cer is not None:
         gates.append(ceiling_gate(cells, criteria.max_cer))
-    elif unanchored := [cell for cell in cells if anchor is None or cell not in anchored]:
+    elif anchor is None or anchor > DEFAULT_MAX_CER:
+        gates.append(ceiling_gate(cells, DEFAULT_MAX_CER))
+    elif unanchored := [cell for cell in cells if cell not in anchored]:
         gates.append(ceiling_gate(unanchored, DEFAULT_MAX_CER))
     return gates
 

@@ -107,7 +107,7 @@ class Difference:
     low: float  # the interval leaves out zero only if the difference is significant
     high: float
     p_value: float  # adjusted for the comparisons that were made together
-    detectable: float | None  # the least that would be found 4 times in 5; None if none could be
+    detectable: float | None  # the least that would usually be found; None if none could be
 
     @property
     def is_significant(self) -> bool:
@@ -116,6 +116,28 @@ class Difference:
     @property
     def estimate(self) -> Estimate:
         return Estimate(self.value, self.low, self.high)
+
+
+class HasDifferences:
+    """The views of something's `differences`, which are by metric."""
+
+    differences: dict[str, Difference]
+
+    @property
+    def changes(self) -> dict[str, Estimate]:
+        return {name: difference.estimate for name, difference in self.differences.items()}
+
+    @property
+    def p_values(self) -> dict[str, float]:
+        return {name: difference.p_value for name, difference in self.differences.items()}
+
+    @property
+    def cer_change(self) -> Estimate | None:
+        return self.changes.get("cer")
+
+    @property
+    def wer_change(self) -> Estimate | None:
+        return self.changes.get("wer")
 
 
 def differences(pairs: Sequence[tuple[Tally, Tally]]) -> list[Difference | None]:
@@ -165,16 +187,20 @@ def _difference(
     least_p = 2.0 ** (1 - sentences)  # the chance that all the signs agree
     p_value = float(min(max(p_by_flips, p_by_t, least_p), 1))
 
+    detectable = None
+    if sentences >= FEWEST_SENTENCES:
+        # More errors bring more variance, so this solves d = q * sqrt(se**2 + d * one_error).
+        q = special.stdtrit(freedom, [1 - ALPHA / 2 / comparisons, POWER]).sum()
+        half = q**2 * one_error / 2
+        detectable = float(half + math.hypot(half, q * standard_error))
+
     if p_value >= ALPHA:  # equal transcripts of a few sentences do not show that cells are equal
         standard_error = max(standard_error, one_error)
     margin = float(special.stdtrit(freedom, 1 - ALPHA / 2) * standard_error)
     low, high = round(value - margin, 12) + 0.0, round(value + margin, 12) + 0.0
     if p_value >= ALPHA:
         low, high = min(low, 0.0), max(high, 0.0)
-    if sentences < FEWEST_SENTENCES:
-        return Difference(value, low, high, p_value, None)
-    quantiles = special.stdtrit(freedom, [1 - ALPHA / 2 / comparisons, POWER])
-    return Difference(value, low, high, p_value, float(quantiles.sum() * standard_error))
+    return Difference(value, low, high, p_value, detectable)
 
 
 def _block_sizes(draws_per_resample: int) -> Iterator[int]:

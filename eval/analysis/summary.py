@@ -29,7 +29,7 @@ def sensitivity_in_words(metric: str, difference: Difference) -> str:
     factor, unit = (100, " points") if metric in PERCENTAGES else (1, "")
     rounded = float(f"{factor * difference.detectable:.2g}")
     amount = f"{rounded:g}{unit}"
-    return f"A difference of about {amount} would have been shown 4 times in 5."
+    return f"A difference of about {amount} would usually have been shown."
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def verdict_on(cells: Sequence[Cell], rank_by: str) -> Verdict:
 class Summary:
     def __init__(self, evaluation: Evaluation) -> None:
         self.evaluation = evaluation
-        self.metrics = [*ERROR_RATES, *evaluation.measures]
+        self.metrics = evaluation.metrics
         self.cells = summarise(evaluation)
         self.axes = list(dict.fromkeys(axis for cell in self.cells for axis in cell.coordinates))
 

@@ -29,8 +29,6 @@ class Choice(NamedTuple):
 def _choice(variants: dict[str, str], options: Options, numbers: list[Options]) -> Choice:
     """A number under a name counts as swept too, so that it moves no other option's default."""
     named_numbers = {name: value for name, value in options.items() if name in SCALARS}
-    if "seed" in named_numbers:
-        raise InputError("cells are paired by their seeds, so give those as seeds")
     others = {name: value for name, value in options.items() if name not in SCALARS}
     return Choice(variants, others, [named_numbers | swept for swept in numbers])
 
@@ -57,8 +55,6 @@ def listed_cells(grid: Any) -> list[Choice]:
     cells = list(grid) if isinstance(grid, Iterable) else []
     if not cells or not all(isinstance(cell, Mapping) for cell in cells):
         raise InputError("grid should be a dict from options to their values, or a list of dicts")
-    if any("seed" in cell for cell in cells):
-        raise InputError("cells are paired by their seeds, so give those as seeds")
     if not any(name in (*NAMED_AXES, "name") for cell in cells for name in cell):
         return [Choice({}, {}, list(map(dict, cells)))]
     choices = {}

@@ -35,7 +35,6 @@ def make_grid(
     fixed: Options,
 ) -> Grid:
     """`system_for` is given the `fixed` options, and a cell's own that are not numeric."""
-    fixed = {name: value for name, value in fixed.items() if value is not None}
     if isinstance(grid, Mapping):
         if "seed" in grid and seeds is not None:
             raise InputError("give the seeds once, as seeds or in the grid")
@@ -55,6 +54,8 @@ def make_grid(
         held = {k: v for k, v in defaults.items() if k != "min_steps"}  # `max_steps` caps that
         foreign = extra_args - set(system.extra_args)
         for numbers in choice.numbers or _unguided_and_guided(system, "cfg_scale" in fixed):
+            if "seed" in numbers:
+                raise InputError("cells are paired by their seeds, so give those as seeds")
             swept = {name: value for name, value in numbers.items() if name not in foreign}
             settings = system.settings(held | swept if choice.numbers else swept)
             settings.pop("seed", None)

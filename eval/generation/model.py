@@ -144,7 +144,7 @@ class Model(System):
         preset = Preset(held, needs=needs)
         is_adapted = tts.base_adapter or lora_in(tts.params["lm"])
         if tts.adapter:
-            preset = replace(preset, adapter=str(tts.adapter))
+            preset = replace(preset, adapter=str(tts.adapter), adapter_digest=tts.adapter_digest)
         elif "adapter" in self._swept and not is_adapted:
             preset = replace(preset, adapter=False)
         if "model" in self._swept or (is_adapted and not tts.adapter):

@@ -15,7 +15,7 @@ def first_requests(
     tts: TTS, sentences: SentenceSet, grid: GridLike, flags: dict[str, Any]
 ) -> Iterator[Options]:
     """The first group of requests that a command's `flags` lead to in an empty folder."""
-    options = {name: flags[name] for name in (*KNOWN, *NOT_SETTINGS) if name in flags}
+    options = {name: flags[name] for name in (*KNOWN, *NOT_SETTINGS) if flags.get(name) is not None}
     model = Model(tts, options, sentences.language)
     cells = make_grid(lambda _: model, grid, flags["seeds"], options)
     spoken = product(cells.cells, cells.seeds, sentences.sentences)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from audex_jax.common.files import write_whole, writing
+from audex_jax.common.files import write_whole
 from audex_jax.options.presets import PRESET_FILE, write_preset
 from audex_jax.options.schema import SCALARS
 from eval.analysis.summary import Summary
@@ -19,8 +19,6 @@ PAGE_FILE = "report.html"
 
 def write_all(folder: Path, summary: Summary) -> dict[str, Any]:
     """Write `results.json` and its companions, and return its content."""
-    with writing(folder / PRESET_FILE):  # an earlier one must not outlast its results
-        (folder / PRESET_FILE).unlink(missing_ok=True)
     record = record_of(summary)
     write_results(folder, record)
     write_whole(folder / CELLS_FILE, as_csv(cell_rows(summary)))

@@ -18,6 +18,11 @@ class Comparison(list[Pair]):
             if name in second.metrics and name not in self._names
         ]
         self._notes += reuse_notes(first.evaluation) + reuse_notes(second.evaluation)
+        fewer, more = sorted(len(side.evaluation.seeds) for side in (first, second))
+        if fewer < more:
+            self._notes.append(
+                f"A change takes {fewer} of the {more} seeds, as both sides have that many."
+            )
 
     def __repr__(self) -> str:
         table = {

@@ -23,7 +23,7 @@ MetricsLike = str | Function | Iterable[str | Function] | Mapping[str, str | Fun
 # The other columns of the tables.
 RESERVED_NAMES = {
     *("label", "utterances", "id", "text", "transcript", "stop_reason", "flags", "takes", "audio"),
-    *("seconds", "take_seed", *ERROR_RATES, *COUNT_NAMES, *SCALARS),
+    *("seconds", "take_seed", "share_above_50", *ERROR_RATES, *COUNT_NAMES, *SCALARS),
 }
 
 
@@ -42,13 +42,14 @@ class Measure:
     @property
     def identity(self) -> str:
         function = self.metric.function
-        return identity_of(function) if function else f"{self.metric.name} {self.description}"
+        if function is None:
+            return f"{self.metric.name} {self.description}"
+        # A lambda has no name but the one that it was given here.
+        return identity_of(function).replace("<lambda>", self.metric.name)
 
-    def info(self, run_id: str) -> MetricInfo:
-        journal_key = run_id if self.provenance.unknowns else self.identity
-        return MetricInfo(
-            self.description, self.identity, journal_key, self.built_in, self.metric.needs_reference
-        )
+    @property
+    def info(self) -> MetricInfo:
+        return MetricInfo(self.description, self.identity, self.built_in)
 
     @cached_property
     def provenance(self) -> Provenance:

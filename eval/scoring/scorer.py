@@ -10,9 +10,8 @@ from tqdm import tqdm
 
 from audex_jax import metrics
 from audex_jax.audio.clips import read_audio
-from audex_jax.common.provenance import Provenance
 from eval.names import key_of
-from eval.records import MetricInfo, Utterance
+from eval.records import Utterance
 from eval.scoring.judges import Judge
 from eval.scoring.metrics import Measure
 from eval.storage.reuse import Store
@@ -25,19 +24,21 @@ class ScoreQueue:
         self,
         store: Store,
         name: str,
-        provenance: Provenance,
+        maker: Judge | Measure,
         score: Callable[[list[Utterance]], Sequence[Any]],
         batch_size: int = 1,
         thread: ThreadPoolExecutor | None = None,  # without one it works between the engine's steps
     ) -> None:
-        self._store, self._name, self._provenance = store, name, store.begin(provenance)
+        self._store, self._name, self._provenance = store, name, store.begin(maker.provenance)
+        self._identity = store.run_id if maker.provenance.unknowns else maker.info.identity
         self._score, self._batch_size, self._thread = score, batch_size, thread
         self._batch: dict[str, Utterance] = {}  # by the key of its score
         self._seen: set[str] = set()
         self._added: list[tuple[Utterance, str, str]] = []  # with that key, and its provenance
         self._running: deque[Future[None]] = deque()
 
-    def add(self, utterance: Utterance, key: str) -> None:
+    def add(self, utterance: Utterance, inputs: Any) -> None:
+        key = key_of(self._identity, self._name, inputs)
         stored = self._store.usable_score(self._name, key, self._provenance)
         if not stored and key not in self._seen:
             self._seen.add(key)
@@ -76,49 +77,46 @@ def score(
     measures: Mapping[str, Measure],
     store: Store,
     progress: bool,
-) -> dict[str, MetricInfo]:
-    """Give the utterances their transcripts and metrics, as they arrive. Returns what measured."""
-    infos = {name: measure.info(store.run_id) for name, measure in measures.items()}
-    thread = ThreadPoolExecutor(1, "audex-judge")
-    queues = {
-        name: ScoreQueue(store, name, measure.provenance, partial(_measure, store, measure.metric))
-        for name, measure in measures.items()
-    }
+) -> None:
+    """Give the utterances their transcripts and metrics, as they arrive."""
+    thread, queues = ThreadPoolExecutor(1, "audex-judge"), {}
+    for name, measure in measures.items():
+        queues[name] = ScoreQueue(store, name, measure, partial(_measure, store, measure.metric))
     if judge:
-        judge_key = store.run_id if judge.provenance.unknowns else judge.info.identity
         transcribe = partial(_transcribe, store, judge)
         its_thread = thread if judge.is_thread_safe else None
         queues["transcript"] = ScoreQueue(
-            store, "transcript", judge.provenance, transcribe, judge.batch_size(), its_thread
+            store, "transcript", judge, transcribe, judge.batch_size(), its_thread
         )
     try:
         for utterance in utterances:
             clip = store.clips[utterance.audio]
             if judge and "silent" not in clip.flags:
-                queues["transcript"].add(utterance, key_of(judge_key, clip.digest))
-            for name, info in infos.items():
-                queues[name].add(utterance, _metric_key(store, name, info, utterance))
+                queues["transcript"].add(utterance, clip.digest)
+            for name, measure in measures.items():
+                reference = utterance.reference if measure.metric.needs_reference else None
+                inputs = (clip.digest, clip.flags, clip.logprob, utterance.text, reference)
+                queues[name].add(utterance, inputs)
         for queue in queues.values():
             queue.finish(progress)
     finally:
         thread.shutdown(cancel_futures=True)
-    return infos
 
 
-def copy_stored_values(
-    store: Store, name: str, metric: MetricInfo, utterances: Sequence[Utterance]
+def copy_values(
+    store: Store, name: str, sources: Sequence[Utterance], utterances: Sequence[Utterance]
 ) -> None:
-    """Give the utterances the values that are stored of a metric which is not at hand."""
+    """Give the utterances the values of a metric that equal ones among the `sources` have."""
+
+    def inputs_of(utterance: Utterance) -> tuple[str | None, ...]:
+        clip = store.clips.get(utterance.audio)
+        return clip.digest if clip else None, utterance.text, utterance.reference
+
+    measured = {inputs_of(source): source for source in sources if name in source.metrics}
     for utterance in utterances:
-        stored = store.scores.get(_metric_key(store, name, metric, utterance), {})
-        for provenance, value in stored.items():
-            utterance.set_score(name, value, provenance)
-
-
-def _metric_key(store: Store, name: str, metric: MetricInfo, utterance: Utterance) -> str:
-    clip, reference = store.clips[utterance.audio], metric.needs_reference and utterance.reference
-    inputs = (clip.digest, clip.flags, clip.logprob, utterance.text, reference)
-    return key_of(metric.journal_key, name, *inputs)
+        if source := measured.get(inputs_of(utterance)):
+            utterance.set_score(name, source.metrics[name], source.provenance.get(name))
+            store.reused[name] = ["a function that this run was not given"]
 
 
 def _transcribe(store: Store, judge: Judge, utterances: list[Utterance]) -> list[str]:

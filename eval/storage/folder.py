@@ -51,21 +51,26 @@ class Layout:
         self._stems: dict[str, str] = {}  # by a row's key
         if self._file.exists():
             self._read(sentences, fingerprints)
+        else:
+            self.save()  # before any other file, which would make the folder look foreign
         self._taken_folders = {name.casefold() for names in self._cells.values() for name in names}
-        self._provenance_in: dict[str, set[str | None]] = defaultdict(set)  # by folder
+        self._provenance_in: dict[str, list[str | None]] = defaultdict(list)  # by folder
         for path, clip in store.clips.items():
-            self._provenance_in[PurePosixPath(path).parts[1]].add(clip.provenance)
+            self._provenance_in[PurePosixPath(path).parts[1]].append(clip.provenance)
         self.stems = self._stems_of(sentences.rows)
 
     def folder_for(self, key: str, label: str, provenance: Provenance) -> str:
         """The folder of a cell's clips. It is a new one if the stored ones cannot be used."""
         names, current = self._cells.setdefault(key, []), self._store.begin(provenance)
-        if names and not provenance.unknowns:
-            for name in reversed(names):
-                if self._provenance_in[name] <= {current}:
-                    return name
-            if self._store.accepts(self._provenance_in[names[-1]], current):
-                return names[-1]
+        candidates = [] if provenance.unknowns else names[::-1]
+        fresh = [
+            name for name in candidates if self._store.are_fresh(self._provenance_in[name], current)
+        ]
+        usable = fresh + candidates if self._store.reuse else fresh
+        if usable:
+            return max(usable, key=lambda name: len(self._provenance_in[name]))
+        if candidates:
+            self._store.explain_redoing(self._provenance_in[candidates[0]], current)
         names.append(folder_name(label, self._taken_folders))
         self._taken_folders.add(names[-1].casefold())
         return names[-1]

@@ -57,7 +57,7 @@ def migrate_journal_line(kind: str, key: str, value: Any) -> tuple[str, str, Any
 
 def migrate_results(results: Json) -> Json:
     """The content of `results.json`, with what earlier releases left out."""
-    if "criteria" in results:
+    if "measures" in results:
         return results
     runs = [
         run | {"utterances": [{"seed": run["seed"]} | utterance for utterance in run["utterances"]]}
@@ -69,7 +69,7 @@ def migrate_results(results: Json) -> Json:
     return results | {
         "judge": judge | {"identity": judge["revision"] or self_identity or unknown},
         "measures": _measures(results, unknown),
-        "criteria": _criteria(results),
+        **_anchor_of(results),
         "cells": _cells(results),
         "runs": runs,
     }
@@ -86,27 +86,23 @@ def _measures(results: Json, unknown: str) -> Json:
         measures[name] = {
             "description": description,
             "identity": identity,
-            "journal_key": identity,
             "built_in": name if is_ours and not has_own_embedder else None,
         }
     return measures
 
 
-def _criteria(results: Json) -> Json:
-    criteria: Json = {
-        name: results[name] for name in ("rank_by", "strict", "rules") if name in results
+def _anchor_of(results: Json) -> Json:
+    """The reason that the gate gave is the only record of its anchor."""
+    if not (percent := re.search(r"above ([\d.]+)%$", results["gates"][0]["reason"])):
+        return {}
+    anchor = {
+        "model": results["model"]["name"],
+        "set": results["set"]["hash"],
+        "judge": results["judge"]["name"],
+        "protocol": results["protocol"],
+        "cer": float(percent[1]) / 100,
     }
-    anchor_gate = results["gates"][0]
-    if percent := re.search(r"above ([\d.]+)%$", anchor_gate["reason"]):  # its only record
-        anchor = {
-            "model": results["model"]["name"],
-            "set": results["set"]["hash"],
-            "judge": results["judge"]["name"],
-            "protocol": results["protocol"],
-            "cer": float(percent[1]) / 100,
-        }
-        criteria |= {"anchors": [anchor], "required_gates": ["anchor"]}
-    return criteria
+    return {"anchors": [anchor], "required_gates": ["anchor"]}
 
 
 def _cells(results: Json) -> list[Json]:
@@ -116,15 +112,19 @@ def _cells(results: Json) -> list[Json]:
     unguided = results.get("unguided", [UNGUIDED.get(model.get("family"))] * count)
     cells = []
     for run, system, scale in zip(first_runs, systems, unguided, strict=True):
-        # What an adapter or a voice was is not recorded, so such a cell has no preset.
-        is_plain = system == model and "family" in system and not system["voice"]
+        # Of a voice and of weights only digests were recorded, so a preset has to ask for them.
+        preset: Json = {"needs": list(system.get("voice") or ())}
+        if "hooks" in run.get("variants", {}):
+            preset["needs"].append("hooks")
+        elif system.get("fingerprint") != model.get("fingerprint"):
+            preset["weights"] = system.get("fingerprint")
         cells.append(
             {
                 "variants": run.get("variants", {}),
                 "settings": {k: v for k, v in run["settings"].items() if k != "seed"},
                 "system": system,
                 "unguided": scale,
-                "preset": {} if is_plain else None,
+                "preset": preset if "family" in system else None,
             }
         )
     all_coordinates = coordinates_of([(cell["variants"], cell["settings"]) for cell in cells])

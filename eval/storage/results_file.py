@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from audex_jax.common.errors import InputError
-from audex_jax.common.files import check_format, read_bytes, write_json, write_whole
+from audex_jax.common.files import check_format, read_bytes, write_json, write_whole, writing
 from audex_jax.common.text_files import read_json
+from audex_jax.options.presets import PRESET_FILE
 from eval.records import Evaluation
 from eval.storage.migrations import migrate_results
 
@@ -26,7 +27,9 @@ def _adapter() -> "TypeAdapter[Evaluation]":
 
 
 def to_json(evaluation: Evaluation) -> dict[str, Any]:
-    return {"format": RESULTS_FORMAT} | _adapter().dump_python(evaluation, mode="json")
+    content = _adapter().dump_python(evaluation, mode="json")
+    criteria = content.pop("criteria")  # whose keys stand at the top
+    return {"format": RESULTS_FORMAT} | content | criteria
 
 
 def read_results(file: Path) -> tuple[Evaluation, dict[str, Any]]:
@@ -34,7 +37,8 @@ def read_results(file: Path) -> tuple[Evaluation, dict[str, Any]]:
     content = read_json(file)
     check_format(content, RESULTS_FORMAT, file, "an evaluation's results")
     try:
-        return _adapter().validate_python(migrate_results(content)), content
+        fields = migrate_results(content)
+        return _adapter().validate_python(fields | {"criteria": fields}), content
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{file} is damaged: {' '.join(repr(error).split()):.200}") from None
 
@@ -53,10 +57,14 @@ def earlier_files(folder: Path) -> dict[int, Path]:
 
 
 def write_results(folder: Path, content: dict[str, Any]) -> None:
-    file = folder / RESULTS_FILE
+    """Replace the folder's results. Their preset goes with them, so that it cannot outlast them."""
+    file, preset = folder / RESULTS_FILE, folder / PRESET_FILE
     if file.is_file() and not _has_same_scores(file, content):
         number = max(earlier_files(folder), default=0) + 1
-        write_whole(folder / f"results.{number}.json", read_bytes(file))
+        for replaced in filter(Path.is_file, (file, preset)):
+            write_whole(replaced.with_suffix(f".{number}.json"), read_bytes(replaced))
+    with writing(preset):
+        preset.unlink(missing_ok=True)
     write_json(file, content)
 
 

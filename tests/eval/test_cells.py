@@ -139,6 +139,17 @@ def test_a_presets_adapter_reaches_every_way_of_speaking(nano, adapters, tmp_pat
 
 
 @slow
+def test_a_preset_knows_its_adapter_wherever_it_is(nano, adapters, tmp_path):
+    folder = shutil.copytree(adapters["lora"], tmp_path / "run")
+    run(nano.with_adapter(folder), tmp_path / "out", TEXTS[:1], grid={"top_k": [1, 2]})
+    moved = nano.with_adapter(folder.rename(tmp_path / "moved"))
+    assert moved.for_preset(tmp_path / "out") is moved
+    nano.with_adapter(nano.lora(rank=1, targets="*/attention/out/*")).save_adapter(folder)
+    with pytest.raises(InputError, match="no longer holds the preset's adapter"):
+        nano.speak(TEXTS[0], preset=tmp_path / "out")
+
+
+@slow
 def test_a_preset_holds_the_voice_itself(model, tmp_path):
     tts, out = model("higgs/tiny"), tmp_path / "out"
     for name, hertz in (("low", 200), ("high", 400)):

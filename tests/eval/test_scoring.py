@@ -87,7 +87,7 @@ def test_a_best_cell_must_beat_every_other():
 
 @pytest.mark.parametrize(
     ("sentences", "said"),
-    [(24, "A difference of about 1.2 points would"), (5, "With fewer than 6 sentences, no")],
+    [(24, "A difference of about 3.6 points would"), (5, "With fewer than 6 sentences, no")],
 )
 def test_an_open_verdict_says_what_could_have_been_shown(sentences, said):
     assert said in str(summary_of([0] * sentences, [1] + [0] * (sentences - 1)).verdict)

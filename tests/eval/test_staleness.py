@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -105,6 +106,44 @@ def test_a_folder_that_was_grown_with_reuse_is_not_taken_for_fresh(
     fresh = run(dense, tmp_path, **ONE_CELL)
     assert len({own.provenance["audio"] for own in fresh.baseline.utterances}) == 1
     assert len(wavs_in(tmp_path)) == len(spoken) == 6
+
+
+def test_reuse_takes_the_stale_clips_after_their_redoing_was_interrupted(tmp_path, monkeypatch):
+    calls = []
+
+    def system(text):
+        calls.append(text)
+        if len(calls) == 5:
+            raise KeyboardInterrupt
+        return beeper(text)
+
+    system.revision = "1"
+    first = beeps(tmp_path, system=system, grid={})
+    with_other_source(None, monkeypatch)
+    with pytest.raises(KeyboardInterrupt):
+        beeps(tmp_path, system=system, grid={})
+    assert (beeps(tmp_path, system=system, grid={}, reuse=True).runs, len(calls)) == (first.runs, 5)
+
+
+def test_a_run_that_dies_before_its_first_clip_can_be_resumed(tmp_path, monkeypatch):
+    with monkeypatch.context() as dying, pytest.raises(ZeroDivisionError):
+        dying.setattr("eval.storage.folder.folder_name", lambda *_: 1 / 0)
+        beeps(tmp_path)
+    assert len(beeps(tmp_path).cells) == 3
+
+
+def test_a_revision_covers_a_partials_arguments_and_a_methods_object(tmp_path):
+    class Recogniser:
+        revision, calls = "1", 0
+
+        def say(self, samples, rate, words):
+            self.calls += 1
+            return words
+
+    recogniser = Recogniser()
+    for words, calls in (("one", 3), ("one", 3), ("two", 6)):
+        results = beeps(tmp_path, grid={}, judge=partial(recogniser.say, words=words))
+        assert (results.baseline.utterances[0].transcript, recogniser.calls) == (words, calls)
 
 
 def test_stale_scores_are_taken_again_unless_reused(tmp_path, monkeypatch, caplog):
@@ -213,6 +252,11 @@ def test_a_comparison_knows_judges_and_metrics_by_what_they_are():
     comparison = eval.difference_between(first, second)
     assert list(comparison[0].changes) == ["cer", "wer", "length"]
     assert "own is left out" in str(comparison)
+
+    lambdas = {"peak": lambda *_: 1, "rms": lambda *_: 2}
+    lambdas["peak"].revision = lambdas["rms"].revision = "1"
+    sides = (results_by(Listener(), **{name: metric}) for name, metric in lambdas.items())
+    assert list(eval.difference_between(*sides)[0].changes) == ["cer", "wer"]
 
 
 @slow

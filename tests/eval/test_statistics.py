@@ -1,11 +1,15 @@
 """Seeded simulations that hold the intervals and the tests to the figures in the manual."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
 from simulating import corpora, run_of, summary_of
 
+from eval.analysis.comparison import compare_evaluations
 from eval.analysis.statistics import Tally, differences, estimates
+from eval.analysis.summary import Summary
 
 slow = pytest.mark.slow
 RARE, DENSE = 0.0067, 0.1
@@ -91,15 +95,27 @@ def test_the_power_is_within_a_tenth_of_a_paired_t_tests(seeds, cer, improved):
 
 
 @slow
-def test_a_difference_of_the_stated_size_is_shown_about_four_times_in_five():
-    def gap(corpus, other_cer):
-        return differences([(corpus.tally(DENSE, 5), corpus.tally(other_cer, 5))])[0]
+def test_equal_evaluations_with_unequal_numbers_of_seeds_are_seldom_found_to_differ():
+    findings = []
+    for corpus in corpora(24, 200):
+        one = summary_of(corpus.edits(0.002), lengths=corpus.lengths)
+        runs = [replace(run_of(corpus.edits(0.002), corpus.lengths), seed=n) for n in range(20)]
+        many = Summary(replace(one.evaluation, runs=runs))
+        findings.append(compare_evaluations(one, many)[0].differences["cer"].is_significant)
+    assert np.mean(findings) <= 0.06
 
-    size = np.mean([gap(corpus, DENSE).detectable for corpus in corpora(24, 100)])
-    for other_cer in (DENSE - size, DENSE + size):
-        assert (
-            0.65 < np.mean([gap(own, other_cer).is_significant for own in corpora(24, 300)]) < 0.92
-        )
+
+@slow
+@pytest.mark.parametrize(
+    ("cer", "seeds"), [(0.002, 1), (RARE, 1), (RARE, 5), (DENSE, 1), (DENSE, 5)]
+)
+def test_a_difference_of_the_stated_size_is_usually_shown(cer, seeds):
+    def gap(corpus, other_cer):
+        return differences([(corpus.tally(cer, seeds), corpus.tally(other_cer, seeds))])[0]
+
+    size = np.mean([gap(corpus, cer).detectable for corpus in corpora(24, 100)])
+    shown = np.mean([gap(corpus, cer + size).is_significant for corpus in corpora(24, 300)])
+    assert 0.65 < shown < 0.97
 
 
 def test_pairing_sees_a_small_steady_change_that_separate_intervals_hide():

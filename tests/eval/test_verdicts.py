@@ -74,8 +74,21 @@ def test_rescoring_keeps_the_runs_anchors(tmp_path):
     rescored = eval.load_results(moved).rescore(metrics="pace")
     assert (rescored.gates, rescored.gates[0].status) == (failed.gates, "fail")
     assert rescored.exit_status == 1
-    assert not rescored.rescore(protocol="spoken").passed
-    assert eval.load_results(moved).rescore(protocol="default").gates == failed.gates
+    other = rescored.rescore(protocol="spoken", max_cer="100%")
+    assert (other.gates[0].status, other.exit_status) == ("fail", 1)
+    assert eval.load_results(moved).rescore(protocol="default").gates[0] == failed.gates[0]
+
+
+def test_an_anchor_that_is_missing_or_is_of_noise_leaves_the_ceiling_in_force(tmp_path):
+    arguments = {"anchors": tmp_path / "anchors.json", "judge": lambda *_: ""}
+    unanchored = beeps(None, **arguments)
+    record_anchor(unanchored.evaluation, 1.0, arguments["anchors"])
+    anchored = beeps(None, **arguments)
+    assert (unanchored.exit_status, anchored.gates[0].status, anchored.exit_status) == (
+        1,
+        "pass",
+        1,
+    )
 
 
 @pytest.mark.parametrize(("alias", "percent"), [("audex-30b", 0.72), ("audex-2b", 7.95)])
