@@ -81,7 +81,7 @@ def test_the_wheel_holds_the_model_and_the_sets(tmp_path):
     assert 20e6 < sum(size for name, size in sizes.items() if "/audex-nano/" in name) <= 25e6
     data = {
         "eval/sets/en-24.txt",
-        "eval/anchors.json",
+        "eval/analysis/anchors.json",
         "eval/reports/report.html",
         "sampling/step.py",
     }
