@@ -10,7 +10,7 @@ Only the names exported here are public.
 from audex_jax.api.lm import LM
 from audex_jax.api.loading import load, load_lm
 from audex_jax.api.tts import TTS
-from audex_jax.checkpoint.adapters import apply_lora
+from audex_jax.checkpoint.saving.adapters import apply_lora
 from audex_jax.common.errors import (
     AudexError,
     CheckpointError,

@@ -29,7 +29,7 @@ from eval.scoring.protocols import protocol_named
 from eval.scoring.scorer import score
 from eval.storage.folder import opened
 from eval.storage.results_file import RESULTS_FILE, earlier_files, read_results
-from eval.storage.reuse import Store
+from eval.storage.reuse import StoredWork
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -190,7 +190,7 @@ class Results(Summary):
         return page.summary_html(self)
 
 
-def summarise_into(store: Store, evaluation: Evaluation, owner: object) -> Results:
+def summarise_into(store: StoredWork, evaluation: Evaluation, owner: object) -> Results:
     """Count the errors, check the gates, and write the results into the store's folder."""
     protocol, utterances = protocol_named(evaluation.protocol), evaluation.utterances
     for utterance in utterances:

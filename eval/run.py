@@ -46,7 +46,7 @@ from eval.sets import select
 from eval.storage.folder import check_may_write, opened
 from eval.storage.journal import StoredClip
 from eval.storage.results_file import latest_in
-from eval.storage.reuse import Store
+from eval.storage.reuse import StoredWork
 
 
 @watching()
@@ -233,7 +233,7 @@ class Driver:
         stem = file_stem(Path(plan.sentences.name).stem)
         return f"{stem}-{digest(json.dumps(identity).encode())[:8]}"
 
-    def evaluate(self, store: Store, criteria: Criteria, baseline: int) -> Evaluation:
+    def evaluate(self, store: StoredWork, criteria: Criteria, baseline: int) -> Evaluation:
         """Do whatever the store lacks."""
         plan, seeds = self.plan, list(self.plan.grid.seeds)
         hosts.gather(store)
@@ -276,7 +276,7 @@ class Driver:
         built_in = {name: info.built_in for name, info in earlier.measures.items() if info.built_in}
         self.measures = measures_for(built_in, None) | self.measures
 
-    def speak_and_score(self, store: Store, items: Sequence[Item]) -> list[Utterance]:
+    def speak_and_score(self, store: StoredWork, items: Sequence[Item]) -> list[Utterance]:
         utterances, references = {}, {}  # the paths of reference clips, by their ids
 
         def as_spoken() -> Iterator[Utterance]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from modeling.models.whisper import Decoder
+from modeling.models.whisper import WhisperDecoder
 from modeling.ops.attention import KVCache
 from modeling.weights import Params, call
 
@@ -32,7 +32,7 @@ Loop = tuple[Int[Array, ""], Search, list[KVCache], Bool[Array, " B"]]
 
 @jax.jit(static_argnums=(0, 1))
 def greedy_search(
-    decoder: Decoder,
+    decoder: WhisperDecoder,
     rules: SearchRules,
     params: Params,
     encoded: Float[Array, "B S D"],

@@ -19,7 +19,7 @@ import numpy as np
 import audex_jax
 import eval
 from audex_jax.api.loading import load_pipeline
-from audex_jax.checkpoint.storage import Storage
+from audex_jax.checkpoint.loading.weight_form import WeightForm
 from eval.sets import select
 from scripts.benchmarks.published import RandomTensors, published_family, with_num_layers
 
@@ -96,7 +96,7 @@ def voice() -> None:
     with tempfile.TemporaryDirectory() as folder:
         family = with_num_layers(published_family("higgs-4b", Path(folder)), HIGGS_LAYERS)
     lm, codec = ((own, RandomTensors(own)) for own in map(family.network, ("lm", "codec")))
-    tts = audex_jax.TTS(load_pipeline(family, lm, codec, Storage("bfloat16")))
+    tts = audex_jax.TTS(load_pipeline(family, lm, codec, WeightForm("bfloat16")))
 
     def prefill(text: str, seed: int) -> float:
         ten_seconds = np.random.default_rng(seed).integers(1024, size=(250, 8))

@@ -11,7 +11,7 @@ import jax
 from tabulate import tabulate
 
 from audex_jax.backend.selection import usable_kernels
-from audex_jax.checkpoint.storage import QUANTIZATIONS, Storage
+from audex_jax.checkpoint.loading.weight_form import QUANTIZATIONS, WeightForm
 from audex_jax.cli import flags, running
 from audex_jax.cli.sections import sectioned_command
 from audex_jax.common.files import write_whole
@@ -71,7 +71,7 @@ def compile_gpu(output: str, only: tuple[str, ...], top: int, **request: Any) ->
             "jax": jax.__version__,
             "cache": CAPACITY,
             "steps": model.config.burst,
-            "default_slots": sweep.Plan.of(model).slots,
+            "default_slots": sweep.SweepPlan.of(model).slots,
         }
         makers: dict[str, Any] = {
             "decode": partial(model.decode, request["slots"]),
@@ -84,7 +84,7 @@ def compile_gpu(output: str, only: tuple[str, ...], top: int, **request: Any) ->
         for name in names:
             summary[name] = _written(makers[name](), name, folder, top).figures()
         if "sweep" in wanted:
-            plan = sweep.Plan.of(model)
+            plan = sweep.SweepPlan.of(model)
             compiled = sweep.programs(model, plan)
             for name, program in compiled.items():
                 _written(program, f"sweep_{name}", folder, top)
@@ -130,7 +130,7 @@ def abstract_model(
     family = published_family(alias, configs)
     family = with_num_layers(family, layers) if layers else family
     cards = h100.mesh_of(mesh)
-    params = shapes_of(family, "lm", Storage("bfloat16", quantize, cards))
+    params = shapes_of(family, "lm", WeightForm("bfloat16", quantize, cards))
     names = usable_kernels(params, "gpu") if kernels == "auto" else ()
     mixers = [layer.mixer for layer in family.config.lm.backbone.layers]
     widest = max((own.head_dim for own in mixers if isinstance(own, AttentionConfig)), default=0)

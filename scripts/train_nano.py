@@ -100,7 +100,7 @@ def train_thinker(work: Path) -> Params:
     def train(params: Params, stage: Stage) -> Params:
         source = rows.Rows(lexicon, durations_in(work), stage.echo_share)
 
-        def batch_at(step: int, _: Params) -> rows.Batch:
+        def batch_at(step: int, _: Params) -> rows.RowBatch:
             rng = np.random.default_rng([stage.seed, step])
             return source.batch(*stage.curriculum(step / stage.steps, rng), rng)
 

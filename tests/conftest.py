@@ -20,7 +20,7 @@ from hypothesis import settings
 from materialize import materialize
 
 import audex_jax
-from eval.generation.model import Model
+from eval.generation.model import EngineSystem
 from scripts.rehearsal.hub import serving
 
 settings.register_profile(
@@ -110,8 +110,10 @@ def empty_hub(tmp_path, monkeypatch):
 @pytest.fixture
 def spoken(monkeypatch):
     """The items that evaluations have our own models speak during a test."""
-    items, record = [], Model.record
-    monkeypatch.setattr(Model, "record", lambda own, new: items.extend(new) or record(own, new))
+    items, record = [], EngineSystem.record
+    monkeypatch.setattr(
+        EngineSystem, "record", lambda own, new: items.extend(new) or record(own, new)
+    )
     return items
 
 

@@ -15,14 +15,14 @@ from helpers import TEXT
 from audex_jax.server.app import make_app
 from audex_jax.server.limits import Limits
 from audex_jax.server.service import Service
-from audex_jax.server.voices import Voices
+from audex_jax.server.voices import VoiceLibrary
 
 SPEECH, LONG = "/v1/audio/speech", f"{TEXT} " * 80
 
 
 @contextmanager
 def serving(tts, api_key=None, voices=None, compat=(), warms_up=False, **limits):
-    voices = voices if isinstance(voices, Voices) else Voices(tts, voices or {})
+    voices = voices if isinstance(voices, VoiceLibrary) else VoiceLibrary(tts, voices or {})
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
         closing(Service(tts, "audex-nano", voices, Limits(**limits), compat)) as service,

@@ -13,7 +13,7 @@ from helpers import ROOT, TEXT, edit_json
 
 import audex_jax
 import eval
-from audex_jax.checkpoint.fingerprints import Fingerprinter
+from audex_jax.checkpoint.saving.fingerprints import Fingerprinter
 from audex_jax.families.audex import speech_decoder
 from audex_jax.options.presets import read_preset
 from modeling.config import RotaryConfig

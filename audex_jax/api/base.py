@@ -13,7 +13,7 @@ from audex_jax.families.base import Guidance, ModelConfig
 from audex_jax.synthesis.pipeline import Pipeline
 from modeling.weights import Params
 
-Request = str | Mapping[str, Any]
+SpeakArguments = str | Mapping[str, Any]
 
 
 class Model:

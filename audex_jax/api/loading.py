@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from audex_jax.api.base import Request
+from audex_jax.api.base import SpeakArguments
 from audex_jax.api.lm import LM
 from audex_jax.api.pipeline_loader import PipelineLoader
 from audex_jax.api.preparation import Preparation
@@ -26,14 +26,14 @@ from audex_jax.backend.devices import (
 )
 from audex_jax.backend.placement import Placement
 from audex_jax.backend.selection import check_choices, devices_of
-from audex_jax.checkpoint.adapters import Adapter, apply_lora, replicated
 from audex_jax.checkpoint.architectures import read_architecture, read_eos
-from audex_jax.checkpoint.conversion import Conversion, open_conversion
-from audex_jax.checkpoint.footprints import Footprint, check_fit, footprint
+from audex_jax.checkpoint.formats.orbax_params import OrbaxParams
+from audex_jax.checkpoint.hub.repository import open_repository
+from audex_jax.checkpoint.loading.footprints import Footprint, check_fit, footprint
+from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.checkpoint.network import Network, Weights
-from audex_jax.checkpoint.repository import open_repository
-from audex_jax.checkpoint.storage import Storage
-from audex_jax.checkpoint.store import Store
+from audex_jax.checkpoint.saving.adapters import Adapter, apply_lora, replicated
+from audex_jax.checkpoint.saving.conversion import Conversion, open_conversion
 from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.common.files import StrPath
 from audex_jax.engine.runtime import Runtime
@@ -66,7 +66,7 @@ def load(
     adapter: StrPath | None = None,
     kernels: str = "auto",
     fsdp: bool = False,
-    precompile: Iterable[Request] | Workload = (),
+    precompile: Iterable[SpeakArguments] | Workload = (),
 ) -> TTS:
     """Load a speech model from its published files, which also say which family it is of.
 
@@ -120,7 +120,7 @@ def load(
 
     def check_memory(weights: Weights | None) -> None:
         first = devices_of(devices)[0]
-        beside = footprint(model.codec, Storage()).device * (codec_device in (None, first))
+        beside = footprint(model.codec, WeightForm()).device * (codec_device in (None, first))
         check_fit(family.repository.name, storage, _sizes(model.lm, weights, beside), first)
 
     trained = None if adapter is None else Adapter(adapter, family.name)
@@ -153,7 +153,7 @@ def load_pipeline(
     family: Family[Any],
     lm: tuple[Network, Weights],
     codec: tuple[Network, Weights],
-    storage: Storage,
+    storage: WeightForm,
     kernels: str = "auto",
     attention: str = "auto",
     codec_device: Any = None,
@@ -236,7 +236,7 @@ class OpenModel:
         fits = sizes and math.prod(mesh_sizes(sizes)) <= jax.local_device_count()
         return make_mesh(sizes) if sizes and fits else None
 
-    def checked_weights(self, trained: Store | None = None) -> Weights:
+    def checked_weights(self, trained: OrbaxParams | None = None) -> Weights:
         return self.lm.checked_weights(trained or self.family.converted_weights)
 
 
@@ -250,14 +250,16 @@ def open_model(source: StrPath, revision: str | None, parts: Parts) -> OpenModel
     return OpenModel(replace(family, given_parts=parts, converted_weights=converted), conversion)
 
 
-def storage_for(dtype: str, quantize: str | None, expert_layers: int | None) -> Storage:
+def storage_for(dtype: str, quantize: str | None, expert_layers: int | None) -> WeightForm:
     if expert_layers is not None:
         expert_layers = Number(int, 0, MAX_COUNT).check("device_expert_layers", expert_layers)
-    return Storage(dtype, quantize, expert_layers=expert_layers)
+    return WeightForm(dtype, quantize, expert_layers=expert_layers)
 
 
-def _sizes(lm: Network, weights: Weights | None, beside: int = 0) -> Callable[[Storage], Footprint]:
-    def size_of(storage: Storage) -> Footprint:
+def _sizes(
+    lm: Network, weights: Weights | None, beside: int = 0
+) -> Callable[[WeightForm], Footprint]:
+    def size_of(storage: WeightForm) -> Footprint:
         own = footprint(lm, storage, weights)
         return own._replace(device=own.device + beside)
 

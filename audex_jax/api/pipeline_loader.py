@@ -14,8 +14,8 @@ from audex_jax.api.workload import Workload, first_programs
 from audex_jax.backend.memory import working_bytes
 from audex_jax.backend.placement import Placement
 from audex_jax.backend.selection import devices_of
+from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.checkpoint.network import Network, Weights
-from audex_jax.checkpoint.storage import Storage
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.common.hosts import spans_hosts
 from audex_jax.families.base import Family
@@ -30,7 +30,7 @@ class PipelineLoader:
     family: Family[Any]
     lm: Network
     codec: Network
-    storage: Storage
+    storage: WeightForm
     kernels: str
     attention: str
     codec_device: Any
@@ -73,8 +73,8 @@ class PipelineLoader:
         return cast(Mesh | None, self.storage.mesh)
 
     @property
-    def _codec_storage(self) -> Storage:
-        return Storage(device=self.codec_device)
+    def _codec_storage(self) -> WeightForm:
+        return WeightForm(device=self.codec_device)
 
     def _pipeline(self, params: dict[str, Params], backend: Backend) -> Pipeline:
         storage = self.storage

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from audex_jax.api.base import Model, Request
+from audex_jax.api.base import Model, SpeakArguments
 from audex_jax.common.errors import InputError
 from audex_jax.common.sizes import slots_for
 from audex_jax.options.schema import (
@@ -26,7 +26,7 @@ from sampling.scoring import Batch, Policy, nll
 class Scoring(Model):
     def score(
         self,
-        text: str | Iterable[Request],
+        text: str | Iterable[SpeakArguments],
         frames: Any = None,
         *,
         audio: Any = None,
@@ -52,7 +52,7 @@ class Scoring(Model):
 
     def batch(
         self,
-        text: str | Iterable[Request],
+        text: str | Iterable[SpeakArguments],
         frames: Any = None,
         *,
         audio: Any = None,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
-from audex_jax.api.base import Model, Request
+from audex_jax.api.base import Model, SpeakArguments
 from audex_jax.audio.clips import MAX_ENCODED_SECONDS, Audio, Samples, read_clip
 from audex_jax.audio.frames import Frames, checked_frames
 from audex_jax.audio.resampling import resample
@@ -71,7 +71,7 @@ class Speaking(Model):
         return model.engine().run(model._pipeline.request(text, options))  # noqa: SLF001
 
     def speak_many(
-        self, texts: Iterable[Request], *, batch_size: int | None = None, **options: Any
+        self, texts: Iterable[SpeakArguments], *, batch_size: int | None = None, **options: Any
     ) -> list[Speech]:
         """Speak several texts by continuous batching, and return them in order.
 
@@ -88,7 +88,7 @@ class Speaking(Model):
         return [speeches[index] for index in sorted(speeches)]
 
     def speak_as_completed(
-        self, texts: Iterable[Request], *, batch_size: int | None = None, **options: Any
+        self, texts: Iterable[SpeakArguments], *, batch_size: int | None = None, **options: Any
     ) -> Iterator[tuple[int, Speech | AudexError]]:
         """As `speak_many`, but yields each index with its speech, or with its error, when known."""
         model = self.for_preset(options.get("preset"))

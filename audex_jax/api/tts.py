@@ -9,10 +9,10 @@ from jaxtyping import PyTree
 
 from audex_jax.api.listening import Listening
 from audex_jax.api.scoring import Scoring
-from audex_jax.checkpoint import adapters
-from audex_jax.checkpoint.conversion import write_conversion
-from audex_jax.checkpoint.export import export
-from audex_jax.checkpoint.storage import Storage
+from audex_jax.checkpoint.loading.weight_form import WeightForm
+from audex_jax.checkpoint.saving import adapters
+from audex_jax.checkpoint.saving.conversion import write_conversion
+from audex_jax.checkpoint.saving.export import export
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath, check_new_folder
 from audex_jax.common.provenance import Provenance
@@ -76,7 +76,9 @@ class TTS(Listening, Scoring):
         With `fsdp` they are divided over `data` as well. By default it is as the model was loaded.
         """
         is_divided = self._pipeline.placement.fsdp if fsdp is None else fsdp
-        return self._family.network("lm").shardings(tree, Storage(mesh=self.mesh, fsdp=is_divided))
+        return self._family.network("lm").shardings(
+            tree, WeightForm(mesh=self.mesh, fsdp=is_divided)
+        )
 
     def convert(self, folder: StrPath) -> Path:
         """Save the model as it is held, quantized or sharded, in a new `folder` for `load`."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jax.stages import Traced
 
-from audex_jax.api.base import Request
+from audex_jax.api.base import SpeakArguments
 from audex_jax.api.tts import TTS
 from audex_jax.common.errors import AudexError, InputError
 from audex_jax.engine.jobs import Job
@@ -24,11 +24,11 @@ class Workload:
     """The arguments of a model's first call of `speak_many`."""
 
     # It is called with a model that has its configs and defaults, but no weights yet.
-    requests_for: Callable[[TTS], Iterable[Request]]
+    requests_for: Callable[[TTS], Iterable[SpeakArguments]]
     batch_size: int | None = None
 
 
-def as_workload(precompile: Iterable[Request] | Workload) -> Workload | None:
+def as_workload(precompile: Iterable[SpeakArguments] | Workload) -> Workload | None:
     if isinstance(precompile, Workload):
         return precompile
     try:

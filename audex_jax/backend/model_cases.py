@@ -14,13 +14,13 @@ from audex_jax.backend.cases import Case
 from audex_jax.backend.catalogue import standard_cases
 from audex_jax.backend.compiled import cache_folder
 from audex_jax.backend.verdicts import source_digest
-from audex_jax.backend.workloads import Model, cases_of, workloads_for
+from audex_jax.backend.workloads import ModelShapes, cases_of, workloads_for
 from audex_jax.common.files import write_whole
 
 SOURCES = [Path(file).parent for file in (modeling.__file__, sampling.__file__, __file__)]
 
 
-def cases_for(model: Model) -> list[Case]:
+def cases_for(model: ModelShapes) -> list[Case]:
     """For each kernel of the model's backend: its traced calls, or else the standard ones."""
     names, library = model.backend.kernels, model.backend.fused_attention
     cases = [case for case in _kept_or_traced(model) if case.call.variant in names]
@@ -29,7 +29,7 @@ def cases_for(model: Model) -> list[Case]:
     return [case.with_library(library) for case in cases]
 
 
-def _kept_or_traced(model: Model) -> list[Case]:
+def _kept_or_traced(model: ModelShapes) -> list[Case]:
     if not (folder := cache_folder("verdicts")):
         return _traced(model)
     file = folder / f"{_digest(model)}.pickle"
@@ -38,7 +38,7 @@ def _kept_or_traced(model: Model) -> list[Case]:
     return pickle.loads(file.read_bytes())
 
 
-def _traced(model: Model) -> list[Case]:
+def _traced(model: ModelShapes) -> list[Case]:
     """Each case once, with all the workloads that it serves."""
     by_key: dict[str, Case] = {}
     title = "Finding the shapes at which to check the GPU kernels, once for this model"
@@ -50,7 +50,7 @@ def _traced(model: Model) -> list[Case]:
     return list(by_key.values())
 
 
-def _digest(model: Model) -> str:
+def _digest(model: ModelShapes) -> str:
     # A config's `repr` leaves out its rotary table. Floats hash alike in every process.
     mixers = (layer.mixer for layer in model.backbone.layers)
     tables = [hash(getattr(mixer, "rotary", None) or 0) for mixer in mixers]

@@ -15,8 +15,8 @@ from audex_jax.backend.cpu import use_kernel
 from audex_jax.backend.hardware import cpu_fallback, device_names
 from audex_jax.backend.model_cases import cases_for
 from audex_jax.backend.placement import kv_dtype_on
-from audex_jax.backend.verdicts import Verdict, verdicts_on
-from audex_jax.backend.workloads import Model
+from audex_jax.backend.verdicts import KernelVerdict, verdicts_on
+from audex_jax.backend.workloads import ModelShapes
 from audex_jax.common.errors import InputError
 from audex_jax.common.hosts import spans_hosts
 from modeling.ops.dispatch import Backend
@@ -122,10 +122,10 @@ def _cases(
 ) -> list[Case]:
     backend = replace(plain, kernels=frozenset(usable_kernels(params, plain.platform, attention)))
     kv_dtype = kv_dtype_on(plain.platform, dtype_of(params))
-    return cases_for(Model.of(head, params, kv_dtype, mesh, backend))
+    return cases_for(ModelShapes.of(head, params, kv_dtype, mesh, backend))
 
 
-def _passing(verdicts: dict[str, Verdict]) -> list[str]:
+def _passing(verdicts: dict[str, KernelVerdict]) -> list[str]:
     faulty = [name for name in verdicts if verdicts[name].outcome in ("failed", "unchecked")]
     if faulty:
         others = f" and {len(faulty) - 1} more" if len(faulty) > 1 else ""

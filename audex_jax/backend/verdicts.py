@@ -22,7 +22,7 @@ from audex_jax.common.text_files import read_json
 SOURCES = (Path(modeling.__file__).parent / "ops", Path(__file__).parent)
 
 
-class Verdict(NamedTuple):
+class KernelVerdict(NamedTuple):
     # `unchecked` says nothing about the kernel, so the next load tries again.
     outcome: Literal["faster", "slower", "failed", "unchecked"]
     detail: str
@@ -31,7 +31,9 @@ class Verdict(NamedTuple):
         return f"{self.outcome}: {self.detail}"
 
 
-def verdicts_on(device: Any, cases: Sequence[Case], *, again: bool = False) -> dict[str, Verdict]:
+def verdicts_on(
+    device: Any, cases: Sequence[Case], *, again: bool = False
+) -> dict[str, KernelVerdict]:
     """By kernel. Only cases that have no result yet are run; `again` forgets every result first."""
     with tempfile.TemporaryDirectory() as scratch:
         file = (cache_folder("verdicts") or Path(scratch)) / f"{_digest(device)}.json"
@@ -70,22 +72,22 @@ def _digest(device: Any) -> str:
     return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 
-def _judged(pairs: list[tuple[Case, Result]]) -> Verdict:
+def _judged(pairs: list[tuple[Case, Result]]) -> KernelVerdict:
     for case, result in pairs:
         if result.fault and result.is_certain:
-            return Verdict("failed", result.fault)
+            return KernelVerdict("failed", result.fault)
         if result.error > 1:
             distance = f"it is {result.error:.3g} tolerances from the plain definition"
-            return Verdict("failed", f"{distance} at {case.workloads[0]}")
+            return KernelVerdict("failed", f"{distance} at {case.workloads[0]}")
     if faults := [result.fault for _, result in pairs if result.fault]:
-        return Verdict("unchecked", faults[0])
+        return KernelVerdict("unchecked", faults[0])
     speedups = _speedups(pairs)
     mean = statistics.geometric_mean(speedups.values())
     detail = f"{mean:.2f} times the plain speed"
     worst = min(speedups, key=speedups.__getitem__)
     if speedups[worst] < 1 < mean:
         detail += f", but {speedups[worst]:.2f} at {worst}"
-    return Verdict("faster" if mean > 1 else "slower", detail)
+    return KernelVerdict("faster" if mean > 1 else "slower", detail)
 
 
 def _speedups(pairs: list[tuple[Case, Result]]) -> dict[str, float]:

@@ -28,7 +28,7 @@ from sampling.settings import SamplerSpec, Settings
 CAPACITY = 512  # at which a program is traced
 
 
-class Workload(NamedTuple):
+class EngineProgram(NamedTuple):
     """One of the engine's programs."""
 
     slots: int
@@ -46,21 +46,21 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = (
-    Workload(1, capacities=(256, 512, 1024, 4096)),
-    Workload(16, capacities=(256, 512, 2048), other_top_ks=(32, 64, 128)),
-    *(Workload(slots) for slots in (128, 256)),
+    EngineProgram(1, capacities=(256, 512, 1024, 4096)),
+    EngineProgram(16, capacities=(256, 512, 2048), other_top_ks=(32, 64, 128)),
+    *(EngineProgram(slots) for slots in (128, 256)),
     # On an H100, Audex 30B has 64 slots beside a judge and 72 without one.
-    *(Workload(slots, branches=2) for slots in (1, 16, 64, 72, 256)),
+    *(EngineProgram(slots, branches=2) for slots in (1, 16, 64, 72, 256)),
     *(
-        Workload(slots, branches, tokens)
+        EngineProgram(slots, branches, tokens)
         for slots, tokens in ((1, 64), (1, 256), (16, 64))
         for branches in (1, 2)
     ),
-    Workload(8, branches=2, tokens=64),  # all that fit beside Audex 30B
+    EngineProgram(8, branches=2, tokens=64),  # all that fit beside Audex 30B
 )
 
 
-class Model(NamedTuple):
+class ModelShapes(NamedTuple):
     """A language model in shapes, with one layer of each kind."""
 
     head: step.Head
@@ -73,7 +73,7 @@ class Model(NamedTuple):
     @classmethod
     def of(
         cls, head: step.Head, params: Params, kv_dtype: str, mesh: Mesh | None, backend: Backend
-    ) -> "Model":
+    ) -> "ModelShapes":
         params = jax.tree.map(_shape_of, params)
         kinds = {}
         for index, layer in enumerate(head.backbone.layers):
@@ -97,7 +97,7 @@ class _ShortenedHead:
         return getattr(self.head, name)
 
 
-def workloads_for(head: step.Head) -> list[Workload]:
+def workloads_for(head: step.Head) -> list[EngineProgram]:
     """Those that `head` can run. One of a user's own design has none, as its rows are unknown."""
     if isinstance(head, TokenHead | FlowHead):
         return list(WORKLOADS)
@@ -106,7 +106,7 @@ def workloads_for(head: step.Head) -> list[Workload]:
     return []
 
 
-def cases_of(model: Model, workload: Workload) -> list[Case]:
+def cases_of(model: ModelShapes, workload: EngineProgram) -> list[Case]:
     """The calls that one program makes."""
     program = jax.jit(partial(_run, model, workload))
     if model.mesh and workload == WORKLOADS[0]:
@@ -124,7 +124,7 @@ def cases_of(model: Model, workload: Workload) -> list[Case]:
     ]
 
 
-def _run(model: Model, workload: Workload, params: Params) -> Any:
+def _run(model: ModelShapes, workload: EngineProgram, params: Params) -> Any:
     head = cast(step.Head, _ShortenedHead(model.head, model.backbone))
     spec = _spec(model.head, workload)
     config = step.DecodeConfig(head, spec, model.kv_dtype, model.mesh, model.backend)
@@ -151,7 +151,7 @@ def _run(model: Model, workload: Workload, params: Params) -> Any:
         return step.decode_step(config, params, cache, state)
 
 
-def _spec(head: step.Head, workload: Workload) -> SamplerSpec:
+def _spec(head: step.Head, workload: EngineProgram) -> SamplerSpec:
     """The sampler that the released models with such a head have by default."""
     if isinstance(head, FlowHead):
         return SamplerSpec(workload.branches, solver_steps=10)
@@ -162,7 +162,7 @@ def _spec(head: step.Head, workload: Workload) -> SamplerSpec:
     return SamplerSpec(workload.branches, top_k_bucket=min(top_k, values))
 
 
-def _variations(call: KernelCall, workload: Workload) -> Iterator[KernelCall]:
+def _variations(call: KernelCall, workload: EngineProgram) -> Iterator[KernelCall]:
     """The call, at each of the workload's capacities or buckets of top-k."""
     if call.operation is causal_attention:
         x, cache, *others = call.operands

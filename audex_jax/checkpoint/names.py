@@ -39,7 +39,7 @@ class Packing:
 
 
 @dataclass(frozen=True)
-class Layout:
+class AxisOrder:
     """A tensor whose axes are in another order than the parameter's."""
 
     # From the parameter's shape to the sizes that make up each stored axis.
@@ -62,7 +62,7 @@ class Source:
     lengths: tuple[str, int] | None = None
     offset: float = 0.0  # added on reading, for a gain that is stored less one
     packing: Packing | None = None
-    layout: Layout | None = None
+    layout: AxisOrder | None = None
 
     @property
     def names(self) -> tuple[str, ...]:

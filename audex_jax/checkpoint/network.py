@@ -16,15 +16,15 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 from jaxtyping import PyTree
 
-from audex_jax.checkpoint.arrays import on_host
+from audex_jax.checkpoint.formats.orbax_params import OrbaxParams
+from audex_jax.checkpoint.loading.host_arrays import on_host
+from audex_jax.checkpoint.loading.parameters import read_whole, stored_form
+from audex_jax.checkpoint.loading.shards import read_shards
+from audex_jax.checkpoint.loading.threads import map_in_threads
+from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.checkpoint.names import NameTable, Shape
-from audex_jax.checkpoint.reading import read_whole, stored_form
-from audex_jax.checkpoint.shards import read_shards
-from audex_jax.checkpoint.storage import Storage
-from audex_jax.checkpoint.store import Store
+from audex_jax.checkpoint.saving.published_layout import write_parameter
 from audex_jax.checkpoint.tensors import FLOATS, SafeTensors, Tensors
-from audex_jax.checkpoint.threads import map_in_threads
-from audex_jax.checkpoint.writing import write_parameter
 from audex_jax.common.errors import CheckpointError, InputError
 from audex_jax.common.hosts import spans_hosts
 from audex_jax.common.timing import reported
@@ -33,7 +33,7 @@ from modeling.axes import RULES, WHOLE_ON_EACH_DEVICE, factor_axes, path_of, sha
 from modeling.weights import Params
 
 OpenTensors = Callable[[], Tensors]
-Weights = Tensors | Store
+Weights = Tensors | OrbaxParams
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class Network:
             raise CheckpointError(f"{tensors.origin}: {faults[0]}{more}")
         return tensors
 
-    def checked_weights(self, store: Store | None) -> Weights:
+    def checked_weights(self, store: OrbaxParams | None) -> Weights:
         """The weights in `store`, or without one the checkpoint's tensors, once they fit."""
         if store is None:
             return self.checked_tensors()
@@ -113,11 +113,11 @@ class Network:
                 raise CheckpointError(f"{store.origin} has no {path} of the shape in its config")
         return store
 
-    def forms(self, storage: Storage, weights: Weights | None = None) -> dict[str, Any]:
+    def forms(self, storage: WeightForm, weights: Weights | None = None) -> dict[str, Any]:
         """The shapes and types of what `load` would give, by path."""
 
         def stored(path: str, shape: Shape) -> Any:
-            if isinstance(weights, Store):
+            if isinstance(weights, OrbaxParams):
                 return weights.forms[path]
             return stored_form(weights, self.names[path], shape)
 
@@ -125,7 +125,7 @@ class Network:
             path: storage.form_of(path, stored(path, shape)) for path, shape in self.shapes.items()
         }
 
-    def sharding(self, path: str, shape: Shape, storage: Storage) -> NamedSharding:
+    def sharding(self, path: str, shape: Shape, storage: WeightForm) -> NamedSharding:
         """Of a parameter or its scales, or with `/down` or `/up` of its LoRA's factor."""
         assert storage.mesh
         if path in self.parameters:
@@ -137,13 +137,13 @@ class Network:
             axes = tuple(axis if axis not in RULES else None for axis in axes)
         return sharding_for(storage.mesh, axes, shape, self.units, storage.fsdp)
 
-    def shardings(self, tree: Params, storage: Storage) -> PyTree:
+    def shardings(self, tree: Params, storage: WeightForm) -> PyTree:
         def of_leaf(keys: tuple[Any, ...], leaf: Any) -> NamedSharding | None:
             return self.sharding(path_of(keys), leaf.shape, storage) if storage.mesh else None
 
         return jax.tree.map_with_path(of_leaf, tree)
 
-    def abstract_params(self, storage: Storage, weights: Weights | None = None) -> Params:
+    def abstract_params(self, storage: WeightForm, weights: Weights | None = None) -> Params:
         """The tree that `load` would give, with a `jax.ShapeDtypeStruct` for each array."""
 
         def placed(path: str, leaf: Any) -> jax.ShapeDtypeStruct:
@@ -154,9 +154,9 @@ class Network:
         leaves = {path: jax.tree.map(partial(placed, path), forms[path]) for path in forms}
         return unflatten_dict(leaves, sep="/")
 
-    def load(self, weights: Weights, storage: Storage | None = None) -> Params:
+    def load(self, weights: Weights, storage: WeightForm | None = None) -> Params:
         """Read the parameters a few at a time, straight onto their devices."""
-        storage = storage or Storage()
+        storage = storage or WeightForm()
         if storage.mesh:
             self._report_replicated(storage.mesh)
 
@@ -175,11 +175,11 @@ class Network:
         """Whether the checkpoint has these very values."""
         given, stored = (
             flatten_dict(params, sep="/"),
-            self._values(self.checked_tensors(), Storage()),
+            self._values(self.checked_tensors(), WeightForm()),
         )
         return all(np.array_equal(on_host(given[path]), value) for path, value in stored)
 
-    def adopted(self, params: Any, name: str, storage: Storage) -> Params:
+    def adopted(self, params: Any, name: str, storage: WeightForm) -> Params:
         """A user's tree on the model's devices, once it is known to have this network's shapes."""
         given = flatten_dict(params, sep="/") if isinstance(params, Mapping) else {}
         try:
@@ -216,11 +216,11 @@ class Network:
     def _values(
         self,
         weights: Weights,
-        storage: Storage,
+        storage: WeightForm,
         finish: Callable[[str, Any], Any] = lambda path, value: value,
     ) -> Iterator[tuple[str, Any]]:
         """Each path with its value, after `finish` in the thread that has read it."""
-        if isinstance(weights, Store):
+        if isinstance(weights, OrbaxParams):
             for path, value in weights.read():
                 if path in self.parameters:
                     yield path, finish(path, storage.converted(path, value))
@@ -236,10 +236,10 @@ class Network:
         """The bytes of each parameter as float32, the widest form that it is read into."""
         return {path: 4 * math.prod(shape) for path, shape in self.shapes.items()}
 
-    def _own_shards(self, weights: Weights, storage: Storage) -> Iterator[tuple[str, Any]]:
+    def _own_shards(self, weights: Weights, storage: WeightForm) -> Iterator[tuple[str, Any]]:
         """As `_values`, but on the mesh, and each host reads only what its devices hold."""
         sharding_of, forms = partial(self.sharding, storage=storage), self.forms(storage, weights)
-        if isinstance(weights, Store):
+        if isinstance(weights, OrbaxParams):
             is_as_stored = all(weights.forms[path] == form for path, form in forms.items())
             yield from weights.read(sharding_of) if is_as_stored else self._values(weights, storage)
             return
@@ -250,7 +250,7 @@ class Network:
 
         yield from map_in_threads(read, self._float32_sizes())
 
-    def _place_of(self, path: str, storage: Storage, shape: Shape) -> Sharding | None:
+    def _place_of(self, path: str, storage: WeightForm, shape: Shape) -> Sharding | None:
         """Where a parameter goes, or None if that is left to JAX."""
         place: Sharding | None = None
         if storage.mesh:
@@ -262,7 +262,7 @@ class Network:
             return place.with_memory_kind("pinned_host")
         return place
 
-    def _placed(self, path: str, storage: Storage, leaf: Any) -> jax.Array:
+    def _placed(self, path: str, storage: WeightForm, leaf: Any) -> jax.Array:
         place = self._place_of(path, storage, leaf.shape)
         return jax.device_put(leaf, place, may_alias=True).block_until_ready()
 

@@ -10,9 +10,9 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from audex_jax.checkpoint.arrays import allocate
+from audex_jax.checkpoint.hub.repository import Repository
+from audex_jax.checkpoint.loading.host_arrays import allocate
 from audex_jax.checkpoint.names import Shape
-from audex_jax.checkpoint.repository import Repository
 from audex_jax.common.errors import CheckpointError
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"

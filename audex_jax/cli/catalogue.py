@@ -14,9 +14,9 @@ from audex_jax.backend.cpu import use_kernel
 from audex_jax.backend.devices import mesh_sizes
 from audex_jax.backend.hardware import cpu_fallback, device_names
 from audex_jax.backend.selection import card_obstacle, jax_obstacle
-from audex_jax.checkpoint.footprints import footprint
+from audex_jax.checkpoint.loading.footprints import footprint
+from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.checkpoint.network import Weights
-from audex_jax.checkpoint.storage import Storage
 from audex_jax.cli.flags import source_flags, storage_flags
 from audex_jax.cli.sections import sectioned_command
 from audex_jax.families import DEFAULT_MODEL, RELEASES
@@ -76,12 +76,12 @@ def _gpu_products() -> str:
     return "the GPU kernels that pass their checks; see `audex-jax doctor`"
 
 
-def _sizes(model: OpenModel, storage: Storage, weights: Weights | None) -> dict[str, str]:
+def _sizes(model: OpenModel, storage: WeightForm, weights: Weights | None) -> dict[str, str]:
     lm, codec = (sum(map(math.prod, own.shapes.values())) for own in (model.lm, model.codec))
-    codec_megabytes = footprint(model.codec, Storage()).device / 1e6
+    codec_megabytes = footprint(model.codec, WeightForm()).device / 1e6
 
     def whole(dtype: str) -> str:
-        megabytes = footprint(model.lm, Storage(dtype), weights).device / 1e6 + codec_megabytes
+        megabytes = footprint(model.lm, WeightForm(dtype), weights).device / 1e6 + codec_megabytes
         return f"{megabytes:,.0f} MB in {dtype}"
 
     on_device, on_host = footprint(model.lm, storage, weights)

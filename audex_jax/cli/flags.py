@@ -11,7 +11,7 @@ import audex_jax
 from audex_jax.api.workload import Workload
 from audex_jax.backend import attention, selection
 from audex_jax.backend.devices import join_slurm_for
-from audex_jax.checkpoint.storage import DTYPES, QUANTIZATIONS
+from audex_jax.checkpoint.loading.weight_form import DTYPES, QUANTIZATIONS
 from audex_jax.cli.sections import flag_in
 from audex_jax.common import hosts
 from audex_jax.data.records import FORMATS

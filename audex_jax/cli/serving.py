@@ -106,7 +106,7 @@ def serve(
     from audex_jax.server.app import make_app
     from audex_jax.server.gate import is_loopback
     from audex_jax.server.service import Service
-    from audex_jax.server.voices import Voices, voices_in
+    from audex_jax.server.voices import VoiceLibrary, voices_in
 
     if api_key is not None and not api_key.strip():
         raise click.UsageError("the API key is empty")
@@ -118,7 +118,7 @@ def serve(
         tts = load_model(flags, quietly=True)
         if spans_hosts(tts.mesh):
             raise click.UsageError("a server's mesh must fit one process's devices")
-        named = Voices(tts, stored, aliases, uploads)
+        named = VoiceLibrary(tts, stored, aliases, uploads)
         limits = Limits(
             text_characters=max_text,
             queue=max_queue,

@@ -22,7 +22,7 @@ from audex_jax.cli.flags import (
 from audex_jax.cli.sections import flag_in, sectioned_command
 from audex_jax.cli.weights import report_size
 from audex_jax.common.files import check_new_folder
-from audex_jax.data.records import Reading
+from audex_jax.data.records import ManifestOptions
 from audex_jax.training.data import HELD_OUT, read_rows
 from audex_jax.training.posttraining import BETAS, EPSILON, GROUP_SIZE
 from audex_jax.training.recipe import NULL_SHARE, Recipe
@@ -143,7 +143,7 @@ def _train(
     Recipe.of({field.name: flags.get(field.name) for field in fields(Recipe)})
     if export:
         check_new_folder(export)
-    how = Reading(*map(flags.pop, ("format", "text_column", "encoding")))
+    how = ManifestOptions(*map(flags.pop, ("format", "text_column", "encoding")))
     rows = read_rows(manifest, how, prompts=(prompts := train is audex_jax.posttrain))
     is_share = re.fullmatch(r"\d*\.?\d+", validation)
     held_out = float(validation) if is_share else read_rows(validation, how, prompts=prompts)

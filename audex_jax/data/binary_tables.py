@@ -9,11 +9,11 @@ from typing import Any
 
 from audex_jax.common.errors import InputError
 from audex_jax.data.columns import MAX_TITLE_ROWS, columns_of
-from audex_jax.data.tables import Row, trimmed
+from audex_jax.data.tables import TableRow, trimmed
 
 
 @dataclass(frozen=True, eq=False)
-class StoredClip(Mapping[str, Any]):
+class EmbeddedAudio(Mapping[str, Any]):
     """Hugging Face's audio column, read only when it is wanted: a corpus does not fit in memory."""
 
     file: Path
@@ -61,12 +61,15 @@ def parquet_rows(file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             batches = table.iter_batches(1024, [group], plain)
             for row, fields in enumerate(own for batch in batches for own in batch.to_pylist()):
                 number += 1
-                yield number, fields | {name: StoredClip(file, name, group, row) for name in clips}
+                yield (
+                    number,
+                    fields | {name: EmbeddedAudio(file, name, group, row) for name in clips},
+                )
     except pyarrow.ArrowException as error:
         raise InputError(f"cannot read {file} as Parquet: {error}") from None
 
 
-def sheet_rows(file: Path) -> Iterator[Row]:
+def sheet_rows(file: Path) -> Iterator[TableRow]:
     """Of the first sheet that has a header, or else of the first that has anything."""
     import python_calamine as calamine
 
@@ -81,7 +84,7 @@ def sheet_rows(file: Path) -> Iterator[Row]:
         for name, table in tables.items()
         if (
             rows := list(
-                trimmed(Row(n, list(map(_as_text, own))) for n, own in enumerate(table, 1))
+                trimmed(TableRow(n, list(map(_as_text, own))) for n, own in enumerate(table, 1))
             )
         )
     }
@@ -94,7 +97,7 @@ def sheet_rows(file: Path) -> Iterator[Row]:
         warnings.warn(f"{file}: reading the sheet {names[0]}, and not {names[1]}", stacklevel=1)
     rows = sheets[names[0]] if names else []
     margin = min((next(n for n, cell in enumerate(row.cells) if cell) for row in rows), default=0)
-    return (Row(row.line, row.cells[margin:]) for row in rows)
+    return (TableRow(row.line, row.cells[margin:]) for row in rows)
 
 
 def _as_text(cell: Any) -> str:

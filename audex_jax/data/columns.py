@@ -12,7 +12,7 @@ from more_itertools import spy
 
 from audex_jax.audio.clips import SUFFIXES
 from audex_jax.common.errors import InputError
-from audex_jax.data.tables import Row
+from audex_jax.data.tables import TableRow
 
 # Of several spellings, the first listed wins.
 COLUMN_NAMES = {
@@ -47,7 +47,7 @@ HEADING = re.compile(r"#? ?[^\W\d][\w ./()#-]{1,30}")
 ADVICE = "add a header row that names the columns (id, text, ref_audio, ref_text)"
 
 
-class Record(NamedTuple):
+class ManifestRecord(NamedTuple):
     origin: str  # the file and line, for messages
     fields: dict[str, Any]
 
@@ -83,13 +83,13 @@ def note_other_texts(header: Sequence[str], origin: str, text_column: str | None
 
 
 def table_records(
-    rows: Iterator[Row], origin: str, delimiter: str, kind: str | None, text_column: str | None
-) -> Iterator[Record]:
+    rows: Iterator[TableRow], origin: str, delimiter: str, kind: str | None, text_column: str | None
+) -> Iterator[ManifestRecord]:
     """`kind` is `lst` or `ljspeech` if the user said so. `text_column` is a name or a number."""
     head, rows = spy(rows, SAMPLED_ROWS)
     number = int(text_column) if text_column and text_column.isdecimal() else None
 
-    def is_header(row: Row, is_first: bool) -> bool:
+    def is_header(row: TableRow, is_first: bool) -> bool:
         columns = set(columns_of(tuple(row.cells), None if number else text_column))
         # One known name among others could be a sentence that reads "text".
         return "text" in columns and (is_first or bool(text_column) or len(columns - {""}) > 1)
@@ -122,7 +122,7 @@ def table_records(
             )
         else:
             fields = {"text": ""} | dict(zip(columns, row.cells, strict=False))
-            yield Record(f"{origin}, line {row.line}", fields)
+            yield ManifestRecord(f"{origin}, line {row.line}", fields)
 
 
 def _plain(name: str) -> str:
@@ -134,7 +134,7 @@ def _no_text(header: Sequence[str], text_column: str | None) -> str:
     return f"there is no {wanted}; give one of {', '.join(header):.200} as --text-column"
 
 
-def _refuse_unknown_header(head: list[Row], origin: str, kind: str | None) -> None:
+def _refuse_unknown_header(head: list[TableRow], origin: str, kind: str | None) -> None:
     """A header has a short name in each cell, over digits or whole sentences."""
     (line, first), later = head[0], [row.cells for row in head[1:]]
 
@@ -156,13 +156,13 @@ def _refuse_unknown_header(head: list[Row], origin: str, kind: str | None) -> No
 
 
 def _headless_records(
-    head: list[Row],
-    rows: Iterator[Row],
+    head: list[TableRow],
+    rows: Iterator[TableRow],
     origin: str,
     delimiter: str,
     kind: str | None,
     number: int | None,
-) -> Iterator[Record]:
+) -> Iterator[ManifestRecord]:
     triples = [row.cells for row in head if len(row.cells) == 3]
     alike = sum(
         SequenceMatcher(None, a.lower(), b.lower()).ratio() > 0.5 for _, a, b in triples[:20]
@@ -173,7 +173,7 @@ def _headless_records(
         where, width = f"{origin}, line {line}", len(cells)
         if number:
             fields = {"id": cells[0]} if number > 1 else {}
-            yield Record(where, fields | {"text": "".join(cells[number - 1 : number])})
+            yield ManifestRecord(where, fields | {"text": "".join(cells[number - 1 : number])})
             continue
         layouts: Mapping[int, tuple[str, ...]] = LJSPEECH if kind == "ljspeech" else LAYOUTS
         # A list may mix layouts. In a table that means a stray or missing delimiter.
@@ -191,7 +191,7 @@ def _headless_records(
             raise InputError(
                 f"{where}: is field 2 or field {width} the text? Give its number as --text-column"
             )
-        yield Record(where, dict(zip(layouts[width], cells, strict=False)))
+        yield ManifestRecord(where, dict(zip(layouts[width], cells, strict=False)))
 
 
 def _is_clip(cell: str) -> bool:

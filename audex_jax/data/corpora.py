@@ -9,7 +9,7 @@ from typing import Any
 
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
-from audex_jax.data.columns import Record
+from audex_jax.data.columns import ManifestRecord
 
 MANIFESTS = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "text", "*.parquet")
 
@@ -35,7 +35,9 @@ def is_kaldi_text(file: Path) -> bool:
     return file.name == "text" and any(file.with_name(n).exists() for n in ("wav.scp", "utt2spk"))
 
 
-def kaldi_records(text: Path, lines_of: Callable[[Path], Iterator[str]]) -> Iterator[Record]:
+def kaldi_records(
+    text: Path, lines_of: Callable[[Path], Iterator[str]]
+) -> Iterator[ManifestRecord]:
     def pairs(file: Path) -> Iterator[tuple[int, str, str]]:
         for number, line in enumerate(lines_of(file), 1):
             if parts := line.split(maxsplit=1):
@@ -60,7 +62,7 @@ def kaldi_records(text: Path, lines_of: Callable[[Path], Iterator[str]]) -> Iter
 
     for number, key, words in pairs(text):
         fields = {"id": key, "text": words, "audio": lambda key=key: audio(key)}
-        yield Record(f"{text}, line {number}", fields)
+        yield ManifestRecord(f"{text}, line {number}", fields)
 
 
 def lhotse_rows(cut: dict[str, Any], file: Path) -> Iterator[dict[str, Any]]:

@@ -14,8 +14,8 @@ from more_itertools import all_unique, unique_everseen
 from audex_jax.audio.clips import Audio, is_audio
 from audex_jax.common.errors import InputError, located
 from audex_jax.common.files import StrPath
-from audex_jax.data.columns import Record, named
-from audex_jax.data.records import Reading, python_rows, read_records
+from audex_jax.data.columns import ManifestRecord, named
+from audex_jax.data.records import ManifestOptions, python_rows, read_records
 from audex_jax.text.splitting import check_text
 
 UNPRINTABLE = re.compile("[\0\ud800-\udfff]")
@@ -32,14 +32,14 @@ class Sentence:
 
 def read_manifest(
     source: StrPath | Iterable[Any],
-    how: Reading | None = None,
+    how: ManifestOptions | None = None,
     *,
     references: bool = True,
     distinct: bool = False,
     limit: int | None = None,
 ) -> list[Sentence]:
     """The rows of a file or a list, read only as far as `limit` needs. Their clips must exist."""
-    rows = _sentences(source, how or Reading(), references)
+    rows = _sentences(source, how or ManifestOptions(), references)
     rows = unique_everseen(rows, lambda row: row[0].text) if distinct else rows
     kept = list(islice(rows, limit))
     if not kept:
@@ -58,7 +58,7 @@ def read_manifest(
 
 
 def _sentences(
-    source: Any, how: Reading, references: bool
+    source: Any, how: ManifestOptions, references: bool
 ) -> Iterator[tuple[Sentence, str | None]]:
     """Each with its name, if it has no id."""
     is_file = isinstance(source, str | os.PathLike)
@@ -75,13 +75,13 @@ def _sentences(
         yield Sentence(given or f"{number:03d}", text, clip, ref_text, origin), name
 
 
-def _python_records(rows: Any, how: Reading) -> Iterator[tuple[Path, Record]]:
+def _python_records(rows: Any, how: ManifestOptions) -> Iterator[tuple[Path, ManifestRecord]]:
     for number, row in enumerate(python_rows(rows), 1):
         with located(origin := f"text {number}"):
             fields = (
                 named(row, how.column) if isinstance(row, Mapping) else {"text": check_text(row)}
             )
-        yield Path(), Record(origin, fields | {"is_verbatim": not isinstance(row, Mapping)})
+        yield Path(), ManifestRecord(origin, fields | {"is_verbatim": not isinstance(row, Mapping)})
 
 
 def text_of(fields: dict[str, Any]) -> str:

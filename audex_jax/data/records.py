@@ -21,13 +21,13 @@ from audex_jax.data.columns import (
     ID_LIKE,
     MAX_TITLE_ROWS,
     SAMPLED_ROWS,
-    Record,
+    ManifestRecord,
     columns_of,
     named,
     note_other_texts,
     table_records,
 )
-from audex_jax.data.tables import LIST_SEPARATOR, Row, read_rows
+from audex_jax.data.tables import LIST_SEPARATOR, TableRow, read_rows
 
 FORMATS = ("lines", "csv", "tsv", "lst", "ljspeech", "jsonl", "kaldi", "parquet", "xlsx")
 BY_SUFFIX = {"json": "jsonl", "ndjson": "jsonl", "xls": "xlsx", "ods": "xlsx", "xlsm": "xlsx"}
@@ -36,7 +36,7 @@ DEBRIS = re.compile(r"^```\w*$|\x1b\[[\d;]*m")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ManifestOptions:
     """What a user says of a manifest that could mean two things."""
 
     format: str | None = None
@@ -56,7 +56,7 @@ class Reading:
         return None if self.text_column is None else str(self.text_column)
 
 
-def read_records(path: StrPath, how: Reading) -> Iterator[tuple[Path, Record]]:
+def read_records(path: StrPath, how: ManifestOptions) -> Iterator[tuple[Path, ManifestRecord]]:
     """Each with the folder that its paths start from."""
     with reading(path):
         files = corpora.files_in(path)
@@ -76,7 +76,7 @@ def python_rows(rows: Any) -> Iterable[Any]:
     return rows
 
 
-def _file_records(file: Path, how: Reading) -> Iterator[Record]:
+def _file_records(file: Path, how: ManifestOptions) -> Iterator[ManifestRecord]:
     origin, suffix = str(file), Path(file.name.lower().removesuffix(".gz")).suffix[1:]
     kind = how.format or BY_SUFFIX.get(suffix, suffix)
     if kind == "parquet":
@@ -95,7 +95,11 @@ def _file_records(file: Path, how: Reading) -> Iterator[Record]:
         return _object_records(_json_objects(lines, file), origin, "line", how)
     if kind == "lines":
         numbered = enumerate(lines, 1)
-        return (Record(f"{file}, line {n}", {"text": line}) for n, line in numbered if line.strip())
+        return (
+            ManifestRecord(f"{file}, line {n}", {"text": line})
+            for n, line in numbered
+            if line.strip()
+        )
     is_list = kind in ("lst", "ljspeech")
     delimiter = "|" if is_list else _delimiter(sample, "," if kind == "csv" else "\t", how)
     rows = read_rows(lines, delimiter, origin)
@@ -104,7 +108,7 @@ def _file_records(file: Path, how: Reading) -> Iterator[Record]:
     return table_records(rows, origin, delimiter, how.format if is_list else None, how.column)
 
 
-def _lines(file: Path, how: Reading) -> Iterator[str]:
+def _lines(file: Path, how: ManifestOptions) -> Iterator[str]:
     try:
         opener: Any = gzip.open if file.suffix.lower() == ".gz" else open
         with opener(file, "rb") as stream:
@@ -115,7 +119,7 @@ def _lines(file: Path, how: Reading) -> Iterator[str]:
         raise InputError(f"cannot read {file}: {error}") from None
 
 
-def _kind_of(sample: list[str], suffix: str, file: Path, how: Reading) -> str:
+def _kind_of(sample: list[str], suffix: str, file: Path, how: ManifestOptions) -> str:
     """A table or a list is often saved as `.txt`."""
     if suffix == "jsonl" or re.match(r'\s*\{\s*"', sample[0]):
         return "jsonl"
@@ -143,7 +147,7 @@ def _kind_of(sample: list[str], suffix: str, file: Path, how: Reading) -> str:
     return "lines"
 
 
-def _delimiter(lines: list[str], usual: str, how: Reading) -> str:
+def _delimiter(lines: list[str], usual: str, how: ManifestOptions) -> str:
     """The one that reveals a header, or else the one that follows the first field of every line."""
     headers = [
         (len(cells), delimiter == usual, delimiter)
@@ -172,7 +176,7 @@ def _delimiter(lines: list[str], usual: str, how: Reading) -> str:
     return next(after_ids, usual)
 
 
-def _noting_joins(rows: Iterator[Row], file: Path) -> Iterator[Row]:
+def _noting_joins(rows: Iterator[TableRow], file: Path) -> Iterator[TableRow]:
     """In a lone column, a quotation over several lines may be one sentence or several."""
     for row in rows:
         if joins := row.cells[0].count("\n"):
@@ -205,11 +209,11 @@ def _json_objects(lines: Iterable[str], file: Path) -> Iterator[tuple[int, Any]]
 
 
 def _object_records(
-    objects: Iterable[tuple[int, Any]], origin: str, unit: str, how: Reading
-) -> Iterator[Record]:
+    objects: Iterable[tuple[int, Any]], origin: str, unit: str, how: ManifestOptions
+) -> Iterator[ManifestRecord]:
     for index, (number, fields) in enumerate(objects):
         if not index:
             note_other_texts(list(fields), origin, how.column)
         with located(where := f"{origin}, {unit} {number}"):
             fields = named(fields, how.column)
-        yield Record(where, fields)
+        yield ManifestRecord(where, fields)

@@ -13,25 +13,25 @@ OPEN_FIELD, MAX_FIELD_LINES = re.compile(r'(?:\A|\t)"(?:[^"\t]|"")*\Z'), 100
 LIST_SEPARATOR = re.compile(r"(?<!<)\|(?!>)")  # the bars of a `<|tag|>` do not count
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     line: int
     cells: list[str]
 
 
-def read_rows(lines: Iterable[str], delimiter: str, origin: str) -> Iterator[Row]:
+def read_rows(lines: Iterable[str], delimiter: str, origin: str) -> Iterator[TableRow]:
     if delimiter == "|":
-        return trimmed(Row(n, _list_cells(line)) for n, line in enumerate(lines, 1))
+        return trimmed(TableRow(n, _list_cells(line)) for n, line in enumerate(lines, 1))
     return trimmed(_tab_rows(lines) if delimiter == "\t" else _csv_rows(lines, delimiter, origin))
 
 
-def trimmed(rows: Iterable[Row]) -> Iterator[Row]:
+def trimmed(rows: Iterable[TableRow]) -> Iterator[TableRow]:
     """The rows that are not blank, without the space around a cell or empty cells at the end."""
     for line, cells in rows:
         cells = [cell.strip() for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
         if cells:
-            yield Row(line, cells)
+            yield TableRow(line, cells)
 
 
 def _list_cells(line: str) -> list[str]:
@@ -44,7 +44,7 @@ def _list_cells(line: str) -> list[str]:
     return cells
 
 
-def _tab_rows(lines: Iterable[str]) -> Iterator[Row]:
+def _tab_rows(lines: Iterable[str]) -> Iterator[TableRow]:
     start = line = 1
     for text in _whole_fields(lines):
         cells = []
@@ -53,7 +53,7 @@ def _tab_rows(lines: Iterable[str]) -> Iterator[Row]:
             cells.append(bare if quoted is None else quoted.replace('""', '"'))
             line += match[0].count("\n")
             if ending != "\t":
-                yield Row(start, cells)
+                yield TableRow(start, cells)
                 start, cells = line, []
 
 
@@ -68,14 +68,14 @@ def _whole_fields(lines: Iterable[str]) -> Iterator[str]:
     yield text
 
 
-def _csv_rows(lines: Iterable[str], delimiter: str, origin: str) -> Iterator[Row]:
+def _csv_rows(lines: Iterable[str], delimiter: str, origin: str) -> Iterator[TableRow]:
     # Spaces after a closing quotation mark are harmless, but strict parsing would stop at them.
     padding = re.compile(rf'(?<=[^"]")[ ]+(?={delimiter}|$)')
     lines = (padding.sub("", line) if '" ' in line else line for line in lines)
     reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), 1
     try:
         for cells in reader:
-            yield Row(start, cells)
+            yield TableRow(start, cells)
             start = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{origin}, line {start}: bad quoting ({error})") from None

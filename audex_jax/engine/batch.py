@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from audex_jax.checkpoint.arrays import on_host
+from audex_jax.checkpoint.loading.host_arrays import on_host
 from audex_jax.common.sizes import padded, round_up
 from audex_jax.engine.jobs import Job
 from audex_jax.engine.resizing import Size, resize_leaves, sizes_between
@@ -16,7 +16,7 @@ from sampling.settings import Stop
 from sampling.step import Block, ModelCache, SamplingState
 
 
-class Batch:
+class RunningBatch:
     """`launch` queues a block of steps and `collect` fetches it. Slots change only in between."""
 
     def __init__(self, runtime: Runtime, first: Job, most_slots: int) -> None:

@@ -31,7 +31,7 @@ Inputs = tuple[Frames, np.int32, np.bool_]  # a padded block, its length, and wh
 
 
 @dataclass(frozen=True, eq=False)
-class Decoder:
+class CodecRunner:
     """A codec with its weights."""
 
     module: Codec
@@ -103,7 +103,7 @@ class Decoding:
 
     def __init__(
         self,
-        decoder: Decoder,
+        decoder: CodecRunner,
         blocks: Sequence[int] = (),
         capacity_for: Callable[[int], int] = bucket,
     ) -> None:
@@ -186,7 +186,7 @@ def _launch_wave(decodings: list[Decoding], width: int) -> None:
                 decoding.record(states[row], samples, counts, row)
 
 
-def warm_up(decoder: Decoder, blocks: Sequence[int], widths: Mapping[int, int]) -> None:
+def warm_up(decoder: CodecRunner, blocks: Sequence[int], widths: Mapping[int, int]) -> None:
     """Compile for each capacity in `widths`, which gives the most clips in a call at that one."""
     config, state = decoder.config, None
     for capacity, width in widths.items():

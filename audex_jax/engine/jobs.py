@@ -16,7 +16,7 @@ from audex_jax.audio.frames import Frames
 from audex_jax.backend.memory import is_out_of_memory
 from audex_jax.common.errors import DeviceMemoryError, GenerationError
 from audex_jax.common.timing import Stage, Timing, timed
-from audex_jax.engine.codec import Decoder, block_sizes
+from audex_jax.engine.codec import CodecRunner, block_sizes
 from sampling.settings import Stop
 from sampling.step import DecodeConfig, ModelCache, Rows, SamplingState
 
@@ -67,7 +67,7 @@ class Prompt:
 class AudioOutput(NamedTuple):
     """How a job's rows become sound."""
 
-    decoder: Decoder
+    decoder: CodecRunner
     frames_of: Callable[[Rows], Frames]
     frames_per_step: int
     chunk_frames: tuple[int, int] | None = None  # of the first and of later chunks, if it streams

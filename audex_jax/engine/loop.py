@@ -16,7 +16,7 @@ from audex_jax.engine.warm_up import warm_up
 Rounds = Generator[list[Job], None, Any]
 
 
-class Request(Protocol):
+class EngineRequest(Protocol):
     def rounds(self) -> Rounds:
         """Yields jobs, is resumed when all of them have finished, and returns the result."""
 
@@ -86,7 +86,7 @@ class Engine:
         """Whether a step would do nothing, since every request has ended or is paused."""
         return not (self._jobs or self._events)
 
-    def add(self, request: Request) -> int:
+    def add(self, request: EngineRequest) -> int:
         """Queue a request from `TTS.request`. Returns its id; ids count up from 0."""
         self._rounds[request_id := next(self._ids)] = request.rounds()
         self._next_round(request_id, is_new=True)
@@ -136,7 +136,7 @@ class Engine:
         while not self.is_idle:
             yield from self.step()
 
-    def run(self, request: Request) -> Any:
+    def run(self, request: EngineRequest) -> Any:
         """The result of the only request. It raises if that fails."""
         self.add(request)
         *_, last = self.events()
@@ -145,7 +145,7 @@ class Engine:
         assert isinstance(last, Finished)
         return last.result
 
-    def warm_up(self, request: Request) -> None:
+    def warm_up(self, request: EngineRequest) -> None:
         """Compile every program that an online engine can need for requests like this one."""
         warm_up(self._runtime, self._shapes, next(request.rounds())[0])
 

@@ -17,7 +17,7 @@ TEXT_CHUNK_STEPS = 8
 
 
 @dataclass
-class Stream:
+class StreamedAudio:
     decoding: Decoding
     frames_due: int  # the next chunk is decoded when the job has so many
     frames_known: int = 0
@@ -28,7 +28,7 @@ class AudioOutputs:
 
     def __init__(self, shapes: Shapes) -> None:
         self._shapes, self.has_first_chunk = shapes, False
-        self._streams: dict[Job, Stream] = {}
+        self._streams: dict[Job, StreamedAudio] = {}
         self._held: dict[Job, Decoding] = {}
         self._fed: dict[Job, Decoding] = {}
         # The cells of a sweep often sample the very same frames.
@@ -98,12 +98,12 @@ class AudioOutputs:
     def _width(self, decodings: Iterable[Decoding]) -> int:
         return min(self._shapes.codec_width(one.decoder, one.last_capacity) for one in decodings)
 
-    def _stream(self, job: Job, output: AudioOutput) -> Stream:
+    def _stream(self, job: Job, output: AudioOutput) -> StreamedAudio:
         if job not in self._streams:
             assert output.chunk_frames
             decoding = Decoding(output.decoder, output.block_sizes, self._shapes.capacity)
             due = output.decoder.config.lookahead + output.chunk_frames[0]
-            self._streams[job] = Stream(decoding, due)
+            self._streams[job] = StreamedAudio(decoding, due)
         return self._streams[job]
 
     def _feed_chunk(self, job: Job, output: AudioOutput, chunk_frames: int) -> None:

@@ -15,7 +15,7 @@ from jax.stages import Traced
 
 from audex_jax.audio.frames import frame_dtype
 from audex_jax.engine import codec
-from audex_jax.engine.codec import Decoder, Decoding, Inputs
+from audex_jax.engine.codec import CodecRunner, Decoding, Inputs
 from audex_jax.engine.jobs import Job
 from audex_jax.engine.outputs import AudioOutputs
 from audex_jax.engine.runtime import Runtime
@@ -48,7 +48,7 @@ def language_programs(
     return list(programs.values())
 
 
-def codec_program(decoder: Decoder) -> Traced:
+def codec_program(decoder: CodecRunner) -> Traced:
     """The call that decodes one clip. How many clips will end together cannot be foreseen."""
     config = decoder.config
     settings = {field.name: getattr(decoder, field.name) for field in fields(decoder)}
@@ -58,7 +58,7 @@ def codec_program(decoder: Decoder) -> Traced:
     return decoding.decoder.push([decoding.state], [inputs])
 
 
-class _WeightlessDecoder(Decoder):
+class _WeightlessDecoder(CodecRunner):
     """Its `params` are shapes, and `push` returns the program in place of running it."""
 
     def with_capacity(self, state: Any, capacity: int) -> Any:

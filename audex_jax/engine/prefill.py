@@ -18,7 +18,7 @@ from sampling import step
 from sampling.step import DecodeConfig, ModelCache
 
 
-class Chunk(NamedTuple):
+class PromptChunk(NamedTuple):
     start: int
     end: int
     size: int  # with its padding
@@ -40,7 +40,7 @@ class Prefill:
         capacity_for: Callable[[int], int],
     ) -> None:
         """`sections` are where each part of the prompt ends, and what keeps the cache there."""
-        self.job, self.config, self.chunks = job, prefill_config(job.config), list[Chunk]()
+        self.job, self.config, self.chunks = job, prefill_config(job.config), list[PromptChunk]()
         self.cache: Any
         self.cache, start = job.head_start or (None, 0)
         origin = (self.config, job.prompt.shared, job.head_start and id(self.cache))
@@ -48,7 +48,9 @@ class Prefill:
             for first, last, size in chunks(start, end):
                 key = (origin, capacity_for(end), content_digest(job.prompt.span(0, last)))
                 is_kept = last == end and not job.head_start
-                own = Chunk(first, last, size, capacity_for(end), key, keeper if is_kept else None)
+                own = PromptChunk(
+                    first, last, size, capacity_for(end), key, keeper if is_kept else None
+                )
                 self.chunks.append(own)
             start = max(start, end)
         if not self.chunks and self.cache is None:

@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict
 from jaxtyping import PyTree
 
 from audex_jax.backend.placement import Placement, kv_dtype_on
-from audex_jax.checkpoint.arrays import on_host
+from audex_jax.checkpoint.loading.host_arrays import on_host
 from audex_jax.common.caching import BoundedCache
 from audex_jax.common.errors import GenerationError, InputError
 from audex_jax.common.sizes import bucket

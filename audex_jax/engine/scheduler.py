@@ -8,7 +8,7 @@ from audex_jax.backend.memory import is_out_of_memory
 from audex_jax.common.caching import BoundedCache
 from audex_jax.common.errors import DeviceMemoryError
 from audex_jax.engine import mixing, prefill
-from audex_jax.engine.batch import Batch
+from audex_jax.engine.batch import RunningBatch
 from audex_jax.engine.jobs import Job, charged
 from audex_jax.engine.prefill import Prefill
 from audex_jax.engine.runtime import LONG_CHUNK, SHORT_CHUNK, Runtime
@@ -29,7 +29,7 @@ class Scheduler:
         self._waiting: deque[Job] = deque()
         self._admitted: list[Job] = []
         self._prefills: list[Prefill] = []  # of the admitted jobs that have no slot yet
-        self._batches: dict[DecodeConfig, Batch] = {}
+        self._batches: dict[DecodeConfig, RunningBatch] = {}
         self._seating = Seating(shapes, self._batches)
         # A sweep asks for each prompt under many settings and seeds.
         self._prompts: BoundedCache[ModelCache] = BoundedCache(KEPT_PROMPT_BYTES)
@@ -101,11 +101,11 @@ class Scheduler:
     def _is_prefilling(self) -> bool:
         return any(queued.chunks for queued in self._prefills)
 
-    def _queue_of(self, batch: Batch) -> list[Prefill]:
+    def _queue_of(self, batch: RunningBatch) -> list[Prefill]:
         live = (queued for queued in self._prefills if not queued.job.is_done)
         return [queued for queued in live if queued.job.config == batch.config]
 
-    def _is_awaited(self, batch: Batch) -> bool:
+    def _is_awaited(self, batch: RunningBatch) -> bool:
         return bool(self._queue_of(batch)) or any(
             job.config == batch.config for job in self._waiting
         )
@@ -138,8 +138,8 @@ class Scheduler:
     def _admissible(self) -> list[Job]:
         """The waiting jobs that may start, in order, up to the first that finds no room."""
         started, chosen = self.started, list[Job]()
-        counts: dict[Batch, int] = {}
-        capacities: dict[Batch, int] = {}
+        counts: dict[RunningBatch, int] = {}
+        capacities: dict[RunningBatch, int] = {}
         for job in self._waiting:
             batch = self._batch_for(job)
             if batch is None and self._shapes.online:
@@ -163,7 +163,7 @@ class Scheduler:
             chosen.append(job)
         return chosen
 
-    def _prefilled_together(self, batch: Batch, job: Job) -> int:
+    def _prefilled_together(self, batch: RunningBatch, job: Job) -> int:
         """How many jobs start when one slot comes free. The others then wait with their caches.
 
         An accelerator reads its weights for one prompt no faster than for many.
@@ -173,12 +173,14 @@ class Scheduler:
         capacity = self._shapes.capacity(len(job.prompt))
         return min(self._shapes.prefill_width(job.config, SHORT_CHUNK, capacity), batch.most_slots)
 
-    def _batch_for(self, job: Job) -> Batch | None:
+    def _batch_for(self, job: Job) -> RunningBatch | None:
         """The batch of the job's config, which is opened if another may run."""
         has_room = len(self._batches) < (MAX_ONLINE_BATCHES if self._shapes.online else 1)
         if has_room and job.config not in self._batches:
             alike = [other for other in self._waiting if other.config == job.config]
-            self._batches[job.config] = Batch(self._runtime, job, self._shapes.most_slots(alike))
+            self._batches[job.config] = RunningBatch(
+                self._runtime, job, self._shapes.most_slots(alike)
+            )
         return self._batches.get(job.config)
 
     def _prefill_of(self, job: Job) -> Prefill:
@@ -189,7 +191,7 @@ class Scheduler:
         ]
         return Prefill(job, sections, self._shapes.capacity)
 
-    def _make_room(self, batch: Batch) -> None:
+    def _make_room(self, batch: RunningBatch) -> None:
         queued = [queued.job for queued in self._queue_of(batch)]
         if batch.is_in_flight or not (jobs := batch.running + queued):
             return
@@ -198,7 +200,7 @@ class Scheduler:
             self._prefills[:0] = map(self._prefill_of, swapped)  # they are the next to get a slot
 
     @contextmanager
-    def _restarting_if_full(self, batch: Batch) -> Iterator[None]:
+    def _restarting_if_full(self, batch: RunningBatch) -> Iterator[None]:
         """If the device runs out of memory, start the batch's jobs again in a smaller batch.
 
         The call that failed may have used up their state.
@@ -231,7 +233,7 @@ class Scheduler:
                     job.head_start = None
                     self._prefills.remove(ready[job])
 
-    def _can_look_ahead(self, batch: Batch) -> bool:
+    def _can_look_ahead(self, batch: RunningBatch) -> bool:
         """Whether the next block can be queued at once, since the host has nothing to do first."""
         running = batch.running
         if batch.config.burst == 1 or self._shapes.online or self._is_prefilling or not running:

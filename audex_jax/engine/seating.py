@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from audex_jax.backend.memory import is_out_of_memory
 from audex_jax.common.errors import DeviceMemoryError
 from audex_jax.common.sizes import slots_for
-from audex_jax.engine.batch import Batch
+from audex_jax.engine.batch import RunningBatch
 from audex_jax.engine.jobs import Job
 from audex_jax.engine.resizing import Size
 from audex_jax.engine.shapes import Shapes, state_bytes
@@ -20,29 +20,29 @@ RETRY_SHARE = 0.75  # of a size that could not be allocated
 class Seating:
     """All slots of a batch have one capacity, so a long job leaves room for fewer neighbours."""
 
-    def __init__(self, shapes: Shapes, batches: dict[DecodeConfig, Batch]) -> None:
+    def __init__(self, shapes: Shapes, batches: dict[DecodeConfig, RunningBatch]) -> None:
         self._shapes, self._batches = shapes, batches
         self._ceiling = math.inf  # in bytes for a batch, once an allocation has failed
 
     def forget_failures(self) -> None:
         self._ceiling = math.inf
 
-    def stay_below(self, batch: Batch, refused: Size) -> None:
+    def stay_below(self, batch: RunningBatch, refused: Size) -> None:
         """Keep later sizes smaller than one at which the device ran out of memory."""
         self._ceiling = RETRY_SHARE * state_bytes(batch.config, *refused)
 
-    def most_jobs(self, batch: Batch, capacity: int) -> int:
+    def most_jobs(self, batch: RunningBatch, capacity: int) -> int:
         """How many jobs the batch may hold at this capacity. It is at least one."""
         budget = min(self._shapes.slots_budget - self._bytes_beside(batch), self._ceiling)
         return min(batch.most_slots, self._shapes.fitting_slots(batch.config, capacity, budget))
 
-    def would_crowd_others(self, batch: Batch, capacity: int) -> bool:
+    def would_crowd_others(self, batch: RunningBatch, capacity: int) -> bool:
         """Whether the first slot of a new batch would take memory that the others are using."""
         if batch.size.slots or not (taken := self._bytes_beside(batch)):
             return False
         return taken + state_bytes(batch.config, 1, capacity) > self._shapes.slots_budget
 
-    def make_room(self, batch: Batch, queued: Sequence[Job]) -> list[Job]:
+    def make_room(self, batch: RunningBatch, queued: Sequence[Job]) -> list[Job]:
         """Size the batch for its running jobs, and for as many of the `queued` as fit beside them.
 
         Returns the running jobs that had to be swapped out.
@@ -65,26 +65,26 @@ class Seating:
                     return swapped
                 self.stay_below(batch, size)
 
-    def for_free_slots(self, batch: Batch, ready: Sequence[Job]) -> list[Job]:
+    def for_free_slots(self, batch: RunningBatch, ready: Sequence[Job]) -> list[Job]:
         """Those of the `ready` jobs that can join the batch as it is."""
         free = min(batch.size.slots, batch.most_slots) - len(batch.running)
         capacity = batch.size.capacity
         return [job for job in ready if self._shapes.batch_capacity([job]) <= capacity][:free]
 
-    def _bytes_beside(self, batch: Batch) -> int:
+    def _bytes_beside(self, batch: RunningBatch) -> int:
         others = (other for other in self._batches.values() if other is not batch)
         return sum(state_bytes(other.config, *other.size) for other in others if other.size.slots)
 
-    def _fits(self, batch: Batch, jobs: Sequence[Job]) -> bool:
+    def _fits(self, batch: RunningBatch, jobs: Sequence[Job]) -> bool:
         return len(jobs) <= self.most_jobs(batch, self._shapes.batch_capacity(jobs))
 
-    def _first_that_fit(self, batch: Batch, jobs: list[Job]) -> list[Job]:
+    def _first_that_fit(self, batch: RunningBatch, jobs: list[Job]) -> list[Job]:
         if self._fits(batch, jobs):
             return jobs
         counts = range(1, len(jobs) + 1)
         return jobs[: bisect_left(counts, True, key=lambda n: not self._fits(batch, jobs[:n]))]
 
-    def _swap_out_excess(self, batch: Batch) -> list[Job]:
+    def _swap_out_excess(self, batch: RunningBatch) -> list[Job]:
         """Keep the most jobs running: the short ones as they are, or fewer in a longer cache."""
         running = batch.running
         if not running or self._fits(batch, running):
@@ -102,7 +102,7 @@ class Seating:
             batch.swap_out(job)
         return excess
 
-    def _size_for(self, batch: Batch, jobs: Sequence[Job]) -> Size:
+    def _size_for(self, batch: RunningBatch, jobs: Sequence[Job]) -> Size:
         """Grow at once, but shrink only when a smaller batch would have done for a while."""
         shapes, slots = self._shapes, batch.size.slots
         most = self.most_jobs(batch, shapes.batch_capacity(jobs))

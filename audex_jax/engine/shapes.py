@@ -10,7 +10,7 @@ import jax
 from audex_jax.backend.memory import working_bytes
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.common.sizes import bucket, data_shards, round_up, slots_for, widest_batch
-from audex_jax.engine.codec import Decoder
+from audex_jax.engine.codec import CodecRunner
 from audex_jax.engine.jobs import Job
 from audex_jax.engine.runtime import LONG_CHUNK, SHORT_CHUNK, Runtime, prefill_config
 from modeling.sharding import state_shardings
@@ -110,7 +110,7 @@ class Shapes:
         fewest = width if self.is_on_cpu else max(width // 4, 2)
         return width if count >= fewest else 1
 
-    def codec_width(self, decoder: Decoder, capacity: int) -> int:
+    def codec_width(self, decoder: CodecRunner, capacity: int) -> int:
         """How many clips share a call of the codec."""
         most = NARROW_BATCH if self.online or decoder.platform == "cpu" else WIDE_BATCH
         return self._stage_width(most, decoder.clip_bytes(capacity))

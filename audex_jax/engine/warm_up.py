@@ -9,7 +9,7 @@ from more_itertools import unique_everseen
 
 from audex_jax.backend.memory import is_out_of_memory
 from audex_jax.engine import codec, prefill
-from audex_jax.engine.batch import Batch
+from audex_jax.engine.batch import RunningBatch
 from audex_jax.engine.jobs import Job
 from audex_jax.engine.resizing import Size, leaf_forms, resize_leaf
 from audex_jax.engine.runtime import LONG_CHUNK, SHORT_CHUNK, Runtime, prefill_config
@@ -35,7 +35,7 @@ def warm_up(runtime: Runtime, shapes: Shapes, job: Job) -> None:
             codec.warm_up(output.decoder, output.block_sizes, widths)
         _warm_up_prefill(runtime, shapes, job, shapes.capacities(longest))
         for size in sizes:
-            _warm_up_batch(Batch(runtime, job, size.slots), job, size, lengths)
+            _warm_up_batch(RunningBatch(runtime, job, size.slots), job, size, lengths)
         _warm_up_resizing(prefill_config(job.config), sizes)
     except jax.errors.JaxRuntimeError as error:
         if not is_out_of_memory(error):
@@ -70,7 +70,7 @@ def _warm_up_prefill(runtime: Runtime, shapes: Shapes, job: Job, capacities: lis
             prefill.run(runtime, config, caches, spans, SHORT_CHUNK, size)
 
 
-def _warm_up_batch(batch: Batch, job: Job, size: Size, capacities: list[int]) -> None:
+def _warm_up_batch(batch: RunningBatch, job: Job, size: Size, capacities: list[int]) -> None:
     batch.resize(size)
     for capacity in capacities:  # a job comes from prefill, or from another slot
         copy = replace(job)

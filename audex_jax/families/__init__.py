@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from audex_jax.checkpoint.repository import Repository, open_repository
+from audex_jax.checkpoint.hub.repository import Repository, open_repository
 from audex_jax.common.errors import CheckpointError, InputError
 from audex_jax.common.files import StrPath
 from audex_jax.families.audex import Audex

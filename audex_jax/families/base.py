@@ -12,9 +12,9 @@ from jaxtyping import Float
 from audex_jax.audio.clips import Audio, Samples
 from audex_jax.audio.frames import Frames
 from audex_jax.audio.resampling import resample
+from audex_jax.checkpoint.formats.orbax_params import OrbaxParams
+from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.network import Network
-from audex_jax.checkpoint.repository import Repository
-from audex_jax.checkpoint.store import Store
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.data.voices import Voice
@@ -33,7 +33,9 @@ PIECE_CHARS = 300  # about 20 s of speech, well within every family's step limit
 
 # From a network's name to its module and parameters, which are loaded when first asked for.
 Loaded = Callable[[str], tuple[Any, Params]]
-Heard = Float[np.ndarray, "T D"]  # a clip, as the embeddings that stand for it in a prompt
+AudioEmbeddings = Float[
+    np.ndarray, "T D"
+]  # a clip, as the embeddings that stand for it in a prompt
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class Turn:
     """One message of a conversation."""
 
     role: str
-    parts: tuple[str | Heard, ...]
+    parts: tuple[str | AudioEmbeddings, ...]
 
     @property
     def has_audio(self) -> bool:
@@ -151,7 +153,7 @@ class Family(ABC, Generic[Config]):
     aligner: StrPath = field(default=DEFAULT_WHISPER, kw_only=True)
     given_parts: Parts = field(default=Parts(), kw_only=True)
     # The language model of a converted checkpoint, whose other files lack it.
-    converted_weights: Store | None = field(default=None, kw_only=True)
+    converted_weights: OrbaxParams | None = field(default=None, kw_only=True)
     base_adapter: Path | None = field(default=None, kw_only=True)  # if its weights replace them
     published_config: Config | None = field(default=None, kw_only=True)  # if `config` was replaced
 
@@ -241,10 +243,10 @@ class Family(ABC, Generic[Config]):
     def for_music(self) -> "Family[Any]":
         self.lacks("a way to make music")
 
-    def hear(self, audio: Audio, loaded: Loaded) -> Heard:
+    def hear(self, audio: Audio, loaded: Loaded) -> AudioEmbeddings:
         self.lacks("a way to listen")
 
-    def listening(self, heard: Heard, question: str | None) -> TextPrompt:
+    def listening(self, heard: AudioEmbeddings, question: str | None) -> TextPrompt:
         self.lacks("a way to listen")
 
     def conversation(self, turns: tuple[Turn, ...]) -> TextPrompt:

@@ -22,7 +22,7 @@ SYNONYMS = {"likelihood": "logprob"}
 
 
 @dataclass(frozen=True)
-class Utterance:
+class MeasuredTake:
     samples: Samples
     rate: int
     text: str
@@ -36,12 +36,12 @@ class Metric:
     """`measure` gives None where there is nothing to measure, such as the pitch of a whisper."""
 
     name: str
-    measure: Callable[[Utterance], Any]
+    measure: Callable[[MeasuredTake], Any]
     function: Callable[..., Any] | None = None  # the user's, if `measure` calls one
     prepare: Callable[[], str] = lambda: ""  # fails early, and says which version measures
     needs_reference: bool = False
 
-    def __call__(self, utterance: Utterance) -> float | None:
+    def __call__(self, utterance: MeasuredTake) -> float | None:
         return as_number(self.measure(utterance), self.name)
 
 
@@ -56,7 +56,7 @@ def as_number(value: Any, name: str) -> float | None:
 def users_metric(function: Callable[..., Any], name: str | None = None) -> Metric:
     """A function of `(samples, sample_rate, text)`. It is not shown a take with no audio."""
 
-    def measure(own: Utterance) -> Any:
+    def measure(own: MeasuredTake) -> Any:
         return function(own.samples.copy(), own.rate, own.text) if len(own.samples) else None
 
     return Metric(name or name_of(function), measure, function)
@@ -66,7 +66,7 @@ def similarity_by(embedder: Callable[[], similarity.Embed]) -> Metric:
     """Silence has no voice, and counts as 0 rather than leaving the mean."""
     compare = cache(lambda: similarity.Similarity(embedder()))
 
-    def measure(own: Utterance) -> float | None:
+    def measure(own: MeasuredTake) -> float | None:
         if own.reference is None:
             return None
         return 0.0 if is_silent(own.samples) else compare()((own.samples, own.rate), own.reference)
@@ -74,7 +74,7 @@ def similarity_by(embedder: Callable[[], similarity.Embed]) -> Metric:
     return Metric("similarity", measure, prepare=lambda: compare().name, needs_reference=True)
 
 
-def _pace(own: Utterance) -> float | None:
+def _pace(own: MeasuredTake) -> float | None:
     size = spoken_size(without_markup(own.text))
     return size * own.rate / len(own.samples) if len(own.samples) else None
 

@@ -11,10 +11,10 @@ from audex_jax.audio.clips import Audio, Clip, Samples, read_audio
 from audex_jax.audio.resampling import resample
 from audex_jax.backend.programs import apply_module, prepare_jax
 from audex_jax.checkpoint.architectures import hubert
+from audex_jax.checkpoint.formats.torch_file import TorchFile
+from audex_jax.checkpoint.hub.repository import open_repository
 from audex_jax.checkpoint.network import Network, floats, ints
-from audex_jax.checkpoint.repository import open_repository
 from audex_jax.checkpoint.tensors import SINGLE_FILE, SafeTensors, Tensors
-from audex_jax.checkpoint.torch_file import TorchFile
 from audex_jax.common.caching import BoundedCache, content_digest
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath

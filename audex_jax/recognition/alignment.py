@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from modeling.models.whisper import Decoder
+from modeling.models.whisper import WhisperDecoder
 from modeling.weights import Params
 
 SMOOTHING = 7
@@ -13,7 +13,7 @@ SMOOTHING = 7
 
 @jax.jit(static_argnums=(0, 1))
 def cross_attention(
-    decoder: Decoder,
+    decoder: WhisperDecoder,
     heads: tuple[tuple[int, ...], ...],
     params: Params,
     ids: Int[Array, " T"],

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from audex_jax.common.sizes import widest_batch
-from modeling.models.whisper import Decoder, Encoder
+from modeling.models.whisper import WhisperDecoder, WhisperEncoder
 
 CPU_BATCH, MAX_BATCH = 8, 64
 MEMORY_SHARE = 1 / 12  # of what is spare, since a speech model's batch runs beside it
@@ -22,13 +22,13 @@ class Widths(NamedTuple):
 CPU_WIDTHS = Widths(encoder=1, search=CPU_BATCH)
 
 
-def widths_for(encoder: Encoder, decoder: Decoder, spare_bytes: float) -> Widths:
+def widths_for(encoder: WhisperEncoder, decoder: WhisperDecoder, spare_bytes: float) -> Widths:
     """The widest calls that fit an accelerator's memory."""
     search = widest_batch(MAX_BATCH, _clip_bytes(encoder, decoder), MEMORY_SHARE * spare_bytes)
     return Widths(max(search // SEARCHED_FOR_EACH_ENCODED, 1), search)
 
 
-def _clip_bytes(encoder: Encoder, decoder: Decoder) -> int:
+def _clip_bytes(encoder: WhisperEncoder, decoder: WhisperDecoder) -> int:
     """What the search holds for a clip: the encoder's output, and each layer's keys and values."""
     config, audio_positions = decoder.config, encoder.config.stack.positions
     cached = 2 * config.num_layers * (audio_positions + config.positions) * config.hidden_size

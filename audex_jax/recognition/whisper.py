@@ -19,10 +19,10 @@ from audex_jax.backend.placement import kv_dtype_on
 from audex_jax.backend.programs import apply_module, prepare_jax
 from audex_jax.backend.selection import kernels_in
 from audex_jax.checkpoint.architectures.whisper import read_encoder, read_stack, stack_names
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats.config_file import ConfigFile
+from audex_jax.checkpoint.hub.repository import Repository, open_repository
+from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.checkpoint.network import Network, OpenTensors, floats, ints
-from audex_jax.checkpoint.repository import Repository, open_repository
-from audex_jax.checkpoint.storage import Storage
 from audex_jax.checkpoint.tensors import INDEX, SINGLE_FILE, SafeTensors
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
@@ -32,7 +32,7 @@ from audex_jax.recognition import alignment
 from audex_jax.recognition.batching import CPU_WIDTHS, Widths, widths_for
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
 from modeling.mel import SAMPLE_RATE
-from modeling.models.whisper import SAMPLES_PER_POSITION, Decoder, Encoder
+from modeling.models.whisper import SAMPLES_PER_POSITION, WhisperDecoder, WhisperEncoder
 from modeling.ops.dispatch import current_backend
 from modeling.weights import Params
 from sampling.whisper_search import SearchRules, greedy_search
@@ -56,9 +56,9 @@ def load_whisper(
         revision: A branch, tag or commit on the hub.
         dtype: Of its matrices: `float32`, `bfloat16`, or `auto` for bfloat16 on a GPU alone.
     """
-    storage = Storage(dtype)
+    storage = WeightForm(dtype)
     if dtype == "auto":
-        storage = Storage("float32" if jax.default_backend() == "cpu" else "bfloat16")
+        storage = WeightForm("float32" if jax.default_backend() == "cpu" else "bfloat16")
     if isinstance(source, str) and "/" not in source and not Path(source).is_dir():
         source = TURBO if source in ("turbo", "whisper-turbo") else source
         is_short = source.startswith(tuple(f"whisper-{size}" for size in SIZES))
@@ -77,7 +77,9 @@ def windows(samples: Samples, size: int) -> Iterator[Samples]:
     yield samples
 
 
-def networks(encoder: Encoder, decoder: Decoder, tensors: OpenTensors) -> tuple[Network, Network]:
+def networks(
+    encoder: WhisperEncoder, decoder: WhisperDecoder, tensors: OpenTensors
+) -> tuple[Network, Network]:
     """The encoder and the decoder. Each leaves the other's tensors alone."""
     audio = floats(1, encoder.config.clip_samples)
     encoded = floats(1, 1, encoder.config.stack.hidden_size)
@@ -93,15 +95,15 @@ def networks(encoder: Encoder, decoder: Decoder, tensors: OpenTensors) -> tuple[
 class Whisper:
     """Made by `audex_jax.load_whisper`. The weights are fetched when they are first needed."""
 
-    def __init__(self, repository: Repository, storage: Storage) -> None:
+    def __init__(self, repository: Repository, storage: WeightForm) -> None:
         self._repository, self._storage, self.dtype = repository, storage, storage.dtype
         self.name, self.revision = repository.name, repository.revision
         file = repository.config()
         file.choice("model_type", ("whisper",))
         kv_dtype = kv_dtype_on(jax.default_backend(), self.dtype)
-        self._encoder = Encoder(read_encoder(file), kv_dtype=kv_dtype)
+        self._encoder = WhisperEncoder(read_encoder(file), kv_dtype=kv_dtype)
         stack = read_stack(file, "decoder", "max_target_positions")
-        self._decoder = Decoder(stack, file.size("vocab_size"), kv_dtype)
+        self._decoder = WhisperDecoder(stack, file.size("vocab_size"), kv_dtype)
         # Older checkpoints keep the decoding rules in the model's config.
         name = "generation_config.json"
         rules = repository.config(name).fields if repository.has(name) else {}
@@ -226,7 +228,7 @@ class Whisper:
         return widths_for(self._encoder, self._decoder, spare_bytes(device))
 
     @cached_property
-    def _fastest_encoder(self) -> Encoder:
+    def _fastest_encoder(self) -> WhisperEncoder:
         stack = self._encoder.config.stack
         library = library_for_encoder(stack.attention, stack.positions, self.dtype)
         return self._encoder.clone(fused_attention=library)

@@ -12,7 +12,7 @@ from audex_jax.common.errors import AudexError
 from audex_jax.server import listening, speech, uploads
 from audex_jax.server.bodies import read_form, read_json
 from audex_jax.server.compat import OPENAI_MODELS, Compat
-from audex_jax.server.gate import Gate
+from audex_jax.server.gate import RequestGuard
 from audex_jax.server.refusals import RefusalError, response_to
 from audex_jax.server.responses import LongResponse
 from audex_jax.server.service import Service
@@ -24,7 +24,7 @@ PAGE = Path(__file__).with_name("page.html")
 def make_app(service: Service, api_key: str | None) -> FastAPI:
     app, started = FastAPI(openapi_url=None), int(time.time())
     tts, limits = service.tts, service.limits
-    app.add_middleware(Gate, api_key=api_key, queue=limits.queue)
+    app.add_middleware(RequestGuard, api_key=api_key, queue=limits.queue)
 
     @app.exception_handler(AudexError)
     async def refuse(request: Request, error: AudexError) -> Response:

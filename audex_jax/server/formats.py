@@ -33,7 +33,7 @@ COMPRESSED: dict[str, dict[str, Any]] = {
 }
 
 
-class Encoder:
+class AudioFileEncoder:
     """For one clip. FLAC is sized in its header, so it leaves whole; the others leave in chunks."""
 
     def __init__(self, name: str, own_rate: int, rate: int | None = None, speed: float = 1) -> None:

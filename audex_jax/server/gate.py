@@ -17,7 +17,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-class Gate:
+class RequestGuard:
     def __init__(self, app: ASGIApp, api_key: str | None, queue: int) -> None:
         self._app, self._api_key, self._places = app, api_key, queue
 

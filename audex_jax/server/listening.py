@@ -10,10 +10,10 @@ from typing import Any
 from fastapi.responses import JSONResponse, PlainTextResponse
 
 from audex_jax.common.errors import AudexError
-from audex_jax.engine.loop import Request
+from audex_jax.engine.loop import EngineRequest
 from audex_jax.server import protocol
 from audex_jax.server.clips import Inline
-from audex_jax.server.formats import Encoder
+from audex_jax.server.formats import AudioFileEncoder
 from audex_jax.server.refusals import RefusalError, described, typed
 from audex_jax.server.responses import Parts, sse
 from audex_jax.server.service import Service
@@ -36,7 +36,7 @@ async def transcribe(service: Service, form: dict[str, Any]) -> Parts:
     options = protocol.sampling_of({name: _number(own) for name, own in fields.items()})
     options.setdefault("max_steps", TRANSCRIPT_STEPS)
 
-    def checked() -> Request:
+    def checked() -> EngineRequest:
         clip = Inline(service.limits).clip(fields["file"], "file")
         return service.tts.transcription_request(clip, **options)
 
@@ -85,7 +85,9 @@ async def chat(service: Service, document: dict[str, Any]) -> Parts:
     yield b"data: [DONE]\n\n"
 
 
-def _checked_chat(service: Service, fields: dict[str, Any]) -> tuple[Request, Encoder | None]:
+def _checked_chat(
+    service: Service, fields: dict[str, Any]
+) -> tuple[EngineRequest, AudioFileEncoder | None]:
     service.check_name(typed(fields, "model", str))
     messages, limits = typed(fields, "messages", list, []), service.limits
     if not 0 < len(messages) <= limits.messages:

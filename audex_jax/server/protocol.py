@@ -11,7 +11,7 @@ from audex_jax.options.schema import MAX_COUNT, SCALARS, Number, Options, sugges
 from audex_jax.server.bodies import json_object
 from audex_jax.server.clips import Inline
 from audex_jax.server.compat import LANGUAGES, OPENAI_MODELS, OPENAI_VOICES, Compat
-from audex_jax.server.formats import Encoder
+from audex_jax.server.formats import AudioFileEncoder
 from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError, typed
 from audex_jax.server.service import Service
@@ -46,7 +46,7 @@ TASK_NEEDS = {
 
 
 @dataclass(frozen=True)
-class SpeechRequest:
+class SpeechBody:
     text: str
     options: Options
     response_format: str
@@ -54,11 +54,11 @@ class SpeechRequest:
     speed: float
     stream_format: str | None  # None for a whole response
 
-    def encoder(self, own_rate: int) -> Encoder:
-        return Encoder(self.response_format, own_rate, self.sample_rate, self.speed)
+    def encoder(self, own_rate: int) -> AudioFileEncoder:
+        return AudioFileEncoder(self.response_format, own_rate, self.sample_rate, self.speed)
 
 
-def parse(service: Service, document: Any) -> SpeechRequest:
+def parse(service: Service, document: Any) -> SpeechBody:
     fields = fields_of(document, FIELDS)
     service.check_name(typed(fields, "model", str))
     if "input" not in fields:
@@ -75,7 +75,7 @@ def parse(service: Service, document: Any) -> SpeechRequest:
     name, streamed = "initial_codec_chunk_frames", _stream_format(service, fields, kind)
     if (frames := Number(int, 0, MAX_COUNT).check(name, fields.get(name, 0))) and streamed:
         options["first_chunk_frames"] = frames
-    request = SpeechRequest(typed(fields, "input", str), options, kind, rate, speed, streamed)
+    request = SpeechBody(typed(fields, "input", str), options, kind, rate, speed, streamed)
     request.encoder(service.tts.sample_rate)  # which refuses a format that it cannot write
     return request
 

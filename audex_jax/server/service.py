@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from audex_jax.api.tts import TTS
 from audex_jax.common.errors import AudexError, CheckpointError, InputError
-from audex_jax.engine.loop import Request
+from audex_jax.engine.loop import EngineRequest
 from audex_jax.server.compat import OPENAI_LISTENERS, OPENAI_MODELS, Compat
 from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError
-from audex_jax.server.voices import Voices
+from audex_jax.server.voices import VoiceLibrary
 from audex_jax.server.worker import Worker
 
 KEPT_OUTCOMES = 1024
@@ -28,7 +28,12 @@ log = logging.getLogger(__name__)
 
 class Service:
     def __init__(
-        self, tts: TTS, name: str, voices: Voices, limits: Limits, compat: Collection[Compat] = ()
+        self,
+        tts: TTS,
+        name: str,
+        voices: VoiceLibrary,
+        limits: Limits,
+        compat: Collection[Compat] = (),
     ) -> None:
         self.tts, self.name, self.voices, self.limits = tts, name, voices, limits
         self.compat, self._engine = compat, tts.engine(limits.batch, online=True)
@@ -55,7 +60,7 @@ class Service:
             log.error("%s", error)
             raise AudexError("a file that this needs cannot be had; see the server's log") from None
 
-    async def result_of(self, request: Request) -> Any:
+    async def result_of(self, request: EngineRequest) -> Any:
         with self.worker.submit(request) as ticket:
             async for _ in ticket.chunks():
                 pass

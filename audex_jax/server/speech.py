@@ -11,9 +11,9 @@ from fastapi import Response
 from fastapi.responses import JSONResponse
 
 from audex_jax.common.errors import AudexError
-from audex_jax.engine.loop import Request
+from audex_jax.engine.loop import EngineRequest
 from audex_jax.server import protocol
-from audex_jax.server.formats import Encoder
+from audex_jax.server.formats import AudioFileEncoder
 from audex_jax.server.refusals import RefusalError, described, typed
 from audex_jax.server.responses import Parts, sse
 from audex_jax.server.service import Service
@@ -21,14 +21,14 @@ from audex_jax.server.worker import Ticket
 from audex_jax.synthesis.speech import Speech
 
 
-async def checked(service: Service, asked: protocol.SpeechRequest) -> Request:
+async def checked(service: Service, asked: protocol.SpeechBody) -> EngineRequest:
     streams = asked.stream_format is not None
     make = partial(service.tts.request, asked.text, stream=streams, **asked.options)
     encodes = "ref_audio" in asked.options or "previous_takes" in asked.options
     return await service.prepare(make, encodes=encodes)
 
 
-async def encoded(ticket: Ticket, encoder: Encoder) -> AsyncIterator[bytes | str]:
+async def encoded(ticket: Ticket, encoder: AudioFileEncoder) -> AsyncIterator[bytes | str]:
     """A request's text as it is, and its audio as bytes. Some of those may be empty."""
     async for chunk in ticket.chunks():
         yield chunk if isinstance(chunk, str) else await asyncio.to_thread(encoder.chunk, chunk)

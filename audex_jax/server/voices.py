@@ -31,7 +31,7 @@ def voices_in(folder: Path | None) -> dict[str, Voice]:
     return {file.stem: load_voice(file) for file in files}
 
 
-class Voices:
+class VoiceLibrary:
     """Uploads are kept in the folder `uploads` if there is one, and otherwise only in memory."""
 
     def __init__(

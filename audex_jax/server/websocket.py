@@ -18,12 +18,12 @@ from audex_jax.text.splitting import check_unicode, finished_sentences, has_word
 
 GRANULARITIES = ("none", "sentence", "clause")
 WAITING_SENTENCES = 256
-Sentence = protocol.SpeechRequest | None  # None ends an utterance
+Sentence = protocol.SpeechBody | None  # None ends an utterance
 
 
 @dataclass(frozen=True)
 class Config:
-    request: protocol.SpeechRequest
+    request: protocol.SpeechBody
     granularity: str
 
 
@@ -136,7 +136,7 @@ class Connection:
                 utterance, count = utterance + 1, 0
             self._sentences.task_done()
 
-    async def _say(self, asked: protocol.SpeechRequest, place: dict[str, Any]) -> None:
+    async def _say(self, asked: protocol.SpeechBody, place: dict[str, Any]) -> None:
         service, sent = self._service, 0
         encoder = asked.encoder(service.tts.sample_rate)
         audio = {"format": encoder.name, "sample_rate": encoder.rate}

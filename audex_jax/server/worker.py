@@ -10,7 +10,7 @@ from typing import Any
 
 from audex_jax.audio.clips import Samples
 from audex_jax.common.errors import AudexError
-from audex_jax.engine.loop import Chunk, Engine, Event, Failed, Finished, Request
+from audex_jax.engine.loop import Chunk, Engine, EngineRequest, Event, Failed, Finished
 
 UNREAD_CHUNKS = 8  # a request with more than these is paused
 PAUSED_POLL_SECONDS = 0.05
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 class Ticket:
     """One request in the engine, as the event loop sees it. Leaving its block frees its slot."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: EngineRequest) -> None:
         self.request, self.is_cancelled = request, False
         self.result: Any = None
         self._loop, self._events = asyncio.get_running_loop(), asyncio.Queue[Event]()
@@ -62,7 +62,7 @@ class Worker:
         waiting = max(len(self._tickets) - self._running, 0) + self._arrivals.qsize()
         return {"running": self._running, "waiting": waiting}
 
-    def submit(self, request: Request) -> Ticket:
+    def submit(self, request: EngineRequest) -> Ticket:
         self._arrivals.put(ticket := Ticket(request))
         return ticket
 

@@ -12,7 +12,7 @@ from audex_jax.common.errors import GenerationError
 from audex_jax.engine.jobs import Job, StopReason
 from audex_jax.engine.runtime import Runtime
 from audex_jax.engine.specs import spec_for
-from audex_jax.families.base import Family, Heard, TextPrompt, Turn
+from audex_jax.families.base import AudioEmbeddings, Family, TextPrompt, Turn
 from audex_jax.options.schema import SAMPLER_DEFAULTS, Options, checked, completed
 from audex_jax.synthesis.requests import SpeechRequest
 from audex_jax.synthesis.speech import Speech, Transcript
@@ -56,7 +56,7 @@ class TranscriptionRequest:
 
     family: Family[Any]
     runtime: Runtime
-    heard: Heard
+    heard: AudioEmbeddings
     question: str | None
     options: Options
 

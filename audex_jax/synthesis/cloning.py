@@ -29,7 +29,7 @@ def several(value: Any) -> list[Any]:
     return list(value)
 
 
-class Voices:
+class VoiceEncoder:
     """Encoded clips are kept by their samples, so a file that is edited is a new voice."""
 
     def __init__(self, family: Family[Any], loaded: Loaded) -> None:

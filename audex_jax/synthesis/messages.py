@@ -5,13 +5,13 @@ from typing import Any
 
 from audex_jax.audio.clips import Audio, is_audio
 from audex_jax.common.errors import InputError, located
-from audex_jax.families.base import Heard, Turn
+from audex_jax.families.base import AudioEmbeddings, Turn
 from audex_jax.text.splitting import check_unicode
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
-def read_messages(messages: Any, hear: Callable[[Audio], Heard]) -> tuple[Turn, ...]:
+def read_messages(messages: Any, hear: Callable[[Audio], AudioEmbeddings]) -> tuple[Turn, ...]:
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     if not isinstance(messages, Sequence) or not messages:
@@ -25,7 +25,7 @@ def read_messages(messages: Any, hear: Callable[[Audio], Heard]) -> tuple[Turn, 
     return tuple(turns)
 
 
-def _turn(message: Any, hear: Callable[[Audio], Heard]) -> Turn:
+def _turn(message: Any, hear: Callable[[Audio], AudioEmbeddings]) -> Turn:
     if not isinstance(message, Mapping) or not (role := ROLES.get(str(message.get("role")))):
         raise InputError("it should be a dict whose role is system, user or assistant")
     content = message.get("content")
@@ -38,7 +38,7 @@ def _turn(message: Any, hear: Callable[[Audio], Heard]) -> Turn:
     return turn
 
 
-def _part(part: Any, hear: Callable[[Audio], Heard]) -> str | Heard:
+def _part(part: Any, hear: Callable[[Audio], AudioEmbeddings]) -> str | AudioEmbeddings:
     if isinstance(part, Mapping) and "audio" in part and is_audio(part["audio"]):
         return hear(part["audio"])
     text = part.get("text") if isinstance(part, Mapping) else part

@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from audex_jax.checkpoint.storage import Storage
+from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.engine.runtime import check_numbers
 from audex_jax.families.base import Family
 from modeling.weights import Params
@@ -22,7 +22,7 @@ class OptionalNetworks:
         if name not in self._modules:
             network = family.network(name)
             if network.module not in self._weights:
-                params = network.load(network.checked_tensors(), Storage(device=self._device))
+                params = network.load(network.checked_tensors(), WeightForm(device=self._device))
                 check_numbers(params)  # an encoder would turn NaN into code 0
                 self._weights[network.module] = params
             self._modules[name] = network.module

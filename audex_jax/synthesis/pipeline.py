@@ -8,16 +8,22 @@ from typing import Any, Self
 from audex_jax.audio.clips import Clip, read_audio
 from audex_jax.backend.placement import Placement
 from audex_jax.backend.selection import devices_of, kernels_in
-from audex_jax.checkpoint.adapters import Adapter, apply_lora, lora_in, replicated, without_lora
-from audex_jax.checkpoint.fingerprints import Fingerprinter
-from audex_jax.checkpoint.storage import Storage, quantization_of
+from audex_jax.checkpoint.loading.weight_form import WeightForm, quantization_of
+from audex_jax.checkpoint.saving.adapters import (
+    Adapter,
+    apply_lora,
+    lora_in,
+    replicated,
+    without_lora,
+)
+from audex_jax.checkpoint.saving.fingerprints import Fingerprinter
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.common.functions import name_of, revision_of
 from audex_jax.common.hosts import spans_hosts
 from audex_jax.common.provenance import PACKAGES, Provenance, library_versions
 from audex_jax.common.timing import Timing, timed
-from audex_jax.engine.codec import Decoder, takes_tf32
+from audex_jax.engine.codec import CodecRunner, takes_tf32
 from audex_jax.engine.hooks import TracedHooks, trace_hooks
 from audex_jax.engine.runtime import Runtime
 from audex_jax.engine.specs import probe_settings, spec_for
@@ -33,7 +39,7 @@ from audex_jax.options.schema import (
     completed,
     extra_args_of,
 )
-from audex_jax.synthesis.cloning import Voices, several
+from audex_jax.synthesis.cloning import VoiceEncoder, several
 from audex_jax.synthesis.networks import OptionalNetworks
 from audex_jax.synthesis.requests import SpeechRequest
 from audex_jax.synthesis.scorers import Listen, Scorer, listener_for, scorer_for
@@ -53,7 +59,7 @@ class Pipeline:
         optional: OptionalNetworks | None = None,
     ) -> None:
         self.family, self.params, self.placement = family, params, placement or Placement()
-        self.deployment, self.voices = deployment or Deployment(), Voices(family, self.loaded)
+        self.deployment, self.voices = deployment or Deployment(), VoiceEncoder(family, self.loaded)
         self._optional = optional or OptionalNetworks(self.placement.codec_device)
         self._codec, self._judges = family.network("codec").module, cache(listener_for)
         self._runtime = Runtime(params["lm"], self.placement, family.config.max_context)
@@ -74,11 +80,11 @@ class Pipeline:
             return self._codec, self.params["codec"]
         return self._optional.get(family or self.family, name)
 
-    def decoder(self, family: Family[Any] | None = None) -> Decoder:
+    def decoder(self, family: Family[Any] | None = None) -> CodecRunner:
         module, params = self.loaded((family or self.family).codec_network, family)
         device = self.placement.codec_device or self.placement.backend
         tf32 = takes_tf32(module, device.platform, self.runtime.dtype)
-        return Decoder(module, params, tf32, device.platform)
+        return CodecRunner(module, params, tf32, device.platform)
 
     def options(self, given: Mapping[str, Any], family: Family[Any] | None = None) -> Options:
         """The family's defaults, then the deploy config, then a preset, and then what is given."""
@@ -189,7 +195,7 @@ class Pipeline:
         family, placement = self.family.with_config(config), self.placement
         storages = {
             "lm": self._storage,
-            "codec": Storage(device=placement.codec_device),
+            "codec": WeightForm(device=placement.codec_device),
         }
         trees = {
             name: family.network(name).adopted(tree, name, storages[name])
@@ -250,9 +256,9 @@ class Pipeline:
             )
 
     @property
-    def _storage(self) -> Storage:
+    def _storage(self) -> WeightForm:
         own = self.placement
-        return Storage(mesh=own.mesh, expert_layers=own.expert_layers, fsdp=own.fsdp)
+        return WeightForm(mesh=own.mesh, expert_layers=own.expert_layers, fsdp=own.fsdp)
 
     def check_writable(self) -> None:
         """A written model keeps the checkpoint's own config and codec files."""

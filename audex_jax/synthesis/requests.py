@@ -12,7 +12,7 @@ import numpy as np
 from audex_jax.common.errors import GenerationError, InputError
 from audex_jax.common.timing import Timing, timed
 from audex_jax.data.voices import Voice
-from audex_jax.engine.codec import Decoder
+from audex_jax.engine.codec import CodecRunner
 from audex_jax.engine.jobs import AudioOutput, Job, Prompt
 from audex_jax.engine.runtime import Runtime
 from audex_jax.families.base import Conditions, Family
@@ -36,7 +36,7 @@ class SpeechRequest:
     text: str
     family: Family[Any]
     runtime: Runtime
-    decoder: Decoder
+    decoder: CodecRunner
     config: DecodeConfig
     given: Conditions
     chunk_frames: tuple[int, int] | None = None  # of the first and of later chunks, if it streams

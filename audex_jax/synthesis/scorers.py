@@ -74,7 +74,7 @@ def _by_metric(metric: metrics.Metric, sign: int, reference: Clip | None) -> Sco
     def score(own: Speech) -> float | None:
         logprob = None if own.logprobs is None else float(own.logprobs.mean())
         fields = (own.audio, own.sample_rate, own.text, own.flags, logprob, reference)
-        return None if (value := metric(metrics.Utterance(*fields))) is None else sign * value
+        return None if (value := metric(metrics.MeasuredTake(*fields))) is None else sign * value
 
     return Scorer(metric.name, score, needs_logprobs=metric.name == "logprob")
 

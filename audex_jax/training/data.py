@@ -18,7 +18,7 @@ from audex_jax.common.files import StrPath
 from audex_jax.common.text_files import read_json
 from audex_jax.data.columns import named
 from audex_jax.data.manifests import find_clip, find_file, text_of
-from audex_jax.data.records import Reading, python_rows, read_records
+from audex_jax.data.records import ManifestOptions, python_rows, read_records
 from audex_jax.data.voices import is_name
 from audex_jax.options.schema import VOICE_OPTIONS, Number, Options
 from audex_jax.synthesis.speech import Speech
@@ -30,7 +30,7 @@ SPOKEN = ("audio", "frames", "speech")
 ROW_OPTIONS = (*VOICE_OPTIONS, "ends", "words", "seed", "split", "preset")  # all others are ignored
 
 
-class Pair(NamedTuple):
+class PreferencePair(NamedTuple):
     """Two takes of one text, each as audio, frames or a `Speech`."""
 
     preferred: Any
@@ -38,7 +38,7 @@ class Pair(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Row:
+class TrainingRow:
     origin: str
     text: str
     spoken: Any  # None in a prompt
@@ -56,16 +56,20 @@ class Row:
         return {name: options.get(name) for name in VOICE_OPTIONS}
 
 
-def read_rows(data: Data, how: Reading | None = None, *, prompts: bool = False) -> list[Row]:
+def read_rows(
+    data: Data, how: ManifestOptions | None = None, *, prompts: bool = False
+) -> list[TrainingRow]:
     """Every row, with all that can be checked without a model checked.
 
     Rows that are `prompts` need only a text, and may hold a pair of takes.
     """
-    rows, how = [], how or Reading()
+    rows, how = [], how or ManifestOptions()
     for origin, make in _entries(data, how):
         with located(origin):
             spoken = (row := make(origin, prompts)).spoken
-            for clip in filter(is_audio, spoken if isinstance(spoken, Pair) else [spoken]):
+            for clip in filter(
+                is_audio, spoken if isinstance(spoken, PreferencePair) else [spoken]
+            ):
                 read_clip(clip, MAX_ENCODED_SECONDS)
         rows.append(row)
     if not rows:
@@ -76,8 +80,11 @@ def read_rows(data: Data, how: Reading | None = None, *, prompts: bool = False) 
 
 
 def split_rows(
-    rows: list[Row], validation: Data | float, seed: int, read: Callable[[Data], list[Row]]
-) -> tuple[list[Row], list[Row]]:
+    rows: list[TrainingRow],
+    validation: Data | float,
+    seed: int,
+    read: Callable[[Data], list[TrainingRow]],
+) -> tuple[list[TrainingRow], list[TrainingRow]]:
     """Those to learn from, and those that are held out."""
     if not isinstance(validation, int | float | None):
         return rows, read(validation)
@@ -87,7 +94,9 @@ def split_rows(
     return taught, [rows[index] for index in sorted(held_out)]
 
 
-def _entries(data: Data, how: Reading) -> Iterator[tuple[str, Callable[[str, bool], Row]]]:
+def _entries(
+    data: Data, how: ManifestOptions
+) -> Iterator[tuple[str, Callable[[str, bool], TrainingRow]]]:
     if isinstance(data, str | os.PathLike):
         records = read_records(data, how)
         return (
@@ -98,16 +107,18 @@ def _entries(data: Data, how: Reading) -> Iterator[tuple[str, Callable[[str, boo
     )
 
 
-def _from_python(entry: Any, how: Reading, origin: str, is_prompt: bool) -> Row:
-    if isinstance(entry, Row):
+def _from_python(entry: Any, how: ManifestOptions, origin: str, is_prompt: bool) -> TrainingRow:
+    if isinstance(entry, TrainingRow):
         return entry
     if is_prompt and not isinstance(entry, Mapping):
         is_pair = isinstance(entry, tuple | list) and len(entry) == 3
-        entry = dict(zip(("text", *Pair._fields), entry if is_pair else [entry], strict=False))
+        entry = dict(
+            zip(("text", *PreferencePair._fields), entry if is_pair else [entry], strict=False)
+        )
     if isinstance(entry, Speech):
-        return Row(origin, entry.text, entry, {})
+        return TrainingRow(origin, entry.text, entry, {})
     if isinstance(entry, tuple | list) and len(entry) == 2:
-        return Row(origin, check_text(entry[0]), entry[1], {})
+        return TrainingRow(origin, check_text(entry[0]), entry[1], {})
     if not isinstance(entry, Mapping):
         raise InputError("a row should be (text, audio or frames), a Speech or a dict")
     fields = {**entry, **named(entry, how.column)}
@@ -118,14 +129,14 @@ def _from_python(entry: Any, how: Reading, origin: str, is_prompt: bool) -> Row:
     if isinstance(options.get("speaker"), Integral):  # a corpus's number for the speaker
         del options["speaker"]
     spoken = _pair(fields, lambda take: take) if is_prompt else _span(given[0], fields)
-    return Row(origin, check_text(fields["text"]), spoken, options)
+    return TrainingRow(origin, check_text(fields["text"]), spoken, options)
 
 
-def _pair(fields: Mapping[str, Any], read: Callable[[Any], Any]) -> Pair | None:
-    takes = [read(fields[name]) for name in Pair._fields if fields.get(name) is not None]
+def _pair(fields: Mapping[str, Any], read: Callable[[Any], Any]) -> PreferencePair | None:
+    takes = [read(fields[name]) for name in PreferencePair._fields if fields.get(name) is not None]
     if len(takes) == 1:
         raise InputError("a pair needs both preferred and rejected")
-    return Pair(*takes) if takes else None
+    return PreferencePair(*takes) if takes else None
 
 
 def _take_in(folder: Path, value: Any) -> Any:
@@ -135,7 +146,9 @@ def _take_in(folder: Path, value: Any) -> Any:
     return _whole_as_integers(_inline_or_file(value, folder, "file of frames"))
 
 
-def _from_manifest(record: dict[str, Any], folder: Path, origin: str, is_prompt: bool) -> Row:
+def _from_manifest(
+    record: dict[str, Any], folder: Path, origin: str, is_prompt: bool
+) -> TrainingRow:
     fields = {
         name: value
         for name, value in record.items()
@@ -147,14 +160,14 @@ def _from_manifest(record: dict[str, Any], folder: Path, origin: str, is_prompt:
     if reference := find_clip(folder, fields.get("ref_audio"), "reference clip"):
         options = {"ref_audio": reference, "ref_text": fields.get("ref_text")}
     if is_prompt:
-        return Row(origin, text, _pair(fields, partial(_take_in, folder)), options)
+        return TrainingRow(origin, text, _pair(fields, partial(_take_in, folder)), options)
     if "words" in fields:
         options["words"] = _inline_or_file(fields["words"], folder, "file of words")
     if "frames" in fields:
         frames = _inline_or_file(fields["frames"], folder, "file of frames")
-        return Row(origin, text, _whole_as_integers(frames), options)
+        return TrainingRow(origin, text, _whole_as_integers(frames), options)
     if audio := find_clip(folder, fields.get("audio"), "audio file"):
-        return Row(origin, text, _span(audio, fields), options)
+        return TrainingRow(origin, text, _span(audio, fields), options)
     name = str(fields.get("id", fields.get("name", "")))
     files = [name + suffix for suffix in ("", ".wav", ".flac", ".ogg", *SUFFIXES[::-1])]
     places = (folder / f"{within}{file}" for within in ("", "wavs/", "wav/") for file in files)
@@ -162,7 +175,7 @@ def _from_manifest(record: dict[str, Any], folder: Path, origin: str, is_prompt:
         raise InputError(
             "there is no audio or frames field, and no audio file named by the row's id"
         )
-    return Row(origin, text, clip, options)
+    return TrainingRow(origin, text, clip, options)
 
 
 def _span(audio: Any, fields: Mapping[str, Any]) -> Any:

@@ -16,10 +16,10 @@ from audex_jax.api.tts import TTS
 from audex_jax.common.errors import InputError
 from audex_jax.options.schema import VOICE_OPTIONS, Options, numeric
 from audex_jax.synthesis.speech import Speech
-from audex_jax.training.data import Pair, Row
+from audex_jax.training.data import PreferencePair, TrainingRow
 from audex_jax.training.finetuning import digest_of, examples_of
 from audex_jax.training.methods import DPO, ExamplePair, Method, Part
-from audex_jax.training.record import Record
+from audex_jax.training.record import RunRecord
 from audex_jax.training.rollouts import Rollouts
 from audex_jax.training.takes import HeldOutJudge, takes_of
 from audex_jax.training.trainer import Figures, Objective
@@ -49,8 +49,8 @@ class OnRollouts(_ByMethod):
         method: Method,
         rollouts: Rollouts,
         group_size: int,
-        taught: list[Row],
-        held_out: list[Row],
+        taught: list[TrainingRow],
+        held_out: list[TrainingRow],
         described: dict[str, Any],
     ) -> None:
         super().__init__(method, len(taught))
@@ -65,7 +65,7 @@ class OnRollouts(_ByMethod):
         return self._method.identity | own | {"group_size": self._group_size} | self._described
 
     def parts(
-        self, step: int, model: Callable[[], TTS], record: Record
+        self, step: int, model: Callable[[], TTS], record: RunRecord
     ) -> tuple[list[Part], Figures]:
         tts, rows = model(), [self._taught[index] for index in self._indices(step)]
         entropy, lowest = (
@@ -89,8 +89,8 @@ class OnPairs(_ByMethod):
     def __init__(
         self,
         method: DPO,
-        taught: list[Row],
-        held_out: list[Row],
+        taught: list[TrainingRow],
+        held_out: list[TrainingRow],
         options: Options,
         judge: HeldOutJudge,
         progress: bool,
@@ -98,8 +98,8 @@ class OnPairs(_ByMethod):
         super().__init__(method, len(taught))
         tts, voice = method.tts, {name: options.get(name) for name in VOICE_OPTIONS}
 
-        def pair_of(row: Row) -> ExamplePair:
-            if not isinstance(row.spoken, Pair):
+        def pair_of(row: TrainingRow) -> ExamplePair:
+            if not isinstance(row.spoken, PreferencePair):
                 raise InputError(f"{row.origin}: give preferred and rejected, as other rows do")
             takes = examples_of(tts, [replace(row, spoken=own) for own in row.spoken], voice, False)
             if any(len(own) > 1 for own in takes):
@@ -126,7 +126,7 @@ class OnPairs(_ByMethod):
         return value, terms | {"reward": terms["margin"]}
 
     def parts(
-        self, step: int, model: Callable[[], TTS], record: Record
+        self, step: int, model: Callable[[], TTS], record: RunRecord
     ) -> tuple[list[Part], Figures]:
         pairs = [self._taught[index] for index in self._indices(step)]
         return self._dpo.of_pairs(pairs, self._dpo.recipe.seed, step), {}

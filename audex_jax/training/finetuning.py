@@ -13,15 +13,15 @@ from audex_jax.api.tts import TTS
 from audex_jax.common.caching import content_digest
 from audex_jax.common.errors import InputError, located
 from audex_jax.common.files import StrPath
-from audex_jax.data.records import Reading
+from audex_jax.data.records import ManifestOptions
 from audex_jax.options.schema import VOICE_OPTIONS, Options
 from audex_jax.scoring.examples import Example
 from audex_jax.synthesis.speech import Speech
 from audex_jax.training.batches import Batches
-from audex_jax.training.data import HELD_OUT, Data, Row, read_rows, split_rows
+from audex_jax.training.data import HELD_OUT, Data, TrainingRow, read_rows, split_rows
 from audex_jax.training.monitor import Callback
 from audex_jax.training.recipe import Recipe
-from audex_jax.training.record import Record
+from audex_jax.training.record import RunRecord
 from audex_jax.training.takes import HeldOutJudge, takes_of
 from audex_jax.training.trainer import Figures, Finetuned, Objective, Trainer, source_of
 from modeling.weights import Params
@@ -72,7 +72,7 @@ def finetune(
     if not (loss is None or callable(loss)):
         raise InputError("loss should be a function of (params, batch)")
     trainer = Trainer(tts, out, recipe, optimizer, progress, callback)
-    read = partial(read_rows, how=Reading(format, text_column, encoding))
+    read = partial(read_rows, how=ManifestOptions(format, text_column, encoding))
     rows = split_rows(read(data), validation, recipe.seed, read)
     tuned, record = trainer.train(_Supervised(tts, recipe, *rows, voice, loss, judge, progress))
     names = ("losses", "validation_losses", "validation_cers")
@@ -80,7 +80,7 @@ def finetune(
 
 
 def examples_of(
-    tts: TTS, rows: Sequence[Row], voice: Options, progress: bool
+    tts: TTS, rows: Sequence[TrainingRow], voice: Options, progress: bool
 ) -> list[list[Example]]:
     examples = []
     for row in tqdm(rows, "preparing", unit="row", disable=not (progress and rows), delay=1):
@@ -99,8 +99,8 @@ class _Supervised(Objective):
         self,
         tts: TTS,
         recipe: Recipe,
-        taught: list[Row],
-        held_out: list[Row],
+        taught: list[TrainingRow],
+        held_out: list[TrainingRow],
         voice: Options,
         loss: UsersLoss | None,
         judge: Any,
@@ -139,7 +139,7 @@ class _Supervised(Objective):
         return jax.tree.map(lambda own: own * share, (value, figures))
 
     def parts(
-        self, step: int, model: Callable[[], TTS], record: Record
+        self, step: int, model: Callable[[], TTS], record: RunRecord
     ) -> tuple[list[Part], Figures]:
         return self._parts(self._batches.at(step)), {}
 

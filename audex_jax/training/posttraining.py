@@ -10,10 +10,10 @@ from audex_jax.api.tts import TTS
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.common.functions import name_of
-from audex_jax.data.records import Reading
+from audex_jax.data.records import ManifestOptions
 from audex_jax.options.presets import without_preset
 from audex_jax.options.schema import POSITIVE_COUNT, VOICE_OPTIONS, Number, Options
-from audex_jax.training.data import HELD_OUT, Data, Pair, read_rows, split_rows
+from audex_jax.training.data import HELD_OUT, Data, PreferencePair, read_rows, split_rows
 from audex_jax.training.feedback import OnPairs, OnRollouts
 from audex_jax.training.methods import DPO, GRPO, Method
 from audex_jax.training.monitor import Callback
@@ -106,10 +106,10 @@ def posttrain(
         lowest_reward = Number(float, -math.inf, math.inf).check("lowest_reward", lowest_reward)
 
     trainer = Trainer(tts, out, recipe, optimizer, progress, callback)
-    read = partial(read_rows, how=Reading(format, text_column, encoding), prompts=True)
+    read = partial(read_rows, how=ManifestOptions(format, text_column, encoding), prompts=True)
     taught, held_out = split_rows(read(prompts), validation, recipe.seed, read)
     objective: Objective
-    if any(isinstance(row.spoken, Pair) for row in taught):
+    if any(isinstance(row.spoken, PreferencePair) for row in taught):
         if not isinstance(chosen, DPO):
             raise InputError(f"{taught[0].origin}: preferred and rejected takes are for dpo")
         objective = OnPairs(chosen, taught, held_out, options, HeldOutJudge(judge), progress)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
 
 from audex_jax.api.tts import TTS
-from audex_jax.checkpoint.adapters import RANK, rank_in
+from audex_jax.checkpoint.saving.adapters import RANK, rank_in
 from audex_jax.common.errors import InputError
 from audex_jax.options.schema import MAX_COUNT, POSITIVE_COUNT, SCALARS, Number, Switch, suggestion
 

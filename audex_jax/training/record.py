@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from audex_jax.checkpoint.adapters import RECORD as FILE
+from audex_jax.checkpoint.saving.adapters import RECORD as FILE
 from audex_jax.common.files import (
     check_format,
     check_holds_no_other_files,
@@ -31,7 +31,7 @@ CURVES = {
 }
 
 
-class Record:
+class RunRecord:
     def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
         """Read what `folder` holds, which must not be other work."""
         self._folder, self._header = folder, dict(identity)

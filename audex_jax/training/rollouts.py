@@ -17,7 +17,7 @@ from audex_jax.options.schema import Options
 from audex_jax.scoring.examples import Example
 from audex_jax.synthesis.scorers import Scorer
 from audex_jax.synthesis.speech import Speech
-from audex_jax.training.data import Row
+from audex_jax.training.data import TrainingRow
 from audex_jax.training.takes import measured, takes_of
 
 FAILURES = {"silent", "cut_off"}
@@ -42,7 +42,7 @@ class Rollouts:
         self._shared: Scorer | None = None
         self._has_warned = False
 
-    def checked_digest(self, rows: Sequence[Row]) -> str:
+    def checked_digest(self, rows: Sequence[TrainingRow]) -> str:
         """Of the prompts as the model sees them."""
         digest = hashlib.sha256()
         for row in rows:
@@ -53,7 +53,12 @@ class Rollouts:
         return digest.hexdigest()[:16]
 
     def groups(
-        self, tts: TTS, rows: Sequence[Row], size: int, entropy: Sequence[int], lowest: float | None
+        self,
+        tts: TTS,
+        rows: Sequence[TrainingRow],
+        size: int,
+        entropy: Sequence[int],
+        lowest: float | None,
     ) -> tuple[list[Group], dict[str, float]]:
         """`lowest` is what the step before gave a failed take."""
         seeds = np.random.SeedSequence(entropy).generate_state(len(rows) * size, np.uint64)
@@ -69,7 +74,7 @@ class Rollouts:
         return [Group(examples[span], rewards[span]) for span in spans], figures
 
     def rewarded(
-        self, tts: TTS, rows: Sequence[Row], seeds: Sequence[int], lowest: float | None
+        self, tts: TTS, rows: Sequence[TrainingRow], seeds: Sequence[int], lowest: float | None
     ) -> tuple[list[Speech | None], Float[np.ndarray, " takes"], dict[str, float]]:
         more = {"logprobs": self._scorer_of(rows[0]).needs_logprobs}
         pairs = zip(rows, seeds, strict=True)
@@ -97,7 +102,7 @@ class Rollouts:
         }
         return takes, rewards, {name: float(value) for name, value in figures.items()}
 
-    def _example(self, row: Row, take: Speech | None, seed: int) -> Example | None:
+    def _example(self, row: TrainingRow, take: Speech | None, seed: int) -> Example | None:
         options = self._options_of(row) | {"seed": seed}
         return self.tts.examples(row.text, take, **options)[0] if take else None
 
@@ -111,10 +116,10 @@ class Rollouts:
             return -1.0 if before is None else before
         return float(sound.min() - (sound.std() or 1))
 
-    def _options_of(self, row: Row) -> Options:
+    def _options_of(self, row: TrainingRow) -> Options:
         return self.options | row.voice_under(self.options, self.tts.family)
 
-    def _scorer_of(self, row: Row) -> Scorer:
+    def _scorer_of(self, row: TrainingRow) -> Scorer:
         """Similarity is to each row's own voice."""
         names = self.reward if isinstance(self.reward, Mapping) else [self.reward]
         if not self._shared or any("similarity" in own for own in names if isinstance(own, str)):

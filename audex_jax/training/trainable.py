@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from audex_jax.api.tts import TTS
-from audex_jax.checkpoint.adapters import apply_lora, lora_in
+from audex_jax.checkpoint.saving.adapters import apply_lora, lora_in
 from audex_jax.training.recipe import Recipe
 from modeling.adapters import Adapted
 from modeling.quantized import as_floats

@@ -14,8 +14,8 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from audex_jax.api.tts import TTS
-from audex_jax.checkpoint import adapters
-from audex_jax.checkpoint.fingerprints import fingerprint_in
+from audex_jax.checkpoint.saving import adapters
+from audex_jax.checkpoint.saving.fingerprints import fingerprint_in
 from audex_jax.common import hosts
 from audex_jax.common.caching import content_digest
 from audex_jax.common.errors import InputError, TrainingError
@@ -25,7 +25,7 @@ from audex_jax.synthesis.speech import Speech
 from audex_jax.training import trainable
 from audex_jax.training.monitor import Callback, Monitor
 from audex_jax.training.recipe import Recipe
-from audex_jax.training.record import FILE, Record, plot_curves
+from audex_jax.training.record import FILE, RunRecord, plot_curves
 from modeling.weights import Params
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class Objective(ABC):
 
     @abstractmethod
     def parts(
-        self, step: int, model: Callable[[], TTS], record: Record
+        self, step: int, model: Callable[[], TTS], record: RunRecord
     ) -> tuple[list[PyTree], Figures]:
         """What a step learns from. It may depend only on the step and on these arguments."""
 
@@ -115,15 +115,15 @@ class Trainer:
         self._model: TTS | None = None
         self.folder = check_outside(out, tts.folder)
 
-    def train(self, objective: Objective) -> tuple[TTS, Record]:
+    def train(self, objective: Objective) -> tuple[TTS, RunRecord]:
         tts, folder = self._tts, self.folder
         start, identity = trainable.initial(tts, self._recipe), self._identity(objective)
         with ExitStack() as stack, hosts.watching():
             with hosts.together():
                 if hosts.is_leader():
                     stack.enter_context(locked_folder(folder, "training run"))
-                    Record(folder, identity).begin(tts.base_adapter)
-            trained = self._fit(objective, start, record := Record(folder, identity))
+                    RunRecord(folder, identity).begin(tts.base_adapter)
+            trained = self._fit(objective, start, record := RunRecord(folder, identity))
             tuned = self._with(trained)
             if not hosts.gathered((folder / adapters.FOLDER).exists()).any():
                 tuned.save_adapter(folder / adapters.FOLDER, full=self._recipe.full)
@@ -155,7 +155,7 @@ class Trainer:
         self._model.params["lm"] = params
         return self._model
 
-    def _fit(self, objective: Objective, start: Params, record: Record) -> Params:
+    def _fit(self, objective: Objective, start: Params, record: RunRecord) -> Params:
         from audex_jax.training.loop import default_optimizer, fit, latest_step
 
         recipe, folder, sampled = self._recipe, self.folder / adapters.CHECKPOINTS, Figures()

@@ -49,7 +49,7 @@ def compare_cells(
 
 
 @dataclass(frozen=True)
-class Pair(HasDifferences):
+class CellPair(HasDifferences):
     """A cell of each of two evaluations. The differences are the second less the first."""
 
     first: Cell
@@ -73,7 +73,7 @@ def shared_metrics(first: Summary, second: Summary) -> dict[str, str]:
     return names
 
 
-def compare_evaluations(first: Summary, second: Summary) -> list[Pair]:
+def compare_evaluations(first: Summary, second: Summary) -> list[CellPair]:
     _check_comparable(first, second)
     pairs = _paired_cells(first, second)
     averaging = protocol_named(first.evaluation.protocol).averaging
@@ -118,11 +118,11 @@ def _runs_beside(cell: Cell, other: Cell) -> list[Run]:
     return [replace(run, utterances=sorted(run.utterances, key=attrgetter("text"))) for run in runs]
 
 
-def _paired_cells(first: Summary, second: Summary) -> list[Pair]:
+def _paired_cells(first: Summary, second: Summary) -> list[CellPair]:
     """Cells pair by their settings or labels. A lone cell pairs with all, and else baselines do."""
     every = [(one, other) for one in first.cells for other in second.cells]
     if len(first.cells) > 1 and len(second.cells) > 1:
         equal = [(a, b) for a, b in every if (a.settings, a.variants) == (b.settings, b.variants)]
         alike = [(a, b) for a, b in every if a.label == b.label]
         every = max(equal, alike, key=len) or [(first.baseline, second.baseline)]
-    return [Pair(one, other) for one, other in every]
+    return [CellPair(one, other) for one, other in every]

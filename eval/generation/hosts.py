@@ -18,11 +18,11 @@ from eval.generation.systems import Item
 from eval.names import key_of
 from eval.storage.folder import opened
 from eval.storage.journal import Journal
-from eval.storage.reuse import Store
+from eval.storage.reuse import StoredWork
 
 SHARES, ASSIGNMENT = ".hosts", "assignment.json"
 
-Work = Callable[[Store, Sequence[Item]], object]  # speaks and scores the items
+Work = Callable[[StoredWork, Sequence[Item]], object]  # speaks and scores the items
 
 
 def check_agree(settings: str) -> None:
@@ -31,7 +31,7 @@ def check_agree(settings: str) -> None:
         raise InputError("the hosts were given different models, sentences or settings")
 
 
-def lead(plan: Plan, runs: Runs, store: Store, work: Work) -> None:
+def lead(plan: Plan, runs: Runs, store: StoredWork, work: Work) -> None:
     """Tell the other hosts what the folder lacks, take a share of it, and gather theirs."""
     if jax.process_count() == 1:
         return
@@ -66,7 +66,7 @@ def follow(plan: Plan, folder: Path, work: Work) -> None:
     meet("done")
 
 
-def gather(store: Store) -> None:
+def gather(store: StoredWork) -> None:
     """Take over the hosts' shares, of this run or of one that was killed."""
     for share in sorted((store.folder / SHARES).glob("*/")):
         store.adopt(Journal(share))

@@ -11,7 +11,7 @@ import numpy as np
 from audex_jax import TTS, AudexError, Failed, Finished, GenerationError, Speech
 from audex_jax.audio.clips import Audio, read_audio
 from audex_jax.audio.writing import encode_audio
-from audex_jax.checkpoint.adapters import lora_in
+from audex_jax.checkpoint.saving.adapters import lora_in
 from audex_jax.common.caching import content_digest
 from audex_jax.common.errors import DeviceMemoryError, InputError, located
 from audex_jax.common.hosts import spans_hosts
@@ -35,7 +35,7 @@ CONDITIONS = (*VOICE_OPTIONS, "noise", "negative_prompt", "state")
 NOT_FOR_A_FILE = ("hooks", "state", "noise", "previous_takes")
 
 
-class Model(System):
+class EngineSystem(System):
     def __init__(
         self,
         tts: TTS,

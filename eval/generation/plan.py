@@ -14,15 +14,15 @@ from audex_jax.common.files import StrPath
 from audex_jax.common.functions import name_of
 from audex_jax.options.schema import SCALARS, Options, optional_count
 from eval.generation.grid import Grid, GridCell, GridLike, make_grid
-from eval.generation.model import Model
+from eval.generation.model import EngineSystem
 from eval.generation.systems import AudioFolder, FunctionSystem, Item, System
 from eval.labels import coordinates_of, varying
 from eval.names import key_of
 from eval.records import CellInfo, SystemInfo
 from eval.scoring.judges import Judge
 from eval.sets import SentenceSet
-from eval.storage.folder import Layout
-from eval.storage.reuse import Store
+from eval.storage.folder import RunFile
+from eval.storage.reuse import StoredWork
 
 Runs = list[list[Item]]  # the items of each cell and seed
 
@@ -59,23 +59,23 @@ class Plan:
             for cell, place, conditions in zip(cells, coordinates, _conditions(cells), strict=True)
         ]
 
-    def laid_out(self, store: Store) -> Runs:
+    def laid_out(self, store: StoredWork) -> Runs:
         """Give each clip its path, and store the names."""
         if isinstance(self.base, AudioFolder):  # it may grow, so its files are compared one by one
-            layout = Layout(store, {"name": self.model.name}, [], self.sentences)
+            layout = RunFile(store, {"name": self.model.name}, [], self.sentences)
             runs = self.runs_in(["audio"], layout.stems)
             self.base.check_unchanged(runs[0], store)
             layout.save()
         else:
-            fingerprints = self.base.fingerprints if isinstance(self.base, Model) else []
-            layout = Layout(store, vars(self.model), fingerprints, self.sentences)
+            fingerprints = self.base.fingerprints if isinstance(self.base, EngineSystem) else []
+            layout = RunFile(store, vars(self.model), fingerprints, self.sentences)
             runs = self.runs_in(self._folders(layout), layout.stems)
             layout.save()
             layout.copy_renamed(item.path for run in runs for item in run)
         layout.write_sentence_list(self.sentences)
         return runs
 
-    def _folders(self, layout: Layout) -> list[str]:
+    def _folders(self, layout: RunFile) -> list[str]:
         folders = []
         for cell, info in zip(self.grid.cells, self.cells, strict=True):
             provenance = cell.system.provenance(cell.settings)
@@ -156,7 +156,7 @@ def _system_maker(
                 model = with_adapter(with_adapter(model, None), adapter)
         elif not swept:
             model = model.for_preset(options.get("preset"))
-        return Model(model, options, language, batch_size, judge, swept)
+        return EngineSystem(model, options, language, batch_size, judge, swept)
 
     def system_for(arguments: Options) -> System:
         """Cells that differ only in numbers share a system, and so a batch."""
@@ -172,7 +172,7 @@ def _check_voices_are_used(plan: Plan) -> None:
     def voice_of(system: System) -> list[int]:
         return [id(system.options.get(name)) for name in ("speaker", "ref_audio")]
 
-    models = [system for system in plan.systems if isinstance(system, Model)]
+    models = [system for system in plan.systems if isinstance(system, EngineSystem)]
     is_swept = any(voice_of(model) != voice_of(plan.base or models[0]) for model in models)
     if is_swept and any(sentence.ref_audio for sentence in plan.sentences.sentences):
         raise InputError("the manifest's clips would replace the voices; --no-refs leaves them out")

@@ -6,10 +6,10 @@ from dataclasses import replace
 from more_itertools import map_reduce, unique_everseen
 
 from eval.generation.systems import AudioFolder, Item, Recording
-from eval.storage.reuse import Store
+from eval.storage.reuse import StoredWork
 
 
-def missing_from(store: Store, items: Sequence[Item]) -> list[Item]:
+def missing_from(store: StoredWork, items: Sequence[Item]) -> list[Item]:
     """One item for each clip that has to be made. Another system's files are always read anew."""
     return [
         item
@@ -23,13 +23,13 @@ def recordings_of(items: Sequence[Item]) -> Iterator[Recording]:
         yield from system.record(its_items)
 
 
-def keep(store: Store, recording: Recording) -> None:
+def keep(store: StoredWork, recording: Recording) -> None:
     item, wav, clip = recording
     provenance, seed = store.put_provenance(item.provenance), item.settings.get("seed")
     store.put_clip(item.path, wav, replace(clip, seed=seed, provenance=provenance))
 
 
-def as_stored(store: Store, items: Sequence[Item]) -> Iterator[Item]:
+def as_stored(store: StoredWork, items: Sequence[Item]) -> Iterator[Item]:
     """Yield each item as soon as its clip is in the store."""
     waiting, missing = map_reduce(items, lambda item: item.path), missing_from(store, items)
     missing_paths = {item.path for item in missing}

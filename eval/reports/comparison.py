@@ -2,13 +2,13 @@
 
 from tabulate import tabulate
 
-from eval.analysis.comparison import Pair, compare_evaluations, shared_metrics
+from eval.analysis.comparison import CellPair, compare_evaluations, shared_metrics
 from eval.analysis.summary import Summary, sensitivity_in_words
 from eval.reports.scales import Scale, p_text
 from eval.reports.table import reuse_notes
 
 
-class Comparison(list[Pair]):
+class Comparison(list[CellPair]):
     def __init__(self, first: Summary, second: Summary) -> None:
         super().__init__(compare_evaluations(first, second))
         self._names = shared_metrics(first, second)

@@ -21,7 +21,7 @@ MOST_LABELLED = 24  # rows or columns
 
 
 @dataclass(frozen=True)
-class Layout:
+class HeatmapGrid:
     """The first numeric axis runs across, and all the others down."""
 
     scale: Scale
@@ -31,7 +31,7 @@ class Layout:
     shades: dict[tuple[str, str], float]  # from 0 for the best to 1
 
 
-def lay_out(summary: Summary, metric: str) -> Layout:
+def lay_out(summary: Summary, metric: str) -> HeatmapGrid:
     (name, sign), cells = direction_of(metric), summary.cells
     scale = Scale.measured(name, cells)
     across = sorted(summary.axes, key=lambda axis: axis in cells[0].variants)[:1]
@@ -49,7 +49,7 @@ def lay_out(summary: Summary, metric: str) -> Layout:
         levels, least_span = -sign * values, np.median(highs - lows) or 1e-30
     shades = (levels - levels.min()) / max(np.ptp(levels), least_span)
     rows, columns = (list(dict.fromkeys(own)) for own in zip(*map(place, cells), strict=True))
-    return Layout(
+    return HeatmapGrid(
         scale, columns, rows, estimates, dict(zip(estimates, shades.tolist(), strict=True))
     )
 

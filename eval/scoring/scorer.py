@@ -14,7 +14,7 @@ from eval.names import key_of
 from eval.records import Utterance
 from eval.scoring.judges import Judge
 from eval.scoring.metrics import Measure
-from eval.storage.reuse import Store
+from eval.storage.reuse import StoredWork
 
 
 class ScoreQueue:
@@ -22,7 +22,7 @@ class ScoreQueue:
 
     def __init__(
         self,
-        store: Store,
+        store: StoredWork,
         name: str,
         maker: Judge | Measure,
         score: Callable[[list[Utterance]], Sequence[Any]],
@@ -75,7 +75,7 @@ def score(
     utterances: Iterable[Utterance],
     judge: Judge | None,
     measures: Mapping[str, Measure],
-    store: Store,
+    store: StoredWork,
     progress: bool,
 ) -> None:
     """Give the utterances their transcripts and metrics, as they arrive."""
@@ -104,7 +104,7 @@ def score(
 
 
 def copy_values(
-    store: Store, name: str, sources: Sequence[Utterance], utterances: Sequence[Utterance]
+    store: StoredWork, name: str, sources: Sequence[Utterance], utterances: Sequence[Utterance]
 ) -> None:
     """Give the utterances the values of a metric that equal ones among the `sources` have."""
 
@@ -119,15 +119,17 @@ def copy_values(
             store.reused[name] = ["a function that this run was not given"]
 
 
-def _transcribe(store: Store, judge: Judge, utterances: list[Utterance]) -> list[str]:
+def _transcribe(store: StoredWork, judge: Judge, utterances: list[Utterance]) -> list[str]:
     return judge.transcribe([read_audio(store.folder / take.audio) for take in utterances])
 
 
-def _measure(store: Store, metric: metrics.Metric, utterances: list[Utterance]) -> list[Any]:
+def _measure(store: StoredWork, metric: metrics.Metric, utterances: list[Utterance]) -> list[Any]:
     (utterance,) = utterances
     samples, rate = read_audio(store.folder / utterance.audio)
     clip, voice = store.clips[utterance.audio], None
     if metric.needs_reference and utterance.reference:
         voice = read_audio(store.folder / utterance.reference)
-    take = metrics.Utterance(samples, rate, utterance.text, tuple(clip.flags), clip.logprob, voice)
+    take = metrics.MeasuredTake(
+        samples, rate, utterance.text, tuple(clip.flags), clip.logprob, voice
+    )
     return [metric(take)]

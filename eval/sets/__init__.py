@@ -16,7 +16,7 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath, read_bytes
 from audex_jax.common.languages import language_code
 from audex_jax.data.manifests import Sentence, read_manifest
-from audex_jax.data.records import Reading
+from audex_jax.data.records import ManifestOptions
 from audex_jax.options.schema import optional_count
 from eval.names import digest, key_of
 from eval.records import SetInfo
@@ -25,7 +25,7 @@ BUILT_IN = ("en-24", "en-hard", "zh-24")
 SEED_LIMIT = 2**31  # which every library takes, and a spreadsheet shows whole
 
 
-class Row(NamedTuple):
+class SentenceIdentity(NamedTuple):
     """All that identifies a sentence."""
 
     id: str
@@ -53,7 +53,7 @@ class SentenceSet:
     sentences: tuple[Sentence, ...]
 
     @cached_property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[SentenceIdentity]:
         file_digest = cache(lambda path: digest(read_bytes(path)))
 
         def clip_digest(clip: Audio | None) -> str | None:
@@ -64,7 +64,9 @@ class SentenceSet:
         rows, seen = [], Counter[str]()
         for sentence in self.sentences:
             clip, repeat = clip_digest(sentence.ref_audio), seen[sentence.text]
-            rows.append(Row(sentence.id, sentence.text, clip, sentence.ref_text, repeat))
+            rows.append(
+                SentenceIdentity(sentence.id, sentence.text, clip, sentence.ref_text, repeat)
+            )
             seen[sentence.text] += 1
         return rows
 
@@ -73,7 +75,7 @@ class SentenceSet:
         return SetInfo(self.name, self.language, len(self.rows), *digests_of(self.rows))
 
 
-def digests_of(rows: Sequence[Row]) -> tuple[str, str]:
+def digests_of(rows: Sequence[SentenceIdentity]) -> tuple[str, str]:
     """A digest of the texts, and one of the ids and clips."""
     texts = [row.text for row in rows]
     others = [(row.id, row.clip, row.clip_text) for row in rows]
@@ -91,7 +93,7 @@ def select(
 ) -> SentenceSet:
     """`distinct` keeps the first row of each text, and `limit` then keeps the first rows."""
     name, language = "sentences", language and language_code(language)
-    limit, how = optional_count("limit", limit), Reading(**reading)
+    limit, how = optional_count("limit", limit), ManifestOptions(**reading)
     read = partial(read_manifest, references=references, distinct=distinct, limit=limit)
     if isinstance(source, str) and source in BUILT_IN:
         name, rows = source, read(Path(__file__).with_name(f"{source}.txt"))

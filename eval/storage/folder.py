@@ -12,9 +12,9 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.provenance import Provenance
 from audex_jax.common.text_files import read_json
 from eval.names import file_stem, folder_name
-from eval.sets import Row, SentenceSet
+from eval.sets import SentenceIdentity, SentenceSet
 from eval.storage.migrations import migrate_layout
-from eval.storage.reuse import Store
+from eval.storage.reuse import StoredWork
 
 LAYOUT_FORMAT = 3
 LAYOUT_FILE, SENTENCES_FILE = "run.json", "sentences.lst"
@@ -31,18 +31,22 @@ def check_may_write(folder: Path, manifest: Any = None) -> None:
 
 
 @contextmanager
-def opened(folder: Path, reuse: bool) -> Iterator[Store]:
+def opened(folder: Path, reuse: bool) -> Iterator[StoredWork]:
     """Lock the folder, and read its journal."""
     with files.locked_folder(folder, "evaluation"):
         files.remove_partial_files(folder)
-        yield Store(folder, reuse)
+        yield StoredWork(folder, reuse)
 
 
-class Layout:
+class RunFile:
     """The content of `run.json`. A name, once given, never means anything else."""
 
     def __init__(
-        self, store: Store, model: dict[str, Any], fingerprints: list[str], sentences: SentenceSet
+        self,
+        store: StoredWork,
+        model: dict[str, Any],
+        fingerprints: list[str],
+        sentences: SentenceSet,
     ) -> None:
         """Start or go on in the store's folder, which must not hold another model's work."""
         self._store, self._file = store, store.folder / LAYOUT_FILE
@@ -114,7 +118,7 @@ class Layout:
             raise InputError(f"{self._file} is damaged: {error!r}") from None
         files.check_resumable(self._file.parent, stored, self._header, "results")
 
-    def _stems_of(self, rows: list[Row]) -> list[str]:
+    def _stems_of(self, rows: list[SentenceIdentity]) -> list[str]:
         taken = {stem.casefold() for stem in self._stems.values()}
         keys = [row.key for row in rows]
         for key, row in zip(keys, rows, strict=True):

@@ -9,7 +9,7 @@ from more_itertools import map_reduce
 from audex_jax.metrics import built_in
 from eval.labels import coordinates_of, label_of
 from eval.names import folder_name, key_of
-from eval.sets import Row, digests_of
+from eval.sets import SentenceIdentity, digests_of
 
 Json = dict[str, Any]
 
@@ -17,7 +17,9 @@ Json = dict[str, Any]
 UNGUIDED = {"audex": 1.0, "ming": 0.0}
 
 
-def migrate_layout(layout: Json, rows: Sequence[Row], fingerprints: Sequence[str]) -> Json:
+def migrate_layout(
+    layout: Json, rows: Sequence[SentenceIdentity], fingerprints: Sequence[str]
+) -> Json:
     """The content of `run.json`, given the sentences and the model that are now to be used.
 
     The model's `fingerprints` are today's, and then those that earlier releases gave it.
@@ -31,7 +33,7 @@ def migrate_layout(layout: Json, rows: Sequence[Row], fingerprints: Sequence[str
     return layout
 
 
-def _layout_from_format_1(layout: Json, rows: Sequence[Row]) -> Json:
+def _layout_from_format_1(layout: Json, rows: Sequence[SentenceIdentity]) -> Json:
     """Format 1 named its files by rule, and kept only digests of its sentences."""
     stored_set, cells = layout["set"], dict[str, str]()
     has_same_sentences = digests_of(rows[: stored_set["sentences"]]) == (

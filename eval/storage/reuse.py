@@ -13,7 +13,7 @@ REDOING = "Doing stored work again, as it was made with %s. It is kept, and --re
 log = logging.getLogger(__name__)
 
 
-class Store(Journal):
+class StoredWork(Journal):
     """A journal that is worked on. Stale work is done again, or with `reuse` taken and noted."""
 
     def __init__(self, folder: Path, reuse: bool) -> None:

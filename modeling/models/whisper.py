@@ -68,7 +68,7 @@ class EncoderLayer(nn.Module):
         return x + MLP(self.config.mlp, name="mlp")(LayerNorm(name="feed_forward_norm")(x))
 
 
-class Encoder(nn.Module):
+class WhisperEncoder(nn.Module):
     config: EncoderConfig
     pooling: int = 1
     kv_dtype: str = "float32"
@@ -111,7 +111,7 @@ class DecoderLayer(nn.Module):
         return x + self.mlp(self.feed_forward_norm(x)), cache
 
 
-class Decoder(nn.Module):
+class WhisperDecoder(nn.Module):
     config: StackConfig
     vocab_size: int
     kv_dtype: str = "float32"
@@ -164,5 +164,7 @@ class Listener(nn.Module):
     @nn.compact
     def __call__(self, audio: Float[Array, "B clip_samples"]) -> Float[Array, "B rows out"]:
         config = self.config
-        x = RMSNorm(config.norm_eps, name="norm")(Encoder(config.encoder, 2, name="encoder")(audio))
+        x = RMSNorm(config.norm_eps, name="norm")(
+            WhisperEncoder(config.encoder, 2, name="encoder")(audio)
+        )
         return MLP(config.projector, config.out_width, name="projector")(x)

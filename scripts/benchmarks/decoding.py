@@ -16,7 +16,7 @@ from tabulate import tabulate
 
 import audex_jax
 from audex_jax.checkpoint.architectures import read_architecture
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats.config_file import ConfigFile
 from audex_jax.checkpoint.tensors import SINGLE_FILE
 from audex_jax.families import RELEASES
 from audex_jax.families.audex.family import THINKER_ONLY

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from audex_jax.checkpoint.architectures import read_architecture
-from audex_jax.checkpoint.arrays import allocate
+from audex_jax.checkpoint.hub.repository import Repository
+from audex_jax.checkpoint.loading.host_arrays import allocate
 from audex_jax.checkpoint.names import Shape
 from audex_jax.checkpoint.network import Network
-from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import TYPES
 from audex_jax.families import RELEASES, open_family
 from audex_jax.families.audex import Audex, speech_decoder
@@ -23,7 +23,7 @@ from audex_jax.families.audex.family import THINKER_ONLY
 from audex_jax.families.base import Family, ModelConfig
 from audex_jax.families.drama import Drama
 from audex_jax.families.drama.config import DramaConfig, read_lm
-from audex_jax.families.drama.release import Release
+from audex_jax.families.drama.release import DramaRelease
 from audex_jax.families.outetts import OuteTTS
 from audex_jax.families.outetts import codec as dac
 from audex_jax.text.tokenizer import PromptTokenizer
@@ -76,7 +76,7 @@ def published_family(alias: str, folder: Path) -> Family[Any]:
         config = ModelConfig(lm.config, dac.read_config(file), CONTEXT, PIECE_CHARS)
         return OuteTTS(repository, config, tokenizer, lm, file, codes)
     if name == "drama":
-        layout = Release(repository)
+        layout = DramaRelease(repository)
         layout.codec_tensors = shapes_file(
             release["tensors"]["codec.pth"], {"_module": 8, "block.5": 4}
         )

@@ -6,7 +6,7 @@ from tabulate import tabulate
 
 import audex_jax
 import eval
-from audex_jax.checkpoint.repository import open_repository
+from audex_jax.checkpoint.hub.repository import open_repository
 from audex_jax.common.caching import content_digest, size_in_bytes
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
 from eval.sets import select

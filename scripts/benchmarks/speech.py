@@ -12,8 +12,8 @@ import audex_jax
 from audex_jax.api.loading import load_pipeline, open_model
 from audex_jax.backend.devices import claim_gpu_share, make_mesh
 from audex_jax.backend.memory import spare_bytes
-from audex_jax.checkpoint.footprints import footprint
-from audex_jax.checkpoint.storage import Storage
+from audex_jax.checkpoint.loading.footprints import footprint
+from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.families.base import Family, Parts
 from audex_jax.synthesis.pipeline import Pipeline
 from eval.sets import select
@@ -50,7 +50,7 @@ def measure(name: str, flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def random_model(family: Family[Any], flags: dict[str, Any]) -> Pipeline:
-    storage = Storage(flags["dtype"], flags["quantize"], make_mesh(flags["mesh"]))
+    storage = WeightForm(flags["dtype"], flags["quantize"], make_mesh(flags["mesh"]))
     device, num_layers = jax.local_devices()[0], len(family.config.lm.backbone.layers)
     first, whole = (
         footprint(with_num_layers(family, n).network("lm"), storage).device for n in (1, num_layers)

@@ -30,7 +30,7 @@ SKIPPED_STATUS = 3  # of this command and of conformance: nothing failed, but no
 UNUSED_KERNELS = re.compile(r"^GPU kernels +(not in use: .*)", re.MULTILINE)
 
 
-class Part(NamedTuple):
+class CheckPart(NamedTuple):
     name: str
     arguments: tuple[str, ...]  # of Python
 
@@ -45,13 +45,19 @@ class Part(NamedTuple):
         return next((ending for ending in ENDINGS if self.log(folder, ending).exists()), "left")
 
 
-def all_parts(layers: int | None) -> list[Part]:
+def all_parts(layers: int | None) -> list[CheckPart]:
     conformance = (str(ROOT / "tests" / "tools" / "conformance.py"), "--standard-cases")
     cases = sorted(file.parent for file in REFERENCE.glob("*/*/case.json"))
     return [
-        Part("kernels", ("-c", "from audex_jax.cli import main; main()", "doctor")),
-        *(Part(f"conformance/{c.parent.name}/{c.name}", (*conformance, str(c))) for c in cases),
-        *(Part(f"speed/{m}", ("-m", "scripts.gpu.speed", m, str(layers or 0))) for m in MODELS),
+        CheckPart("kernels", ("-c", "from audex_jax.cli import main; main()", "doctor")),
+        *(
+            CheckPart(f"conformance/{c.parent.name}/{c.name}", (*conformance, str(c)))
+            for c in cases
+        ),
+        *(
+            CheckPart(f"speed/{m}", ("-m", "scripts.gpu.speed", m, str(layers or 0)))
+            for m in MODELS
+        ),
     ]
 
 
@@ -98,7 +104,7 @@ def gpu_check(
     return SKIPPED_STATUS if "skipped" in outcomes else 0
 
 
-def run_part(part: Part, folder: Path, deadline: float) -> None:
+def run_part(part: CheckPart, folder: Path, deadline: float) -> None:
     start, log = time.monotonic(), part.log(folder, "left")
     if start >= deadline:
         return
@@ -120,7 +126,7 @@ def run_part(part: Part, folder: Path, deadline: float) -> None:
     click.echo(f"{part.name}: {part.outcome(folder)} after {time.monotonic() - start:.0f} s")
 
 
-def report(parts: Sequence[Part], folder: Path) -> str:
+def report(parts: Sequence[CheckPart], folder: Path) -> str:
     outcomes, speeds, sections = [], [], []
     for part in parts:
         outcome = part.outcome(folder)
@@ -141,7 +147,7 @@ def report(parts: Sequence[Part], folder: Path) -> str:
     return "\n\n".join(filter(None, tables + sections))
 
 
-def _ending(part: Part, status: int, log: str) -> str:
+def _ending(part: CheckPart, status: int, log: str) -> str:
     if (part.kind == "conformance" and status == SKIPPED_STATUS) or UNUSED_KERNELS.search(log):
         return "skipped"
     return "failed" if status or FAILED_KERNEL.search(log) else "passed"

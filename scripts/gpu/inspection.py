@@ -23,7 +23,7 @@ class Inspected:
 
     @cached_property
     def launches(self) -> list[hlo.Launch]:
-        def registers_of(op: hlo.Op) -> int | None:
+        def registers_of(op: hlo.HloOp) -> int | None:
             usage = ptxas.usage_of(op)
             return usage.registers if usage else None
 

@@ -7,11 +7,11 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from audex_jax.backend.programs import apply_module
-from audex_jax.checkpoint.storage import Storage
+from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.recognition.batching import Widths, widths_for
 from audex_jax.recognition.whisper import networks
-from modeling.models.whisper import Decoder, Encoder, EncoderConfig, StackConfig
+from modeling.models.whisper import EncoderConfig, StackConfig, WhisperDecoder, WhisperEncoder
 from modeling.ops.dispatch import Backend, using
 from modeling.weights import Params
 from sampling.whisper_search import SearchRules, greedy_search
@@ -20,8 +20,8 @@ from scripts.gpu.inspection import Inspected, inspected
 
 # The sizes of openai/whisper-small.
 _stack = partial(StackConfig, hidden_size=768, num_layers=12, heads=12, mlp_width=3072)
-ENCODER = Encoder(EncoderConfig(_stack(positions=1500), bands=80), kv_dtype="bfloat16")
-DECODER = Decoder(_stack(positions=448), vocab_size=51_865, kv_dtype="bfloat16")
+ENCODER = WhisperEncoder(EncoderConfig(_stack(positions=1500), bands=80), kv_dtype="bfloat16")
+DECODER = WhisperDecoder(_stack(positions=448), vocab_size=51_865, kv_dtype="bfloat16")
 RULES = SearchRules(eos=50_257, never=(1,), never_first=(220,), no_speech=50_362)
 PROMPT_TOKENS = 4
 
@@ -33,7 +33,7 @@ class AbstractJudge(NamedTuple):
     @classmethod
     def default(cls) -> "AbstractJudge":
         both = networks(ENCODER, DECODER, _no_tensors)
-        return cls(*(unflatten_dict(one.forms(Storage("bfloat16")), sep="/") for one in both))
+        return cls(*(unflatten_dict(one.forms(WeightForm("bfloat16")), sep="/") for one in both))
 
     def widths(self, spare_bytes: float) -> Widths:
         return widths_for(ENCODER, DECODER, spare_bytes)

@@ -10,12 +10,12 @@ LINE = re.compile(r'(?:(%\w+)(?::\d+)? = )?"stable_mosaic_gpu\.([\w.]+)"\(([^)]*
 
 
 @dataclass
-class Op:
+class MlirOp:
     name: str  # or the text, if it is inline assembly
     result: str | None = None
     operands: list[str] = field(default_factory=list)
     details: str = ""  # its attributes and its types
-    children: list["Op"] = field(default_factory=list)  # those of all its regions
+    children: list["MlirOp"] = field(default_factory=list)  # those of all its regions
 
     @property
     def operand_types(self) -> str:
@@ -30,7 +30,7 @@ class Op:
         return any(part in child.name or child.contains(part) for child in self.children)
 
 
-def parse(quoted_bytecode: str) -> Op:
+def parse(quoted_bytecode: str) -> MlirOp:
     """The module, from its bytecode as the text of a program quotes it."""
 
     def unescape(found: re.Match[bytes]) -> bytes:
@@ -41,13 +41,13 @@ def parse(quoted_bytecode: str) -> Op:
         context.allow_unregistered_dialects = True
         # MLIR's own objects are a hundred times slower to walk when their dialect is unknown.
         text = str(ir.Module.parse(bytecode))
-    open_ops = [Op("module")]
+    open_ops = [MlirOp("module")]
     for line in map(str.strip, text.splitlines()):
         if found := LINE.match(line):
             result, name, operands, details = found.groups()
             if assembly := re.search(r'asm_string = "([^"]*)"', details):
                 name = assembly[1].replace("\\0A", "").replace("\\09", "")
-            op = Op(name, result, re.findall(r"%\w+", operands), details)
+            op = MlirOp(name, result, re.findall(r"%\w+", operands), details)
             open_ops[-1].children.append(op)
             if details.endswith("({"):
                 open_ops.append(op)

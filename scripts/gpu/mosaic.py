@@ -16,7 +16,7 @@ import numpy as np
 
 from modeling.ops.gpu import occupancy
 from modeling.ops.gpu.occupancy import THREADS
-from scripts.gpu.mlir import Op, parse
+from scripts.gpu.mlir import MlirOp, parse
 
 # Delays in cycles, assumed from the latencies commonly measured on recent NVIDIA cards. A load
 # from global memory takes about 260 from the L2 cache and about 800 from the memory, and a block
@@ -88,7 +88,7 @@ class _Timeline:
     accessed: float = 0  # when the last access to memory was issued
     end: float = 0
 
-    def place(self, op: Op, delay: float, is_access: bool = False) -> None:
+    def place(self, op: MlirOp, delay: float, is_access: bool = False) -> None:
         start = max((self.ready.get(value, 0) for value in op.operands), default=0)
         if is_access:
             start = max(start, self.barrier)
@@ -97,7 +97,7 @@ class _Timeline:
             self.ready[op.result] = start + delay
         self.end = max(self.end, start + delay)
 
-    def wait(self, op: Op, delay: float) -> None:
+    def wait(self, op: MlirOp, delay: float) -> None:
         """Nothing after `op` touches memory until what came before has, and `delay` has passed."""
         self.place(op, 0, is_access=True)
         self.barrier = self.accessed + delay
@@ -111,7 +111,7 @@ class _Reader:
         self._by_thread: dict[str, Any] = {}  # the part of an address that the thread decides
         self._is_in_step = self._has_waited = False
 
-    def read(self, module: Op) -> KernelCode:
+    def read(self, module: MlirOp) -> KernelCode:
         for function in module.children:
             for op in function.children:
                 self._evaluate(op)
@@ -121,7 +121,7 @@ class _Reader:
                     self._count(op, self.code.rest)
         return self.code
 
-    def _count(self, parent: Op, work: Work) -> Work:
+    def _count(self, parent: MlirOp, work: Work) -> Work:
         """Add one pass through `parent`'s operations to `work`."""
         timeline, waited_for, inner_instructions = _Timeline(), 0.0, 0.0
         for op in parent.children:
@@ -141,7 +141,7 @@ class _Reader:
         work.cycles += max(chain, occupancy.LONE_ISSUE_CYCLES * work.instructions)
         return work
 
-    def _nested(self, op: Op) -> tuple[Work, float]:
+    def _nested(self, op: MlirOp) -> tuple[Work, float]:
         """One pass through a loop or a branch, and how many passes to charge where it stands."""
         if any("try_wait" in child.name for child in op.children) and op.name == "scf.for":
             self.code.steps, self._is_in_step = self._turns(op), True
@@ -162,13 +162,13 @@ class _Reader:
         turns = self._turns(op) if op.name == "scf.for" else None
         return inner, UNKNOWN_TURNS.get(op.name, 1) if turns is None else turns
 
-    def _turns(self, loop: Op) -> int | None:
+    def _turns(self, loop: MlirOp) -> int | None:
         bounds = loop.operands[:3]
         if any(bound not in self._constants for bound in bounds):
             return None
         return len(range(*(self._constants[bound] for bound in bounds)))
 
-    def _count_one(self, op: Op, work: Work, timeline: _Timeline) -> None:
+    def _count_one(self, op: MlirOp, work: Work, timeline: _Timeline) -> None:
         is_phase = "memref<i32>" in op.details  # of the barriers, which stays in a register
         if op.name.endswith(("load", "store", "ldmatrix", "stmatrix")) and not is_phase:
             self._count_access(op, work, timeline)
@@ -195,7 +195,7 @@ class _Reader:
             work.instructions += instructions
             timeline.place(op, ARITHMETIC_CYCLES * chained)
 
-    def _count_access(self, op: Op, work: Work, timeline: _Timeline) -> None:
+    def _count_access(self, op: MlirOp, work: Work, timeline: _Timeline) -> None:
         is_load = op.result is not None
         address = op.operands[0 if is_load else 1 :]
         is_shared = re.search("ptr<3>|workgroup", op.operand_types) is not None
@@ -208,7 +208,7 @@ class _Reader:
         delay = SHARED_CYCLES if is_shared or self._is_in_step else GLOBAL_CYCLES
         timeline.place(op, delay if is_load else 0, is_access=True)
 
-    def _evaluate(self, op: Op) -> None:
+    def _evaluate(self, op: MlirOp) -> None:
         """Follow whole numbers, for the bounds of loops and for which threads share an address."""
         if op.result is None:
             return
@@ -238,7 +238,7 @@ class _Reader:
             self._constants[result] = int(number)
 
 
-def _arithmetic(op: Op) -> tuple[float, float]:
+def _arithmetic(op: MlirOp) -> tuple[float, float]:
     """An operation's instructions, and how many of them follow one another.
 
     Arithmetic on single whole numbers is on addresses, which is folded or charged with the access.

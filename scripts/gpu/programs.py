@@ -11,10 +11,10 @@ from jax.sharding import Mesh
 
 from audex_jax.audio.frames import frame_dtype
 from audex_jax.backend.placement import Placement
-from audex_jax.checkpoint.storage import Storage
+from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.common.sizes import data_shards
-from audex_jax.engine.codec import Decoder, block_sizes, push_blocks, takes_tf32
+from audex_jax.engine.codec import CodecRunner, block_sizes, push_blocks, takes_tf32
 from audex_jax.engine.jobs import Job
 from audex_jax.engine.runtime import SHORT_CHUNK, Runtime, prefill_config
 from audex_jax.engine.specs import spec_for
@@ -67,10 +67,10 @@ class Abstract(NamedTuple):
         return self.job.sampling
 
     @property
-    def decoder(self) -> Decoder:
+    def decoder(self) -> CodecRunner:
         codec = self.family.network("codec").module
-        params = shapes_of(self.family, "codec", Storage())
-        return Decoder(codec, params, takes_tf32(codec, "gpu", self.runtime.dtype), "gpu")
+        params = shapes_of(self.family, "codec", WeightForm())
+        return CodecRunner(codec, params, takes_tf32(codec, "gpu", self.runtime.dtype), "gpu")
 
     @property
     def cache_leaves(self) -> int:
@@ -123,7 +123,7 @@ class Abstract(NamedTuple):
         return inspected(compiled, 1, size_in_bytes(decoder.params), 1.0)
 
 
-def shapes_of(family: Family[Any], network: str, storage: Storage) -> Params:
+def shapes_of(family: Family[Any], network: str, storage: WeightForm) -> Params:
     own = family.network(network)
     forms = unflatten_dict(own.forms(storage), sep="/")
     return placed(forms, own.shardings(forms, storage)) if storage.mesh else forms

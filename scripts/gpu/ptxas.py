@@ -16,16 +16,16 @@ REPORT = re.compile(
 )
 
 
-class Usage(NamedTuple):
+class RegisterUsage(NamedTuple):
     registers: int
     spilled_bytes: int
 
 
 # By a kernel's hash. XLA assembles a kernel once in a process, so later programs print nothing.
-_usages: dict[str, Usage] = {}
+_usages: dict[str, RegisterUsage] = {}
 
 
-def usage_of(op: hlo.Op) -> Usage | None:
+def usage_of(op: hlo.HloOp) -> RegisterUsage | None:
     """None if this process has not assembled the kernel."""
     return _usages.get(op.kernel_hash)
 
@@ -36,10 +36,10 @@ def noting_usage(compile_program: Callable[[], Any]) -> Any:
     `ptxas` names a kernel but not its shapes, so each gets the most of those with its name.
     """
     compiled, report = _with_report(compile_program)
-    most: dict[str, Usage] = {}
+    most: dict[str, RegisterUsage] = {}
     for name, spilled, registers in REPORT.findall(report):
-        earlier = most.get(name, Usage(0, 0))
-        most[name] = Usage(
+        earlier = most.get(name, RegisterUsage(0, 0))
+        most[name] = RegisterUsage(
             max(earlier.registers, int(registers)), max(earlier.spilled_bytes, int(spilled))
         )
     for computation in hlo.parse(compiled.as_text()).values() if most else ():

@@ -25,7 +25,7 @@ TRANSCRIPT_TOKENS_A_SECOND = 5  # a search lasts as long as the batch's longest 
 STATE_COPIES = 3
 
 
-class Plan(NamedTuple):
+class SweepPlan(NamedTuple):
     """The sizes that the engine chooses on an H100 that also holds the default judge."""
 
     slots: int
@@ -35,7 +35,7 @@ class Plan(NamedTuple):
     weight_bytes: int
 
     @classmethod
-    def of(cls, model: Abstract) -> "Plan":
+    def of(cls, model: Abstract) -> "SweepPlan":
         weights = (on_a_card(model.runtime.params), model.decoder.params, AbstractJudge.default())
         weight_bytes = size_in_bytes(weights)
         shapes = Shapes(model.runtime, batch_size=None, online=False)
@@ -50,7 +50,7 @@ class Plan(NamedTuple):
         )
 
 
-def programs(model: Abstract, plan: Plan) -> dict[str, Inspected]:
+def programs(model: Abstract, plan: SweepPlan) -> dict[str, Inspected]:
     judge = AbstractJudge.default()
     widths = judge.widths(CLAIMED_BYTES - plan.weight_bytes)
     return {
@@ -62,7 +62,7 @@ def programs(model: Abstract, plan: Plan) -> dict[str, Inspected]:
     }
 
 
-def figures(model: Abstract, plan: Plan, compiled: dict[str, Inspected]) -> dict[str, Any]:
+def figures(model: Abstract, plan: SweepPlan, compiled: dict[str, Inspected]) -> dict[str, Any]:
     """The modelled milliseconds of each stage for one clip, and the rate that they allow."""
     config = model.family.config.codec
     frames = math.ceil(CLIP_SECONDS * config.sample_rate / config.hop)
@@ -124,7 +124,7 @@ def _steps_for(model: Abstract, frames: int) -> int:
     return math.ceil(frames / family.frames_per_step) + 1
 
 
-def _peak_bytes(model: Abstract, plan: Plan, compiled: dict[str, Inspected]) -> int:
+def _peak_bytes(model: Abstract, plan: SweepPlan, compiled: dict[str, Inspected]) -> int:
     """The weights, all states, and the largest call of the speaking and of the judging thread."""
     one_state = state_bytes(model.config, 1, plan.capacity)
     waiting = plan.prefill_width * one_state

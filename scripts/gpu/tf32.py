@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from audex_jax.audio.frames import Frames
-from audex_jax.checkpoint.storage import Storage
-from audex_jax.engine.codec import Decoder
+from audex_jax.checkpoint.loading.weight_form import WeightForm
+from audex_jax.engine.codec import CodecRunner
 from modeling.codecs import Codec
 from modeling.ops.dispatch import Backend, using
 from modeling.weights import Params
@@ -48,9 +48,9 @@ def simulated(rounds: bool) -> Iterator[None]:
 
 
 def snr_db(codec: Codec, params: Params, frames: Frames, rounds: bool) -> float:
-    want = Decoder(codec, params).decode(frames).astype(float)
+    want = CodecRunner(codec, params).decode(frames).astype(float)
     with simulated(rounds):
-        got = Decoder(codec, params, tf32=True).decode(frames)
+        got = CodecRunner(codec, params, tf32=True).decode(frames)
     return 10 * np.log10(np.sum(want**2) / np.sum((got - want) ** 2))
 
 
@@ -58,7 +58,7 @@ def at_published_size(alias: str) -> dict[str, float]:
     """With random weights and frames."""
     with tempfile.TemporaryDirectory() as folder:
         network = published_family(alias, Path(folder)).network("codec")
-        codec, params = network.module, network.load(RandomTensors(network), Storage())
+        codec, params = network.module, network.load(RandomTensors(network), WeightForm())
     rng, shape, size = (
         np.random.default_rng(0),
         (32, codec.config.codebooks),

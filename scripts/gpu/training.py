@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from audex_jax.checkpoint.adapters import new_lora
-from audex_jax.checkpoint.storage import Storage
+from audex_jax.checkpoint.loading.weight_form import WeightForm
+from audex_jax.checkpoint.saving.adapters import new_lora
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.common.sizes import data_shards
 from audex_jax.training import trainable
@@ -30,7 +30,7 @@ def step(model: Abstract, slots: int, kind: str, tokens: int, remat: bool) -> In
     family, mesh, recipe = model.family, model.config.mesh, Recipe()
 
     def divided(tree: Params) -> Params:
-        shardings = family.network("lm").shardings(tree, Storage(mesh=mesh, fsdp=True))
+        shardings = family.network("lm").shardings(tree, WeightForm(mesh=mesh, fsdp=True))
         return h100.on_cards(placed(tree, shardings) if mesh else tree, mesh)
 
     weights = divided(model.runtime.params)

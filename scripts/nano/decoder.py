@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats.config_file import ConfigFile
 from audex_jax.families.audex import speech_decoder
 from audex_jax.training.loop import Metrics
 from modeling.codecs.causal_decoder import CausalDecoder
@@ -36,7 +36,7 @@ UNSCORED_FRAMES, NEAR_FRAMES, MAX_JUMP = 4, 20, 700
 SPECTRA = ((128, 24), (320, 64), (640, None))  # a window, and its mel bands
 
 
-class Batch(NamedTuple):
+class DecoderBatch(NamedTuple):
     codes: Int[np.ndarray, "B T 1"]
     positions: Int[np.ndarray, "B T"]
     samples: Float[np.ndarray, "B T*hop"]
@@ -59,7 +59,7 @@ class Decoder:
         """The parameters of an ordinary `CausalDecoder`."""
         return params | {"head": {MATRIX: self._components @ params["head"][MATRIX]}}
 
-    def batch(self, step: int, progress: float, rng: np.random.Generator) -> Batch:
+    def batch(self, step: int, progress: float, rng: np.random.Generator) -> DecoderBatch:
         rows, length = (3, 384) if step % 6 == 5 else (12, 96)
         recording = self._recording
         at = rng.integers(len(recording.codes) - length, size=(rows, 1)) + np.arange(length)
@@ -67,9 +67,11 @@ class Decoder:
         new_utterance = np.diff(recording.utterance[at], prepend=-1) != 0
         positions = np.cumsum(1 + new_utterance * rng.integers(MAX_JUMP, size=at.shape), axis=1)
         samples = recording.samples[at].reshape(rows, -1).astype(np.float32)
-        return Batch(recording.codes[at][..., None], positions, samples, 0.3 * (progress > 0.4))
+        return DecoderBatch(
+            recording.codes[at][..., None], positions, samples, 0.3 * (progress > 0.4)
+        )
 
-    def loss(self, params: Params, batch: Batch) -> tuple[Float[Array, ""], Metrics]:
+    def loss(self, params: Params, batch: DecoderBatch) -> tuple[Float[Array, ""], Metrics]:
         samples, recorded = self._module.apply(
             {"params": self.tables(params)}, batch.codes, batch.positions, mutable="intermediates"
         )

@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.numpy import save
 from tokenizers import Tokenizer
 
-from audex_jax.checkpoint.repository import Repository
+from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.tensors import INDEX, SINGLE_FILE
 from audex_jax.common.files import write_json, write_whole
 from audex_jax.families.audex import Audex, speech_decoder, template

@@ -17,7 +17,7 @@ WORDNET_SHARE, NULL_SHARE, NULL_WEIGHT, NULL_SMOOTHING = 0.42, 0.1, 0.5, 0.5
 Spoken = list[tuple[int, codes.Phones]]  # a token's id, and what is said for it
 
 
-class Batch(NamedTuple):
+class RowBatch(NamedTuple):
     ids: Int[np.ndarray, "B T"]
     target: Int[np.ndarray, "B T"]
     weight: Float[np.ndarray, "B T"]
@@ -56,11 +56,11 @@ class Rows:
         self._pools = [words for words, _ in pools]
         self._pool_ends = np.cumsum([share for _, share in pools])[:-1]
 
-    def batch(self, length: int, speedup: int, rng: np.random.Generator) -> Batch:
+    def batch(self, length: int, speedup: int, rng: np.random.Generator) -> RowBatch:
         rows = [self._row(length, speedup, rng) for _ in range(BATCH_TOKENS // length)]
-        return Batch(*map(np.stack, zip(*rows, strict=True)))
+        return RowBatch(*map(np.stack, zip(*rows, strict=True)))
 
-    def _row(self, length: int, speedup: int, rng: np.random.Generator) -> Batch:
+    def _row(self, length: int, speedup: int, rng: np.random.Generator) -> RowBatch:
         text = self._text(length - len(self._opening) - len(self._closing), speedup, rng)
         first = len(self._opening)
         while True:
@@ -87,7 +87,7 @@ class Rows:
                 np.int32 if values.dtype.kind == "i" else np.float32
             )
 
-        return Batch(
+        return RowBatch(
             ids=placed(ids, at=0),
             target=placed(np.append(spelled, END)),
             weight=placed(np.full(len(spoken), NULL_WEIGHT if is_null else 1.0)),

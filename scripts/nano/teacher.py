@@ -39,7 +39,7 @@ _SIGNATURES = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class TeacherReading:
     symbols: PerPhone
     ends_word: Bool[np.ndarray, " phones"]
     end_seconds: Float[np.ndarray, " phones"]
@@ -57,7 +57,7 @@ class Teacher:
         register.restype = c_void_p
         self._voice = register(None)
 
-    def read(self, text: str) -> Reading:
+    def read(self, text: str) -> TeacherReading:
         flite = self._flite
         utterance = flite.flite_synth_text(text.encode(), self._voice)
         symbols, ends_word, end_seconds = [], [], []
@@ -83,4 +83,6 @@ class Teacher:
         cepstra = np.array([rows[step][1:26] for step in range(track.contents.frames)], np.float32)
         flite.delete_track(track)
         flite.delete_utterance(utterance)
-        return Reading(np.array(symbols), np.array(ends_word), np.array(end_seconds), cepstra)
+        return TeacherReading(
+            np.array(symbols), np.array(ends_word), np.array(end_seconds), cepstra
+        )

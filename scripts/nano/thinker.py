@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from audex_jax.checkpoint.architectures import read_architecture
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats.config_file import ConfigFile
 from audex_jax.families.audex import template
 from audex_jax.training.loop import Metrics
 from modeling.backbone import Backbone
@@ -17,7 +17,7 @@ from modeling.ops.matmul import matmul
 from modeling.weights import MATRIX, Params
 from scripts.nano import codes
 from scripts.nano.lexicon import MARKERS, MAX_PHONES, VOCAB_SIZE, Lexicon
-from scripts.nano.rows import END, TEXT, Batch
+from scripts.nano.rows import END, TEXT, RowBatch
 
 WIDTH, PHONE_WIDTH, LAST_PHONES = 128, 16, 3
 CONFIG: dict[str, Any] = {
@@ -107,7 +107,7 @@ class Thinker:
         return params | {"backbone": nn.unbox(backbone)}
 
     def loss(
-        self, params: Params, batch: Batch, attention_weight: float
+        self, params: Params, batch: RowBatch, attention_weight: float
     ) -> tuple[Float[Array, ""], Metrics]:
         (hidden, _), recorded = self._backbone.apply(
             {"params": params["backbone"]}, self._embed(params, batch.ids), mutable="intermediates"

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from scripts.nano import codes, corpus
-from scripts.nano.teacher import SECONDS_PER_CEPSTRUM, Reading, Teacher
+from scripts.nano.teacher import SECONDS_PER_CEPSTRUM, Teacher, TeacherReading
 
 SAMPLE_RATE, HOP, PERIOD, NOISE_LOOP = 16_000, 320, 160, 1_280
 BAND_HZ = np.arange(1, 160) * 50.0  # every second one is a harmonic
@@ -55,7 +55,7 @@ class Vocoder:
         self._noise = (bands / bands.std(axis=1, keepdims=True)).reshape(len(BAND_HZ), -1, PERIOD)
 
     def render(
-        self, reading: Reading, frames: codes.PerPhone, spelled: Int[np.ndarray, " T"]
+        self, reading: TeacherReading, frames: codes.PerPhone, spelled: Int[np.ndarray, " T"]
     ) -> Float[np.ndarray, "T hop"]:
         edges = np.append(0, 2 * np.cumsum(frames))  # in periods
         periods = np.arange(edges[-1] + 1)
@@ -86,7 +86,7 @@ class Vocoder:
         return sharp * np.sqrt((plain**2).sum(1, keepdims=True) / (sharp**2).sum(1, keepdims=True))
 
 
-def read_aloud(count: int, rng: np.random.Generator) -> list[Reading]:
+def read_aloud(count: int, rng: np.random.Generator) -> list[TeacherReading]:
     """The teacher's readings of WordNet examples and of random words, half and half."""
     examples, words = corpus.sentences()[0], corpus.ranked_words()[:30_000]
 
@@ -100,14 +100,14 @@ def read_aloud(count: int, rng: np.random.Generator) -> list[Reading]:
     return [teacher.read(text(index)) for index in range(count)]
 
 
-def usual_durations(readings: list[Reading]) -> Int[np.ndarray, " symbols"]:
+def usual_durations(readings: list[TeacherReading]) -> Int[np.ndarray, " symbols"]:
     symbols = np.concatenate([reading.symbols for reading in readings])
     seconds = np.concatenate([np.diff(reading.end_seconds, prepend=0) for reading in readings])
     return codes.usual_durations(symbols, seconds.tolist())
 
 
 def record(
-    readings: list[Reading], usual: Int[np.ndarray, " symbols"], rng: np.random.Generator
+    readings: list[TeacherReading], usual: Int[np.ndarray, " symbols"], rng: np.random.Generator
 ) -> Recording:
     vocoder = Vocoder(_mean_schwa(readings), rng)
     relabelled = [codes.SYMBOL_IDS[vowel + "1"] for vowel in RARE_UNSTRESSED]
@@ -124,7 +124,7 @@ def record(
     return Recording(np.concatenate(all_codes), samples, utterance)
 
 
-def _mean_schwa(readings: list[Reading]) -> Float[np.ndarray, " 25"]:
+def _mean_schwa(readings: list[TeacherReading]) -> Float[np.ndarray, " 25"]:
     middles = [
         reading.cepstra[int((end - 0.02) / SECONDS_PER_CEPSTRUM)]
         for reading in readings[:100]

@@ -16,7 +16,7 @@ Files = dict[str, Content]  # by their paths in a repository
 API = "/api/models/"
 
 
-class Request(NamedTuple):
+class HubRequest(NamedTuple):
     method: str
     repository: str
     revision: str
@@ -31,8 +31,8 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits: dict[str, Files] = {}
         self.main: dict[str, str] = {}  # the commit of each repository's main branch
-        self.requests: list[Request] = []
-        self.before_answer: Callable[[Request], object] = lambda request: None
+        self.requests: list[HubRequest] = []
+        self.before_answer: Callable[[HubRequest], object] = lambda request: None
         self.is_down = False
         self.faults: list[int] = []  # statuses to answer with, the last one first
         self.breaks: list[int] = []  # bytes after which to drop a download, the last one first
@@ -45,7 +45,7 @@ class MockHub(ThreadingHTTPServer):
         self.commits[commit] = files
         self.main[repository] = commit
 
-    def commit_of(self, request: Request) -> str | None:
+    def commit_of(self, request: HubRequest) -> str | None:
         """The commit that a request names by `main`, by its hash or by the start of that."""
         if request.revision == "main":
             return self.main.get(request.repository)
@@ -115,13 +115,13 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_: Any, **__: Any) -> None:
         """Keep quiet: `MockHub.requests` is the log."""
 
-    def _parse(self) -> Request | None:
+    def _parse(self) -> HubRequest | None:
         """The request, unless it is about no repository."""
         parts = urlsplit(self.path).path.removeprefix(API).lstrip("/").split("/")
         if len(parts) < 4:
             return None
         owner, name, _, revision, *file = map(unquote, parts)
-        return Request(
+        return HubRequest(
             self.command, f"{owner}/{name}", revision, "/".join(file), self.headers["Range"]
         )
 
@@ -130,7 +130,7 @@ class _Handler(BaseHTTPRequestHandler):
         siblings = [{"rfilename": name, "size": size_of(files[name])} for name in files]
         self._answer(200, {}, json.dumps({"sha": commit, "siblings": siblings}).encode())
 
-    def _send_file(self, commit: str, request: Request) -> None:
+    def _send_file(self, commit: str, request: HubRequest) -> None:
         content = self.server.commits[commit][request.file]
         first_byte = (request.byte_range or "bytes=0-").removeprefix("bytes=").partition("-")[0]
         start = int(first_byte)

@@ -25,7 +25,7 @@ DAC_CONFIG = "metadata.kwargs"
 
 
 @dataclass(frozen=True)
-class Layout:
+class RepositoryFiles:
     """The files of one repository, each under its path."""
 
     hub_id: str
@@ -42,7 +42,7 @@ class Layout:
         return {*self.placeholders, *self.unneeded_weights}
 
 
-def audex(is_small: bool) -> list[Layout]:
+def audex(is_small: bool) -> list[RepositoryFiles]:
     hub_id, release = _release("audex-2b", is_small)
     configs, decoder_folder = release["config"], "audex_causal_speech_decoder"
     thinker_shapes, decoder_shapes = release["tensors"].values()
@@ -78,15 +78,17 @@ def audex(is_small: bool) -> list[Layout]:
         "README.md": 20_000,
     }
     commit = _commit(RELEASES["audex-2b"].commit)
-    return [Layout(hub_id, commit, documents, weights, placeholders, (f"{FULL}/{second}",))]
+    return [
+        RepositoryFiles(hub_id, commit, documents, weights, placeholders, (f"{FULL}/{second}",))
+    ]
 
 
-def outetts(is_small: bool) -> list[Layout]:
+def outetts(is_small: bool) -> list[RepositoryFiles]:
     hub_id, release = _release("outetts-0.6b", is_small)
     layers = release["config"]["config.json"]["num_hidden_layers"]
     tensors = _stacked(release["tensors"]["model.safetensors"], "BF16", {"": layers})
     tensors = _favouring(tensors, "model.embed_tokens.weight", *vocabulary.OUTETTS_CODE_IDS)
-    model = Layout(
+    model = RepositoryFiles(
         hub_id,
         _commit(RELEASES["outetts-0.6b"].commit),
         release["config"] | {"tokenizer.json": vocabulary.outetts_tokenizer},
@@ -94,7 +96,7 @@ def outetts(is_small: bool) -> list[Layout]:
         {"vocab.json": 2_800_000, "merges.txt": 1_700_000, "tokenizer_config.json": 1_100_000},
     )
     codec_release = release_of("outetts", dac.REPOSITORY)
-    codec = Layout(
+    codec = RepositoryFiles(
         dac.REPOSITORY,
         _commit(dac.COMMIT),
         {"config.json": codec_release["config"]["config.json"]},
@@ -105,7 +107,7 @@ def outetts(is_small: bool) -> list[Layout]:
     return [model, codec]
 
 
-def ming(is_small: bool) -> list[Layout]:
+def ming(is_small: bool) -> list[RepositoryFiles]:
     hub_id, release = _release("ming-0.5b", is_small)
     config = release["config"]["config.json"]
     vae = config["audio_tokenizer_config"]
@@ -124,10 +126,12 @@ def ming(is_small: bool) -> list[Layout]:
     documents = release["config"] | {"tokenizer.json": vocabulary.ming_tokenizer}
     placeholders = {"campplus.onnx": 28_000_000, "vocab.json": 2_800_000, "merges.txt": 1_700_000}
     commit = _commit(RELEASES["ming-0.5b"].commit)
-    return [Layout(hub_id, commit, documents, {"model.safetensors": tensors}, placeholders)]
+    return [
+        RepositoryFiles(hub_id, commit, documents, {"model.safetensors": tensors}, placeholders)
+    ]
 
 
-LAYOUTS: dict[str, Callable[[bool], list[Layout]]] = {
+LAYOUTS: dict[str, Callable[[bool], list[RepositoryFiles]]] = {
     "audex-2b": audex,
     "outetts-0.6b": outetts,
     "ming-0.5b": ming,

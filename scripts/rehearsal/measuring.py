@@ -36,7 +36,7 @@ class Usage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class MeasuredRun:
     status: int
     records: list[dict[str, Any]]  # as `observed` writes them
     times: Float[np.ndarray, " samples"]
@@ -70,7 +70,7 @@ def cache_in(home: Path) -> Path:
     return home / ".cache"
 
 
-def run_as_new_user(command: Sequence[str], home: Path, hub_url: str) -> Run:
+def run_as_new_user(command: Sequence[str], home: Path, hub_url: str) -> MeasuredRun:
     """Run `python -m COMMAND` in `home`, which holds every cache. Its output goes to stderr."""
     log = home / "observed.jsonl"
     log.touch()
@@ -86,7 +86,7 @@ def run_as_new_user(command: Sequence[str], home: Path, hub_url: str) -> Run:
             time.sleep(SAMPLE_SECONDS)
     records = [json.loads(line) for line in log.read_text().splitlines()]
     times, resident_bytes = np.transpose(samples)
-    return Run(child.returncode, records, times, resident_bytes)
+    return MeasuredRun(child.returncode, records, times, resident_bytes)
 
 
 def _environment(home: Path, hub_url: str) -> dict[str, str]:

@@ -16,7 +16,7 @@ from eval.results import load_results
 from eval.sets import select
 from scripts.rehearsal.hub import files_in, serving
 from scripts.rehearsal.layouts import LAYOUTS
-from scripts.rehearsal.measuring import Run, cache_in, run_as_new_user
+from scripts.rehearsal.measuring import MeasuredRun, cache_in, run_as_new_user
 from scripts.rehearsal.writing import written
 
 # Random weights never stop by themselves. These give one to two seconds of audio.
@@ -55,7 +55,7 @@ def evaluating(alias: str, judge: str) -> Scenario:
     return Scenario(f"eval.cer, {alias}", alias, tuple(command), judge)
 
 
-def rehearse(scenario: Scenario, folder: Path, is_small: bool) -> Run:
+def rehearse(scenario: Scenario, folder: Path, is_small: bool) -> MeasuredRun:
     """Serve the release, run the command as a new user would, and check what it did."""
     layouts = LAYOUTS[scenario.alias](is_small)
     releases = folder / ("small" if is_small else "full")

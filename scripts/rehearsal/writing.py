@@ -6,11 +6,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from scripts.rehearsal.layouts import Layout
+from scripts.rehearsal.layouts import RepositoryFiles
 from scripts.rehearsal.weights import write_safetensors, write_torch
 
 
-def written(layout: Layout, releases: Path) -> Path:
+def written(layout: RepositoryFiles, releases: Path) -> Path:
     """The repository's folder under `releases`. One that is there already is kept."""
     folder = releases / layout.hub_id
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -23,7 +23,7 @@ def written(layout: Layout, releases: Path) -> Path:
     return folder
 
 
-def _write(layout: Layout, folder: Path) -> None:
+def _write(layout: RepositoryFiles, folder: Path) -> None:
     for name in (*layout.documents, *layout.weights, *layout.placeholders):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
     for name, document in layout.documents.items():

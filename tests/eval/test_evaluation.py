@@ -20,7 +20,7 @@ from sweeping import SWEEP, TEXTS, Listener, run
 import eval
 from audex_jax import Hooks, InputError
 from audex_jax.audio.speaker_embedding import OnnxEmbedder
-from audex_jax.engine.batch import Batch
+from audex_jax.engine.batch import RunningBatch
 from audex_jax.metrics.similarity import Similarity
 from audex_jax.recognition.batching import CPU_BATCH
 from eval import compare
@@ -233,9 +233,9 @@ def test_cloning_families_take_a_clip_for_each_row(model, case, tmp_path):
 
 @slow
 def test_ming_sweeps_guidance_temperature_and_sigma_in_one_batch(model, tmp_path, monkeypatch):
-    batches, resize = [], Batch.resize
+    batches, resize = [], RunningBatch.resize
     monkeypatch.setattr(
-        Batch, "resize", lambda *args: batches.append(args[1].slots) or resize(*args)
+        RunningBatch, "resize", lambda *args: batches.append(args[1].slots) or resize(*args)
     )
     grid = {"cfg_scale": [2, 0], "temperature": [1, 2], "sigma": [0.1, 0.5]}
     results = run(model("ming/dense"), tmp_path, TEXTS[:1], grid=grid, max_steps=2, min_steps=None)

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import audex_jax
 from audex_jax.backend.devices import make_mesh
-from audex_jax.checkpoint.adapters import apply_lora, new_lora
+from audex_jax.checkpoint.saving.adapters import apply_lora, new_lora
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.training import trainable
 from audex_jax.training.loop import Step, default_optimizer

@@ -32,7 +32,7 @@ def parts(monkeypatch):
 
 def test_it_goes_on_with_what_failed_or_had_no_time(parts, capsys, tmp_path):
     def part(name, code):
-        return check.Part(name, ("-c", f"print('{name}', file=open(r'{ran}', 'a')); {code}"))
+        return check.CheckPart(name, ("-c", f"print('{name}', file=open(r'{ran}', 'a')); {code}"))
 
     ran, rows = tmp_path / "ran", [{"model": "m", "kernels": "on", "RTF at 1": 0.125}]
     parts += [
@@ -58,7 +58,7 @@ def test_it_goes_on_with_what_failed_or_had_no_time(parts, capsys, tmp_path):
     ],
 )
 def test_what_could_not_run_is_skipped_and_not_passed(name, code, reason, parts, capsys, tmp_path):
-    parts.append(check.Part(name, ("-c", code)))
+    parts.append(check.CheckPart(name, ("-c", code)))
     status, out, _ = run_command(check.gpu_check, capsys, out=tmp_path)
     [row] = [line for line in out.splitlines() if line.startswith(f"| {name}")]
     assert status == check.SKIPPED_STATUS == conformance.SKIPPED_STATUS

@@ -62,7 +62,7 @@ def test_a_step_takes_our_kernels_and_its_counts_do_not_grow(flags, tmp_path, mo
     ("alias", "cfg_scale", "fewest"), [("audex-30b", 1.5, 64), ("higgs-4b", None, 128)]
 )
 def test_the_default_batch_fills_an_h100(alias, cfg_scale, fewest, tmp_path):
-    plan = sweep.Plan.of(abstract_model(tmp_path, alias, cfg_scale))
+    plan = sweep.SweepPlan.of(abstract_model(tmp_path, alias, cfg_scale))
     assert plan.slots >= fewest
 
 
@@ -79,7 +79,7 @@ def test_the_default_batch_fills_an_h100(alias, cfg_scale, fewest, tmp_path):
 )
 def test_a_whole_sweep_fits_the_card(alias, layers, least_rate, tmp_path, optimised):
     model = abstract_model(tmp_path, alias, 1.5 if alias == "audex-30b" else None, layers=layers)
-    plan = sweep.Plan.of(model)
+    plan = sweep.SweepPlan.of(model)
     programs = sweep.programs(model, plan)
     figures = sweep.figures(model, plan, programs)
     stages = figures["ms_a_clip"]

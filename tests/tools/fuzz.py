@@ -22,7 +22,7 @@ import numpy as np
 
 import audex_jax
 from audex_jax.api.loading import open_model
-from audex_jax.checkpoint.torch_file import TorchFile
+from audex_jax.checkpoint.formats.torch_file import TorchFile
 from audex_jax.data.manifests import read_manifest
 from audex_jax.data.voices import Voice, Word
 from audex_jax.families.base import Parts
@@ -33,7 +33,7 @@ from audex_jax.server.bodies import json_object
 from audex_jax.server.limits import Limits
 from audex_jax.server.protocol import parse
 from audex_jax.server.service import Service
-from audex_jax.server.voices import Voices
+from audex_jax.server.voices import VoiceLibrary
 from audex_jax.training.data import read_rows
 
 SECONDS, SPARE_BYTES = 20, 2**31
@@ -227,7 +227,7 @@ def main(rounds, *checkpoints):
     warnings.simplefilter("ignore")
     signal.signal(signal.SIGALRM, out_of_time)
     nano = audex_jax.load()
-    service = Service(nano, "m", Voices(nano, {}), Limits())
+    service = Service(nano, "m", VoiceLibrary(nano, {}), Limits())
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + SPARE_BYTES,) * 2)
     faults = Counter()

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from audex_jax.checkpoint.architectures import llama, nemotron_h, qwen3_5
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats.config_file import ConfigFile
+from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.names import NameTable
 from audex_jax.checkpoint.network import Network, OpenTensors, ints
-from audex_jax.checkpoint.repository import Repository
 from modeling.backbone import LanguageModel
 from modeling.config import BackboneConfig, LMConfig
 from modeling.sharding import whole_units

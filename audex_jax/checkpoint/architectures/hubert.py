@@ -1,7 +1,7 @@
 """The tensor names of HuBERT, and the config and names of WavLM's speaker model."""
 
 from audex_jax.checkpoint.architectures.whisper import attention_names
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats.config_file import ConfigFile
 from audex_jax.checkpoint.names import NameTable, Source, convolutions, linears, norms, under
 from modeling.models.hubert import HubertConfig
 from modeling.models.wavlm import XVectorConfig

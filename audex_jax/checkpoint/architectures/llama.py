@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import cast, get_args
 
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats.config_file import ConfigFile
 from audex_jax.checkpoint.names import NameTable, Source, linears, norms, under
 from modeling import rotary
 from modeling.config import (

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from audex_jax.checkpoint.architectures import llama
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats.config_file import ConfigFile
 from audex_jax.checkpoint.names import (
     NameTable,
     Source,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from audex_jax.checkpoint.architectures import llama
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats.config_file import ConfigFile
 from audex_jax.checkpoint.names import (
     NameTable,
     Packing,

@@ -1,6 +1,6 @@
 """Whisper's config and tensor names. Audex's listener stores its encoder the same way."""
 
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats.config_file import ConfigFile
 from audex_jax.checkpoint.names import NameTable, Source, convolutions, linears, norms, under
 from modeling.models.whisper import EncoderConfig, StackConfig
 

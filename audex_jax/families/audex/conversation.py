@@ -8,7 +8,7 @@ import numpy as np
 from audex_jax.engine.jobs import Prompt
 from audex_jax.families.audex import template
 from audex_jax.families.audex.listener import HeardRows
-from audex_jax.families.base import Heard, Turn
+from audex_jax.families.base import AudioEmbeddings, Turn
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
 
 
@@ -37,7 +37,7 @@ def prompt(tokenizer: PromptTokenizer, turns: Sequence[Turn], reasons: bool = Fa
     return Prompt(HeardRows(tokens[None], vectors[None]), ids)
 
 
-def _parts(turn: Turn) -> Iterator[str | Plain | Heard]:
+def _parts(turn: Turn) -> Iterator[str | Plain | AudioEmbeddings]:
     yield f"<|im_start|>{turn.role}\n"
     if turn.role == "assistant":
         yield template.THINK + template.THINK_END

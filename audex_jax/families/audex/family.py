@@ -9,8 +9,8 @@ import numpy as np
 from audex_jax.audio.clips import Audio, Samples
 from audex_jax.audio.frames import Frames
 from audex_jax.checkpoint.architectures import Architecture, read_architecture, read_eos
+from audex_jax.checkpoint.hub.repository import Repository, open_repository
 from audex_jax.checkpoint.network import Network
-from audex_jax.checkpoint.repository import Repository, open_repository
 from audex_jax.checkpoint.tensors import INDEX, SafeTensors
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
@@ -25,10 +25,10 @@ from audex_jax.families.audex import (
     template,
 )
 from audex_jax.families.base import (
+    AudioEmbeddings,
     Conditions,
     Family,
     Guidance,
-    Heard,
     Loaded,
     ModelConfig,
     Parts,
@@ -156,12 +156,12 @@ class Audex(Family[ModelConfig]):
         config = replace(self.config, codec=codec)
         return self.turned_to(AudexSounds, config=config, codes=codes, xcodec_files=xcodec)
 
-    def hear(self, audio: Audio, loaded: Loaded) -> Heard:
+    def hear(self, audio: Audio, loaded: Loaded) -> AudioEmbeddings:
         if not self.repository.offers(f"{FULL}/config.json"):
             self.lacks(f"a way to listen, which takes the audio encoder in {FULL}")
         return listener.hear(audio, loaded)
 
-    def listening(self, heard: Heard, question: str | None) -> TextPrompt:
+    def listening(self, heard: AudioEmbeddings, question: str | None) -> TextPrompt:
         turn = Turn("user", (heard, (question or template.TRANSCRIBE).strip()))
         head = listener.ListenHead(self.config.lm, self.eos)
         return TextPrompt(head, conversation.prompt(self.tokenizer, [turn]))

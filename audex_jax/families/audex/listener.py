@@ -13,13 +13,13 @@ from audex_jax.audio.resampling import resample
 from audex_jax.backend.programs import apply_module
 from audex_jax.checkpoint.architectures import whisper
 from audex_jax.checkpoint.architectures.llama import read_activation
+from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.names import linears, norms, under
 from audex_jax.checkpoint.network import Network, floats
-from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.common.errors import InputError
 from audex_jax.common.sizes import padded_to_multiple
-from audex_jax.families.base import Heard, Loaded
+from audex_jax.families.base import AudioEmbeddings, Loaded
 from modeling.config import MLPConfig
 from modeling.mel import SAMPLE_RATE
 from modeling.models.whisper import Listener, ListenerConfig
@@ -102,7 +102,7 @@ def network(repository: Repository, folder: str, width: int) -> Network:
     )
 
 
-def hear(audio: Audio, loaded: Loaded) -> Heard:
+def hear(audio: Audio, loaded: Loaded) -> AudioEmbeddings:
     samples = resample(*read_audio(audio, MAX_SECONDS), SAMPLE_RATE)
     if not len(samples):
         raise InputError(f"{describe(audio)} is empty")

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from audex_jax.checkpoint.architectures.dac import decoder_names
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats.config_file import ConfigFile
+from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.network import Network, ints
-from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SafeTensors
 from modeling.codecs import CodecConfig
 from modeling.codecs.dac import DacConfig, DacDecoder, QuantizerConfig

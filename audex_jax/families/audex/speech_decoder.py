@@ -1,6 +1,7 @@
 """The config and tensor names of Audex's causal speech decoder."""
 
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats.config_file import ConfigFile
+from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.names import (
     NameTable,
     Source,
@@ -11,7 +12,6 @@ from audex_jax.checkpoint.names import (
     under,
 )
 from audex_jax.checkpoint.network import Network, ints
-from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SafeTensors
 from modeling.codecs import CodecConfig
 from modeling.codecs.causal_decoder import CausalDecoder, CausalDecoderConfig

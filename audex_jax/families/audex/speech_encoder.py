@@ -7,10 +7,10 @@ from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames
 from audex_jax.audio.speaker_embedding import filter_banks
 from audex_jax.backend.programs import apply_module
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats.config_file import ConfigFile
+from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.names import NameTable, Source, convolutions, linears, norms, under
 from audex_jax.checkpoint.network import Network, floats, ints
-from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.common.sizes import bucket, padded, round_up
 from modeling.codecs.xcodec2 import DILATIONS, Xcodec2Config, Xcodec2Encoder

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from audex_jax.checkpoint.architectures import qwen3_5
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats.config_file import ConfigFile
 from audex_jax.families.base import ModelConfig
 from modeling.codecs.causal_dac import CausalDacConfig
 from modeling.config import (

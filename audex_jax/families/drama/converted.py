@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from audex_jax.checkpoint.architectures import qwen3_5
+from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.names import (
     NameTable,
     Packing,
@@ -13,7 +14,6 @@ from audex_jax.checkpoint.names import (
     fused,
     under,
 )
-from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import Combined, SafeTensors, Tensors
 from audex_jax.families.drama import converted_codec, release
 from audex_jax.families.drama.converted_codec import named

@@ -3,18 +3,18 @@
 import numpy as np
 
 from audex_jax.checkpoint.architectures.descript import numbered, shape_of
-from audex_jax.checkpoint.names import Layout, NameTable, Source, attention_rows, fused, under
+from audex_jax.checkpoint.names import AxisOrder, NameTable, Source, attention_rows, fused, under
 from audex_jax.checkpoint.tensors import Tensors
 from audex_jax.families.drama import config as sizes
 from modeling.codecs.causal_dac import HALVINGS, CausalDacConfig
 from modeling.codecs.dac import DILATIONS, TAPS, DacEncoderConfig, QuantizerConfig
 from modeling.config import BackboneConfig, MLPConfig
 
-CONV = Layout(lambda out, inputs, taps: ((out,), (taps, inputs)), (0, 2, 1))
-DEPTHWISE = Layout(lambda out, inputs, taps: ((out,), (taps,)), (0, 1))
-OVERLAPPING = Layout(lambda inputs, out, taps: ((taps // 2, out), (2, inputs)), (3, 1, 2, 0))
-DOUBLING = Layout(lambda inputs, out, taps: ((taps, out), (inputs,)), (2, 1, 0))
-FLAT = Layout(lambda _, channels, __: ((channels,),), (0,))
+CONV = AxisOrder(lambda out, inputs, taps: ((out,), (taps, inputs)), (0, 2, 1))
+DEPTHWISE = AxisOrder(lambda out, inputs, taps: ((out,), (taps,)), (0, 1))
+OVERLAPPING = AxisOrder(lambda inputs, out, taps: ((taps // 2, out), (2, inputs)), (3, 1, 2, 0))
+DOUBLING = AxisOrder(lambda inputs, out, taps: ((taps, out), (inputs,)), (2, 1, 0))
+FLAT = AxisOrder(lambda _, channels, __: ((channels,),), (0,))
 
 
 def named(prefix: str, leaf: str, **tensors: str) -> NameTable:
@@ -54,7 +54,7 @@ def names(config: CausalDacConfig, *, is_decoder: bool) -> NameTable:
     return table | under("stack", _stack_names(config.before_quantizer, "pre."))
 
 
-def _conv(module: str, tensor: str, layout: Layout = CONV) -> NameTable:
+def _conv(module: str, tensor: str, layout: AxisOrder = CONV) -> NameTable:
     return {
         f"{module}/kernel": Source(f"{tensor}.w", layout=layout),
         f"{module}/bias": Source(f"{tensor}.b"),

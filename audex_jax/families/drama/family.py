@@ -10,8 +10,8 @@ import numpy as np
 from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames
 from audex_jax.backend.programs import apply_module
+from audex_jax.checkpoint.hub.repository import Repository, open_repository
 from audex_jax.checkpoint.network import Network, floats, ints
-from audex_jax.checkpoint.repository import Repository, open_repository
 from audex_jax.common.errors import InputError
 from audex_jax.common.sizes import padded_to_multiple
 from audex_jax.data.voices import Voice
@@ -27,7 +27,7 @@ from audex_jax.families.base import (
 from audex_jax.families.drama import text as texts
 from audex_jax.families.drama.config import DramaConfig, read_lm
 from audex_jax.families.drama.converted import MANIFEST, Converted
-from audex_jax.families.drama.release import Release
+from audex_jax.families.drama.release import DramaRelease
 from audex_jax.options.schema import CLONING_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
 from audex_jax.text.tokenizer import Plain
 from modeling.codecs.causal_dac import CausalDacDecoder, CausalDacEncoder
@@ -47,7 +47,7 @@ class Drama(Family[DramaConfig]):
     max_voices, earlier_pieces = 16, 2
     max_reference_seconds = 60
 
-    layout: Release | Converted
+    layout: DramaRelease | Converted
 
     @classmethod
     def recognises(cls, repository: Repository) -> bool:
@@ -60,7 +60,9 @@ class Drama(Family[DramaConfig]):
             raise InputError(
                 f"experts is for a drama-rs conversion, and {repository.name} is the release"
             )
-        layout = Converted(repository, experts) if repository.has(MANIFEST) else Release(repository)
+        layout = (
+            Converted(repository, experts) if repository.has(MANIFEST) else DramaRelease(repository)
+        )
         file, (lm, depth) = layout.file, read_lm(layout.file)
         tokenizer = read_tokenizer(repository, lm)
         semantic = tokenizer.id_range("<|semantic:{}|>", depth.values)

@@ -4,10 +4,12 @@ from functools import cached_property
 
 import numpy as np
 
-from audex_jax.checkpoint import gptq
 from audex_jax.checkpoint.architectures import descript, qwen3_5
 from audex_jax.checkpoint.architectures.descript import numbered, shape_of
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats import gptq
+from audex_jax.checkpoint.formats.config_file import ConfigFile
+from audex_jax.checkpoint.formats.torch_file import TorchFile
+from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.names import (
     NameTable,
     Packing,
@@ -20,9 +22,7 @@ from audex_jax.checkpoint.names import (
     norms,
     under,
 )
-from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import FP8, SafeTensors, Tensors
-from audex_jax.checkpoint.torch_file import TorchFile
 from audex_jax.families.drama import config as sizes
 from modeling.codecs.causal_dac import HALVINGS, CausalDacConfig
 from modeling.codecs.dac import DacEncoderConfig, QuantizerConfig
@@ -49,7 +49,7 @@ def expert_packing(file: ConfigFile) -> Packing | None:
     return Packing("", "_scale_inv", FP8, (block[0], block[1]))  # a multiplier, despite its name
 
 
-class Release:
+class DramaRelease:
     def __init__(self, repository: Repository) -> None:
         self._repository, self.file = repository, repository.config()
         self._quantization = self.file.section("quantization_config")

@@ -9,10 +9,10 @@ import numpy as np
 from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames
 from audex_jax.checkpoint.architectures import llama
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats.config_file import ConfigFile
+from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.names import Source
 from audex_jax.checkpoint.network import Network, ints
-from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SINGLE_FILE, SafeTensors
 from audex_jax.data.voices import Voice
 from audex_jax.engine.jobs import Prompt

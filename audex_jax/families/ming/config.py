@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import get_args
 
 from audex_jax.checkpoint.architectures import llama
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats.config_file import ConfigFile
 from modeling.codecs.spectral_vae import SpectralVaeConfig
 from modeling.config import (
     AttentionConfig,

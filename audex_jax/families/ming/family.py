@@ -15,8 +15,8 @@ from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames
 from audex_jax.audio.resampling import resample
 from audex_jax.backend.programs import apply_module
+from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.network import Network
-from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.common.errors import InputError
 from audex_jax.common.sizes import padded_to_multiple

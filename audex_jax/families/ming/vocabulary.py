@@ -2,7 +2,7 @@
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from audex_jax.checkpoint.repository import Repository
+from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.families.base import read_tokenizer
 from audex_jax.text.tokenizer import PromptTokenizer
 from modeling.config import LMConfig

@@ -15,10 +15,10 @@ from audex_jax.checkpoint.architectures.descript import (
     numbered,
     shape_of,
 )
+from audex_jax.checkpoint.formats.torch_file import TorchFile
+from audex_jax.checkpoint.hub.repository import open_repository
 from audex_jax.checkpoint.names import NameTable, under
 from audex_jax.checkpoint.network import Network, floats, ints
-from audex_jax.checkpoint.repository import open_repository
-from audex_jax.checkpoint.torch_file import TorchFile
 from audex_jax.common.errors import CheckpointError
 from audex_jax.common.files import StrPath
 from audex_jax.common.sizes import padded_to_multiple

@@ -15,10 +15,10 @@ from audex_jax.audio.frames import Frames
 from audex_jax.audio.loudness import faded, levelled
 from audex_jax.audio.resampling import resample
 from audex_jax.checkpoint.architectures import Architecture, read_architecture
+from audex_jax.checkpoint.formats.torch_file import TorchFile
+from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.network import Network
-from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import SafeTensors
-from audex_jax.checkpoint.torch_file import TorchFile
 from audex_jax.common.errors import CheckpointError, InputError
 from audex_jax.data.voices import Voice
 from audex_jax.engine.jobs import Prompt

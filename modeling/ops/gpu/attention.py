@@ -36,7 +36,7 @@ from modeling.ops.gpu.operands import (
     MAX_PADDED_VALUES,
     MMA_ROWS,
     ROW_STEP,
-    Stream,
+    TileStream,
     multiply_add,
     store_terms,
     swizzled,
@@ -97,7 +97,7 @@ def _decode(
     most_stages = 3 if terms == 1 and size == COLUMN_STEP else 2
     stages = min(most_stages, pl.cdiv(capacity // KEYS, splits))
     streams = [
-        Stream(KEYS, n, terms, (n, dtype) if terms > 1 else None, staged_slots=1)
+        TileStream(KEYS, n, terms, (n, dtype) if terms > 1 else None, staged_slots=1)
         for n in (size, columns)
     ]
     x, cache, norms = jax.tree.map(lambda a: padded(a, size), (x, cache, norms))

@@ -11,7 +11,7 @@ from modeling.config import DeltaConfig
 from modeling.ops.delta import KEY_EPS, DeltaInputs
 from modeling.ops.dispatch import Kernel
 from modeling.ops.gpu.launching import Index, Ref
-from modeling.ops.gpu.recurrences import Block, fits, recurrent_step
+from modeling.ops.gpu.recurrences import RecurrenceBlock, fits, recurrent_step
 from modeling.ops.gpu.registers import each_column, each_row, load, store
 from modeling.ops.linear import Norm
 from modeling.ops.recurrences import RecurrentState, RecurrentWeights
@@ -32,7 +32,9 @@ def _step(
     def unmixed(inputs: Any, row: Index, group: Index) -> Ref:
         return inputs[0].unmixed.at[row, 0, pl.ds(group * channels, channels)]
 
-    def update(block: Block, inputs: Any, state: Array, is_valid: Array) -> tuple[Array, Array]:
+    def update(
+        block: RecurrenceBlock, inputs: Any, state: Array, is_valid: Array
+    ) -> tuple[Array, Array]:
         x, layout, at = inputs[0], block.layout, (block.row, 0, block.head)
 
         def unit_length(offset: int) -> Float[Array, "size N"]:

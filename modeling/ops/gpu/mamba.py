@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from modeling.config import MambaConfig
 from modeling.ops.dispatch import Kernel
 from modeling.ops.gpu.launching import Index, Ref
-from modeling.ops.gpu.recurrences import Block, fits, recurrent_step
+from modeling.ops.gpu.recurrences import RecurrenceBlock, fits, recurrent_step
 from modeling.ops.gpu.registers import each_column, each_row, load, store
 from modeling.ops.linear import Norm
 from modeling.ops.recurrences import RecurrentState, RecurrentWeights
@@ -32,7 +32,9 @@ def _step(
     def unmixed(inputs: Any, row: Index, group: Index) -> Ref:
         return inputs[0].at[row, 0, group, pl.ds(inner, config.group_conv_width)]
 
-    def update(block: Block, inputs: Any, state: Array, is_valid: Array) -> tuple[Array, Array]:
+    def update(
+        block: RecurrenceBlock, inputs: Any, state: Array, is_valid: Array
+    ) -> tuple[Array, Array]:
         (projected, skip, _), layout = inputs, block.layout
         x, write, read = (
             block.mixed_values(0),

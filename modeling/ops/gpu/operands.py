@@ -55,7 +55,7 @@ def transposed(refs: Sequence[Ref]) -> list[Ref]:
 
 
 @dataclass(frozen=True)
-class Stream:
+class TileStream:
     """The slots through which tiles of `rows` by `columns` pass."""
 
     rows: int

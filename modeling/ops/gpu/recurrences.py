@@ -22,7 +22,7 @@ from modeling.ops.recurrences import RecurrentState, RecurrentWeights
 MAX_HELD = 32  # values of the state, or of a group's channels, in each thread
 
 
-class Block:
+class RecurrenceBlock:
     """The part of a step that a block of the first launch works on."""
 
     def __init__(
@@ -66,7 +66,7 @@ class Block:
 
 def recurrent_step(
     name: str,
-    update: Callable[[Block, Any, Array, Array], tuple[Array, Array]],
+    update: Callable[[RecurrenceBlock, Any, Array, Array], tuple[Array, Array]],
     finish: Callable[[Index, Index, Any, Ref, Ref], None],
     unmixed: Callable[[Any, Index, Index], Ref],
     inputs: Any,
@@ -86,7 +86,7 @@ def recurrent_step(
     ssm, window = jax.new_ref(state.ssm), jax.new_ref(state.conv)
 
     def first(inputs: Any, window: Ref, n_valid: Ref, weights: Any, ssm: Ref, y: Ref) -> None:
-        block = Block(config, size, lambda *at: unmixed(inputs, *at), window, weights)
+        block = RecurrenceBlock(config, size, lambda *at: unmixed(inputs, *at), window, weights)
         part = ssm.at[block.row, block.head, block.values]
         updated, out = update(block, inputs, load(part), n_valid[block.row] > 0)
         store(part, updated)

@@ -9,7 +9,14 @@ from typing import Any
 from modeling.ops.dispatch import DoesNotFitError
 from modeling.ops.gpu import occupancy
 from modeling.ops.gpu.launching import MAX_SHARED_BYTES, round_up
-from modeling.ops.gpu.operands import COLUMN_STEP, MMA_ROWS, ROW_STEP, Stream, codes_of, term_count
+from modeling.ops.gpu.operands import (
+    COLUMN_STEP,
+    MMA_ROWS,
+    ROW_STEP,
+    TileStream,
+    codes_of,
+    term_count,
+)
 from modeling.ops.gpu.registers import THREADS, held_values
 from modeling.ops.matmul import Stored
 from modeling.quantized import Quantized
@@ -32,8 +39,8 @@ IDLE_MARGIN, LONE_MARGIN = 0.3, 0.04
 
 @dataclass(frozen=True)
 class Tiling:
-    x: Stream
-    weight: Stream
+    x: TileStream
+    weight: TileStream
     count: int  # of the weights that a block multiplies together
     steps: int  # of one block
     stages: int = 1
@@ -84,8 +91,8 @@ def _fitting_tilings(work: Product) -> Iterator[Tiling]:
         x_landing = (columns, work.x_dtype) if work.stages_x else None
         landing = (columns // codes_a_byte, codes_of(weight).dtype)
         tiling = Tiling(
-            Stream(rows, columns, terms, x_landing, round_up(rows, MMA_ROWS)),
-            Stream(outputs, columns, terms, landing if is_quantized or terms > 1 else None),
+            TileStream(rows, columns, terms, x_landing, round_up(rows, MMA_ROWS)),
+            TileStream(outputs, columns, terms, landing if is_quantized or terms > 1 else None),
             work.count,
             math.ceil(width / columns),
         )

@@ -13,7 +13,7 @@ from helpers import TEXT
 import audex_jax
 from audex_jax import Hooks, InputError
 from audex_jax.backend.devices import make_mesh
-from audex_jax.checkpoint.fingerprints import Fingerprinter
+from audex_jax.checkpoint.saving.fingerprints import Fingerprinter
 
 BRIEF = {"temperature": 0, "max_steps": 12, "min_steps": 12}
 

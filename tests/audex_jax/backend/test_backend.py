@@ -155,7 +155,7 @@ def test_a_checker_that_cannot_reach_the_card_leaves_all_unchecked(monkeypatch):
 @slow
 @needs_new_jax
 def test_auto_takes_the_faster_kernels_with_one_warning(hopper, asked, caplog, capsys, monkeypatch):
-    few = [workloads.Workload(1), workloads.Workload(1, tokens=64)]
+    few = [workloads.EngineProgram(1), workloads.EngineProgram(1, tokens=64)]
     monkeypatch.setattr(workloads, "WORKLOADS", few)
     _, out, error = run_command(commands, capsys, "doctor", "audex-nano")
     assert "  router " in out and "gated_delta" not in out  # which this model has no use for

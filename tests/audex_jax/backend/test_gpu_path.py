@@ -19,7 +19,7 @@ from helpers import (
 
 import audex_jax
 from audex_jax.backend import trials
-from audex_jax.engine.batch import Batch
+from audex_jax.engine.batch import RunningBatch
 from audex_jax.engine.codec import takes_tf32
 from audex_jax.engine.loop import TextRequest
 from eval import cer
@@ -96,13 +96,13 @@ def test_the_next_block_is_queued_before_the_last_is_fetched(dense, monkeypatch)
     steps = [7, 230, 150]
     options = {"max_steps": steps, "min_steps": steps, "seed": [1, 2, 3]} | FEW_CANDIDATES
     speak = partial(audex_jax.TTS.speak_many, texts=[TEXT] * 3, batch_size=2, **options)
-    plain, ahead, collect = speak(dense), [], Batch.collect
+    plain, ahead, collect = speak(dense), [], RunningBatch.collect
 
     def noting(batch, steps_ahead):
         collect(batch, steps_ahead)
         ahead.append(batch.is_in_flight)
 
-    monkeypatch.setattr(Batch, "collect", noting)
+    monkeypatch.setattr(RunningBatch, "collect", noting)
     for got, want in zip(speak(as_on_a_gpu(dense)), plain, strict=True):
         assert_same_frames(got, want)
     assert any(ahead) and not ahead[-1]

@@ -21,7 +21,7 @@ from audex_jax.backend.hardware import PLUGINS
 from audex_jax.backend.random_operands import Draw, Drawer
 from audex_jax.backend.selection import cases_to_check
 from audex_jax.backend.trials import CODES
-from audex_jax.backend.workloads import Workload
+from audex_jax.backend.workloads import EngineProgram
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.common.provenance import installed
 from audex_jax.engine.loop import TextRequest
@@ -83,7 +83,7 @@ def test_the_cases_hold_every_call_that_the_engine_makes(name, model, traced_at)
 def test_on_a_mesh_the_cases_have_a_shards_shapes(model, traced_at):
     def sizes(tts):
         with ThreadPoolExecutor() as pool:  # as a load asks, while it downloads
-            cases = pool.submit(traced_at, tts, Workload(4)).result()
+            cases = pool.submit(traced_at, tts, EngineProgram(4)).result()
         by_operation = {case.call.operation.__name__: case for case in cases}
         assert sum(case.call.variant == "mamba" for case in cases) == 1
         rows, heads, *_ = by_operation["mamba"].shapes["state"].ssm.shape
@@ -95,7 +95,7 @@ def test_on_a_mesh_the_cases_have_a_shards_shapes(model, traced_at):
 
 
 def test_a_kernel_that_tracing_does_not_reach_gets_the_standard_cases(dense, traced_at):
-    cases = traced_at(dense, Workload(1))
+    cases = traced_at(dense, EngineProgram(1))
     many = [case.key for case in cases if case.call.variant == "linear/float32/many_rows"]
     assert many == [case.key for case in standard_cases("linear/float32/many_rows")]
 
@@ -220,7 +220,7 @@ def test_a_models_cases_pass_in_the_interpreter(name, checkpoint, traced_at, mon
     root = checkpoint(name)
     codec = root / "codec" if (root / "codec").exists() else None
     tts = audex_jax.load(root / "model", codec=codec, dtype="bfloat16")
-    cases = traced_at(tts, Workload(3, capacities=(128,)))
+    cases = traced_at(tts, EngineProgram(3, capacities=(128,)))
     checking.Checker("cpu", 0).check(cases)
     lines = re.findall("measured (.*)", capsys.readouterr().out)
     errors = [json.loads(line)[0] for line in lines]

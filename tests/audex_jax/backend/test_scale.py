@@ -14,8 +14,8 @@ import audex_jax
 from audex_jax.backend import attention
 from audex_jax.backend.devices import make_mesh
 from audex_jax.backend.placement import Placement
-from audex_jax.checkpoint.footprints import footprint
-from audex_jax.checkpoint.storage import Storage
+from audex_jax.checkpoint.loading.footprints import footprint
+from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.engine import runtime
 from audex_jax.engine.runtime import ACCELERATOR_BURST, Runtime
@@ -72,7 +72,7 @@ def shape_text(shape):
 )
 def test_the_step_lowered_for_cuda(alias, layers, tmp_path):
     family = with_num_layers(published_family(alias, tmp_path), layers)
-    traced, forms, state = traced_step(family, Storage("bfloat16"))
+    traced, forms, state = traced_step(family, WeightForm("bfloat16"))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert set(re.findall(r"custom_call @([\w.]+)", text)) <= {"mhlo.topk", "cu_threefry2x32_ffi"}
     assert not re.search("callback|infeed|outfeed|stablehlo.send|stablehlo.recv", text)
@@ -97,7 +97,7 @@ def test_the_step_lowered_for_cuda(alias, layers, tmp_path):
 @pytest.mark.parametrize("layers", [6, pytest.param(52, marks=exhaustive)])
 def test_audex_30b_on_two_devices_moves_no_weight(layers, tmp_path):
     family = published_family("audex-30b", tmp_path)
-    storage = Storage("bfloat16", mesh=make_mesh({"model": 2}))
+    storage = WeightForm("bfloat16", mesh=make_mesh({"model": 2}))
     family = with_num_layers(family, layers)
     traced, forms, _ = traced_step(family, storage, "cpu")
     assert footprint(family.network("lm"), storage).device <= 0.55 * size_in_bytes(forms)

@@ -10,7 +10,7 @@ from helpers import edit_json
 from safetensors.numpy import save_file
 
 import audex_jax
-from audex_jax.checkpoint.repository import open_repository
+from audex_jax.checkpoint.hub.repository import open_repository
 from audex_jax.checkpoint.tensors import SafeTensors
 from modeling.quantized import Quantized, as_floats
 

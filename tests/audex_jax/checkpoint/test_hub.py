@@ -11,9 +11,9 @@ from huggingface_hub import constants, file_download
 
 import audex_jax
 from audex_jax import CheckpointError
-from audex_jax.checkpoint.repository import open_repository
+from audex_jax.checkpoint.hub.repository import open_repository
 from audex_jax.families import RELEASES, find_model, open_family
-from audex_jax.synthesis.cloning import Voices
+from audex_jax.synthesis.cloning import VoiceEncoder
 from scripts.rehearsal.hub import files_in, size_of
 
 NAME, OLD, NEW = "some/model", "a" * 40, "b" * 40
@@ -111,7 +111,7 @@ def test_offline_an_uncached_embedder_is_not_taken_for_absent(hub, checkpoint, b
     if not by_another_program:
         open_repository(NAME)
     hub.is_down = True
-    voices = Voices(open_family(open_repository(NAME)), None)
+    voices = VoiceEncoder(open_family(open_repository(NAME)), None)
     with pytest.raises(CheckpointError, match=r"campplus\.onnx: no network, and not cached"):
         voices.named_by({"ref_audio": (tone(), 24_000), "ref_text": "A tone."})
 

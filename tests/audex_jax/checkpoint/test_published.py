@@ -12,8 +12,8 @@ import pytest
 from helpers import REFERENCE
 
 from audex_jax.checkpoint.architectures import read_architecture
-from audex_jax.checkpoint.config_file import ConfigFile
-from audex_jax.checkpoint.repository import Repository
+from audex_jax.checkpoint.formats.config_file import ConfigFile
+from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.families.audex import listener, sounds, speech_decoder
 from audex_jax.families.base import Parts
 from audex_jax.families.drama import converted
@@ -136,7 +136,7 @@ def drama_networks(layout):
 @pytest.mark.slow
 def test_drama(tmp_path):
     release = published("drama", "fishaudio/drama-3")
-    layout = fish.Release(repository_of(release, tmp_path))
+    layout = fish.DramaRelease(repository_of(release, tmp_path))
     layout.codec_tensors = shapes_file(
         release["tensors"]["codec.pth"], {"_module": 8, "block.5": 4}
     )

@@ -14,8 +14,8 @@ from helpers import ROOT, TEXT, relative_error, run_command
 
 import audex_jax
 from audex_jax.backend import devices
-from audex_jax.checkpoint import footprints
-from audex_jax.checkpoint.storage import Storage
+from audex_jax.checkpoint.loading import footprints
+from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.cli import commands
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.options.deployment import read_deploy_config
@@ -70,7 +70,7 @@ def test_what_stays_precise(checkpoint):
     opened = audex_jax.api.loading.open_model(
         checkpoint("drama/small") / "model", None, audex_jax.api.loading.Parts()
     )
-    forms = opened.lm.forms(Storage("auto", "int4"), opened.checked_weights())
+    forms = opened.lm.forms(WeightForm("auto", "int4"), opened.checked_weights())
     kinds = {
         path: form.codes.dtype.name if isinstance(form, Quantized) else "float"
         for path, form in forms.items()
@@ -146,7 +146,7 @@ def test_a_model_that_cannot_fit_is_told_what_would(monkeypatch):
     ):
         footprints.check_fit(
             "it",
-            Storage(),
+            WeightForm(),
             lambda own: footprints.Footprint(21e6 / (own.mesh.size if own.mesh else 1), 0),
             Gpu(),
         )

@@ -6,8 +6,9 @@ import jax
 import pytest
 
 import audex_jax
-from audex_jax.checkpoint import network, threads
-from audex_jax.checkpoint.threads import map_in_threads
+from audex_jax.checkpoint import network
+from audex_jax.checkpoint.loading import threads
+from audex_jax.checkpoint.loading.threads import map_in_threads
 
 PATIENCE = 60  # seconds; only a test that fails waits so long
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from audex_jax import CheckpointError
-from audex_jax.checkpoint.torch_file import TorchFile
+from audex_jax.checkpoint.formats.torch_file import TorchFile
 
 
 @pytest.fixture

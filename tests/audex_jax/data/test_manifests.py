@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from audex_jax import InputError
 from audex_jax.data.manifests import read_manifest
-from audex_jax.data.records import Reading
+from audex_jax.data.records import ManifestOptions
 from eval.sets import select
 
 FIRST, SECOND = 'Café, she said, "is shut".', '"Why?" he asked.'
@@ -51,7 +51,7 @@ def test_every_form_reads_alike(tmp_path, name, encoding, newline):
 
 
 def texts_of(source, **how):
-    return {row.id: row.text for row in read_manifest(source, Reading(**how))}
+    return {row.id: row.text for row in read_manifest(source, ManifestOptions(**how))}
 
 
 TWO, PRINTING = ["Hello there.", "The train leaves."], "Printing, in the only sense"

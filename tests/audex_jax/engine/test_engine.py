@@ -10,7 +10,7 @@ from helpers import FEW_CANDIDATES, TEXT, expected, job_of, request_args
 import audex_jax
 from audex_jax import InputError
 from audex_jax.common.caching import BoundedCache
-from audex_jax.engine.batch import Batch
+from audex_jax.engine.batch import RunningBatch
 from audex_jax.engine.resizing import Size
 from sampling import step
 
@@ -20,7 +20,7 @@ LIVELY = {"temperature": 1.0, "max_steps": 30, "min_steps": 30}
 @pytest.fixture
 def blocks(monkeypatch):
     """The steps that each block takes."""
-    steps, collect = [], Batch.collect
+    steps, collect = [], RunningBatch.collect
 
     def counting(batch, *arguments):
         job = batch.running[0]
@@ -28,7 +28,7 @@ def blocks(monkeypatch):
         collect(batch, *arguments)
         steps.append(job.steps - before)
 
-    monkeypatch.setattr(Batch, "collect", counting)
+    monkeypatch.setattr(RunningBatch, "collect", counting)
     return steps
 
 
@@ -208,7 +208,7 @@ def test_release_frees_programs_and_prefixes_but_keeps_the_weights(dense, compil
 
 def test_the_step_donates_its_state_and_never_widens_all_experts(checkpoint):
     tts = audex_jax.load(checkpoint("audex/hybrid") / "model", dtype="bfloat16")
-    batch = Batch(tts._pipeline.runtime, job_of(tts, TEXT), most_slots=1)
+    batch = RunningBatch(tts._pipeline.runtime, job_of(tts, TEXT), most_slots=1)
     batch.resize(Size(1, 256))
     state = (batch._cache, batch._sampling)
     compiled = (

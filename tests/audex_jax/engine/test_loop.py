@@ -7,7 +7,7 @@ from helpers import TEXT
 
 from audex_jax import Chunk, Failed, Finished, GenerationError
 from audex_jax.engine import codec
-from audex_jax.engine.batch import Batch
+from audex_jax.engine.batch import RunningBatch
 from sampling import step
 
 
@@ -89,7 +89,7 @@ def test_prompts_share_a_prefill_and_clips_share_the_codec(dense, monkeypatch):
 
 
 def test_the_next_block_is_queued_before_the_codec_is_waited_for(dense, monkeypatch):
-    batches = watch(monkeypatch, Batch, "launch", lambda batch, _: batch)
+    batches = watch(monkeypatch, RunningBatch, "launch", lambda batch, _: batch)
     queued = watch(monkeypatch, codec.Decoding, "wait", lambda _: batches[-1].is_in_flight)
     pushes = watch(monkeypatch, codec, "push_blocks", lambda *given: given[4].shape[1])
     list(dense.stream(TEXT, chunk_frames=6, **lively(40)))
@@ -104,7 +104,7 @@ def test_a_long_prompt_is_prefilled_between_the_blocks_of_a_stream(dense, monkey
     engine.add(dense.request(TEXT, stream=True, chunk_frames=4, **lively(100)))
     engine.step()
     order = watch(monkeypatch, step, "prefill", lambda *given: f"prefill {given[3].shape[2]}")
-    watch(monkeypatch, Batch, "launch", lambda *_: order.append("decode"))
+    watch(monkeypatch, RunningBatch, "launch", lambda *_: order.append("decode"))
     engine.add(dense.request(f"{TEXT} " * 25, **long))
     first, _ = (own.result for own in engine.events() if isinstance(own, Finished))
     assert order.count("prefill 256") >= 2
@@ -114,7 +114,7 @@ def test_a_long_prompt_is_prefilled_between_the_blocks_of_a_stream(dense, monkey
 
 @pytest.mark.slow
 def test_a_batch_grows_and_shrinks_without_changing_any_result(dense, monkeypatch):
-    sizes = watch(monkeypatch, Batch, "resize", lambda _, size: size.slots)
+    sizes = watch(monkeypatch, RunningBatch, "resize", lambda _, size: size.slots)
     engine, requests = dense.engine(), [lively(n, seed=n) for n in (180, 20, 21, 22)]
     engine.add(dense.request(TEXT, **requests[0]))
     engine.step()

@@ -10,7 +10,7 @@ from audex_jax import DeviceMemoryError, Failed, Finished
 from audex_jax.backend import memory
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.engine import prefill, resizing, shapes, warm_up
-from audex_jax.engine.batch import Batch
+from audex_jax.engine.batch import RunningBatch
 from audex_jax.engine.resizing import Size
 from sampling import step
 
@@ -33,8 +33,10 @@ def every_request_starts_in_the_smallest_cache(monkeypatch):
 @pytest.fixture
 def sizes(monkeypatch):
     """The size of the batch at each block of steps."""
-    seen, launch = [], Batch.launch
-    monkeypatch.setattr(Batch, "launch", lambda self, n: seen.append(self.size) or launch(self, n))
+    seen, launch = [], RunningBatch.launch
+    monkeypatch.setattr(
+        RunningBatch, "launch", lambda self, n: seen.append(self.size) or launch(self, n)
+    )
     return seen
 
 
@@ -89,8 +91,8 @@ def test_the_default_batch_is_what_fits(dense, fitting, sizes, monkeypatch):
 @pytest.mark.slow
 def test_a_long_request_waits_and_the_batch_stays_within_memory(dense, sizes, monkeypatch):
     leave_room_for(Size(4, 256), dense, monkeypatch)
-    swapped, swap_out = [], Batch.swap_out
-    monkeypatch.setattr(Batch, "swap_out", lambda *given: swapped.append(swap_out(*given)))
+    swapped, swap_out = [], RunningBatch.swap_out
+    monkeypatch.setattr(RunningBatch, "swap_out", lambda *given: swapped.append(swap_out(*given)))
     events = outcomes(dense, ONE_LONG)
     assert swapped
     assert {Size(4, 256)} < set(sizes) and max(size.capacity for size in sizes) == 512
@@ -121,7 +123,7 @@ def test_a_request_that_memory_cannot_hold_fails_alone(dense, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["_queue", "take_out"])
 def test_a_batch_that_runs_out_of_memory_starts_again_smaller(method, dense, monkeypatch):
-    refusals, usual = [], getattr(Batch, method)
+    refusals, usual = [], getattr(RunningBatch, method)
 
     def refusing(batch, *arguments):
         is_large = batch.size == (4, 512 if method == "_queue" else 256)
@@ -132,7 +134,7 @@ def test_a_batch_that_runs_out_of_memory_starts_again_smaller(method, dense, mon
 
     if method == "take_out":
         leave_room_for(Size(4, 256), dense, monkeypatch)
-    monkeypatch.setattr(Batch, method, refusing)
+    monkeypatch.setattr(RunningBatch, method, refusing)
     events = outcomes(dense, ONE_LONG, batch_size=4)
     assert refusals
     monkeypatch.undo()
@@ -165,7 +167,7 @@ def test_a_prompt_that_memory_cannot_hold_fails_alone_and_is_not_scored(
 @pytest.mark.slow
 def test_a_request_of_another_kind_waits_and_displaces_no_running_job(dense, monkeypatch):
     leave_room_for(Size(4, 512), dense, monkeypatch)
-    monkeypatch.setattr(Batch, "swap_out", lambda *_: pytest.fail("a running job was moved"))
+    monkeypatch.setattr(RunningBatch, "swap_out", lambda *_: pytest.fail("a running job was moved"))
     engine = dense.engine(8, online=True)
     for seed in range(4):
         engine.add(dense.request(**take(60, seed)))
@@ -199,7 +201,7 @@ def test_a_prefill_that_the_device_refuses_is_made_narrower(dense, monkeypatch):
 
 def test_a_batch_that_grows_holds_one_leaf_twice_and_no_more(dense, monkeypatch):
     job, size = job_of(dense, TEXT), Size(4, 512)
-    batch = Batch(dense._pipeline.runtime, job, most_slots=4)
+    batch = RunningBatch(dense._pipeline.runtime, job, most_slots=4)
     batch.resize(Size(4, 256))
     batch.insert(job, step.empty_cache(batch._cache_config, 1, 256))
     others = size_in_bytes(jax.live_arrays()) - size_in_bytes(batch._cache)

@@ -6,7 +6,7 @@ import pytest
 from helpers import TEXT, as_on_a_gpu
 
 from audex_jax.engine import codec, mixing, prefill, shapes
-from audex_jax.engine.batch import Batch
+from audex_jax.engine.batch import RunningBatch
 from modeling.layers import moe
 
 
@@ -18,13 +18,13 @@ def take(steps, seed=0, **options):
 @pytest.fixture
 def batches(monkeypatch):
     """The branches and the running jobs of each block of steps."""
-    seen, launch = [], Batch.launch
+    seen, launch = [], RunningBatch.launch
 
     def noting(batch, steps):
         seen.append((batch.config.spec.branches, len(batch.running)))
         launch(batch, steps)
 
-    monkeypatch.setattr(Batch, "launch", noting)
+    monkeypatch.setattr(RunningBatch, "launch", noting)
     return seen
 
 
@@ -80,10 +80,10 @@ def test_a_slot_that_has_finished_or_been_aborted_reads_no_expert(model, monkeyp
 def test_an_accelerator_fills_its_prefills_and_its_codec(dense, monkeypatch):
     monkeypatch.setattr(shapes, "working_bytes", lambda *_: 70e9)
     prompts, clips = [], []
-    run, push = prefill.run, codec.Decoder.push
+    run, push = prefill.run, codec.CodecRunner.push
     monkeypatch.setattr(prefill, "run", lambda *given: prompts.append(len(given[2])) or run(*given))
     monkeypatch.setattr(
-        codec.Decoder, "push", lambda *given: clips.append(len(given[1])) or push(*given)
+        codec.CodecRunner, "push", lambda *given: clips.append(len(given[1])) or push(*given)
     )
     # They end one by one, so each free slot could start a prefill and a call of the codec.
     requests = [take(8 + 4 * (n % 16), n, text=f"Sentence {n}.") for n in range(48)]

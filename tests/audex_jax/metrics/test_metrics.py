@@ -8,14 +8,14 @@ from helpers import TEXT, relative_error, tone
 from speechmos import dnsmos
 
 from audex_jax import InputError
-from audex_jax.metrics import Utterance, built_in
+from audex_jax.metrics import MeasuredTake, built_in
 from audex_jax.metrics.similarity import WavLM
 
 pytestmark = pytest.mark.slow
 
 
 def measure(name, samples, rate=16_000):
-    return built_in()[name](Utterance(samples, rate, "Ten signs."))
+    return built_in()[name](MeasuredTake(samples, rate, "Ten signs."))
 
 
 def test_signals_with_known_answers():

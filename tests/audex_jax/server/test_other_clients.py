@@ -17,7 +17,7 @@ from audex_jax.server.compat import Compat
 from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError
 from audex_jax.server.service import Service
-from audex_jax.server.voices import Voices
+from audex_jax.server.voices import VoiceLibrary
 
 slow = pytest.mark.slow
 PIPECAT = {"model": "gpt-4o-mini-tts", "voice": "alloy", "response_format": "pcm"}
@@ -31,7 +31,7 @@ def http(nano):
 
 
 def options_of(tts, compat=(), voices=None, **fields):
-    service = Service(tts, "own", voices or Voices(tts, {}), Limits(), compat)
+    service = Service(tts, "own", voices or VoiceLibrary(tts, {}), Limits(), compat)
     service.close()
     return protocol.parse(service, {"input": TEXT} | fields).options
 
@@ -125,11 +125,11 @@ def test_mings_voices_are_names_and_never_paths(model, tmp_path):
 def test_the_operator_maps_openais_voices(model):
     higgs = model("higgs/tiny")
     voice = Voice("higgs", np.ones((3, higgs.config.codec.codebooks), np.int32), "Hi.")
-    voices = Voices(higgs, {"narrator": voice}, {"alloy": "narrator"})
+    voices = VoiceLibrary(higgs, {"narrator": voice}, {"alloy": "narrator"})
     assert options_of(higgs, voices=voices, voice="alloy") == {"speaker": voice}
     assert options_of(higgs, voices=voices, voice="nova") == {}
     with pytest.raises(RefusalError, match="no voice 'nobody'"):
-        Voices(higgs, {}, {"alloy": "nobody"})
+        VoiceLibrary(higgs, {}, {"alloy": "nobody"})
     clip = base64.b64encode(encode_audio(tone(0.1), 24_000)).decode()
     with pytest.raises(RefusalError, match="from 1 to 16 clips"):
         options_of(higgs, ref_audio=[clip] * 17)

@@ -11,7 +11,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from audex_jax.audio.writing import encode_audio
-from audex_jax.server.voices import Voices
+from audex_jax.server.voices import VoiceLibrary
 
 pytestmark = pytest.mark.slow
 VOICES, CHAT, CLIP = "/v1/audio/voices", "/v1/chat/completions", REFERENCE / "audex/dense/clip.wav"
@@ -79,7 +79,7 @@ def test_the_websocket_needs_the_key_and_frees_its_slot(http):
 def test_uploading_and_deleting_voices(model, tmp_path):
     tts, wav = model("higgs/tiny"), encode_audio(tone(0.5), 24_000)
     voice, request = tts.voice(samples_of(wav), "A tone."), {"input": TEXT, "max_steps": 12}
-    voices = Voices(tts, {"kept": voice}, uploads=tmp_path / "uploads")
+    voices = VoiceLibrary(tts, {"kept": voice}, uploads=tmp_path / "uploads")
 
     def upload(name, clip=wav):
         files = {"audio_sample": ("../../escape.wav", clip)}
@@ -97,7 +97,7 @@ def test_uploading_and_deleting_voices(model, tmp_path):
         assert spoken[0].content == spoken[1].content
         names = ("second", "second", "kept")
         assert [http.delete(f"{VOICES}/{own}").status_code for own in names] == [200, 404, 403]
-    assert Voices(tts, {}, uploads=tmp_path / "uploads").names == ["default", "Ünal 2"]
+    assert VoiceLibrary(tts, {}, uploads=tmp_path / "uploads").names == ["default", "Ünal 2"]
     assert len(list(tmp_path.rglob("*.*"))) == 1
 
 

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import audex_jax
 from audex_jax import InputError, posttrain
-from audex_jax.checkpoint.adapters import lora_in
+from audex_jax.checkpoint.saving.adapters import lora_in
 from audex_jax.cli import commands
 from audex_jax.training import objectives, rollouts
 

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from safetensors.numpy import save_file
 
-from audex_jax.checkpoint import gptq
+from audex_jax.checkpoint.formats import gptq
+from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.names import Source
-from audex_jax.checkpoint.repository import Repository
 from audex_jax.checkpoint.tensors import TYPES, SafeTensorsFile
 from modeling.adapters import Adapted
 from modeling.ops.matmul import Matrix

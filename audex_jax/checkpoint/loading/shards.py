@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from audex_jax.checkpoint.loading.parameters import read_whole
 from audex_jax.checkpoint.names import Shape, Source
-from audex_jax.checkpoint.reading import read_whole
 from audex_jax.checkpoint.tensors import SafeTensors, Tensors
 from modeling.quantized import Quantized
 

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from audex_jax.checkpoint.arrays import on_host
-from audex_jax.checkpoint.threads import map_in_threads
+from audex_jax.checkpoint.loading.host_arrays import on_host
+from audex_jax.checkpoint.loading.threads import map_in_threads
 from audex_jax.common.files import read_bytes
 from audex_jax.common.waits import waiting
 from modeling.rotary import Table

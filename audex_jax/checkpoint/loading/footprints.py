@@ -10,8 +10,8 @@ from jax.sharding import AbstractMesh
 
 from audex_jax.backend.devices import LARGE_SHARE, SHARE_VARIABLE, USUAL_SHARE
 from audex_jax.backend.memory import spare_bytes
+from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.checkpoint.network import Network, Weights
-from audex_jax.checkpoint.storage import Storage
 from audex_jax.common.errors import InputError
 from modeling.axes import MESH_AXES
 
@@ -25,7 +25,7 @@ class Footprint(NamedTuple):
     host: int  # of each device's experts that stay in host memory
 
 
-def footprint(network: Network, storage: Storage, weights: Weights | None = None) -> Footprint:
+def footprint(network: Network, storage: WeightForm, weights: Weights | None = None) -> Footprint:
     sizes = [0, 0]
     for path, form in network.forms(storage, weights).items():
         for leaf in jax.tree.leaves(form):
@@ -36,12 +36,12 @@ def footprint(network: Network, storage: Storage, weights: Weights | None = None
 
 
 def check_fit(
-    name: str, storage: Storage, size_of: Callable[[Storage], Footprint], device: Any
+    name: str, storage: WeightForm, size_of: Callable[[WeightForm], Footprint], device: Any
 ) -> None:
     """Refuse a model that is larger than `device`'s memory, and say what would fit."""
     spare, is_cpu = spare_bytes(device), device.platform == "cpu"
 
-    def needed(storage: Storage) -> float:
+    def needed(storage: WeightForm) -> float:
         own, on_host = size_of(storage)
         if is_cpu:  # its devices and its host all share one memory
             own = (own + on_host) * min(
@@ -64,7 +64,7 @@ def check_fit(
     )
 
 
-def _alternatives(storage: Storage, is_cpu: bool) -> Iterator[tuple[str, Storage]]:
+def _alternatives(storage: WeightForm, is_cpu: bool) -> Iterator[tuple[str, WeightForm]]:
     yield "dtype bfloat16", replace(storage, dtype="bfloat16")
     for option in ("int8", "int4"):
         yield f"quantize {option}", replace(storage, quantize=option)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
-from audex_jax.checkpoint.arrays import joined, settled
+from audex_jax.checkpoint.loading.host_arrays import joined, settled
 from audex_jax.common.errors import InputError
 from modeling.quantized import Quantized, as_floats, quantize
 from modeling.weights import MATRIX, ROUTED_EXPERTS
@@ -25,7 +25,7 @@ WEIGHTS_AT_A_TIME = 2**23
 
 
 @dataclass(frozen=True)
-class Storage:
+class WeightForm:
     dtype: str = "float32"
     quantize: str | None = None
     mesh: Mesh | AbstractMesh | None = None

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from audex_jax.checkpoint.formats.orbax_params import OrbaxParams, write_orbax_params
+from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.network import Network
-from audex_jax.checkpoint.repository import Repository
-from audex_jax.checkpoint.store import Store, write_store
+from audex_jax.checkpoint.saving.published_layout import copy_files
 from audex_jax.checkpoint.tensors import SafeTensorsFile
-from audex_jax.checkpoint.writing import copy_files
 from audex_jax.common.files import StrPath, check_format, new_folder, write_json
 from modeling.weights import Params
 
@@ -21,7 +21,7 @@ MANIFEST, LM, FILES, CODEC = "converted.json", "lm", "files", "codec"
 @dataclass(frozen=True)
 class Conversion:
     files: Repository
-    lm: Store
+    lm: OrbaxParams
     codec: StrPath | None
     experts: StrPath | None
     mesh: dict[str, int] | None
@@ -39,7 +39,7 @@ def open_conversion(repository: Repository) -> Conversion | None:
     is_copied = codec.split("/")[0] == CODEC and (folder / CODEC).is_dir()
     return Conversion(
         Repository(folder / FILES, repository.name, repository.revision),
-        Store(folder / LM),
+        OrbaxParams(folder / LM),
         folder / codec if is_copied else codec or None,
         manifest.get("experts", str, "") or None,
         manifest.get("mesh", dict, {}) or None,
@@ -66,7 +66,7 @@ def write_conversion(
 
     with new_folder(out, outside=repository.folder) as folder:
         copy_files(repository, folder / FILES, without_replaced)
-        write_store(folder / LM, params)
+        write_orbax_params(folder / LM, params)
         fields = {"format": FORMAT, "source": repository.name, "revision": repository.revision}
         parts = {"codec": codec and _kept_codec(codec, folder), "experts": experts and str(experts)}
         write_json(folder / MANIFEST, fields | parts | {"mesh": mesh})

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
-from audex_jax.checkpoint.config_file import ConfigFile
+from audex_jax.checkpoint.formats.config_file import ConfigFile
 from audex_jax.common.errors import CheckpointError
 from audex_jax.common.files import StrPath
 from audex_jax.common.timing import reported
@@ -91,9 +91,11 @@ class CachedRepository(Repository):
     """What another program has downloaded of a hub repository that is now out of reach."""
 
     def offers(self, file: str) -> bool:
-        from audex_jax.checkpoint import hub
+        from audex_jax.checkpoint.hub import downloads
 
-        return not hub.is_known_absent(self.name, file, self.revision) and bool(self.file(file))
+        return not downloads.is_known_absent(self.name, file, self.revision) and bool(
+            self.file(file)
+        )
 
     def file(self, file: str) -> Path:
         if not self.has(file):
@@ -118,13 +120,13 @@ class HubRepository(Repository):
         return self._sizes.get(file) or super().size(file)
 
     def check_room(self, files: Iterable[str]) -> None:
-        from audex_jax.checkpoint import hub
+        from audex_jax.checkpoint.hub import downloads
 
         missing = (file for file in set(files) if not self.is_at_hand(file))
-        hub.check_room(self.name, sum(self._sizes.get(file, 0) for file in missing))
+        downloads.check_room(self.name, sum(self._sizes.get(file, 0) for file in missing))
 
     def file(self, file: str) -> Path:
-        from audex_jax.checkpoint import hub
+        from audex_jax.checkpoint.hub import downloads
 
         if (path := super().file(file)).is_file():
             return path
@@ -134,7 +136,7 @@ class HubRepository(Repository):
         self._before_download()
         reason = _download_notice(self.name, file, self._sizes[file])
         with waiting(reason), reported("download"):
-            return hub.download(self.name, file, self.revision)
+            return downloads.download(self.name, file, self.revision)
 
 
 def open_repository(
@@ -156,20 +158,22 @@ def open_repository(
 
 
 def _open_hub(name: str, revision: str, is_pinned: bool) -> Repository:
-    from audex_jax.checkpoint import hub  # slow to import, and a local model never needs it
+    from audex_jax.checkpoint.hub import (
+        downloads,  # slow to import, and a local model never needs it
+    )
 
-    kept = hub.cached(name, revision)
+    kept = downloads.cached(name, revision)
     try:
-        folder, sizes = hub.resolve(name, revision, waits=not kept)
+        folder, sizes = downloads.resolve(name, revision, waits=not kept)
         return HubRepository(folder, name, sizes or {}, is_online=True)
     except Exception as error:  # each HTTP client that the hub library has used raises its own
-        status, fault = hub.status_of(error), hub.explained(name, error)
+        status, fault = downloads.status_of(error), downloads.explained(name, error)
     if kept:
         log.info("Using the cached copy of %s: %s", name, fault)
         if kept.sizes is None:
             return CachedRepository(kept.folder, name, kept.folder.name)
         return HubRepository(kept.folder, name, kept.sizes, is_online=status is not None)
-    if not is_pinned or not (status == 404 or (status is None and hub.cached(name, "main"))):
+    if not is_pinned or not (status == 404 or (status is None and downloads.cached(name, "main"))):
         raise fault
     other = _open_hub(name, "main", is_pinned=False)
     log.warning("%s cannot be had at its pinned %s; using main, %s", name, revision, other.revision)

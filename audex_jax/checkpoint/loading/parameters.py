@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from audex_jax.checkpoint import gptq
-from audex_jax.checkpoint.arrays import joined
+from audex_jax.checkpoint.formats import gptq
+from audex_jax.checkpoint.loading.host_arrays import joined
 from audex_jax.checkpoint.names import Shape, Source
 from audex_jax.checkpoint.tensors import TYPES, Tensors
 from modeling.quantized import Quantized

@@ -25,7 +25,7 @@ ARRAYS, CONTENTS = "orbax", "contents.json"
 BYTES_AT_A_TIME, CHUNK_BYTES = 2**26, 2**24
 
 
-def write_store(folder: Path, params: Params) -> None:
+def write_orbax_params(folder: Path, params: Params) -> None:
     import orbax.checkpoint as ocp  # slow to import
 
     flat = flatten_dict(params, sep="/")
@@ -37,7 +37,7 @@ def write_store(folder: Path, params: Params) -> None:
         write_json(folder / CONTENTS, {path: _described(value) for path, value in flat.items()})
 
 
-class Store:
+class OrbaxParams:
     def __init__(self, folder: Path) -> None:
         self.origin, self._arrays = str(folder), folder.resolve() / ARRAYS
         try:
@@ -98,7 +98,7 @@ class Store:
                 yield path, value
 
 
-class CheckpointStore(Store):
+class TrainingCheckpointParams(OrbaxParams):
     """The parameters in a training run's checkpoint, which holds the optimiser's state too."""
 
     def __init__(self, folder: Path) -> None:

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from flax.traverse_util import flatten_dict
 
+from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.network import Network
-from audex_jax.checkpoint.repository import Repository
+from audex_jax.checkpoint.saving.published_layout import copy_files, write_parameter
 from audex_jax.checkpoint.tensors import SafeTensorsFile
-from audex_jax.checkpoint.writing import copy_files, write_parameter
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath, new_folder
 from modeling.quantized import Quantized

@@ -11,7 +11,11 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from audex_jax.checkpoint.store import CheckpointStore, Store, write_store
+from audex_jax.checkpoint.formats.orbax_params import (
+    OrbaxParams,
+    TrainingCheckpointParams,
+    write_orbax_params,
+)
 from audex_jax.common import hosts
 from audex_jax.common.errors import CheckpointError, InputError
 from audex_jax.common.files import StrPath, check_format, new_folder, write_json
@@ -80,7 +84,7 @@ def rank_in(params: Params) -> int:
 
 def save_adapter(out: StrPath, trained: Params, **fields: Any) -> Path:
     with new_folder(out, is_shared=jax.process_count() > 1) as folder:
-        write_store(folder, trained)
+        write_orbax_params(folder, trained)
         if hosts.is_leader():
             write_json(folder / MANIFEST, {"format": FORMAT, **fields})
     return Path(out).expanduser()
@@ -97,10 +101,10 @@ class Adapter:
                 raise CheckpointError(
                     f"{source} was trained for {fields.get('family')}, not for {family}"
                 )
-            self.is_full, self.store = fields.get("kind") == "full", Store(folder)
+            self.is_full, self.store = fields.get("kind") == "full", OrbaxParams(folder)
         elif top.name.isdecimal() and top.is_dir() and (top.parent.parent / RECORD).is_file():
             fields = read_json(top.parent.parent / RECORD)
-            self.is_full, self.store = bool(fields.get("full")), CheckpointStore(top)
+            self.is_full, self.store = bool(fields.get("full")), TrainingCheckpointParams(top)
         else:
             kept = sorted(own.name for own in (top / CHECKPOINTS).glob("*") if own.name.isdecimal())
             hint = f" It has {', '.join(f'{CHECKPOINTS}/{step}' for step in kept)}" * bool(kept)

@@ -1,0 +1,1 @@
+"""The file formats that configs and weights come in."""

@@ -1,0 +1,1 @@
+"""Turning a checkpoint's tensors into parameters on their devices."""

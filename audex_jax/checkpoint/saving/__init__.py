@@ -1,0 +1,1 @@
+"""Saving adapters, conversions and exports, and the fingerprints that identify weights."""
