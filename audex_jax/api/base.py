@@ -102,6 +102,8 @@ class Model:
 
     def supports(self, option: str) -> bool:
         """Whether `speak` takes the `option` of this name with this model, such as `ref_audio`."""
+        if option == "logprobs":
+            return bool(self._family.head.logits_shape)
         return option in self._family.defaults({})
 
     def has_voice(self, name: str) -> bool:

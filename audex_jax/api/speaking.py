@@ -208,6 +208,10 @@ class Speaking(Model):
             raise InputError("a voice is made from one clip")
         return voices[0]
 
+    def check_options(self, *, stream: bool = False, **options: Any) -> None:
+        """Raise the `InputError` that `speak` or `stream` would raise for these options."""
+        self.request("Any text.", stream=stream, **options)
+
     def settings(self, **options: Any) -> Options:
         """Every numeric option, as `speak` would resolve it given these `options`."""
         resolved = self._pipeline.options(options)

@@ -104,12 +104,12 @@ class SpeechRequest:
         return replace(take, score=score, cer=-score if self.selector.name == "cer" else None)
 
     @cached_property
-    def _first_prompt(self) -> Prompt:
+    def first_prompt(self) -> Prompt:
         return self.family.guided_prompt(self.texts[0], self.given)
 
     def _prompt(self, text: str, spoken: list[Speech]) -> Prompt:
         if not spoken and text == self.texts[0]:
-            return self._first_prompt
+            return self.first_prompt
         earlier = tuple(Voice(self.family.name, piece.frames, piece.text) for piece in spoken)
         return self.family.guided_prompt(text, replace(self.given, earlier=earlier))
 
