@@ -1,5 +1,6 @@
 """Teacher forcing: how surprised a model is by each row of known speech, in one parallel pass."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -37,19 +38,22 @@ class Batch(struct.PyTreeNode):
     temperature: Float[Array, " B"] | None = None  # for a head to divide its logits by
 
     def tempered(self, logits: Float[Array, "B ..."]) -> Float[Array, "B ..."]:
+        """Return `logits` divided by each slot's temperature, if there is one."""
         if self.temperature is None:
             return logits
         return logits / self.temperature.reshape(-1, *(1,) * (logits.ndim - 1))
 
 
 class NLL(NamedTuple):
-    """At each row but the first."""
+    """The negative log-likelihood of each row but the first."""
 
     score: Float[Array, "B T-1"]  # a negative log-probability, or a flow-matching loss
     extra: Float[Array, "B T-1"] | float = 0.0  # what training adds to it
 
 
 class ScoredHead(Head, Protocol):
+    """A head that can also score known rows."""
+
     def nll(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> NLL: ...
 
 
@@ -60,21 +64,26 @@ def nll(
     remat: bool = False,
     policy: Policy | None = None,
 ) -> NLL:
-    """Zero wherever a row was not sampled."""
+    """Return the NLL of each row of speech under `policy`, and zero for all the other rows."""
 
     def hidden_of(rows: Rows) -> Float[Array, "B T-1 D"]:
-        x = head.embed(params, jax.tree.map(lambda own: own[:, None, :-1], rows))[:, 0]
+        x = head.embed(params, jax.tree.map(lambda leaf: leaf[:, None, :-1], rows))[:, 0]
         return call(Backbone(head.backbone, remat=remat), params["backbone"], x)[0]
 
     hidden = hidden_of(batch.rows)
     if policy:  # greedy choice has no distribution, so it is scored as it would be at 1
         batch = batch.replace(temperature=jnp.where(policy.temperature > 0, policy.temperature, 1))
     if policy and policy.cfg_scale is not None and batch.lag is not None:
-        places = jnp.clip(jnp.arange(hidden.shape[1]) + batch.lag[:, None], 0, hidden.shape[1] - 1)
-        other = jnp.take_along_axis(hidden_of(batch.unconditional), places[..., None], axis=1)
-        hidden += (policy.cfg_scale[..., None] - 1) * (hidden - other)  # the head is linear
-    losses = (jax.checkpoint(head.nll) if remat else head.nll)(params, hidden, batch)
-    return NLL(*(jnp.where(batch.loss_mask[:, 1:], own, 0) for own in losses))
+        length = hidden.shape[1]
+        positions = jnp.clip(jnp.arange(length) + batch.lag[:, None], 0, length - 1)
+        unconditional = hidden_of(batch.unconditional)
+        unconditional = jnp.take_along_axis(unconditional, positions[..., None], axis=1)
+        # The head is linear, so guiding its input is guiding its logits.
+        hidden += (policy.cfg_scale[..., None] - 1) * (hidden - unconditional)
+    head_nll = jax.checkpoint(head.nll) if remat else head.nll
+    score, extra = head_nll(params, hidden, batch)
+    is_speech = batch.loss_mask[:, 1:]
+    return NLL(jnp.where(is_speech, score, 0), jnp.where(is_speech, extra, 0))
 
 
 def total_loss(
@@ -87,8 +96,8 @@ def total_loss(
 def log_probability(
     logits: Float[Array, "*rows V"], targets: Int[Array, "*rows"]
 ) -> Float[Array, "*rows"]:
-    own = jnp.take_along_axis(logits, targets[..., None], axis=-1, mode="clip")[..., 0]
-    return own - jax.nn.logsumexp(logits, axis=-1)
+    target_logits = jnp.take_along_axis(logits, targets[..., None], axis=-1, mode="clip")[..., 0]
+    return target_logits - jax.nn.logsumexp(logits, axis=-1)
 
 
 def in_spans(
@@ -97,9 +106,9 @@ def in_spans(
     targets: Int[Array, "B T"],
     vocab_size: int,
 ) -> Float[Array, "B T"]:
-    """A long clip's logits would take gigabytes, so a few positions' exist at a time."""
+    """Apply `score` to a few positions at a time, since all of a clip's logits take gigabytes."""
     batch, length = targets.shape
-    spans = min(-(-batch * length * vocab_size // LOGITS_AT_A_TIME), length)
+    spans = min(math.ceil(batch * length * vocab_size / LOGITS_AT_A_TIME), length)
     if spans == 1:
         return score(hidden, targets)
 

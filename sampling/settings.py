@@ -12,36 +12,200 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from modeling.backbone import BackboneState
+from sampling.declarations import Group, Scope, option
+
+MAX_WINDOW = 2**15
+
+Floats = Float[Array, "*B"] | float
+Ints = Int[Array, "*B"] | int
+Bools = Bool[Array, "*B"] | bool
 
 
 class Settings(struct.PyTreeNode):
-    """One value for each slot; a hook sees one slot's. The defaults switch everything off."""
+    """The sampler's options, with one value for each slot. A hook sees one slot's.
 
-    cfg_scale: Float[Array, "*B"] | float = 1.0
-    temperature: Float[Array, "*B"] | float = 1.0
-    top_k: Int[Array, "*B"] | int = 0
-    top_p: Float[Array, "*B"] | float = 1.0
-    min_p: Float[Array, "*B"] | float = 0.0
-    min_steps: Int[Array, "*B"] | int = 0
-    repetition_penalty: Float[Array, "*B"] | float = 1.0
-    repetition_window: Int[Array, "*B"] | int = 64
-    allowed_token_min: Int[Array, "*B"] | int = -1
-    allowed_token_max: Int[Array, "*B"] | int = -1
-    allowed_special_token: Int[Array, "*B"] | int = -1
-    repetition_aware_sampling: Bool[Array, "*B"] | bool = False
-    repetition_aware_window: Int[Array, "*B"] | int = 10
-    repetition_aware_threshold: Int[Array, "*B"] | int = 1
-    compact_sorted_multinomial: Bool[Array, "*B"] | bool = False
-    codebook_top_k: Int[Array, "*B"] | int = 0
-    sigma: Float[Array, "*B"] | float = 0.0
-    stop_threshold: Float[Array, "*B"] | float = 0.5
-    noise: Float[Array, "*B steps patch L"] | None = None  # each step's start, if it is not sampled
-    # These are compiled in only if they are given.
-    cfg_start: Int[Array, "*B"] | int | None = None
-    cfg_end: Int[Array, "*B"] | int | None = None
-    cfg_time_start: Float[Array, "*B"] | float | None = None
-    cfg_time_end: Float[Array, "*B"] | float | None = None
-    cfg_rescale: Float[Array, "*B"] | float | None = None
+    The defaults switch everything off. A field that is None is not compiled in.
+    """
+
+    cfg_scale: Floats = option(
+        float,
+        default=1.0,
+        high=10,
+        group=Group.GUIDANCE,
+        help="The strength of classifier-free guidance (CFG). 1 is none, or for Ming 0.",
+    )
+    temperature: Floats = option(
+        float,
+        default=1.0,
+        high=100,
+        scope=Scope.TOKENS,
+        group=Group.SAMPLING,
+        help="How freely to sample. 0 is greedy.",
+    )
+    top_k: Ints = option(
+        int,
+        default=0,
+        scope=Scope.TOKENS,
+        group=Group.SAMPLING,
+        help="Sample among so many of the likeliest tokens. 0 is off.",
+    )
+    top_p: Floats = option(
+        float,
+        default=1.0,
+        excludes_low=True,
+        high=1,
+        scope=Scope.TOKENS,
+        group=Group.SAMPLING,
+        help="Sample among the likeliest tokens that hold this much probability. 1 is off.",
+    )
+    min_p: Floats = option(
+        float,
+        default=0.0,
+        high=1,
+        scope=Scope.TOKENS,
+        group=Group.SAMPLING,
+        help="The least probability of a token, relative to the likeliest one's. 0 is off.",
+    )
+    min_steps: Ints = option(
+        int,
+        default=0,
+        scope=Scope.TOKENS,
+        group=Group.LENGTH,
+        help="The steps before the model may stop.",
+    )
+    repetition_penalty: Floats = option(
+        float,
+        default=1.0,
+        excludes_low=True,
+        high=100,
+        scope=Scope.TOKENS,
+        group=Group.TOKENS,
+        help="Penalise each distinct token of the window once. 1 is off.",
+    )
+    repetition_window: Ints = option(
+        int,
+        default=64,
+        high=MAX_WINDOW,
+        scope=Scope.TOKENS,
+        group=Group.TOKENS,
+        help="How many of the last tokens of prompt and output the penalty sees. 0 is off.",
+    )
+    allowed_token_min: Ints = option(
+        int,
+        default=-1,
+        low=-1,
+        scope=Scope.TOKENS,
+        group=Group.TOKENS,
+        help="The first id of the only range that may be sampled. -1 is off.",
+    )
+    allowed_token_max: Ints = option(
+        int,
+        default=-1,
+        low=-1,
+        scope=Scope.TOKENS,
+        group=Group.TOKENS,
+        help="The last id of that range. -1 is off.",
+    )
+    allowed_special_token: Ints = option(
+        int,
+        default=-1,
+        low=-1,
+        scope=Scope.TOKENS,
+        group=Group.TOKENS,
+        help="One id outside that range that may be sampled too. -1 is off.",
+    )
+    repetition_aware_sampling: Bools = option(
+        bool,
+        default=False,
+        scope=Scope.TOKENS,
+        group=Group.TOKENS,
+        help="If the sampled token repeats, sample once more, with top-k, top-p and min-p off.",
+    )
+    repetition_aware_window: Ints = option(
+        int,
+        default=10,
+        high=MAX_WINDOW,
+        scope=Scope.TOKENS,
+        group=Group.TOKENS,
+        help="In how many of the last generated tokens the repeats are counted.",
+    )
+    repetition_aware_threshold: Ints = option(
+        int,
+        default=1,
+        high=MAX_WINDOW,
+        scope=Scope.TOKENS,
+        group=Group.TOKENS,
+        help="How many repeats force the second sample.",
+    )
+    compact_sorted_multinomial: Bools = option(
+        bool,
+        default=False,
+        scope=Scope.TOKENS,
+        group=Group.TOKENS,
+        help="Measure top-p on the probability mass before top-k, rather than after it.",
+    )
+    codebook_top_k: Ints = option(
+        int,
+        default=0,
+        group=Group.ONE_FAMILY,
+        help="For Drama, the top-k of the codebooks after the first.",
+    )
+    sigma: Floats = option(
+        float,
+        default=0.0,
+        high=10,
+        group=Group.ONE_FAMILY,
+        help="For Ming, the scale of the noise between the solver's steps.",
+    )
+    stop_threshold: Floats = option(
+        float,
+        default=0.5,
+        high=1,
+        group=Group.ONE_FAMILY,
+        help="For Ming, the probability of stopping above which it stops.",
+    )
+    noise: Float[Array, "*B steps patch L"] | None = option(
+        None,
+        default=None,
+        group=Group.ONE_FAMILY,
+        help="For Ming, the noise from which each step's flow starts, in place of sampled noise.",
+    )
+    cfg_start: Ints | None = option(
+        int,
+        default=None,
+        scope=Scope.GUIDANCE,
+        group=Group.GUIDANCE,
+        help="The first step that is guided.",
+    )
+    cfg_end: Ints | None = option(
+        int,
+        default=None,
+        scope=Scope.GUIDANCE,
+        group=Group.GUIDANCE,
+        help="The first step that is no longer guided.",
+    )
+    cfg_time_start: Floats | None = option(
+        float,
+        default=None,
+        high=1,
+        group=Group.GUIDANCE,
+        help="For Ming, the flow's time from which it is guided. The noise is at 0.",
+    )
+    cfg_time_end: Floats | None = option(
+        float,
+        default=None,
+        high=1,
+        group=Group.GUIDANCE,
+        help="For Ming, the flow's time from which it is no longer guided.",
+    )
+    cfg_rescale: Floats | None = option(
+        float,
+        default=None,
+        high=1,
+        scope=Scope.GUIDANCE,
+        group=Group.GUIDANCE,
+        help="How far to scale the guided logits or velocity back to the conditional spread.",
+    )
     extra_args: dict[str, Array] | None = None  # the user's own numbers, for hooks
 
 
@@ -72,25 +236,27 @@ class Hooks:
 
 
 def keywords_of(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `offered` that `function` has a parameter for."""
+    """Return those of `offered` that `function` has a parameter for."""
     if not offered:
         return {}
     parameters = inspect.signature(function).parameters
-    takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in offered.items() if takes_any or name in parameters}
 
 
 def call_hook(hook: Callable[..., Any], /, *values: Any, **offered: Any) -> Any:
+    """Call `hook` with `values`, and with those of `offered` that it takes by name."""
     return hook(*values, **keywords_of(hook, offered))
 
 
 def hooked(
     hook: Callable[..., Any] | None, value: PyTree, step: Int[Array, " B"], settings: Settings
 ) -> Any:
-    """`value` after `hook` has seen each slot of it."""
+    """Return `value` after `hook` has seen each slot of it."""
     if hook is None:
         return value
-    changed = jax.vmap(partial(call_hook, hook))(value, step, **settings.extra_args or {})
+    extra_args = settings.extra_args or {}
+    changed = jax.vmap(partial(call_hook, hook))(value, step, **extra_args)
     return jax.tree.map(lambda old, new: new.astype(old.dtype), value, changed)
 
 
@@ -115,6 +281,8 @@ class SamplerSpec:
 
 
 class Stop(IntEnum):
+    """Why a slot stopped, as the device reports it."""
+
     RUNNING = 0
     EOS = 1
     AUDIO_END = 2

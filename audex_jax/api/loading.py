@@ -1,19 +1,18 @@
 """`load` and `load_lm`."""
 
 import logging
-import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
 
-from audex_jax.api.base import SpeakArguments
 from audex_jax.api.lm import LM
+from audex_jax.api.opening import OpenModel, open_model, weight_form_for
 from audex_jax.api.pipeline_loader import PipelineLoader
 from audex_jax.api.preparation import Preparation
+from audex_jax.api.speaking import SpeakArguments
 from audex_jax.api.tts import TTS
 from audex_jax.api.workload import Workload, as_workload
 from audex_jax.backend.devices import (
@@ -22,27 +21,24 @@ from audex_jax.backend.devices import (
     find_device,
     join_slurm_for,
     make_mesh,
-    mesh_sizes,
 )
 from audex_jax.backend.placement import Placement
 from audex_jax.backend.selection import check_choices, devices_of
 from audex_jax.checkpoint.architectures import read_architecture, read_eos
-from audex_jax.checkpoint.formats.orbax_params import OrbaxParams
 from audex_jax.checkpoint.hub.repository import open_repository
-from audex_jax.checkpoint.loading.footprints import Footprint, check_fit, footprint
+from audex_jax.checkpoint.loading.footprints import check_fit, footprint
 from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.checkpoint.network import Network, Weights
 from audex_jax.checkpoint.saving.adapters import Adapter, apply_lora, replicated
-from audex_jax.checkpoint.saving.conversion import Conversion, open_conversion
 from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.common.files import StrPath
 from audex_jax.engine.runtime import Runtime
-from audex_jax.families import DEFAULT_MODEL, find_model, open_family
+from audex_jax.families import DEFAULT_MODEL
 from audex_jax.families.base import Family, Parts
+from audex_jax.options.bounds import optional_count
 from audex_jax.options.deployment import Deployment, read_deploy_config
-from audex_jax.options.schema import MAX_COUNT, Number, optional_count
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
-from audex_jax.synthesis.pipeline import Pipeline
+from audex_jax.synthesis.pipeline import Origin, Pipeline
 from sampling.heads.token import TokenHead
 
 log = logging.getLogger(__name__)
@@ -91,69 +87,88 @@ def load(
             while the weights download and load.
     """
     workload = as_workload(precompile)
-    storage = storage_for(dtype, quantize, device_expert_layers)
-    deployment = Deployment() if deploy_config is None else read_deploy_config(deploy_config)
+    form = weight_form_for(dtype, quantize, device_expert_layers)
+    max_context = optional_count("max_context", max_context)
+    deployment = _read_deployment(deploy_config)
+    join_slurm_for(mesh)
+    deployment = deployment.within(jax.local_device_count())
+    devices = make_mesh(deployment.mesh, deployment.devices) if mesh is None else make_mesh(mesh)
+    if codec_device is None:
+        codec_device = deployment.codec_device
+    codec_device = find_device(codec_device, "codec_device")
+
+    model = open_model(source, revision, Parts(codec, experts, aligner))
+    devices = devices or model.saved_mesh
+    if codec_device is None and devices:
+        codec_device = devices_of(devices)[0]
+    dtype = deployment.dtype if dtype == "auto" else dtype
+    form = replace(form, dtype=dtype, mesh=devices, fsdp=bool(fsdp))
+    check_choices(kernels, attention, dtype, devices)
+
+    config = model.family.config
+    config = replace(
+        config, max_context=max_context or deployment.max_context or config.max_context
+    )
+    run = None if adapter is None else Adapter(adapter, model.family.name)
+    origin = Origin(
+        published_config=model.family.config,
+        parts=model.parts,
+        converted_weights=model.converted_weights,
+        base_adapter=run.weights.folder if run and run.weights else None,
+        adapter=run,
+    )
+    loader = PipelineLoader(
+        family=replace(model.family, config=config),
+        lm=model.lm,
+        codec=model.codec,
+        form=form,
+        kernels=kernels,
+        attention=attention,
+        codec_device=codec_device,
+        deployment=deployment,
+        origin=origin,
+    )
+    if run is None or run.is_full:
+        return TTS(_download_and_load(model, loader, run, workload))
+    run.check_fits(model.lm.shapes)
+    # A LoRA changes every program of the language model, so none is compiled ahead.
+    pipeline = _download_and_load(model, loader, run.weights, workload=None)
+    pipeline.params["lm"] = apply_lora(pipeline.params["lm"], replicated(run.lora(), devices))
+    return TTS(pipeline)
+
+
+def _read_deployment(deploy_config: StrPath | None) -> Deployment:
+    """Read a deploy config, and claim its share of the GPU, which must come before JAX starts."""
+    if deploy_config is None:
+        return Deployment()
+    deployment = read_deploy_config(deploy_config)
     if deployment.ignored:
         log.warning("%s: ignoring %s", deploy_config, ", ".join(deployment.ignored))
     if deployment.gpu_share:
         claim_gpu_share(deployment.gpu_share)
-    max_context = optional_count("max_context", max_context)
-    join_slurm_for(mesh)
-    deployment = deployment.within(jax.local_device_count())
-    devices = make_mesh(deployment.mesh, deployment.devices) if mesh is None else make_mesh(mesh)
-    codec_device = find_device(
-        deployment.codec_device if codec_device is None else codec_device, "codec_device"
-    )
+    return deployment
 
-    model = open_model(source, revision, Parts(codec, experts))
-    family, devices = model.family, devices or model.saved_mesh
-    context = max_context or deployment.max_context or family.config.max_context
-    family = replace(
-        family.with_config(replace(family.config, max_context=context)), aligner=aligner
-    )
-    storage = replace(
-        storage, dtype=deployment.dtype if dtype == "auto" else dtype, mesh=devices, fsdp=bool(fsdp)
-    )
-    check_choices(kernels, attention, storage.dtype, devices)
-    if codec_device is None and devices:
-        codec_device = devices_of(devices)[0]
 
-    def check_memory(weights: Weights | None) -> None:
-        first = devices_of(devices)[0]
-        beside = footprint(model.codec, WeightForm()).device * (codec_device in (None, first))
-        check_fit(family.repository.name, storage, _sizes(model.lm, weights, beside), first)
-
-    trained = None if adapter is None else Adapter(adapter, family.name)
-    if trained and not trained.is_full:
-        trained.check_fits(model.lm.shapes)
-    if tuned := trained and trained.weights:
-        family = replace(family, base_adapter=tuned.folder)
-    if family.repository.revision and not model.conversion:  # before the weights are downloaded
-        check_memory(None)
-    has_lora = trained is not None and not trained.is_full
-    if has_lora:  # it changes every program of the language model
-        workload = None
-    loader = PipelineLoader(
-        family, model.lm, model.codec, storage, kernels, attention, codec_device, deployment
-    )
+def _download_and_load(
+    model: OpenModel, loader: PipelineLoader, full_run: Adapter | None, workload: Workload | None
+) -> Pipeline:
+    """Load the model's weights, or those of a full fine-tuning, if they fit the memory."""
+    repository = model.family.repository
+    if repository.revision and not model.conversion:  # before the weights are downloaded
+        loader.check_memory(None)
     with loader.preparation(workload) as preparation:
-        with family.repository.before_each_download(partial(loader.start_on_a_guess, preparation)):
+        with repository.before_each_download(partial(loader.start_on_a_guess, preparation)):
             codec_weights = model.codec.checked_tensors()
-            weights = model.checked_weights(tuned.store if tuned else None)
-        check_memory(weights)
-        pipeline = loader.load(weights, codec_weights, preparation)
-    if trained and has_lora:
-        lora = replicated(trained.lora(), devices)
-        pipeline.params["lm"] = apply_lora(pipeline.params["lm"], lora)
-    pipeline.adapter = trained
-    return TTS(pipeline)
+            lm_weights = model.checked_weights(full_run.store if full_run else None)
+        loader.check_memory(lm_weights)
+        return loader.load(lm_weights, codec_weights, preparation)
 
 
 def load_pipeline(
     family: Family[Any],
     lm: tuple[Network, Weights],
     codec: tuple[Network, Weights],
-    storage: WeightForm,
+    form: WeightForm,
     kernels: str = "auto",
     attention: str = "auto",
     codec_device: Any = None,
@@ -161,7 +176,7 @@ def load_pipeline(
 ) -> Pipeline:
     """Load weights that are at hand and have been checked."""
     loader = PipelineLoader(
-        family, lm[0], codec[0], storage, kernels, attention, codec_device, deployment
+        family, lm[0], codec[0], form, kernels, attention, codec_device, deployment
     )
     with loader.preparation() as preparation:
         return loader.load(lm[1], codec[1], preparation)
@@ -182,13 +197,15 @@ def load_lm(
 
     The other arguments mean what they do for `load`.
     """
-    storage = storage_for(dtype, quantize, device_expert_layers)
-    devices, repository = make_mesh(mesh), open_repository(source, revision)
-    storage = replace(storage, mesh=devices)
+    form = weight_form_for(dtype, quantize, device_expert_layers)
+    devices = make_mesh(mesh)
+    repository = open_repository(source, revision)
+    form = replace(form, mesh=devices)
     check_choices(kernels, attention, dtype, devices)
 
     def check_memory(network: Network, weights: Weights | None) -> None:
-        check_fit(repository.name, storage, _sizes(network, weights), devices_of(devices)[0])
+        size_of = partial(footprint, network, weights=weights)
+        check_fit(repository.name, form, size_of, devices_of(devices)[0])
 
     # The config alone shows an unknown type, or a size that cannot fit, before any download.
     from_config = read_architecture(repository.config())
@@ -199,7 +216,7 @@ def load_lm(
     with Preparation(kernels, attention, devices) as preparation:
 
         def start_on_a_guess() -> None:
-            preparation.start(TokenHead(from_config.config, eos), guessed.abstract_params(storage))
+            preparation.start(TokenHead(from_config.config, eos), guessed.abstract_params(form))
 
         with repository.before_each_download(start_on_a_guess):
             tensors = SafeTensors(repository)
@@ -208,59 +225,7 @@ def load_lm(
             weights = network.checked_tensors()
         check_memory(network, weights)
         head = TokenHead(architecture.config, eos)
-        preparation.start(head, network.abstract_params(storage, weights))
-        params = network.load(weights, storage)
+        preparation.start(head, network.abstract_params(form, weights))
+        params = network.load(weights, form)
         backend = preparation.finish()
     return LM(head, Runtime(params, Placement(devices, backend=backend), architecture.max_context))
-
-
-@dataclass(frozen=True)
-class OpenModel:
-    """A model's configs, whether it is published or converted. No weight has been read."""
-
-    family: Family[Any]
-    conversion: Conversion | None
-
-    @cached_property
-    def lm(self) -> Network:
-        return self.family.network("lm")
-
-    @cached_property
-    def codec(self) -> Network:
-        return self.family.network("codec")
-
-    @property
-    def saved_mesh(self) -> Mesh | None:
-        """The mesh that the model was converted for, if this process has the devices."""
-        sizes = self.conversion and self.conversion.mesh
-        fits = sizes and math.prod(mesh_sizes(sizes)) <= jax.local_device_count()
-        return make_mesh(sizes) if sizes and fits else None
-
-    def checked_weights(self, trained: OrbaxParams | None = None) -> Weights:
-        return self.lm.checked_weights(trained or self.family.converted_weights)
-
-
-def open_model(source: StrPath, revision: str | None, parts: Parts) -> OpenModel:
-    repository = find_model(source, revision)
-    if conversion := open_conversion(repository):
-        repository = conversion.files
-        parts = Parts(parts.codec or conversion.codec, parts.experts or conversion.experts)
-    family = open_family(repository, parts)
-    converted = conversion.lm if conversion else None
-    return OpenModel(replace(family, given_parts=parts, converted_weights=converted), conversion)
-
-
-def storage_for(dtype: str, quantize: str | None, expert_layers: int | None) -> WeightForm:
-    if expert_layers is not None:
-        expert_layers = Number(int, 0, MAX_COUNT).check("device_expert_layers", expert_layers)
-    return WeightForm(dtype, quantize, expert_layers=expert_layers)
-
-
-def _sizes(
-    lm: Network, weights: Weights | None, beside: int = 0
-) -> Callable[[WeightForm], Footprint]:
-    def size_of(storage: WeightForm) -> Footprint:
-        own = footprint(lm, storage, weights)
-        return own._replace(device=own.device + beside)
-
-    return size_of

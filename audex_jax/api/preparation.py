@@ -44,8 +44,9 @@ class _Attempt:
 
 
 class Preparation:
-    """Call `start` as soon as the weights' shapes can be guessed, and again when they are known.
+    """Chooses the kernels and compiles programs in background threads.
 
+    Call `start` as soon as the weights' shapes can be guessed, and again when they are known.
     Leaving its `with` block abandons whatever has not begun.
     """
 
@@ -79,13 +80,13 @@ class Preparation:
             log.info("The weights are not stored as was guessed, so the preparation starts again")
             earlier.is_abandoned.set()
 
-        def backend() -> Backend:
+        def choose() -> Backend:
             if earlier:  # two checks on one card would spoil each other's timings
                 wait([earlier.backend])
             prepare_jax()
             return self._choose_backend(params, head)
 
-        attempt = _Attempt(params, in_background(backend))
+        attempt = _Attempt(params, in_background(choose))
         self._attempts.append(attempt)
         if self._programs_for:
             attempt.compiled = in_background(partial(_compile, self._programs_for, attempt))

@@ -1,18 +1,19 @@
 """What a model will be asked first, and the programs that this takes."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
 from jax.stages import Traced
 
-from audex_jax.api.base import SpeakArguments
+from audex_jax.api.speaking import SpeakArguments, speech_request
 from audex_jax.api.tts import TTS
 from audex_jax.common.errors import AudexError, InputError
 from audex_jax.engine.jobs import Job
 from audex_jax.engine.precompile import codec_program, language_programs
+from audex_jax.options.bounds import optional_count
 from audex_jax.options.presets import without_preset
-from audex_jax.options.schema import Options, one_request_each, optional_count
+from audex_jax.options.schema import Options
+from audex_jax.options.validation import arguments_per_text
 from audex_jax.synthesis.pipeline import Pipeline
 
 # The prompt of a request with one of these is not known until some weights have run.
@@ -29,10 +30,11 @@ class Workload:
 
 
 def as_workload(precompile: Iterable[SpeakArguments] | Workload) -> Workload | None:
+    """Return the workload that the `precompile` argument of `load` describes, if any."""
     if isinstance(precompile, Workload):
         return precompile
     try:
-        requests = one_request_each(precompile, {})
+        requests = arguments_per_text(precompile, {})
     except InputError:
         raise InputError(
             "precompile should be a list of texts, or of dicts of speak's arguments"
@@ -41,9 +43,9 @@ def as_workload(precompile: Iterable[SpeakArguments] | Workload) -> Workload | N
 
 
 def first_programs(workload: Workload, pipeline: Pipeline, spare_bytes: int) -> Iterator[Traced]:
-    """The programs that `workload` starts with, on a pipeline whose `params` are shapes."""
+    """Yield the programs that `workload` starts with, on a pipeline whose `params` are shapes."""
     try:
-        requests = one_request_each(workload.requests_for(TTS(pipeline)), {})
+        requests = arguments_per_text(workload.requests_for(TTS(pipeline)), {})
         requests = list(map(without_preset, requests))
         batch_size = optional_count("batch_size", workload.batch_size)
     except AudexError:  # the real call will report it
@@ -60,12 +62,15 @@ def first_programs(workload: Workload, pipeline: Pipeline, spare_bytes: int) -> 
 
 
 def _is_foreseeable(request: Options) -> bool:
+    """Whether the request's first job can be built without any weights."""
     has_judge = request.get("best_of") not in (None, 1)  # which making the request would load
     return not has_judge and all(request.get(name) is None for name in NEED_WEIGHTS)
 
 
 def _first_jobs(pipeline: Pipeline, request: Options) -> list[Job]:
     options = dict(request)
-    with suppress(AudexError):  # the real request will report it
-        return next(pipeline.request(options.pop("text", None), options).rounds())
-    return []
+    text = options.pop("text", None)
+    try:
+        return [speech_request(pipeline, text, options).first_job()]
+    except AudexError:  # the real request will report it
+        return []

@@ -17,55 +17,13 @@ from audex_jax.common import hosts
 from audex_jax.data.records import FORMATS
 from audex_jax.families import DEFAULT_MODEL
 from audex_jax.options.presets import Preset, read_preset
-from audex_jax.options.schema import SCALARS
+from audex_jax.options.schema import OPTIONS, SCALARS
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
 
 Decorator = Callable[[Any], Any]
 
-# The help of each numeric option, under its section's title.
-SAMPLING_HELP = {
-    "Sampling (the defaults are the model's; see `audex-jax inspect`)": {
-        "cfg_scale": "Guidance; none is 1, or 0 for Ming.",
-        "temperature": "0 is greedy.",
-        "top_k": "Candidates kept; 0 keeps all.",
-        "top_p": "The nucleus's mass.",
-        "min_p": "Least probability, relative to the best token's.",
-        "seed": "The same seed gives the same audio.",
-    },
-    "Variants of guidance": {
-        "cfg_start": "The first step that is guided.",
-        "cfg_end": "The step at which guidance ends.",
-        "cfg_time_start": "For Ming, the flow's time from which it is guided, 0 to 1.",
-        "cfg_time_end": "For Ming, the flow's time at which guidance ends.",
-        "cfg_rescale": "How far to restore the unguided spread, 0 to 1.",
-    },
-    "Length and bad takes": {
-        "max_steps": "Step limit for each piece of the text.",
-        "min_steps": "Steps before the model may stop.",
-        "max_steps_per_char": "Also limit the steps by the text's length; 0 is off.",
-        "split": "Speak long text in pieces.",
-        "retries": "Speak a flagged piece again, up to this many times.",
-        "best_of": "Speak each piece this many times, and keep the best.",
-    },
-    "Finer control of tokens": {
-        "repetition_penalty": "1 is none.",
-        "repetition_window": "Tokens that the penalty sees.",
-        "allowed_token_min": "First id that may be sampled.",
-        "allowed_token_max": "Last id that may be sampled.",
-        "allowed_special_token": "One more id that may be sampled.",
-        "repetition_aware_sampling": "Sample again when a token repeats.",
-        "repetition_aware_window": "Tokens in which repeats are counted.",
-        "repetition_aware_threshold": "Repeats that force the second sample.",
-        "compact_sorted_multinomial": "Measure top-p on the mass before top-k.",
-    },
-    "For one family": {
-        "codebook_top_k": "Top-k of Drama's later codebooks.",
-        "sigma": "The scale of the noise between Ming's solver steps.",
-        "solver_steps": "Ming's solver steps for each patch.",
-        "stop_threshold": "The probability above which Ming stops.",
-        "normalize_loudness": "Fade and level the audio as OuteTTS's authors do.",
-    },
-}
+SHORT_FLAGS = {"cfg_scale": ["--cfg"]}
+# The flags that are passed on to `load`.
 MODEL_ARGUMENTS = (
     "codec",
     "dtype",
@@ -86,6 +44,8 @@ MODEL_ARGUMENTS = (
 
 
 class ListOf(click.ParamType):
+    """Values of one type, separated by commas."""
+
     def __init__(self, kind: type) -> None:
         self._item = click.types.convert_type(kind)
         self.name = f"{self._item.name},..."
@@ -112,14 +72,23 @@ def _one_or_several(context: click.Context, flag: click.Parameter, values: tuple
     return values[0] if len(values) == 1 else values or None
 
 
-def _instruction(context: click.Context, flag: click.Parameter, text: str | None) -> Any:
+def _parse_instruction(context: click.Context, flag: click.Parameter, text: str | None) -> Any:
     try:
         return json.loads(text) if text and text.lstrip().startswith("{") else text
     except ValueError as error:
         raise click.BadParameter(f"it is not valid JSON: {error}") from None
 
 
+def _option_flag(name: str, spellings: list[str] | None = None, **details: Any) -> Decorator:
+    """Return the flag for an option of `speak`, with the section and help of its declaration."""
+    option = OPTIONS[name]
+    spellings = spellings or [*SHORT_FLAGS.get(name, []), f"--{name.replace('_', '-')}"]
+    return flag_in(option.group)(*spellings, name, help=option.help, **details)
+
+
 def stacked(*decorators: Decorator) -> Decorator:
+    """Return one decorator that applies all of `decorators`, as if they were written in turn."""
+
     def decorate(command: Any) -> Any:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -138,7 +107,8 @@ def output_folder(holds: str = "A new folder.") -> Decorator:
     return click.option("--output", "--out", "-o", required=True, metavar="DIR", help=holds)
 
 
-_model, _storage, _voice = flag_in("Model"), flag_in("Memory and devices"), flag_in("Voice")
+_model = flag_in("Model")
+_storage = flag_in("Memory and devices")
 _hosts = flag_in("Several hosts")
 
 encoding_flag = click.option(
@@ -202,43 +172,44 @@ model_flags = stacked(
 )
 _repeatable: dict[str, Any] = {"multiple": True, "callback": _one_or_several}
 voice_flags = stacked(
-    _voice("--speaker", help="A voice file, or one of Ming's built-in names.", **_repeatable),
-    _voice("--ref-audio", metavar="FILE", help="A clip of a voice to clone.", **_repeatable),
-    _voice("--ref-text", help="What is said in that clip.", **_repeatable),
-    _voice("--instruction", callback=_instruction, help="For Ming: a style, or JSON fields."),
+    _option_flag("speaker", **_repeatable),
+    _option_flag("ref_audio", metavar="FILE", **_repeatable),
+    _option_flag("ref_text", **_repeatable),
+    _option_flag("instruction", callback=_parse_instruction),
 )
 
 
 def sampling_flags(*, lists: bool = False, without: Collection[str] = ()) -> Decorator:
-    """A flag for each numeric option of `speak`. With `lists`, each takes several values."""
+    """Return a flag for each scalar option of `speak`, and for the few others that commands share.
 
-    def flag(section: str, name: str, help: str) -> Decorator:
-        option, kind, dashed = flag_in(section), SCALARS[name].kind, name.replace("_", "-")
-        names = ["--cfg"] * (name == "cfg_scale") + [f"--{dashed}"]
-        if lists:
-            bare: dict[str, Any] = {"is_flag": False, "flag_value": "true"} if kind is bool else {}
-            return option(*names, name, type=ListOf(kind), help=help, **bare)
-        if kind is bool:
-            return option(f"--{dashed}/--no-{dashed}", name, default=None, help=help)
-        return option(*names, name, type=kind, help=help)
+    With `lists`, each scalar's flag takes several values.
+    """
+    flags = [_scalar_flag(name, lists) for name in SCALARS if name not in without]
+    flags.append(_option_flag("negative_prompt"))
+    if "select" not in without:
+        flags.append(_option_flag("select", metavar="METRIC"))
+    flags.append(_option_flag("preset", metavar="PATH"))
+    return stacked(*flags)
 
-    preset = click.option("--preset", metavar="PATH", help="A sweep's preset, or its folder.")
-    numeric = (
-        flag(title, *own)
-        for title, helps in SAMPLING_HELP.items()
-        for own in helps.items()
-        if own[0] not in without
-    )
-    negative = flag_in("Variants of guidance")("--negative-prompt", help="A text to guide against.")
-    select = flag_in("Length and bad takes")(
-        "--select", metavar="METRIC", help="What --best-of goes by, such as mos. [default: cer]"
-    )
-    return stacked(preset, *numeric, negative, *[select] * ("select" not in without))
+
+def _scalar_flag(name: str, takes_list: bool) -> Decorator:
+    kind = SCALARS[name].kind
+    if takes_list and kind is bool:  # the bare flag means true
+        return _option_flag(name, type=ListOf(kind), is_flag=False, flag_value="true")
+    if takes_list:
+        return _option_flag(name, type=ListOf(kind))
+    if kind is bool:
+        dashed = name.replace("_", "-")
+        return _option_flag(name, spellings=[f"--{dashed}/--no-{dashed}"], default=None)
+    return _option_flag(name, type=kind)
 
 
 def join_hosts(flags: dict[str, Any]) -> None:
-    """Before anything starts JAX."""
-    hosts.join(*(flags.pop(name, None) for name in ("coordinator", "hosts", "host_index")))
+    """Join the other hosts that `flags` name. It must come before anything starts JAX."""
+    coordinator = flags.pop("coordinator", None)
+    host_count = flags.pop("hosts", None)
+    host_index = flags.pop("host_index", None)
+    hosts.join(coordinator, host_count, host_index)
     join_slurm_for(flags.get("mesh"))
 
 
@@ -257,6 +228,7 @@ def load_model(
 
 
 def _adapter_for(preset: Preset, flag: str | None) -> str | None:
+    """Return the adapter to load, from the preset's and the one that `--adapter` names."""
     has_moved = preset.adapter and not Path(preset.adapter).exists()
     if preset.adapter is None or (flag and has_moved):  # `speak` checks that it is the same
         return flag
@@ -266,5 +238,5 @@ def _adapter_for(preset: Preset, flag: str | None) -> str | None:
 
 
 def say_backend(tts: audex_jax.TTS, *, err: bool = False) -> None:
-    """A command whose output is for other programs to read says this on standard error."""
+    """Print the devices and kernels: with `err` to standard error, for output that is parsed."""
     click.echo(f"Device: {tts.backend}", err=err)

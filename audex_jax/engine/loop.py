@@ -17,8 +17,16 @@ Rounds = Generator[list[Job], None, Any]
 
 
 class EngineRequest(Protocol):
+    """What an engine runs: one or more rounds of jobs."""
+
     def rounds(self) -> Rounds:
-        """Yields jobs, is resumed when all of them have finished, and returns the result."""
+        """Yield jobs, resume when all of them have finished, and at last return the result."""
+
+
+class WarmUpRequest(EngineRequest, Protocol):
+    """A request whose first job is known before anything has run."""
+
+    def first_job(self) -> Job: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +70,8 @@ class Engine:
     def __init__(
         self, runtime: Runtime, batch_size: int | None = None, online: bool = False
     ) -> None:
-        self._runtime, self._shapes = runtime, Shapes(runtime, batch_size, online)
+        self._runtime = runtime
+        self._shapes = Shapes(runtime, batch_size, online)
         self._scheduler = Scheduler(runtime, self._shapes)
         self._outputs = AudioOutputs(self._shapes)
         self._ids = count()
@@ -87,8 +96,9 @@ class Engine:
         return not (self._jobs or self._events)
 
     def add(self, request: EngineRequest) -> int:
-        """Queue a request from `TTS.request`. Returns its id; ids count up from 0."""
-        self._rounds[request_id := next(self._ids)] = request.rounds()
+        """Queue a request from `TTS.request`, and return its id. Ids count up from 0."""
+        request_id = next(self._ids)
+        self._rounds[request_id] = request.rounds()
         self._next_round(request_id, is_new=True)
         return request_id
 
@@ -100,7 +110,8 @@ class Engine:
 
     def pause(self, request_id: int) -> None:
         """Let a request finish its present piece, and then wait without a slot for `resume`."""
-        self._paused |= {request_id} & self._rounds.keys()
+        if request_id in self._rounds:
+            self._paused.add(request_id)
 
     def resume(self, request_id: int) -> None:
         """Let a paused request go on. Any other id is ignored."""
@@ -137,7 +148,7 @@ class Engine:
             yield from self.step()
 
     def run(self, request: EngineRequest) -> Any:
-        """The result of the only request. It raises if that fails."""
+        """Run `request` alone, and return its result or raise its error."""
         self.add(request)
         *_, last = self.events()
         if isinstance(last, Failed):
@@ -145,14 +156,15 @@ class Engine:
         assert isinstance(last, Finished)
         return last.result
 
-    def warm_up(self, request: EngineRequest) -> None:
+    def warm_up(self, request: WarmUpRequest) -> None:
         """Compile every program that an online engine can need for requests like this one."""
-        warm_up(self._runtime, self._shapes, next(request.rounds())[0])
+        warm_up(self._runtime, self._shapes, request.first_job())
 
     def _check_round(self, request_id: int) -> None:
         jobs = self._jobs[request_id]
-        if error := next((job.error for job in jobs if job.error), None):
-            self._end(request_id, Failed(request_id, error))
+        errors = [job.error for job in jobs if job.error]
+        if errors:
+            self._end(request_id, Failed(request_id, errors[0]))
         elif all(job.is_done and not self._outputs.is_held(job) for job in jobs):
             self._next_round(request_id)
 
@@ -168,20 +180,22 @@ class Engine:
         if request_id in self._paused:
             return
         try:
-            self._jobs[request_id] = jobs = next(self._rounds[request_id])
+            jobs = next(self._rounds[request_id])
         except StopIteration as end:
             self._end(request_id, Finished(request_id, end.value))
         except Exception as error:
             self._end(request_id, Failed(request_id, error))
         else:
+            self._jobs[request_id] = jobs
             self._owners |= dict.fromkeys(jobs, request_id)
             self._scheduler.submit(jobs, first=not (is_new or self._shapes.online))
 
-    def _end(self, request_id: int, *last: Event) -> None:
+    def _end(self, request_id: int, last_event: Event | None = None) -> None:
         self._release_jobs(request_id)
         self._rounds.pop(request_id, None)
         self._paused.discard(request_id)
-        self._events += last
+        if last_event:
+            self._events.append(last_event)
 
     def _release_jobs(self, request_id: int) -> None:
         for job in self._jobs.pop(request_id, ()):

@@ -14,21 +14,25 @@ from audex_jax.common.caching import BoundedCache
 from audex_jax.common.errors import GenerationError, InputError
 from audex_jax.common.sizes import bucket
 from audex_jax.engine.jobs import Job, Prompt, StopReason
-from audex_jax.engine.specs import settings_for
-from audex_jax.options.schema import Options
+from audex_jax.options.speech import SpeechOptions
 from modeling.weights import MATRIX, Params, dtype_of
 from sampling.settings import SamplerSpec
 from sampling.step import DecodeConfig, Head, ModelCache, SamplingState
 
-SHORT_CHUNK, LONG_CHUNK = 64, 256
+SHORT_CHUNK = 64
+LONG_CHUNK = 256
 KEPT_PREFIX_BYTES = 2**30
 ACCELERATOR_BURST = 4
 
 
 def chunks(start: int, end: int) -> list[tuple[int, int, int]]:
-    """The start, end and padded size of each prefill chunk."""
-    spans = [(at, min(at + LONG_CHUNK, end)) for at in range(start, end, LONG_CHUNK)]
-    return [(a, b, SHORT_CHUNK if b - a <= SHORT_CHUNK else LONG_CHUNK) for a, b in spans]
+    """Return the start, end and padded size of each prefill chunk."""
+    spans = []
+    for chunk_start in range(start, end, LONG_CHUNK):
+        length = min(LONG_CHUNK, end - chunk_start)
+        padded_size = SHORT_CHUNK if length <= SHORT_CHUNK else LONG_CHUNK
+        spans.append((chunk_start, chunk_start + length, padded_size))
+    return spans
 
 
 def prefill_capacity(length: int) -> int:
@@ -36,21 +40,26 @@ def prefill_capacity(length: int) -> int:
 
 
 def prefill_config(config: DecodeConfig) -> DecodeConfig:
-    """`config` without what only sampling needs, so that more requests share its prefill."""
+    """Return `config` without what only sampling needs, so that more requests share its prefill."""
     return replace(
         config, spec=SamplerSpec(branches=config.spec.branches, window=config.spec.window)
     )
 
 
 def check_numbers(params: Params) -> None:
+    """Raise a `GenerationError` if any of `params` holds NaN."""
     for path, leaf in flatten_dict(params, sep="/").items():
         if not isinstance(leaf, jax.ShapeDtypeStruct) and np.isnan(on_host(leaf)).any():
             raise GenerationError(f"{path} holds NaN; check the model's weights")
 
 
 class Runtime:
+    """A language model's weights, their placement, and the prefix cache that belongs to them."""
+
     def __init__(self, params: Params, placement: Placement, max_context: int) -> None:
-        self.params, self.mesh, self.max_context = params, placement.mesh, max_context
+        self.params = params
+        self.mesh = placement.mesh
+        self.max_context = max_context
         self.prefixes: BoundedCache[ModelCache] = BoundedCache(KEPT_PREFIX_BYTES)
         self._leaves: list[jax.Array] = []
         self.backend = placement.backend
@@ -60,13 +69,15 @@ class Runtime:
         return dtype_of(self.params)
 
     def decode_config(self, head: Head, spec: SamplerSpec) -> DecodeConfig:
-        backend, kv_dtype = self.backend, kv_dtype_on(self.backend.platform, self.dtype)
+        backend = self.backend
+        kv_dtype = kv_dtype_on(backend.platform, self.dtype)
         if kv_dtype != "bfloat16" and backend.fused_attention == "cudnn":
             backend = replace(backend, fused_attention=None)
         burst = 1 if backend.platform == "cpu" else ACCELERATOR_BURST
         return DecodeConfig(head, spec, kv_dtype, self.mesh, backend, burst)
 
     def room_after(self, prompt: Prompt) -> int:
+        """Return how many steps fit after `prompt`, or raise if none does."""
         if len(prompt) >= self.max_context:
             raise InputError(
                 f"the prompt has {len(prompt)} tokens, which leaves no room in "
@@ -75,21 +86,27 @@ class Runtime:
         return self.max_context - len(prompt)
 
     def job(
-        self, config: DecodeConfig, prompt: Prompt, options: Options, piece: int = 0, take: int = 0
+        self,
+        config: DecodeConfig,
+        prompt: Prompt,
+        options: SpeechOptions,
+        piece: int = 0,
+        take: int = 0,
     ) -> Job:
+        """Return the job for one take of one piece of a request."""
         self.notice_changes()
-        room, max_steps = self.room_after(prompt), options["max_steps"]
+        room = self.room_after(prompt)
         # All 64 bits of a seed count, and each piece and each take has a stream of its own.
-        seed = np.random.SeedSequence(options["seed"], spawn_key=(piece, take)).generate_state(2)
+        seed = np.random.SeedSequence(options.seed, spawn_key=(piece, take)).generate_state(2)
         host: dict[str, Any] = {
             "seed": seed,
             "step": np.int32(0),
-            "limit": np.int32(min(max_steps, room)),
+            "limit": np.int32(min(options.max_steps, room)),
             "running": np.True_,
         }
         pending = jax.tree.map(lambda rows: rows[:, -1], prompt.rows)
-        sampling = SamplingState(pending, settings_for(options), **host)
-        at_limit = StopReason.MAX_STEPS if max_steps <= room else StopReason.CONTEXT_LIMIT
+        sampling = SamplingState(pending, options.sampling, **host)
+        at_limit = StopReason.MAX_STEPS if options.max_steps <= room else StopReason.CONTEXT_LIMIT
         return Job(config, prompt, _as_slot(sampling), at_limit)
 
     def notice_changes(self) -> None:

@@ -1,4 +1,4 @@
-"""From resolved options to a request's arrays and to the `SamplerSpec` that is compiled in."""
+"""Choosing the `SamplerSpec` that is compiled in for a request's options."""
 
 from dataclasses import fields, replace
 from typing import Any
@@ -7,107 +7,126 @@ import jax
 import numpy as np
 
 from audex_jax.common.errors import InputError
-from audex_jax.common.sizes import bucket, padded
-from audex_jax.engine.hooks import check_signatures, trace_hooks
-from audex_jax.options.schema import SCALARS, Options
+from audex_jax.common.sizes import bucket
+from audex_jax.engine.hooks import TracedHooks, check_signatures, trace_hooks
+from audex_jax.options.speech import SpeechOptions
 from sampling.heads.token import TokenHead
 from sampling.settings import Hooks, SamplerSpec, Settings, call_hook
 from sampling.step import Head
 
-ARRAY_TYPES = {float: np.float32, int: np.int32, bool: np.bool_}
-MIN_TOP_K_BUCKET, MIN_WINDOW, MIN_NOISE = 32, 64, 64
+MIN_TOP_K_BUCKET = 32
+MIN_WINDOW = 64
 
 
-def settings_for(options: Options) -> Settings:
-    values: dict[str, Any] = {
-        own.name: np.array(value, ARRAY_TYPES[SCALARS[own.name].kind])
-        for own in fields(Settings)
-        if own.name in SCALARS and (value := options.get(own.name, own.default)) is not None
-    }
-    if (noise := options.get("noise")) is not None:
-        values["noise"] = padded(noise, bucket(len(noise), MIN_NOISE))
-    if extra_args := options.get("extra_args"):
-        values["extra_args"] = {k: np.array(v, ARRAY_TYPES[type(v)]) for k, v in extra_args.items()}
-    return Settings(**values)
-
-
-def spec_for(head: Head, options: Options, hooks: Hooks | None = None) -> SamplerSpec:
-    """The least machinery that serves these options, and whatever a hook may make of them."""
-    hooks, settings = hooks or Hooks(), settings_for(options)
+def spec_for(head: Head, options: SpeechOptions) -> SamplerSpec:
+    """Return the least machinery that serves `options`, and whatever their hooks make of them."""
+    hooks = options.hooks or Hooks()
     check_signatures(hooks)
-    if hooks.guidance and "cfg_scale" not in options:
-        raise InputError("this model does not support a guidance hook: it has no guidance")
-    varied = _settings_varied_by(hooks, settings)
-    if unset := {name for name in varied if getattr(settings, name) is None}:
-        raise InputError(f"the settings hook changes {min(unset)}, so give it as an option too")
-    if foreign := varied - set(options) - {"noise"}:
-        raise InputError(
-            f"the settings hook changes {min(foreign)}, which this model does not support"
-        )
-    if hooks.logits and not head.logits_shape:
-        raise InputError("this model does not support a logits hook: it has no logits")
-    if fixed := varied & {"repetition_window", "repetition_aware_window"}:
-        raise InputError(f"a hook cannot change {min(fixed)}; give it as an option")
+    varied = _settings_varied_by(hooks, options.sampling)
+    _validate_hooks(head, hooks, varied, options)
     if head.logits_shape:
-        spec = _token_spec(settings, varied, head.logits_shape[-1])
-        spec = replace(spec, branches=2) if hooks.guidance else spec
-        if isinstance(head, TokenHead) and not varied & {"allowed_token_min", "allowed_token_max"}:
-            ends = (int(settings.allowed_token_min), int(settings.allowed_token_max))
-            spec = replace(spec, codes_only=all(end in head.head_rows for end in ends))
+        spec = _token_spec(head, options.sampling, varied)
+        if hooks.guidance:
+            spec = replace(spec, branches=2)
     else:
-        noise_steps = 0 if settings.noise is None else len(settings.noise)
-        branches = 1 + (options.get("negative_prompt") is not None)
-        spec = SamplerSpec(branches, solver_steps=options["solver_steps"], noise_steps=noise_steps)
-    optional = (own.name for own in fields(Settings) if own.default is None)
-    given = [name for name in optional if getattr(settings, name) is not None]
-    given += [f"{name} {value.dtype}" for name, value in (settings.extra_args or {}).items()]
-    spec = replace(spec, given=tuple(sorted(given)))
+        spec = _flow_spec(options)
+    spec = replace(spec, given=_optional_settings_in(options.sampling))
     if hooks == Hooks():
         return spec
-    traced = trace_hooks(head, hooks, spec.branches, probe_settings(options))
+    traced = trace_hooks_of(head, options, spec.branches)
     return replace(spec, hooks=hooks, hooks_digest=traced.compiled)
 
 
-def probe_settings(options: Options) -> Settings:
-    """What hooks are traced with to tell them apart: only its structure counts."""
-    return settings_for(options | {"noise": None})
+def trace_hooks_of(head: Head, options: SpeechOptions, branches: int) -> TracedHooks:
+    """Trace the hooks of `options`, to tell them from other hooks."""
+    settings = options.sampling.replace(noise=None)  # whose length must not tell them apart
+    return trace_hooks(head, options.hooks or Hooks(), branches, settings)
 
 
-def _token_spec(settings: Settings, varied: set[str], vocab_size: int) -> SamplerSpec:
+def _validate_hooks(head: Head, hooks: Hooks, varied: set[str], options: SpeechOptions) -> None:
+    if hooks.guidance and "cfg_scale" not in options.supported:
+        raise InputError("this model does not support a guidance hook: it has no guidance")
+    if unset := {name for name in varied if getattr(options.sampling, name) is None}:
+        raise InputError(f"the settings hook changes {min(unset)}, so give it as an option too")
+    if unsupported := varied - options.supported - {"noise", "extra_args"}:
+        raise InputError(
+            f"the settings hook changes {min(unsupported)}, which this model does not support"
+        )
+    if hooks.logits and not head.logits_shape:
+        raise InputError("this model does not support a logits hook: it has no logits")
+    if windows := varied & {"repetition_window", "repetition_aware_window"}:
+        raise InputError(f"a hook cannot change {min(windows)}; give it as an option")
+
+
+def _token_spec(head: Head, settings: Settings, varied: set[str]) -> SamplerSpec:
     def may_be_on(name: str, is_on: Any) -> bool:
         return name in varied or bool(is_on)
 
+    vocab_size = head.logits_shape[-1]
     if settings.top_k > 0 and "top_k" not in varied:
         top_k_bucket = min(bucket(int(settings.top_k), MIN_TOP_K_BUCKET), vocab_size)
+    elif "top_k" in varied or may_be_on("top_p", settings.top_p < 1):
+        top_k_bucket = vocab_size
     else:
-        top_k_bucket = vocab_size * may_be_on("top_p", settings.top_p < 1 or "top_k" in varied)
-    penalises = may_be_on("repetition_penalty", settings.repetition_penalty != 1)
+        top_k_bucket = 0
+
     resamples = may_be_on("repetition_aware_sampling", settings.repetition_aware_sampling)
-    window = int(
-        max(penalises * settings.repetition_window, resamples * settings.repetition_aware_window)
-    )
+    window = 0
+    if may_be_on("repetition_penalty", settings.repetition_penalty != 1):
+        window = int(settings.repetition_window)
+    if resamples:
+        window = max(window, int(settings.repetition_aware_window))
+
+    codes_only = False
+    if isinstance(head, TokenHead) and not varied & {"allowed_token_min", "allowed_token_max"}:
+        ends = (int(settings.allowed_token_min), int(settings.allowed_token_max))
+        codes_only = all(end in head.head_rows for end in ends)
+
     return SamplerSpec(
         branches=2 if may_be_on("cfg_scale", settings.cfg_scale > 1) else 1,
         top_k_bucket=top_k_bucket,
-        window=window and bucket(window, MIN_WINDOW),
+        window=bucket(window, MIN_WINDOW) if window else 0,
         masks_vocab=may_be_on("allowed_token_min", settings.allowed_token_min >= 0),
+        codes_only=codes_only,
         resamples=resamples,
         compacts=may_be_on("compact_sorted_multinomial", settings.compact_sorted_multinomial),
     )
 
 
+def _flow_spec(options: SpeechOptions) -> SamplerSpec:
+    noise = options.sampling.noise
+    return SamplerSpec(
+        # Without a negative prompt, the unconditional velocity needs no pass of the backbone.
+        branches=1 if options.negative_prompt is None else 2,
+        solver_steps=options.solver_steps,
+        noise_steps=0 if noise is None else len(noise),
+    )
+
+
+def _optional_settings_in(settings: Settings) -> tuple[str, ...]:
+    """Return the names of the settings that may be None and are not, and of the extra args."""
+    optional = [field.name for field in fields(Settings) if field.default is None]
+    names = [name for name in optional if getattr(settings, name) is not None]
+    for name, value in (settings.extra_args or {}).items():
+        names.append(f"{name} {value.dtype}")
+    return tuple(sorted(names))
+
+
 def _settings_varied_by(hooks: Hooks, settings: Settings) -> set[str]:
+    """Return the names of the settings that the settings hook replaces."""
     varied: set[str] = set()
 
     def probe(before: Settings, step: jax.Array) -> None:
         assert hooks.settings
-        after = call_hook(hooks.settings, before, step, **before.extra_args or {})
+        extra_args = before.extra_args or {}
+        after = call_hook(hooks.settings, before, step, **extra_args)
         if not isinstance(after, Settings):
             raise InputError(
                 "the settings hook must return settings, as from settings.replace(...)"
             )
-        names = (field.name for field in fields(Settings))
-        varied.update(name for name in names if getattr(after, name) is not getattr(before, name))
+        for field in fields(Settings):
+            if getattr(after, field.name) is not getattr(before, field.name):
+                varied.add(field.name)
 
     if hooks.settings:
         jax.eval_shape(probe, settings, np.int32(0))

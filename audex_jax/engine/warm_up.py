@@ -21,21 +21,20 @@ log = logging.getLogger(__name__)
 
 
 def warm_up(runtime: Runtime, shapes: Shapes, job: Job) -> None:
-    """For jobs with this one's config and step limit, and a prompt that may be as long."""
-    quoted = job.earlier_pieces * (len(job.prompt) + job.limit)
-    longest = min(len(job.prompt) + quoted, runtime.max_context)
-    lengths = shapes.capacities(
-        min(longest + job.limit, runtime.max_context) + job.config.burst - 1
-    )
-    sizes = _batch_sizes(shapes, job, lengths)
+    """Compile for jobs with this one's config and step limit, and a prompt that is as long."""
+    quoted_length = job.earlier_pieces * (len(job.prompt) + job.limit)
+    longest_prompt = min(len(job.prompt) + quoted_length, runtime.max_context)
+    longest_sequence = min(longest_prompt + job.limit, runtime.max_context)
+    capacities = shapes.capacities(longest_sequence + job.config.burst - 1)
+    sizes = _batch_sizes(shapes, job, capacities)
     try:
         if output := job.output:
             frames = max(job.limit * output.frames_per_step, codec.FIRST_CAPACITY)
             widths = {n: shapes.codec_width(output.decoder, n) for n in shapes.capacities(frames)}
             codec.warm_up(output.decoder, output.block_sizes, widths)
-        _warm_up_prefill(runtime, shapes, job, shapes.capacities(longest))
+        _warm_up_prefill(runtime, shapes, job, shapes.capacities(longest_prompt))
         for size in sizes:
-            _warm_up_batch(RunningBatch(runtime, job, size.slots), job, size, lengths)
+            _warm_up_batch(RunningBatch(runtime, job, size.slots), job, size, capacities)
         _warm_up_resizing(prefill_config(job.config), sizes)
     except jax.errors.JaxRuntimeError as error:
         if not is_out_of_memory(error):
@@ -44,8 +43,12 @@ def warm_up(runtime: Runtime, shapes: Shapes, job: Job) -> None:
 
 
 def _batch_sizes(shapes: Shapes, job: Job, capacities: list[int]) -> list[Size]:
-    """A batch keeps its slots when its capacity changes, so each count is met wherever it fits."""
-    widest, budget = shapes.most_slots([job]), shapes.slots_budget
+    """Return every size that a batch can take.
+
+    A batch keeps its slots when its capacity changes, so each count is met wherever it fits.
+    """
+    widest = shapes.most_slots([job])
+    budget = shapes.slots_budget
     most_at = {
         capacity: min(widest, shapes.fitting_slots(job.config, capacity, budget))
         for capacity in capacities
@@ -60,10 +63,12 @@ def _batch_sizes(shapes: Shapes, job: Job, capacities: list[int]) -> list[Size]:
 
 
 def _warm_up_prefill(runtime: Runtime, shapes: Shapes, job: Job, capacities: list[int]) -> None:
-    config, row = prefill_config(job.config), (job.prompt, 0, 1)
+    config = prefill_config(job.config)
+    first_row = (job.prompt, 0, 1)
     for capacity, is_alone in product(capacities, (True, False)):
         slots = 1 if is_alone else shapes.prefill_width(config, LONG_CHUNK, capacity)
-        size, spans = Size(slots, capacity), [row] * slots
+        size = Size(slots, capacity)
+        spans = [first_row] * slots
         prefill.run(runtime, config, [None] * slots, spans, LONG_CHUNK, size)
         for earlier in (shorter for shorter in capacities if shorter <= capacity):
             caches = [step.empty_cache(config, 1, earlier)] * slots
@@ -81,7 +86,7 @@ def _warm_up_batch(batch: RunningBatch, job: Job, size: Size, capacities: list[i
 
 
 def _warm_up_resizing(config: DecodeConfig, sizes: list[Size]) -> None:
-    """For every change of either the slots or the capacity, with one leaf of each shape."""
+    """Compile every change of either the slots or the capacity, with one leaf of each shape."""
     for old, new in permutations(sizes, 2):
         if old.slots == new.slots or old.capacity == new.capacity:
             leaves = jax.tree.leaves(step.empty_cache(config, *old))

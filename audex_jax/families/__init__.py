@@ -9,13 +9,13 @@ from typing import Any
 from audex_jax.checkpoint.hub.repository import Repository, open_repository
 from audex_jax.common.errors import CheckpointError, InputError
 from audex_jax.common.files import StrPath
+from audex_jax.common.suggestions import suggestion
 from audex_jax.families.audex import Audex
 from audex_jax.families.base import Family, Parts
 from audex_jax.families.drama import Drama
 from audex_jax.families.higgs import Higgs
 from audex_jax.families.ming import Ming
 from audex_jax.families.outetts import OuteTTS
-from audex_jax.options.schema import suggestion
 
 ENTRY_POINTS = "audex_jax.families"
 
@@ -25,6 +25,8 @@ BUNDLED = Path(__file__).parent.parent / "bundled"
 
 @dataclass(frozen=True)
 class Release:
+    """A published model that has an alias."""
+
     hub_id: str | None  # None if the model is in the package
     description: str
     licence: str
@@ -87,14 +89,14 @@ def register_family(family: type[Family[Any]]) -> type[Family[Any]]:
 
 
 def _families() -> Iterator[type[Family[Any]]]:
-    """The latest first. Other packages are imported only if none of those fits."""
+    """Yield the registered families, the latest first, and only then import other packages'."""
     yield from reversed(list(_registered.values()))
     for entry in entry_points(group=ENTRY_POINTS):
         yield register_family(entry.load())
 
 
 def find_model(source: StrPath, revision: str | None = None) -> Repository:
-    """An alias, a folder or a hub id, in that order."""
+    """Return the files of `source`, which is tried as an alias, a folder and a hub id."""
     if isinstance(source, str) and source in RELEASES:
         if hub_id := RELEASES[source].hub_id:
             return open_repository(hub_id, revision, RELEASES[source].commit)
@@ -108,11 +110,12 @@ def find_model(source: StrPath, revision: str | None = None) -> Repository:
 
 
 def open_family(repository: Repository, parts: Parts | None = None) -> Family[Any]:
+    """Open `repository` with the family that recognises it."""
     parts = parts or Parts()
-    given = [name for name, place in vars(parts).items() if place is not None]
+    requested = [name for name in ("codec", "experts") if getattr(parts, name) is not None]
     for family in _families():
         if family.recognises(repository):
-            if refused := [name for name in given if name not in family.parts]:
+            if refused := [name for name in requested if name not in family.parts]:
                 raise InputError(f"{repository.name} does not support {refused[0]}: it has its own")
             return family.open(repository, parts)
     model_type = repository.config().fields.get("model_type")

@@ -7,27 +7,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from audex_jax.common.errors import InputError
+from audex_jax.common.errors import InputError, located
 from audex_jax.common.files import StrPath, check_format, write_json
 from audex_jax.common.text_files import read_json
-from audex_jax.options.schema import SCALARS, Options, checked
+from audex_jax.options.schema import OPTIONS, SCALARS, Options, scalars_in
+from audex_jax.options.validation import validate_options
 
 PRESET_FORMAT = 2  # format 1 has only numeric options, and reads as it is
 PRESET_FILE = "preset.json"
 # A preset is passed around, so none of its options can name a file to open.
-HELD_OPTIONS = (
-    *SCALARS,
-    "speaker",
-    "speaker_embedding",
-    "instruction",
-    "negative_prompt",
-    "select",
-)
+HELD_OPTIONS = (*SCALARS, *(name for name, option in OPTIONS.items() if option.is_in_presets))
 VOICE_SOURCES = ("speaker", "ref_audio", "ref_frames", "speaker_embedding")
 
 
 @dataclass(frozen=True)
 class Preset:
+    """The content of a preset file."""
+
     options: Options = field(default_factory=dict)  # a voice is the content of a voice file
     extra_args: Options = field(default_factory=dict)  # of the hooks
     # A training run's folder. False is no adapter, and None is whichever the model has.
@@ -37,7 +33,7 @@ class Preset:
     needs: list[str] = field(default_factory=list)  # options that no file can hold, such as hooks
 
     def under(self, overrides: Mapping[str, Any]) -> Options:
-        """Its options, with those in `overrides` in their place. The key `preset` is left out."""
+        """Return its options, with `overrides` in their place and without the key `preset`."""
         overrides = {name: value for name, value in overrides.items() if value is not None}
         if missing := [name for name in self.needs if name not in overrides]:
             raise InputError(
@@ -54,6 +50,7 @@ class Preset:
 
 
 def write_preset(path: StrPath, preset: Preset, **notes: Any) -> Path:
+    """Write a preset file. `notes` are further keys, for people to read."""
     return write_json(path, {"format": PRESET_FORMAT, **notes, **vars(preset)})
 
 
@@ -81,25 +78,20 @@ def read_preset(path: StrPath) -> Preset:
         )
     if not all(isinstance(value, int | float) for value in preset.extra_args.values()):
         raise InputError(f"{file} is not a preset: its extra_args should be numbers")
-    checked_in(file, {name: value for name, value in options.items() if name in SCALARS})
+    with located(str(file)):
+        validate_options(scalars_in(options))
     return preset
 
 
 def _is_inline(speaker: Any) -> bool:
+    """Whether `speaker` is a name or a list of voices, rather than a path."""
     if isinstance(speaker, str):
         return not re.search(r"[/\\.~]", speaker)
     return isinstance(speaker, list) and all(isinstance(voice, dict) for voice in speaker)
 
 
 def without_preset(arguments: Mapping[str, Any]) -> Options:
-    """The `arguments` of `speak`, with the options of their `preset` spelt out."""
+    """Return the `arguments` of `speak`, with the options of their `preset` spelt out."""
     if arguments.get("preset") is None:
         return dict(arguments)
     return read_preset(arguments["preset"]).under(arguments)
-
-
-def checked_in(path: StrPath, options: Options) -> Options:
-    try:
-        return checked(options)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None

@@ -11,8 +11,18 @@ from audex_jax.audio.frames import checked_frames
 from audex_jax.common.errors import InputError
 from audex_jax.common.text_files import read_json
 from audex_jax.data.voices import Voice
-from audex_jax.families.base import Conditions, Family, Reference
-from audex_jax.options.schema import Options, Switch, numeric, one_request_each
+from audex_jax.families.abilities import (
+    SupportsEncoding,
+    SupportsScoring,
+    SupportsWordTimes,
+    pack_rows,
+    require,
+)
+from audex_jax.families.base import Family, build_prompt
+from audex_jax.families.inputs import Conditions, Reference
+from audex_jax.options.bounds import Switch
+from audex_jax.options.schema import Options
+from audex_jax.options.validation import arguments_per_text
 from audex_jax.scoring.examples import Example
 from audex_jax.synthesis.pipeline import Pipeline
 from audex_jax.synthesis.speech import Speech
@@ -20,7 +30,9 @@ from audex_jax.text.splitting import check_text
 
 
 @dataclass(frozen=True)
-class Recordings:
+class ExampleBuilder:
+    """Builds the examples that a model is scored or trained on."""
+
     pipeline: Pipeline
     for_training: bool = False
 
@@ -28,100 +40,132 @@ class Recordings:
     def family(self) -> Family[Any]:
         return self.pipeline.family
 
-    def example_groups(
-        self, text: Any, frames: Any, audio: Any, options: Options
+    def examples_per_text(
+        self, text: Any, frames: Any, audio: Any, arguments: Options
     ) -> list[list[Example]]:
-        """For each text, from the arguments of `score`."""
+        """Return the examples of each text, from the arguments of `score`."""
         if (frames is None) == (audio is None):
             raise InputError("give either frames, which may be a Speech, or audio")
         spoken = audio if frames is None else frames
         if isinstance(text, str):
-            return [self.examples(text, spoken, options)]
-        requests = one_request_each(text, options)
-        is_listed = isinstance(spoken, list | tuple | np.ndarray)
-        if not requests or not is_listed or len(spoken) != len(requests):
+            return [self.examples(text, spoken, arguments)]
+        requests = arguments_per_text(text, arguments)
+        is_list = isinstance(spoken, list | tuple | np.ndarray)
+        if not requests or not is_list or len(spoken) != len(requests):
             raise InputError(f"there are {len(requests)} texts, so give a list of as many to score")
-        pairs = zip(requests, spoken, strict=True)
-        return [self.examples(request.pop("text", None), own, request) for request, own in pairs]
+        groups = []
+        for request, recording in zip(requests, spoken, strict=True):
+            request_text = request.pop("text", None)
+            groups.append(self.examples(request_text, recording, request))
+        return groups
 
-    def examples(self, text: str, spoken: Any, options: Options) -> list[Example]:
-        """One for each piece of `spoken`: a `Speech`, a `Voice`, audio or frames."""
-        family, text, options = self.family, check_text(text), dict(options)
-        ends, words, _ = (options.pop(name, None) for name in ("ends", "words", "logprobs"))
-        if refused := [name for name in ("hooks", "state") if options.get(name) is not None]:
-            raise InputError(
-                f"scoring does not support {refused[0]}: it is one pass, with no steps"
-            )
-        if words is not None and not family.needs_words:
-            raise InputError(f"{family.repository.name} does not support words")
-        asked = {name: value for name, value in options.items() if value is not None}
-        options = self.pipeline.options(options)
-        branches = 1 + bool(family.guidance and family.head.logits_shape)
-        given = Conditions(self.pipeline.voices.named_by(options), (), options, branches)
+    def examples(self, text: str, spoken: Any, arguments: Options) -> list[Example]:
+        """Return an example for each piece of `spoken`: a `Speech`, a `Voice`, audio or frames."""
+        text = check_text(text)
+        arguments = {name: value for name, value in arguments.items() if value is not None}
+        ends = arguments.pop("ends", None)
+        words = arguments.pop("words", None)
+        arguments.pop("logprobs", None)  # so that the options of `speak` can be passed as they are
+        for name in ("hooks", "state"):
+            if name in arguments:
+                raise InputError(f"scoring does not support {name}: it is one pass, with no steps")
+        if words is not None and not isinstance(self.family, SupportsWordTimes):
+            raise InputError(f"{self.pipeline.name} does not support words")
+
+        conditions = self._conditions(arguments)
+        options = conditions.options
+        settings = {name: value for name, value in options.scalars.items() if name in arguments}
         if isinstance(spoken, Speech):
-            examples = self._of_speech(text, spoken, given)
+            examples = self._speech_examples(text, spoken, conditions)
+            settings = spoken.settings | settings
         else:
-            is_whole = is_audio(spoken) or isinstance(spoken, Voice)
-            ends = is_whole if ends is None else Switch().check("ends", ends)
-            rows = family.rows_of(self._recording(text, spoken, words), given, ends)
-            (piece,) = self._pieces(text, 1, options)
-            examples = [Example(family.guided_prompt(piece, given), rows, ends)]
-        if (length := max(map(len, examples))) > (most := family.config.max_context):
-            raise InputError(
-                f"the prompt and its speech have {length} tokens; max_context is {most}"
-            )
-        known = spoken.settings if isinstance(spoken, Speech) else {}
-        settings = known | {
-            name: value for name, value in numeric(options).items() if name in asked
-        }
-        seeds = ((options["seed"], piece) for piece in range(len(examples)))
-        return [replace(own, seed=next(seeds), settings=settings) for own in examples]
+            examples = [self._recording_example(text, spoken, conditions, words, ends)]
 
-    def _pieces(self, text: str, count: int, options: Options) -> list[str]:
-        pieces = self.family.split(text, options.get("language")) if options["split"] else [text]
-        if len(pieces) != count > 1:
+        length = max(map(len, examples))
+        max_context = self.family.config.max_context
+        if length > max_context:
             raise InputError(
-                f"the speech has {count} pieces and this text {len(pieces)}; score each"
+                f"the prompt and its speech have {length} tokens; max_context is {max_context}"
             )
-        return pieces if len(pieces) == count else [text]
+        return [
+            replace(example, seed=(options.seed, piece), settings=settings)
+            for piece, example in enumerate(examples)
+        ]
 
-    def _of_speech(self, text: str, speech: Speech, given: Conditions) -> list[Example]:
-        if "best_of" not in speech.settings:
+    def _conditions(self, arguments: Options) -> Conditions:
+        options = self.pipeline.options(arguments)
+        # Both branches are built whatever the scale, since `logprobs` can apply any.
+        has_guided_logits = self.family.guidance is not None and self.pipeline.samples_tokens
+        voices = self.pipeline.voices.voices_for(options)
+        return Conditions(voices, options=options, branches=2 if has_guided_logits else 1)
+
+    def _piece_texts(self, text: str, count: int, split: bool, language: str | None) -> list[str]:
+        """Return the texts of `count` pieces. Speech in one piece takes any text whole."""
+        texts = self.family.split(text, language) if split else [text]
+        if len(texts) == count:
+            return texts
+        if count == 1:
+            return [text]
+        raise InputError(f"the speech has {count} pieces and this text {len(texts)}; score each")
+
+    def _speech_examples(self, text: str, speech: Speech, conditions: Conditions) -> list[Example]:
+        if speech.is_sound:
             raise InputError("only speech can be scored, and this is a sound")
-        family, examples = self.family, []
+        family = self.family
+        options = conditions.options
+        if options.negative_prompt is None:
+            options = replace(options, negative_prompt=speech.negative_prompt)
         texts = [piece.text for piece in speech.pieces]
         if len(texts) == 1 or text != speech.text:
-            texts = self._pieces(
-                text, len(texts), given.options | {"split": speech.settings["split"]}
-            )
-        for own, piece in zip(texts, speech.pieces, strict=True):
+            texts = self._piece_texts(text, len(texts), speech.settings["split"], options.language)
+
+        examples = []
+        earlier: list[Voice] = []
+        for piece_text, piece in zip(texts, speech.pieces, strict=True):
             if len(piece.frames):  # a rollout may stop at once
                 checked_frames(piece.frames, family.config.codec, "the speech's frames")
-            rows = family.unreported(piece.rows)
+            rows = pack_rows(family, piece.rows)
             if not np.array_equal(family.frames(rows), piece.frames):
                 raise InputError(
                     "the speech was sampled from other tokens than this model's; give its frames"
                 )
-            ends = not piece.stop_reason.is_cut_off
-            examples.append(Example(family.guided_prompt(own, given), rows, ends))
-            given = replace(given, earlier=(*given.earlier, Voice(family.name, piece.frames, own)))
+            piece_conditions = replace(conditions, options=options, earlier=tuple(earlier))
+            prompt = build_prompt(family, piece_text, piece_conditions)
+            examples.append(Example(prompt, rows, ends=not piece.stop_reason.is_cut_off))
+            earlier.append(Voice(family.name, piece.frames, piece_text))
         return examples
 
-    def _recording(self, text: str, spoken: Any, words: Any) -> Voice:
-        family, codec = self.family, self.family.config.codec
+    def _recording_example(
+        self, text: str, spoken: Any, conditions: Conditions, words: Any, ends: Any
+    ) -> Example:
+        if ends is None:  # bare frames may have been cut anywhere
+            ends = is_audio(spoken) or isinstance(spoken, Voice)
+        ends = Switch().check("ends", ends)
+        recording = self._as_voice(text, spoken, words)
+        rows = require(self.family, SupportsScoring).rows_of(recording, conditions, ends)
+        options = conditions.options
+        (piece_text,) = self._piece_texts(text, 1, options.split, options.language)
+        return Example(build_prompt(self.family, piece_text, conditions), rows, ends)
+
+    def _as_voice(self, text: str, spoken: Any, words: Any) -> Voice:
+        family = self.family
+        codec = family.config.codec
         if isinstance(words, str | os.PathLike):
             words = read_json(words)
         if is_audio(spoken):
-            clip = Reference(*read_clip(spoken, MAX_ENCODED_SECONDS), text, words)
-            return family.recording(clip, self.pipeline.loaded)
+            samples, rate = read_clip(spoken, MAX_ENCODED_SECONDS)
+            return self._encode(Reference(samples, rate, text, words))
         if isinstance(spoken, Voice):
             if spoken.family != family.name:
                 raise InputError(f"the voice was made for {spoken.family}, not for {family.name}")
             return replace(spoken, frames=checked_frames(spoken.frames, codec))
         frames = checked_frames(spoken, codec)
-        if not family.needs_words or not (self.for_training or words):
-            return Voice(family.name, frames, text)
-        # Training on bare frames would teach the model to leave its words out.
-        samples = self.pipeline.decoder().decode(frames)
-        clip = Reference(samples, codec.sample_rate, text, words, frames=frames)
-        return family.recording(clip, self.pipeline.loaded)
+        if (self.for_training or words) and isinstance(family, SupportsWordTimes):
+            # Training on bare frames would teach the model to leave its words out.
+            samples = self.pipeline.decoder().decode(frames)
+            return self._encode(Reference(samples, codec.sample_rate, text, words, frames=frames))
+        return Voice(family.name, frames, text)
+
+    def _encode(self, clip: Reference) -> Voice:
+        encoder = require(self.family, SupportsEncoding)
+        return encoder.encode_recording(clip, self.pipeline.load_network)

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Float
+from more_itertools import chunked, split_into
 
 from audex_jax.common.errors import GenerationError
 from audex_jax.common.sizes import bucket, slots_for
@@ -22,25 +23,40 @@ _nll = PlatformJit(scoring.nll, static_argnums=0)
 
 
 def placed(batch: Batch, mesh: Mesh | None) -> Batch:
-    return jax.device_put(batch, mesh and NamedSharding(mesh, PartitionSpec(RULES["slots"])))
+    """Put `batch` on the devices, with its slots divided over the mesh's `data` axis."""
+    sharding = NamedSharding(mesh, PartitionSpec(RULES["slots"])) if mesh else None
+    return jax.device_put(batch, sharding)
 
 
-def step_losses(
+def losses_per_text(
+    head: ScoredHead,
+    params: Params,
+    groups: Sequence[Sequence[Example]],
+    batch_size: int,
+    mesh: Mesh | None,
+) -> list[Float[np.ndarray, " steps"]]:
+    """Return the loss at each step of each text, whose examples are one of `groups`."""
+    examples = [example for group in groups for example in group]
+    losses = _losses_per_example(head, params, examples, batch_size, mesh)
+    return [np.concatenate(pieces) for pieces in split_into(losses, map(len, groups))]
+
+
+def _losses_per_example(
     head: ScoredHead,
     params: Params,
     examples: Sequence[Example],
     batch_size: int,
     mesh: Mesh | None,
 ) -> list[Float[np.ndarray, " steps"]]:
-    """Of each example, at each of its steps. Examples of like length share a pass."""
-    order, found = np.argsort([len(own) for own in examples], kind="stable"), {}
+    # Examples of like length share a pass.
+    order = np.argsort([len(example) for example in examples], kind="stable")
     size = slots_for(min(bucket(len(examples)), batch_size), mesh)
-    for start in range(0, len(order), size):
-        members = order[start : start + size]
-        batch = collated([examples[index] for index in members], size)
+    losses = {}
+    for indices in chunked(order, size):
+        batch = collated([examples[index] for index in indices], size)
         scores = np.asarray(_nll(head, params, placed(batch, mesh)).score)
         if not np.isfinite(scores).all():
             raise GenerationError("the model's output is NaN or infinite; check its weights")
-        for slot, index in enumerate(members):
-            found[index] = scores[slot, batch.loss_mask[slot, 1:]]
-    return [found[index] for index in range(len(examples))]
+        for slot, index in enumerate(indices):
+            losses[index] = scores[slot, batch.loss_mask[slot, 1:]]
+    return [losses[index] for index in range(len(examples))]

@@ -23,7 +23,7 @@ from sampling.step import Head, Rows
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace:
-    """Each dict is keyed by a layer's index, and holds the layers that have such a thing."""
+    """What `TTS.trace` recorded. Each dict holds the layers that have such a thing, by index."""
 
     tokens: list[str]
     prompt_length: int  # the speech begins at this token
@@ -41,27 +41,43 @@ class Trace:
 def trace(
     head: Head, params: Params, example: Example, tokenizer: PromptTokenizer, layers: Any
 ) -> Trace:
-    count, length = len(head.backbone.layers), example.start + example.steps
-    chosen = np.ravel(range(count) if layers is None else layers)
-    if chosen.dtype.kind != "i" or not all(-count <= index < count for index in chosen):
-        raise InputError(f"layers should be indices below {count}, not {layers!r:.60}")
+    """Take `example` through the backbone, and keep what the `layers` of these indices compute."""
+    length = example.start + example.steps
     rows = jax.tree.map(partial(padded, size=bucket(length, MIN_LENGTH)), example.rows)
-    found: dict[str, dict[int, Any]] = {"residual": {}, "attention": {}, "routing": {}, "norm": {}}
-    recorded = _token_by_token(head, tuple(sorted({*map(int, chosen % count)})), params, rows)
-    for (index, kind), values in sorted(recorded.items()):
-        own = np.asarray(values[:length])
-        found[kind][index] = own[:, :, 0, :length].swapaxes(0, 1) if kind == "attention" else own
-    for kind in ("residual", "routing"):
-        found[kind] = {index: values[:, 0] for index, values in found[kind].items()}
-    return Trace(_labels(example, tokenizer), example.start, *found.values())
+    indices = _layer_indices(layers, count=len(head.backbone.layers))
+    recorded = _token_by_token(head, indices, params, rows)
+
+    def by_layer(kind: str) -> dict[int, np.ndarray]:
+        layers_with_it = [index for index in indices if (index, kind) in recorded]
+        return {index: np.asarray(recorded[index, kind][:length]) for index in layers_with_it}
+
+    # Each step was a sequence of one token, and that axis is dropped.
+    return Trace(
+        tokens=_labels(example, tokenizer),
+        prompt_length=example.start,
+        residuals={index: values[:, 0] for index, values in by_layer("residual").items()},
+        attention={
+            index: values[:, :, 0, :length].swapaxes(0, 1)
+            for index, values in by_layer("attention").items()
+        },
+        routing={index: values[:, 0] for index, values in by_layer("routing").items()},
+        state_norms=by_layer("norm"),
+    )
+
+
+def _layer_indices(layers: Any, count: int) -> tuple[int, ...]:
+    indices = np.ravel(range(count) if layers is None else layers)
+    if indices.dtype.kind != "i" or not all(-count <= index < count for index in indices):
+        raise InputError(f"layers should be indices below {count}, not {layers!r:.60}")
+    return tuple(np.unique(indices % count).tolist())
 
 
 @partial(PlatformJit, static_argnums=(0, 1))
 def _token_by_token(
     head: Head, layers: tuple[int, ...], params: Params, rows: Rows
 ) -> dict[tuple[int, str], Array]:
-    """A parallel pass would never form the recurrent state after each token."""
-    inputs = head.embed(params, jax.tree.map(lambda own: own[None, None], rows))[0, 0]
+    """Run the backbone a token at a time, since a parallel pass keeps no state for each token."""
+    inputs = head.embed(params, jax.tree.map(lambda leaf: leaf[None, None], rows))[0, 0]
     apply = partial(Backbone(head.backbone).apply, mutable="intermediates")
 
     def advance(state: BackboneState, x: Float[Array, " D"]) -> tuple[BackboneState, Any]:
@@ -70,16 +86,18 @@ def _token_by_token(
         for index in layers:
             for path, (value,) in flatten_dict(sown["intermediates"][f"layer_{index}"]).items():
                 seen[index, path[-1]] = value[0]
-            if isinstance(own := state.layers[index], RecurrentState):
-                seen[index, "norm"] = jnp.linalg.norm(own.ssm[0], axis=(-2, -1)).reshape(-1)
+            layer_state = state.layers[index]
+            if isinstance(layer_state, RecurrentState):
+                seen[index, "norm"] = jnp.linalg.norm(layer_state.ssm[0], axis=(-2, -1)).reshape(-1)
         return state, seen
 
     return jax.lax.scan(advance, BackboneState.empty(head.backbone, 1, len(inputs)), inputs)[1]
 
 
 def _labels(example: Example, tokenizer: PromptTokenizer) -> list[str]:
-    """A row that is no token of the vocabulary is named for what it holds."""
-    prompt = [tokenizer.label(int(own)) if own >= 0 else "<audio>" for own in example.prompt.ids]
+    """Return a label for each row. One that is not a token is named for what it holds."""
+    ids = example.prompt.ids.tolist()
+    prompt = [tokenizer.label(token) if token >= 0 else "<audio>" for token in ids]
     if isinstance(example.sampled, np.ndarray) and example.sampled.ndim == 1:
         return prompt + list(map(tokenizer.label, example.sampled.tolist()))
     return prompt + [f"<step {step}>" for step in range(example.steps)]

@@ -1,9 +1,9 @@
 """Requests for a model's words: a transcript, or a reply that may also be spoken."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -12,13 +12,18 @@ from audex_jax.common.errors import GenerationError
 from audex_jax.engine.jobs import Job, StopReason
 from audex_jax.engine.runtime import Runtime
 from audex_jax.engine.specs import spec_for
-from audex_jax.families.base import AudioEmbeddings, Family, TextPrompt, Turn
-from audex_jax.options.schema import SAMPLER_DEFAULTS, Options, checked, completed
-from audex_jax.synthesis.requests import SpeechRequest
+from audex_jax.families.abilities import SupportsChat, SupportsTranscription, TextPrompt, require
+from audex_jax.families.base import Family
+from audex_jax.families.inputs import AudioEmbeddings, Turn
+from audex_jax.options.resolving import resolve_options
+from audex_jax.options.schema import SAMPLER_DEFAULTS, Options
+from audex_jax.options.validation import validate_options
+from audex_jax.synthesis.requests import SpeechRequest, SpeechSetup
 from audex_jax.synthesis.speech import Speech, Transcript
 from audex_jax.text.splitting import has_words
 
 GREEDY: Options = {"temperature": 0.0, "max_steps": 256}
+MAX_TRANSCRIPT_STEPS = 2048
 REASONING_TRIES = 3
 
 
@@ -38,15 +43,27 @@ class Reply:
         return self.text
 
 
-def text_job(runtime: Runtime, asked: TextPrompt, what: str, given: Options, take: int = 0) -> Job:
-    """It is greedy, unless the prompt's own defaults or `given` say otherwise."""
-    defaults = SAMPLER_DEFAULTS | GREEDY | asked.defaults
-    options = completed(checked(given), defaults, what, asked.head.logits_shape)
-    config = runtime.decode_config(asked.head, spec_for(asked.head, options))
-    return runtime.job(config, asked.prompt, options, take=take)
+class _ParsedReply(NamedTuple):
+    reasoning: str
+    answer: str
+
+
+def text_job(
+    runtime: Runtime, text_prompt: TextPrompt, task: str, arguments: Options, take: int = 0
+) -> Job:
+    """Return a job that writes text. It is greedy, unless the prompt or `arguments` say otherwise.
+
+    `task` is what an error calls it.
+    """
+    head = text_prompt.head
+    defaults = SAMPLER_DEFAULTS | GREEDY | text_prompt.defaults
+    options = resolve_options(validate_options(arguments), defaults, task, head.logits_shape)
+    config = runtime.decode_config(head, spec_for(head, options))
+    return runtime.job(config, text_prompt.prompt, options, take=take)
 
 
 def tokens_of(job: Job) -> Int[np.ndarray, " steps"]:
+    """Return the token ids that a job wrote. After audio, its rows hold embeddings too."""
     return np.asarray(getattr(job.rows, "token", job.rows))
 
 
@@ -56,22 +73,26 @@ class TranscriptionRequest:
 
     family: Family[Any]
     runtime: Runtime
-    heard: AudioEmbeddings
+    clip: AudioEmbeddings
     question: str | None
-    options: Options
+    arguments: Options
 
     def __post_init__(self) -> None:
-        self._job()
+        self.first_job()  # which checks the options and the prompt's length
+
+    def first_job(self) -> Job:
+        listener = require(self.family, SupportsTranscription)
+        text_prompt = listener.transcription_prompt(self.clip, self.question)
+        return text_job(self.runtime, text_prompt, "transcribe", self.arguments)
 
     def rounds(self) -> Generator[list[Job], None, Transcript]:
-        yield [job := self._job()]
-        reply = self.family.tokenizer.decode(tokens_of(job).tolist()).strip()
-        text = reply if self.question else self.family.words_of(reply)
-        return Transcript(text, tokens_of(job), reply, job.stop_reason)
-
-    def _job(self) -> Job:
-        asked = self.family.listening(self.heard, self.question)
-        return text_job(self.runtime, asked, "transcribe", self.options)
+        job = self.first_job()
+        yield [job]
+        token_ids = tokens_of(job)
+        reply = self.family.tokenizer.decode(token_ids.tolist()).strip()
+        listener = require(self.family, SupportsTranscription)
+        text = reply if self.question else listener.parse_transcript(reply)
+        return Transcript(text, token_ids, reply, job.stop_reason)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,60 +102,100 @@ class ChatRequest:
     family: Family[Any]
     runtime: Runtime
     turns: tuple[Turn, ...]
-    options: Options
-    speak: Callable[[str], SpeechRequest] | None
+    arguments: Options
+    speech_setup: SpeechSetup | None  # None if the answer is not to be spoken
     streams: bool
 
     def __post_init__(self) -> None:
-        stand_ins = (Turn(own.role, ("Any text.",)) if own.is_spoken else own for own in self.turns)
-        text_job(self.runtime, self.family.conversation(tuple(stand_ins)), "chat", self.options)
-        if self.speak:
-            self.speak("Any text.")
+        # Check the options, and the length of all that is known before anything is transcribed.
+        turns = [Turn(turn.role, ()) if turn.is_only_audio else turn for turn in self.turns]
+        text_job(self.runtime, self._prompt(turns), "chat", self.arguments)
+
+    def first_job(self) -> Job:
+        for turn in self.turns:
+            if turn.is_only_audio:
+                return self._transcriptions(turn)[0].first_job()
+        return text_job(self.runtime, self._prompt(self.turns), "chat", self.arguments)
 
     def rounds(self) -> Generator[list[Job], None, Reply]:
-        turns, transcripts = list(self.turns), list[str]()
+        turns = list(self.turns)
+        transcripts = []
         for index, turn in enumerate(self.turns):
-            if turn.is_spoken:
-                transcripts.append((yield from self._transcript(turn)))
-                turns[index] = Turn(turn.role, (transcripts[-1],))
-        asked = self.family.conversation(tuple(turns))
-        for take in range(REASONING_TRIES):
-            job = text_job(self.runtime, asked, "chat", self.options, take)
-            parted = partial(self._parted, asked.reasoning_end, take + 1 == REASONING_TRIES)
-            job.text_of = partial(_settled, parted) if self.streams else None
-            yield [job]
-            if parts := parted(job):
-                break
-        assert parts
-        reasoning, text = parts
-        ids = (asked.prompt.ids, tokens_of(job))
-        reply = Reply(text, reasoning, tuple(transcripts), *ids, job.stop_reason)
-        if not self.speak:
+            if turn.is_only_audio:
+                transcript = yield from self._transcribe(turn)
+                transcripts.append(transcript)
+                turns[index] = Turn(turn.role, (transcript,))
+        reply = yield from self._answer(turns, tuple(transcripts))
+        if not self.speech_setup:
             return reply
-        if not has_words(text):
-            raise GenerationError(f"the reply has no words to speak ({job.stop_reason})")
-        return replace(reply, speech=(yield from self.speak(" ".join(text.split())).rounds()))
+        if not has_words(reply.text):
+            raise GenerationError(f"the reply has no words to speak ({reply.stop_reason})")
+        one_line = " ".join(reply.text.split())
+        speech = yield from SpeechRequest(one_line, self.speech_setup).rounds()
+        return replace(reply, speech=speech)
 
-    def _transcript(self, turn: Turn) -> Generator[list[Job], None, str]:
-        said, options = [], {"max_steps": 2048}
-        for heard in (own for own in turn.parts if not isinstance(own, str)):
-            request = TranscriptionRequest(self.family, self.runtime, heard, None, options)
-            said.append((yield from request.rounds()).text)
-        if not (text := " ".join(said).strip()):
+    def _prompt(self, turns: Sequence[Turn]) -> TextPrompt:
+        return require(self.family, SupportsChat).chat_prompt(turns)
+
+    def _transcriptions(self, turn: Turn) -> list[TranscriptionRequest]:
+        arguments = {"max_steps": MAX_TRANSCRIPT_STEPS}
+        clips = [part for part in turn.parts if not isinstance(part, str)]
+        return [
+            TranscriptionRequest(self.family, self.runtime, clip, None, arguments) for clip in clips
+        ]
+
+    def _transcribe(self, turn: Turn) -> Generator[list[Job], None, str]:
+        texts = []
+        for request in self._transcriptions(turn):
+            transcript = yield from request.rounds()
+            texts.append(transcript.text)
+        text = " ".join(texts).strip()
+        if not text:
             raise GenerationError("the model heard no words in the audio")
         return text
 
-    def _parted(self, end: int | None, is_last_try: bool, job: Job) -> tuple[str, str] | None:
-        """The reasoning and the answer. As upstream, reasoning that never ends is the answer."""
-        tokens, decode = tokens_of(job).tolist(), self.family.tokenizer.decode
+    def _answer(
+        self, turns: list[Turn], transcripts: tuple[str, ...]
+    ) -> Generator[list[Job], None, Reply]:
+        """Write the answer, and try again if the model's reasoning is cut off."""
+        text_prompt = self._prompt(turns)
+        end = text_prompt.reasoning_end
+        for take in range(REASONING_TRIES):
+            is_last_try = take + 1 == REASONING_TRIES
+            job = text_job(self.runtime, text_prompt, "chat", self.arguments, take)
+            if self.streams:
+                job.text_of = partial(self._answer_so_far, end, is_last_try)
+            yield [job]
+            if parsed := self._parse(end, is_last_try, job):
+                break
+        assert parsed
+        return Reply(
+            text=parsed.answer,
+            reasoning=parsed.reasoning,
+            transcripts=transcripts,
+            prompt_ids=text_prompt.prompt.ids,
+            token_ids=tokens_of(job),
+            stop_reason=job.stop_reason,
+        )
+
+    def _parse(self, reasoning_end: int | None, is_last_try: bool, job: Job) -> _ParsedReply | None:
+        """Split a job's text at the end of its reasoning, or return None if that is yet to come.
+
+        As upstream has it, reasoning that never ends is the answer.
+        """
+        tokens = tokens_of(job).tolist()
         is_final = job.is_done and (is_last_try or not job.stop_reason.is_cut_off)
-        if end is not None and end not in tokens and not is_final:
+        if reasoning_end is not None and reasoning_end not in tokens and not is_final:
             return None
-        start = tokens.index(end) if end in tokens else 0
-        return decode(tokens[:start]).strip(), decode(tokens[start:]).strip()
+        start = tokens.index(reasoning_end) if reasoning_end in tokens else 0
+        decode = self.family.tokenizer.decode
+        return _ParsedReply(decode(tokens[:start]).strip(), decode(tokens[start:]).strip())
 
-
-def _settled(parted: Callable[[Job], tuple[str, str] | None], job: Job) -> str:
-    """A character may take several tokens."""
-    _, text = parted(job) or ("", "")
-    return text if job.is_done else text.rstrip("\ufffd").rstrip()
+    def _answer_so_far(self, reasoning_end: int | None, is_last_try: bool, job: Job) -> str:
+        """Return the part of the answer that later tokens cannot change."""
+        parsed = self._parse(reasoning_end, is_last_try, job)
+        if parsed is None:
+            return ""
+        if job.is_done:
+            return parsed.answer
+        return parsed.answer.rstrip("\ufffd").rstrip()  # a character may take several tokens

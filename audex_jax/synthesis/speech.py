@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,9 @@ class Speech:
     takes: tuple[Take, ...] = ()  # every attempt at every piece, kept or not
     stop_probabilities: Float[np.ndarray, " steps"] | None = None
     logprobs: Float[np.ndarray, " steps"] | None = None  # of each row, if they were asked for
-    _pieces: tuple["Speech", ...] = field(default=())
+    negative_prompt: str | None = None  # what it was guided against
+    is_sound: bool = False  # made by `sound` or `music`
+    _pieces: tuple["Speech", ...] = ()
 
     @property
     def pieces(self) -> list["Speech"]:
@@ -63,30 +65,28 @@ class Speech:
         return f'<audio controls src="data:audio/wav;base64,{data}"></audio>'
 
 
-def joined(text: str, pieces: Sequence[Speech], settings: dict[str, Any]) -> Speech:
-    first = pieces[0]
+def join_pieces(text: str, pieces: Sequence[Speech]) -> Speech:
+    """Return the speech of a whole `text` from those of its pieces."""
     if len(pieces) == 1:
-        return first
-    cut_offs = (piece.stop_reason for piece in pieces if piece.stop_reason.is_cut_off)
+        return pieces[0]
 
-    def of_all(name: str) -> Any:
-        parts = [getattr(piece, name) for piece in pieces]
-        return None if parts[0] is None else np.concatenate(parts)
+    def concatenate(name: str) -> Any:
+        arrays = [getattr(piece, name) for piece in pieces]
+        return None if arrays[0] is None else np.concatenate(arrays)
 
-    return Speech(
+    cut_offs = [piece.stop_reason for piece in pieces if piece.stop_reason.is_cut_off]
+    return replace(
+        pieces[0],
         text=text,
-        audio=of_all("audio"),
-        sample_rate=first.sample_rate,
-        frames=of_all("frames"),
-        prompt_ids=first.prompt_ids,
-        rows=of_all("rows"),
-        stop_reason=next(cut_offs, pieces[-1].stop_reason),
-        settings=settings,
+        audio=concatenate("audio"),
+        frames=concatenate("frames"),
+        rows=concatenate("rows"),
+        stop_reason=cut_offs[0] if cut_offs else pieces[-1].stop_reason,
         timing=sum((piece.timing for piece in pieces), Timing()),
         flags=tuple(dict.fromkeys(flag for piece in pieces for flag in piece.flags)),
         takes=tuple(take for piece in pieces for take in piece.takes),
-        stop_probabilities=of_all("stop_probabilities"),
-        logprobs=of_all("logprobs"),
+        stop_probabilities=concatenate("stop_probabilities"),
+        logprobs=concatenate("logprobs"),
         _pieces=tuple(pieces),
     )
 

@@ -21,10 +21,15 @@ from sampling.settings import SamplerSpec
 from sampling.step import DecodeConfig, Head, ModelCache, empty_cache
 
 FORMAT = 1
+# From each field of a `State` to its key in the file's header.
 HEADER = {
-    name: name for name in ("length", "capacity", "window", "rows_digest", "model_fingerprint")
+    "length": "length",
+    "capacity": "capacity",
+    "window": "window",
+    "rows_digest": "rows_digest",
+    "model_fingerprint": "model_fingerprint",
+    "branches": "lanes",
 }
-HEADER["branches"] = "lanes"  # from each field to its key in the file
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,11 +50,11 @@ class State:
         return self.cache.backbone
 
     def replace(self, backbone: BackboneState) -> Self:
-        """The state with `backbone`, an edited copy of its own, in that one's place."""
+        """Return the state with an edited `backbone`."""
         return replace(self, cache=self.cache.replace(backbone=backbone))
 
     def copy(self) -> Self:
-        """The same state in new arrays."""
+        """Return the same state in new arrays."""
         return replace(self, cache=jax.tree.map(jnp.copy, self.cache))
 
     def save(self, path: StrPath) -> Path:
@@ -60,6 +65,7 @@ class State:
         return write_whole(path, safetensors.numpy.save(leaves, {"audex_jax": json.dumps(header)}))
 
     def head_start(self, config: DecodeConfig, prompt: Prompt) -> tuple[ModelCache, int]:
+        """Return the cache and how many rows of `prompt` it holds, or raise if it is another's."""
         if (self.branches, self.window) != (config.spec.branches, config.spec.window):
             raise InputError("the state was made with other guidance or repetition options")
         is_prefix = content_digest(prompt.span(0, self.length)) == self.rows_digest
@@ -71,17 +77,21 @@ class State:
         return f"State({self.length} rows, {self.branches} branches)"
 
 
-def state_after(runtime: Runtime, job: Job, fingerprint: str, *, only_shared: bool) -> State:
-    config, prompt = job.config, job.prompt
-    if not (length := prompt.shared if only_shared else len(prompt) - 1):
-        raise InputError("without a voice these prompts share nothing; give a text")
-    cache = cache_after(runtime, job, length)
-    capacity, digest = prefill_capacity(length), content_digest(prompt.span(0, length))
-    spec = config.spec
-    return State(cache, length, capacity, spec.branches, spec.window, digest, fingerprint)
+def state_after(runtime: Runtime, job: Job, length: int, fingerprint: str) -> State:
+    """Prefill the first `length` rows of a job's prompt, and return the state."""
+    return State(
+        cache=cache_after(runtime, job, length),
+        length=length,
+        capacity=prefill_capacity(length),
+        branches=job.config.spec.branches,
+        window=job.config.spec.window,
+        rows_digest=content_digest(job.prompt.span(0, length)),
+        model_fingerprint=fingerprint,
+    )
 
 
 def load_state(path: StrPath, head: Head, runtime: Runtime, fingerprints: list[str]) -> State:
+    """Read a saved state, which must have been made under one of `fingerprints`."""
     try:
         with safe_open(Path(path).expanduser(), framework="numpy") as file:
             header = json.loads((file.metadata() or {}).get("audex_jax", "null"))

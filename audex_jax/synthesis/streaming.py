@@ -1,22 +1,24 @@
-"""Audio and text in chunks, each as soon as it is settled."""
+"""Audio and text in chunks, each as soon as nothing can change it."""
 
 from collections.abc import Generator, Iterator
 from typing import Any, Self, TypeVar
 
 from audex_jax.audio.clips import Samples
-from audex_jax.engine.loop import Chunk, Engine, Failed, Finished, TextChunk
-from audex_jax.synthesis.chat import ChatRequest, Reply
-from audex_jax.synthesis.requests import SpeechRequest
+from audex_jax.engine.loop import Chunk, Engine, EngineRequest, Failed, Finished, TextChunk
+from audex_jax.synthesis.chat import Reply
 from audex_jax.synthesis.speech import Speech
 
 T = TypeVar("T")
 
 
 class _Stream(Iterator[T]):
-    def __init__(self, request: SpeechRequest | ChatRequest) -> None:
-        self.sample_rate = request.family.config.codec.sample_rate
+    """The chunks of one request, which an engine of its own generates as they are read."""
+
+    def __init__(self, engine: Engine, request: EngineRequest, sample_rate: int) -> None:
+        self.sample_rate = sample_rate
+        # The generator must not refer to the stream, so that dropping that frees the engine.
         self._finished: list[Any] = []
-        self._chunks = _chunks(request, self._finished)
+        self._chunks = _generate_chunks(engine, request, self._finished)
 
     def __next__(self) -> T:
         return next(self._chunks)
@@ -48,10 +50,10 @@ class ChatStream(_Stream[str | Samples]):
         return self._finished[0] if self._finished else None
 
 
-def _chunks(
-    request: SpeechRequest | ChatRequest, finished: list[Any]
+def _generate_chunks(
+    engine: Engine, request: EngineRequest, finished: list[Any]
 ) -> Generator[Any, None, None]:
-    engine = Engine(request.runtime)
+    """Yield a request's audio and text, and put its result in `finished`."""
     engine.add(request)
     while not finished:
         events = engine.step()
@@ -59,5 +61,7 @@ def _chunks(
         for event in events:
             if isinstance(event, Failed):
                 raise event.error
-            if isinstance(event, Chunk | TextChunk):
-                yield event.audio if isinstance(event, Chunk) else event.text
+            if isinstance(event, Chunk):
+                yield event.audio
+            elif isinstance(event, TextChunk):
+                yield event.text

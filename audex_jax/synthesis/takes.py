@@ -10,8 +10,12 @@ from audex_jax.engine.jobs import StopReason
 from audex_jax.text.splitting import spoken_size, without_markup
 
 # Ordinary speech takes about 0.07 s a character. These bounds leave a factor of three or more.
-FASTEST, SLOWEST, SPARE_SECONDS = 0.02, 0.25, 3.0
-STALL_SECONDS, QUIET_SHARE, WINDOWS_A_SECOND = 3.0, 0.01, 10
+MIN_SECONDS_PER_CHAR = 0.02
+MAX_SECONDS_PER_CHAR = 0.25
+SPARE_SECONDS = 3.0
+STALL_SECONDS = 3.0
+PAUSE_LEVEL = 0.01  # 40 dB below the loudest window
+WINDOWS_PER_SECOND = 10
 
 
 @dataclass(frozen=True)
@@ -28,29 +32,40 @@ class Take:
     score: float | None = None  # by `select`; higher is better
 
     @property
-    def demerit(self) -> tuple[bool, float, int]:
-        """The least is kept, and of equals the first."""
+    def penalty(self) -> tuple[bool, float, int]:
+        """The key that takes are sorted by. The least is kept, and of equals the first."""
         loss = math.inf if self.score is None else -self.score
-        return "silent" in self.flags, loss, len(self.flags) + (not self.seconds)
+        faults = len(self.flags) if self.seconds else len(self.flags) + 1
+        return "silent" in self.flags, loss, faults
 
 
 def flags_of(
     audio: Samples, rate: int, text: str | None, stop_reason: StopReason
 ) -> tuple[str, ...]:
-    """What looks wrong. With no `text` it is a sound, which may pause and be of any length."""
-    seconds, silent = len(audio) / rate, is_silent(audio)
-    found = {"silent": silent, "cut_off": stop_reason.is_cut_off}
-    if text is not None:
-        said = spoken_size(without_markup(text))
-        found["instant_stop"] = not stop_reason.is_cut_off and seconds < FASTEST * said
-        found["run_on"] = seconds > SPARE_SECONDS + SLOWEST * spoken_size(text)
-        found["stall"] = not silent and _longest_pause(audio, rate) >= STALL_SECONDS
-    return tuple(flag for flag, is_so in found.items() if is_so)
+    """Return what looks wrong. With no `text` it is a sound, which may pause and be any length."""
+    flags = []
+    if is_silent(audio):
+        flags.append("silent")
+    if stop_reason.is_cut_off:
+        flags.append("cut_off")
+    if text is None:
+        return tuple(flags)
+    seconds = len(audio) / rate
+    shortest = MIN_SECONDS_PER_CHAR * spoken_size(without_markup(text))
+    longest = SPARE_SECONDS + MAX_SECONDS_PER_CHAR * spoken_size(text)
+    if seconds < shortest and not stop_reason.is_cut_off:
+        flags.append("instant_stop")
+    if seconds > longest:
+        flags.append("run_on")
+    if "silent" not in flags and _longest_pause(audio, rate) >= STALL_SECONDS:
+        flags.append("stall")
+    return tuple(flags)
 
 
 def _longest_pause(audio: Samples, rate: int) -> float:
-    """In seconds. A pause is 40 dB below the loudest tenth of a second."""
-    size = rate // WINDOWS_A_SECOND
+    """Return the seconds of the longest run of quiet windows."""
+    size = rate // WINDOWS_PER_SECOND
     levels = audio[: len(audio) // size * size].reshape(-1, size).std(axis=1)
-    loud = np.flatnonzero(levels > QUIET_SHARE * levels.max(initial=0))
-    return float(np.diff(loud, prepend=-1, append=len(levels)).max() - 1) / WINDOWS_A_SECOND
+    loud_windows = np.flatnonzero(levels > PAUSE_LEVEL * levels.max(initial=0))
+    gaps = np.diff(loud_windows, prepend=-1, append=len(levels)) - 1
+    return float(gaps.max()) / WINDOWS_PER_SECOND

@@ -1,5 +1,6 @@
 """Audex's layout, prompts and defaults."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -16,6 +17,15 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.data.voices import Voice
 from audex_jax.engine.jobs import Prompt
+from audex_jax.families.abilities import (
+    SupportsChat,
+    SupportsEncoding,
+    SupportsScoring,
+    SupportsSounds,
+    SupportsTranscription,
+    TextPrompt,
+    missing,
+)
 from audex_jax.families.audex import (
     conversation,
     listener,
@@ -25,22 +35,19 @@ from audex_jax.families.audex import (
     template,
 )
 from audex_jax.families.base import (
-    AudioEmbeddings,
-    Conditions,
     Family,
     Guidance,
-    Loaded,
     ModelConfig,
     Parts,
-    TextPrompt,
-    Turn,
+    as_subclass,
     read_piece_chars,
     read_tokenizer,
 )
+from audex_jax.families.inputs import AudioEmbeddings, Conditions, LoadNetwork, Turn
 from audex_jax.options.schema import (
-    AUDIO_DEFAULTS,
     GUIDANCE_DEFAULTS,
     SAMPLER_DEFAULTS,
+    SOUND_DEFAULTS,
     SPEECH_DEFAULTS,
     Options,
 )
@@ -50,13 +57,23 @@ from modeling.config import MambaConfig
 from sampling.heads.token import TokenHead
 from sampling.step import Rows
 
-THINKER_ONLY, FULL = "checkpoint_folder_audiogen", "checkpoint_folder_full"
+THINKER_ONLY = "checkpoint_folder_audiogen"
+FULL = "checkpoint_folder_full"
 CHAT: Options = {"temperature": 0.1, "top_k": 80, "max_steps": 2048}
 REASONING: Options = {"temperature": 1.0, "top_p": 0.95, "max_steps": 2048}  # when cold, it loops
 
 
 @dataclass(frozen=True)
-class Audex(Family[ModelConfig]):
+class Audex(
+    Family[ModelConfig],
+    SupportsScoring,
+    SupportsEncoding,
+    SupportsSounds,
+    SupportsTranscription,
+    SupportsChat,
+):
+    """NVIDIA's Audex: one token for each frame, and classifier-free guidance."""
+
     name = "audex"
     parts = ("codec",)
     guidance = Guidance(unguided=1.0, guided=1.5)
@@ -69,7 +86,8 @@ class Audex(Family[ModelConfig]):
 
     @classmethod
     def recognises(cls, repository: Repository) -> bool:
-        has_thinker = any(repository.has(f"{own}/config.json") for own in (THINKER_ONLY, FULL))
+        folders = (THINKER_ONLY, FULL)
+        has_thinker = any(repository.has(f"{folder}/config.json") for folder in folders)
         return has_thinker or repository.model_type == "nemotron_labs_audex"
 
     @classmethod
@@ -108,98 +126,111 @@ class Audex(Family[ModelConfig]):
         end = (self.tokenizer.id(template.SPEECH_END),)
         return TokenHead(self.config.lm, self.eos, end, codes=self.codes)
 
-    def defaults(self, given: Options) -> Options:
+    def defaults(self, overrides: Options) -> Options:
         # Guided, upstream measured 0.05 best on the dense model and 0.1 on the hybrid.
-        temperature = 0.05 if given.get("cfg_scale", 1) > 1 and not self._is_hybrid else 0.1
-        own = {"cfg_scale": 1.0, "temperature": temperature, "top_k": 80, "max_steps": 2048}
-        return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | GUIDANCE_DEFAULTS | own
+        is_guided = overrides.get("cfg_scale", 1) > 1
+        temperature = 0.05 if is_guided and not self._is_hybrid else 0.1
+        published = {"cfg_scale": 1.0, "temperature": temperature, "top_k": 80, "max_steps": 2048}
+        return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | GUIDANCE_DEFAULTS | published
 
-    def prompt(self, text: str, given: Conditions) -> Prompt:
-        return self._instructed(template.SPEAK, text, template.SPEECH_START, given.branches)
+    def prompt(self, text: str, conditions: Conditions) -> Prompt:
+        return self._instruction_prompt(
+            template.SPEAK, text, template.SPEECH_START, conditions.branches
+        )
 
     def frames(self, rows: Rows) -> Frames:
         is_code = (rows >= self.codes.start) & (rows < self.codes.stop)
         return rows[is_code, None] - self.codes.start
 
-    def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> Rows:
+    def rows_of(self, spoken: Voice, conditions: Conditions, ends: bool) -> Rows:
         tokens = spoken.frames[:, 0] + self.codes.start
-        return np.array([*tokens, *self.head.audio_end * ends], np.int32)
+        ending = self.head.audio_end if ends else ()
+        return np.array([*tokens, *ending], np.int32)
 
-    def encode(self, samples: Samples, loaded: Loaded, noise: Any = None) -> Frames:
-        return speech_encoder.encode(samples, *loaded("encoder"))
+    def encode(self, samples: Samples, load_network: LoadNetwork) -> Frames:
+        return speech_encoder.encode(samples, *load_network("encoder"))
 
     def _encoder_network(self) -> Network:
-        """`xcodec` may name either codec."""
+        """Return X-Codec2's encoder, if its codes are those of the speech decoder."""
         decoder = self.config.codec
         assert isinstance(decoder, CausalDecoderConfig)
+        # The user's `codec` may be either XCodec, for sounds, or X-Codec2.
         files = None if self.xcodec == sounds.XCODEC else open_repository(self.xcodec)
         if not files or files.model_type != speech_encoder.MODEL_TYPE:
             is_xcodec2 = decoder.levels == speech_encoder.LEVELS
             files = open_repository(speech_encoder.XCODEC2) if is_xcodec2 else None
-        network = files and speech_encoder.network(files)
-        own = network and (network.module.config.levels, network.module.config.hop)
-        if not network or own != (decoder.levels, speech_encoder.HOP):
-            self.lacks(
-                "a speech encoder: NVIDIA does not bundle one, and its codes are not X-Codec2's, "
-                "so it is scored and trained from frames, not from audio"
-            )
-        return network
+        if files:
+            network = speech_encoder.network(files)
+            encoder = network.module.config
+            if encoder.levels == decoder.levels and encoder.hop == speech_encoder.HOP:
+                return network
+        raise missing(
+            self,
+            "a speech encoder: NVIDIA does not bundle one, and its codes are not X-Codec2's, "
+            "so it is scored and trained from frames, not from audio",
+        )
 
     def for_sounds(self) -> Family[Any]:
         if not self.tokenizer.has(template.SOUND_START):
-            self.lacks("a way to make sounds")
+            raise missing(self, "a way to make sounds")
         xcodec = open_repository(self.xcodec)
         if xcodec.model_type == speech_encoder.MODEL_TYPE:
             xcodec = open_repository(sounds.XCODEC)
         codec = sounds.read_config(xcodec.config())
         codes = self.tokenizer.id_range(template.SOUND_CODE, codec.codebooks * codec.codebook_size)
         config = replace(self.config, codec=codec)
-        return self.turned_to(AudexSounds, config=config, codes=codes, xcodec_files=xcodec)
+        return as_subclass(self, AudexSounds, config=config, codes=codes, xcodec_files=xcodec)
 
-    def hear(self, audio: Audio, loaded: Loaded) -> AudioEmbeddings:
+    def embed_audio(self, audio: Audio, load_network: LoadNetwork) -> AudioEmbeddings:
         if not self.repository.offers(f"{FULL}/config.json"):
-            self.lacks(f"a way to listen, which takes the audio encoder in {FULL}")
-        return listener.hear(audio, loaded)
+            raise missing(self, f"a way to listen, which takes the audio encoder in {FULL}")
+        return listener.embed_audio(audio, load_network)
 
-    def listening(self, heard: AudioEmbeddings, question: str | None) -> TextPrompt:
-        turn = Turn("user", (heard, (question or template.TRANSCRIBE).strip()))
+    def transcription_prompt(self, clip: AudioEmbeddings, question: str | None) -> TextPrompt:
+        turn = Turn("user", (clip, (question or template.TRANSCRIBE).strip()))
         head = listener.ListenHead(self.config.lm, self.eos)
         return TextPrompt(head, conversation.prompt(self.tokenizer, [turn]))
 
-    def conversation(self, turns: tuple[Turn, ...]) -> TextPrompt:
+    def parse_transcript(self, reply: str) -> str:
+        return listener.quoted_words(reply)
+
+    def chat_prompt(self, turns: Sequence[Turn]) -> TextPrompt:
         has_audio = any(turn.has_audio for turn in turns)
-        head = (listener.ListenHead if has_audio else TokenHead)(self.config.lm, self.eos)
+        head_class = listener.ListenHead if has_audio else TokenHead
+        head = head_class(self.config.lm, self.eos)
         if has_audio or not self._is_hybrid:
             return TextPrompt(head, conversation.prompt(self.tokenizer, turns), CHAT)
-        prompt = conversation.prompt(self.tokenizer, conversation.with_reasoning(turns), True)
+        prompt = conversation.prompt(
+            self.tokenizer, conversation.with_reasoning(turns), reasons=True
+        )
         return TextPrompt(head, prompt, REASONING, self.tokenizer.id(template.THINK_END))
 
     @property
     def _is_hybrid(self) -> bool:
-        return any(isinstance(own.mixer, MambaConfig) for own in self.config.lm.backbone.layers)
+        layers = self.config.lm.backbone.layers
+        return any(isinstance(layer.mixer, MambaConfig) for layer in layers)
 
-    def words_of(self, reply: str) -> str:
-        return listener.quoted_words(reply)
-
-    def _instructed(self, instruction: str, text: str, start: str, branches: int) -> Prompt:
-        opening, closing = template.opening(instruction), template.closing(start)
+    def _instruction_prompt(self, instruction: str, text: str, start: str, branches: int) -> Prompt:
+        """Return a prompt whose unconditional branch has `<unk>` for each token of `text`."""
+        opening = template.opening(instruction)
+        closing = template.closing(start)
         ids = self.tokenizer.encode(opening, Plain(f" {text.strip()}"), closing)
-        before, after = self.tokenizer.encode(opening), self.tokenizer.encode(closing)
-        words = len(ids) - len(before) - len(after)
-        if words < 1:
+        opening_ids = self.tokenizer.encode(opening)
+        closing_ids = self.tokenizer.encode(closing)
+        text_length = len(ids) - len(opening_ids) - len(closing_ids)
+        if text_length < 1:
             raise InputError(
                 f"the tokenizer of {self.repository.name} keeps nothing of {text!r:.60}"
             )
-        null = before + [self.tokenizer.id(template.UNKNOWN)] * words + after
-        rows = np.array([ids, null][:branches], np.int32)
-        return Prompt(rows, rows[0], shared=len(before))
+        unknown_ids = [self.tokenizer.id(template.UNKNOWN)] * text_length
+        unconditional_ids = opening_ids + unknown_ids + closing_ids
+        rows = np.array([ids, unconditional_ids][:branches], np.int32)
+        return Prompt(rows, rows[0], shared=len(opening_ids))
 
 
 @dataclass(frozen=True)
 class AudexSounds(Audex):
     """The same thinker, asked for XCodec's codes."""
-
-    codec_network = "xcodec"
 
     xcodec_files: Repository
 
@@ -211,12 +242,14 @@ class AudexSounds(Audex):
         end = (self.tokenizer.id(template.SOUND_END),)
         return sounds.SoundHead(self.config.lm, self.eos, end, codes=self.codes)
 
-    def defaults(self, given: Options) -> Options:
-        own = {"cfg_scale": 3.0, "temperature": 1.0, "top_k": 80, "max_steps": 4200}
-        return SAMPLER_DEFAULTS | AUDIO_DEFAULTS | GUIDANCE_DEFAULTS | own
+    def defaults(self, overrides: Options) -> Options:
+        published = {"cfg_scale": 3.0, "temperature": 1.0, "top_k": 80, "max_steps": 4200}
+        return SAMPLER_DEFAULTS | SOUND_DEFAULTS | GUIDANCE_DEFAULTS | published
 
-    def prompt(self, text: str, given: Conditions) -> Prompt:
-        return self._instructed(template.SOUND, text, template.SOUND_START, given.branches)
+    def prompt(self, text: str, conditions: Conditions) -> Prompt:
+        return self._instruction_prompt(
+            template.SOUND, text, template.SOUND_START, conditions.branches
+        )
 
     def frames(self, rows: Rows) -> Frames:
         codes = super().frames(rows)[:, 0] % (len(self.codes) // sounds.CODEBOOKS)

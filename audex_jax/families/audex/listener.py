@@ -19,7 +19,7 @@ from audex_jax.checkpoint.network import Network, floats
 from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.common.errors import InputError
 from audex_jax.common.sizes import padded_to_multiple
-from audex_jax.families.base import AudioEmbeddings, Loaded
+from audex_jax.families.inputs import AudioEmbeddings, LoadNetwork
 from modeling.config import MLPConfig
 from modeling.mel import SAMPLE_RATE
 from modeling.models.whisper import Listener, ListenerConfig
@@ -47,14 +47,18 @@ PREAMBLE = re.compile(
 QUOTED = re.compile(r"""['"“‘](.*?)(?:['"”’]\.?)?\s*\Z""", re.DOTALL)
 
 
-class HeardRows(NamedTuple):
+class MultimodalRows(NamedTuple):
+    """Rows of a prompt, each a token or an audio embedding."""
+
     token: Int[Array | np.ndarray, "*rows"]  # negative where the row is `vector` instead
     vector: Float[Array | np.ndarray, "*rows D"]
 
 
 @dataclass(frozen=True)
 class ListenHead(TokenHead):
-    def embed(self, params: Params, rows: HeardRows) -> Float[Array, "B branches T D"]:
+    """A token head whose prompts may hold audio embeddings."""
+
+    def embed(self, params: Params, rows: MultimodalRows) -> Float[Array, "B branches T D"]:
         return jnp.where(rows.token[..., None] < 0, rows.vector, super().embed(params, rows.token))
 
     def prefill(
@@ -62,7 +66,7 @@ class ListenHead(TokenHead):
         params: Params,
         carry: History,
         hidden: Float[Array, "B branches T D"],
-        rows: HeardRows,
+        rows: MultimodalRows,
         n_valid: Int[Array, " B"],
     ) -> History:
         return super().prefill(params, carry, hidden, rows.token, n_valid)
@@ -72,14 +76,14 @@ class ListenHead(TokenHead):
         params: Params,
         carry: History,
         hidden: Float[Array, "B branches D"],
-        row: HeardRows,
+        row: MultimodalRows,
         settings: Settings,
         keys: PRNGKeyArray,
         step: Int[Array, " B"],
         spec: SamplerSpec,
     ) -> Sample:
         sampled = super().sample(params, carry, hidden, row.token, settings, keys, step, spec)
-        return sampled._replace(row=HeardRows(sampled.row, jnp.zeros_like(hidden[:, 0])))
+        return sampled._replace(row=MultimodalRows(sampled.row, jnp.zeros_like(hidden[:, 0])))
 
 
 def network(repository: Repository, folder: str, width: int) -> Network:
@@ -102,18 +106,20 @@ def network(repository: Repository, folder: str, width: int) -> Network:
     )
 
 
-def hear(audio: Audio, loaded: Loaded) -> AudioEmbeddings:
+def embed_audio(audio: Audio, load_network: LoadNetwork) -> AudioEmbeddings:
+    """Return the embeddings that stand for a clip, one 30 s window after another."""
     samples = resample(*read_audio(audio, MAX_SECONDS), SAMPLE_RATE)
     if not len(samples):
         raise InputError(f"{describe(audio)} is empty")
     samples = samples / max(np.abs(samples).max(), 1)
-    module, params = loaded("listener")
+    module, params = load_network("listener")
     size = module.config.encoder.clip_samples
     clips = padded_to_multiple(samples, size).reshape(-1, 1, size)
     return np.hstack([apply_module(module, params, clip) for clip in clips])[0]
 
 
 def quoted_words(reply: str) -> str:
+    """Return a reply without the preamble and the quotation marks around its transcript."""
     preamble = PREAMBLE.match(reply)
     words = reply[preamble.end() :] if preamble else reply
     quoted = QUOTED.match(words)

@@ -16,17 +16,22 @@ from sampling.heads.token import TokenHead, is_among
 from sampling.settings import Settings
 
 XCODEC = "hf-audio/xcodec-hubert-general-balanced"
-CODEBOOKS, MAX_TOKENS, MAX_FRAMES = 4, 4_000, 500
+CODEBOOKS = 4
+MAX_TOKENS = 4_000
+MAX_FRAMES = 500
 # The encoding half, and the codebooks that Audex never writes.
 UNUSED = ("acoustic_encoder.*", "*semantic*", "fc.*", "fc1.*", "quantizer.*")
 
 
 @dataclass(frozen=True)
 class SoundHead(TokenHead):
+    """Allows only the codes of the codebook whose turn it is, or the end between frames."""
+
     samples_only_codes = True
 
     def barred(self, settings: Settings, step: Int[Array, " B"]) -> Bool[Array, "B V"]:
-        ids, turn = jnp.arange(self.lm.vocab_size), step[:, None] % CODEBOOKS
+        ids = jnp.arange(self.lm.vocab_size)
+        turn = step[:, None] % CODEBOOKS
         in_turn = (ids - self.codes.start) // (len(self.codes) // CODEBOOKS) == turn
         may_end = (turn == 0) & (step >= jnp.maximum(settings.min_steps, 1))[:, None]
         is_end = is_among(ids, self.audio_end)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -16,18 +16,18 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.sizes import padded_to_multiple
 from audex_jax.data.voices import Voice
 from audex_jax.engine.jobs import Prompt
-from audex_jax.families.base import (
-    Conditions,
-    Family,
-    Loaded,
-    Parts,
-    read_piece_chars,
-    read_tokenizer,
+from audex_jax.families.abilities import (
+    HasStructuredRows,
+    SupportsCloning,
+    SupportsScoring,
+    UnpackedRows,
 )
+from audex_jax.families.base import Family, Parts, read_piece_chars, read_tokenizer
 from audex_jax.families.drama import text as texts
 from audex_jax.families.drama.config import DramaConfig, read_lm
 from audex_jax.families.drama.converted import MANIFEST, Converted
 from audex_jax.families.drama.release import DramaRelease
+from audex_jax.families.inputs import Conditions, LoadNetwork
 from audex_jax.options.schema import CLONING_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
 from audex_jax.text.tokenizer import Plain
 from modeling.codecs.causal_dac import CausalDacDecoder, CausalDacEncoder
@@ -35,16 +35,21 @@ from modeling.models.depth_lm import DepthTransformerLM
 from modeling.sharding import whole_units
 from sampling.heads.depth import DepthHead, DepthRows
 
-MAX_PROMPT_ROWS, FRAME_BUCKET = 8_192, 16
+MAX_PROMPT_ROWS = 8_192
+FRAME_BUCKET = 16
 INSTRUCTION = "convert the provided text to speech"
-END, REPLY = "<|im_end|>\n", "<|im_start|>assistant\n<|voice|>"
+END = "<|im_end|>\n"
+REPLY = "<|im_start|>assistant\n<|voice|>"
 
 
 @dataclass(frozen=True)
-class Drama(Family[DramaConfig]):
+class Drama(Family[DramaConfig], SupportsScoring, SupportsCloning, HasStructuredRows):
+    """Fish Audio's Drama 3: a depth transformer samples each frame's codes."""
+
     name = "drama"
     parts = ("experts",)
-    max_voices, earlier_pieces = 16, 2
+    earlier_pieces = 2
+    max_voices = 16
     max_reference_seconds = 60
 
     layout: DramaRelease | Converted
@@ -63,11 +68,12 @@ class Drama(Family[DramaConfig]):
         layout = (
             Converted(repository, experts) if repository.has(MANIFEST) else DramaRelease(repository)
         )
-        file, (lm, depth) = layout.file, read_lm(layout.file)
+        file = layout.file
+        lm, depth = read_lm(file)
         tokenizer = read_tokenizer(repository, lm)
         semantic = tokenizer.id_range("<|semantic:{}|>", depth.values)
-        found = (semantic.start, tokenizer.id("<|im_end|>"))
-        if found != (depth.first_audio_token, file.size("eos_token_id", low=0)):
+        tokenizer_ids = (semantic.start, tokenizer.id("<|im_end|>"))
+        if tokenizer_ids != (depth.first_audio_token, file.size("eos_token_id", low=0)):
             file.refuse("the tokenizer has other ids for the semantic tokens or for <|im_end|>")
         codec = layout.codec_config()
         if codec.codebooks != depth.codebooks:
@@ -77,17 +83,25 @@ class Drama(Family[DramaConfig]):
         return cls(repository, config, tokenizer, layout)
 
     def network(self, name: str) -> Network:
-        lm, depth, codec, layout = self.config.lm, self.config.depth, self.config.codec, self.layout
         if name == "lm":
-            names, rows = layout.lm_names(lm, depth), ints(1, 2, 1 + depth.codebooks)
-            tensors, units = partial(layout.lm_tensors, lm), whole_units(lm.backbone)
-            return Network(self.head.model, (rows,), names, tensors, ("release/*",), units)
-        is_decoder = name == "codec"
+            return self._lm_network()
+        return self._codec_network(is_decoder=name == "codec")
+
+    def _lm_network(self) -> Network:
+        lm, depth = self.config.lm, self.config.depth
+        rows = ints(1, 2, 1 + depth.codebooks)
+        names = self.layout.lm_names(lm, depth)
+        tensors = partial(self.layout.lm_tensors, lm)
+        unused = ("release/*",)
+        return Network(self.head.model, (rows,), names, tensors, unused, whole_units(lm.backbone))
+
+    def _codec_network(self, is_decoder: bool) -> Network:
+        codec = self.config.codec
         module = CausalDacDecoder(codec) if is_decoder else CausalDacEncoder(codec)
-        given = ints(1, 1, codec.codebooks) if is_decoder else floats(1, codec.hop)
-        names = layout.codec_names(codec, is_decoder=is_decoder)
+        inputs = ints(1, 1, codec.codebooks) if is_decoder else floats(1, codec.hop)
+        names = self.layout.codec_names(codec, is_decoder=is_decoder)
         # Its depths were read from these tensors, and the rest of them are the other half's.
-        return Network(module, (given,), names, lambda: layout.codec_tensors, unused=("*",))
+        return Network(module, (inputs,), names, lambda: self.layout.codec_tensors, unused=("*",))
 
     @cached_property
     def head(self) -> DepthHead:
@@ -95,8 +109,8 @@ class Drama(Family[DramaConfig]):
         codebook_size = self.config.codec.quantizer.codebook_size
         return DepthHead(model, self.tokenizer.id("<|im_end|>"), codebook_size)
 
-    def defaults(self, given: Options) -> Options:
-        own = {
+    def defaults(self, overrides: Options) -> Options:
+        published = {
             "temperature": 1.0,
             "top_p": 0.9,
             "top_k": 0,
@@ -108,14 +122,32 @@ class Drama(Family[DramaConfig]):
             "ref_frames": None,
             "previous_takes": None,
         }
-        return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | CLONING_DEFAULTS | own
+        return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | CLONING_DEFAULTS | published
 
-    def prompt(self, text: str, given: Conditions) -> Prompt:
-        system = [
-            self._text("<|im_start|>system\n"),
-            self._text(INSTRUCTION + " reference to the following:" * bool(given.voices)),
-        ]
-        for number, voice in enumerate(given.voices, 1):
+    def validate(self, conditions: Conditions) -> None:
+        self._shared_rows(conditions)
+
+    def prompt(self, text: str, conditions: Conditions) -> Prompt:
+        shared = self._shared_rows(conditions)
+        request = self._user_turn(text)
+        # The first and the latest piece keep a long text in one voice, as far as they fit.
+        quoted = list(conditions.earlier)
+        del quoted[1:-1]
+        exchanges = [self._exchange(piece) for piece in quoted]
+        room = min(MAX_PROMPT_ROWS, self.config.max_context // 2) - len(shared) - len(request)
+        while exchanges and sum(map(len, exchanges)) > room:
+            exchanges.pop()
+        rows = np.concatenate([shared, *exchanges, request])
+        following = np.roll(rows, -1, axis=0)
+        return Prompt(DepthRows(rows[None], following[None]), rows[:, 0], len(shared))
+
+    def _shared_rows(self, conditions: Conditions) -> np.ndarray:
+        """Return the system turn with its references, and then the previous takes."""
+        instruction = INSTRUCTION
+        if conditions.voices:
+            instruction += " reference to the following:"
+        system = [self._text("<|im_start|>system\n"), self._text(instruction)]
+        for number, voice in enumerate(conditions.voices, 1):
             if not voice.text:
                 raise InputError(f"{self.name} needs a ref_text for each reference clip")
             transcript = texts.tagged(voice.text, is_transcript=True)
@@ -123,50 +155,45 @@ class Drama(Family[DramaConfig]):
                 self._text(f"\n\n[Reference {number}]\nText: ", *transcript, "\nSpeech: "),
                 self._audio(voice.frames),
             ]
-        takes = map(self._turn, given.options.get("previous_takes") or ())
-        shared = np.concatenate([*system, self._text(END), *takes])
-
-        # The first and the latest piece keep a long text in one voice, as far as they fit.
-        earlier = (*given.earlier[:1], *given.earlier[1:][-1:])
-        turns, request = list(map(self._turn, earlier)), self._asking(text)
-        room = min(MAX_PROMPT_ROWS, self.config.max_context // 2) - len(shared) - len(request)
-        while turns and sum(map(len, turns)) > room:
-            turns.pop()
-        rows = np.concatenate([shared, *turns, request])
-        following = np.roll(rows, -1, axis=0)
-        return Prompt(DepthRows(rows[None], following[None]), rows[:, 0], len(shared))
+        takes = [self._exchange(take) for take in conditions.options.previous_takes or ()]
+        return np.concatenate([*system, self._text(END), *takes])
 
     def frames(self, rows: DepthRows) -> Frames:
         return np.asarray(rows.own)[rows.own[:, 0] != self.head.eos, 1:]
 
-    def reported(self, rows: DepthRows) -> dict[str, Any]:
-        return {"rows": rows.own}
+    def unpack_rows(self, rows: DepthRows) -> UnpackedRows:
+        return UnpackedRows(np.asarray(rows.own))
 
-    def unreported(self, rows: Any) -> DepthRows:
-        return DepthRows(rows, np.zeros_like(rows))
+    def pack_rows(self, array: np.ndarray) -> DepthRows:
+        return DepthRows(array, np.zeros_like(array))
 
-    def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> DepthRows:
-        return self.unreported(np.concatenate([self._audio(spoken.frames), self._text(END)[:ends]]))
+    def rows_of(self, spoken: Voice, conditions: Conditions, ends: bool) -> DepthRows:
+        rows = self._audio(spoken.frames)
+        if ends:
+            end_row = self._text(END)[:1]
+            rows = np.concatenate([rows, end_row])
+        return self.pack_rows(rows)
 
     def split(self, text: str, language: str | None = None) -> list[str]:
         return texts.split(text, self.config.piece_chars, language)
 
-    def encode(self, samples: Samples, loaded: Loaded, noise: Any = None) -> Frames:
+    def encode(self, samples: Samples, load_network: LoadNetwork) -> Frames:
         hop = self.config.codec.hop
         audio = padded_to_multiple(samples, hop * FRAME_BUCKET)[None]
-        frames = apply_module(*loaded("encoder"), audio)
+        frames = apply_module(*load_network("encoder"), audio)
         return np.asarray(frames)[0, : math.ceil(len(samples) / hop)]
 
-    def _turn(self, spoken: Voice) -> np.ndarray:
-        parts = [self._asking(spoken.text), self._audio(spoken.frames), self._text(END)]
+    def _exchange(self, spoken: Voice) -> np.ndarray:
+        """Return the user's turn with the text of `spoken`, and the assistant's with its frames."""
+        parts = [self._user_turn(spoken.text), self._audio(spoken.frames), self._text(END)]
         return np.concatenate(parts)
 
-    def _asking(self, text: str) -> np.ndarray:
+    def _user_turn(self, text: str) -> np.ndarray:
         pieces = (["<|im_start|>user\n"], texts.tagged(text), [END], [REPLY])
         return np.concatenate([self._text(*piece) for piece in pieces])
 
     def _text(self, *parts: str | Plain) -> np.ndarray:
-        """Rows for one piece of the prompt. Pieces are tokenized apart, as Fish's code does."""
+        """Return the rows of one part of the prompt. Fish's code tokenizes each part by itself."""
         ids = np.array(self.tokenizer.encode(*parts), np.int32)
         return np.pad(ids[:, None], ((0, 0), (0, self.config.depth.codebooks)))
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -16,16 +16,10 @@ from audex_jax.checkpoint.network import Network, ints
 from audex_jax.checkpoint.tensors import SINGLE_FILE, SafeTensors
 from audex_jax.data.voices import Voice
 from audex_jax.engine.jobs import Prompt
-from audex_jax.families.base import (
-    Conditions,
-    Family,
-    Loaded,
-    ModelConfig,
-    Parts,
-    read_piece_chars,
-    read_tokenizer,
-)
+from audex_jax.families.abilities import SupportsCloning, SupportsScoring
+from audex_jax.families.base import Family, ModelConfig, Parts, read_piece_chars, read_tokenizer
 from audex_jax.families.higgs import codec, tags
+from audex_jax.families.inputs import Conditions, LoadNetwork
 from audex_jax.options.schema import CLONING_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
 from modeling.config import LMConfig
 from modeling.models.codebook_lm import NO_CODE, CodebookLM
@@ -39,7 +33,9 @@ MARKS = 2  # a codebook's beginning and end
 
 
 @dataclass(frozen=True)
-class Higgs(Family[ModelConfig]):
+class Higgs(Family[ModelConfig], SupportsScoring, SupportsCloning):
+    """Boson's Higgs Audio v3: a code from each codebook at each step, in a delay pattern."""
+
     name = "higgs"
     earlier_pieces = 1
 
@@ -50,7 +46,8 @@ class Higgs(Family[ModelConfig]):
     @classmethod
     def open(cls, repository: Repository, parts: Parts) -> Self:
         file = repository.config()
-        audio, text = file.section("audio_encoder_config"), file.section("text_config")
+        audio = file.section("audio_encoder_config")
+        text = file.section("text_config")
         audio.choice("encoder_type", ("discrete",), "discrete")
         if not audio.flag("use_delay_pattern", True):
             audio.refuse("only checkpoints with use_delay_pattern are supported")
@@ -91,17 +88,28 @@ class Higgs(Family[ModelConfig]):
         values = decoder.codebook_size + MARKS
         return DelayHead(CodebookLM(self.config.lm, decoder.codebooks, values))
 
-    def defaults(self, given: Options) -> Options:
-        own = {"temperature": 0.8, "top_k": 30, "top_p": 0.8, "max_steps": 2048, "ref_frames": None}
-        return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | CLONING_DEFAULTS | own
+    def defaults(self, overrides: Options) -> Options:
+        published = {
+            "temperature": 0.8,
+            "top_k": 30,
+            "top_p": 0.8,
+            "max_steps": 2048,
+            "ref_frames": None,
+        }
+        return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | CLONING_DEFAULTS | published
 
-    def prompt(self, text: str, given: Conditions) -> Prompt:
+    def validate(self, conditions: Conditions) -> None:
+        for voice in conditions.voices:
+            list(tags.with_tags(voice.text))  # which refuses an unknown tag
+
+    def prompt(self, text: str, conditions: Conditions) -> Prompt:
         def text_rows(ids: list[int]) -> np.ndarray:
             width = ((0, 0), (0, self.config.codec.codebooks - 1))
             return np.pad(np.array(ids)[:, None], width, constant_values=NO_CODE)
 
         # With no reference, the first piece of a long text keeps the rest in one voice.
-        voice = next(iter(given.voices + given.earlier), None)
+        voices = conditions.voices + conditions.earlier
+        voice = voices[0] if voices else None
         encode = self.tokenizer.encode
         opening = [text_rows(encode("<|tts|>"))]
         if voice:
@@ -118,11 +126,11 @@ class Higgs(Family[ModelConfig]):
     def frames(self, rows: Rows) -> Frames:
         return self.head.undelayed(rows)
 
-    def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> Rows:
+    def rows_of(self, spoken: Voice, conditions: Conditions, ends: bool) -> Rows:
         return self.head.delayed(spoken.frames)  # its last frames share their rows with the end
 
     def split(self, text: str, language: str | None = None) -> list[str]:
         return tags.carried_over(super().split(text, language))
 
-    def encode(self, samples: Samples, loaded: Loaded, noise: Any = None) -> Frames:
-        return codec.encode(samples, *loaded("encoder"))
+    def encode(self, samples: Samples, load_network: LoadNetwork) -> Frames:
+        return codec.encode(samples, *load_network("encoder"))

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,25 +22,37 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.sizes import padded_to_multiple
 from audex_jax.data.voices import Voice, is_name
 from audex_jax.engine.jobs import Prompt
+from audex_jax.families.abilities import (
+    HasStructuredRows,
+    SupportsArrayOptions,
+    SupportsBuiltInVoices,
+    SupportsCloning,
+    SupportsEncoderNoise,
+    SupportsMusic,
+    SupportsRewriting,
+    SupportsScoring,
+    SupportsSounds,
+    TextPrompt,
+    UnpackedRows,
+    missing,
+)
 from audex_jax.families.base import (
-    Conditions,
     Family,
     Guidance,
-    Loaded,
     ModelConfig,
     Parts,
-    Reference,
-    TextPrompt,
+    as_subclass,
     read_piece_chars,
 )
+from audex_jax.families.inputs import Conditions, LoadNetwork, Reference
 from audex_jax.families.ming import networks, prompts
 from audex_jax.families.ming.caption import caption
 from audex_jax.families.ming.config import read_flow, read_lm, read_vae
 from audex_jax.families.ming.vocabulary import read_either_tokenizer
 from audex_jax.options.schema import (
-    AUDIO_DEFAULTS,
     CLONING_DEFAULTS,
     GUIDANCE_DEFAULTS,
+    SOUND_DEFAULTS,
     SPEECH_DEFAULTS,
     Options,
 )
@@ -70,17 +82,31 @@ FLOW_DEFAULTS: Options = {
 
 @dataclass(frozen=True)
 class MingConfig(ModelConfig):
+    """A model's sizes, with those of its flow-matching head."""
+
     codec: SpectralVaeConfig
     flow: FlowConfig
 
 
 @dataclass(frozen=True)
-class Ming(Family[MingConfig]):
+class Ming(
+    Family[MingConfig],
+    SupportsScoring,
+    SupportsCloning,
+    SupportsEncoderNoise,
+    SupportsBuiltInVoices,
+    SupportsArrayOptions,
+    HasStructuredRows,
+    SupportsSounds,
+    SupportsMusic,
+    SupportsRewriting,
+):
+    """inclusionAI's Ming-omni-tts: a patch of continuous latents at each step, by flow matching."""
+
     name = "ming"
     guidance = Guidance(unguided=0.0, guided=2.0)
-    score_name = "flow_matching_loss"
-    max_voices, earlier_pieces = 8, 1
-    has_named_voices = encoder_samples = True
+    earlier_pieces = 1
+    max_voices = 8
     max_reference_seconds = 60
 
     @classmethod
@@ -90,7 +116,8 @@ class Ming(Family[MingConfig]):
     @classmethod
     def open(cls, repository: Repository, parts: Parts) -> Self:
         file = repository.config()
-        lm, vae = read_lm(file), read_vae(file)
+        lm = read_lm(file)
+        vae = read_vae(file)
         flow = read_flow(file, vae.latent_width)
         context = file.section("llm_config").size("max_position_embeddings", 32_768)
         config = MingConfig(lm, vae, context, read_piece_chars(repository), flow)
@@ -113,140 +140,171 @@ class Ming(Family[MingConfig]):
     def frames_per_step(self) -> int:
         return self.config.flow.patch
 
-    def defaults(self, given: Options) -> Options:
-        own = dict.fromkeys(("ref_frames", "speaker_embedding", "instruction"))
-        return SPEECH_DEFAULTS | FLOW_DEFAULTS | CLONING_DEFAULTS | own
+    def defaults(self, overrides: Options) -> Options:
+        voice_options = dict.fromkeys(("ref_frames", "speaker_embedding", "instruction"))
+        return SPEECH_DEFAULTS | FLOW_DEFAULTS | CLONING_DEFAULTS | voice_options
 
-    def checked(self, given: Options) -> Options:
-        flow, given = self.config.flow, dict(given)
-        if (embedding := given.get("speaker_embedding")) is not None:
-            given["speaker_embedding"] = _floats(embedding, "speaker_embedding", flow.speaker_width)
-        if "noise" in given:
-            given["noise"] = noise = _floats(given["noise"], "noise", flow.patch, flow.latent_width)
-            if given.setdefault("max_steps", len(noise)) > len(noise):
+    def parse_array_options(self, overrides: Options) -> Options:
+        flow = self.config.flow
+        parsed = dict(overrides)
+        if "speaker_embedding" in parsed:
+            embedding = parsed["speaker_embedding"]
+            parsed["speaker_embedding"] = _floats(
+                embedding, "speaker_embedding", flow.speaker_width
+            )
+        if "noise" in parsed:
+            noise = _floats(parsed["noise"], "noise", flow.patch, flow.latent_width)
+            parsed["noise"] = noise
+            parsed.setdefault("max_steps", len(noise))
+            if parsed["max_steps"] > len(noise):
                 raise InputError(f"noise has {len(noise)} steps, fewer than max_steps")
-        return given
+        return parsed
 
-    def prompt(self, text: str, given: Conditions) -> Prompt:
-        speaker, instruction = given.options.get("speaker"), given.options.get("instruction")
-        name = speaker if isinstance(speaker, str) and is_name(speaker) else None
-        slots = self._embeddings(given)
-        # With nothing to fix the voice, the first piece of a long text does so for the rest.
-        voices = given.voices or (() if slots or name else given.earlier[:1])
-        is_captioned = bool(name or instruction)
-        if is_captioned and not slots and not given.voices:
+    def has_voice(self, name: str) -> bool:
+        return True  # no list of them is published
+
+    def built_in_voices(self, name: str) -> tuple[Voice, ...]:
+        return ()  # the name goes into the caption
+
+    def validate(self, conditions: Conditions) -> None:
+        self._embeddings(conditions)
+        self._reference(conditions.voices)
+        _caption_of(conditions)
+
+    def prompt(self, text: str, conditions: Conditions) -> Prompt:
+        slots = self._embeddings(conditions)
+        voices = conditions.voices
+        if not (voices or slots or _voice_name(conditions)):
+            # With nothing to fix the voice, the first piece of a long text does so for the rest.
+            voices = conditions.earlier[:1]
+        description = _caption_of(conditions)
+        if description and not slots and not conditions.voices:
             slots = [None]
         return self._build(
-            prompts.SPEAK,
-            text,
-            slots=slots,
-            reference=self._joined([voice for voice in voices if voice.frames.size]),
-            caption=caption(instruction, name) if is_captioned else None,
+            prompts.SPEAK, text, slots=slots, reference=self._reference(voices), caption=description
         )
 
     def frames(self, rows: FlowRows) -> Frames:
         return np.reshape(rows.patch, (-1, self.config.flow.latent_width))
 
-    def reported(self, rows: FlowRows) -> dict[str, Any]:
-        return {"rows": rows.patch, "stop_probabilities": rows.stop_probability}
+    def unpack_rows(self, rows: FlowRows) -> UnpackedRows:
+        return UnpackedRows(np.asarray(rows.patch), np.asarray(rows.stop_probability))
 
-    def unreported(self, rows: Any) -> FlowRows:
-        count = len(rows)
-        speakers = np.zeros((count, self.config.flow.speaker_width))
-        return FlowRows(np.full(count, NotText.PATCH), rows, speakers, np.zeros(count))
+    def pack_rows(self, array: np.ndarray) -> FlowRows:
+        steps = len(array)
+        speakers = np.zeros((steps, self.config.flow.speaker_width))
+        return FlowRows(np.full(steps, NotText.PATCH), array, speakers, np.zeros(steps))
 
-    def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> FlowRows:
-        if len(spoken.frames) % (patch := self.frames_per_step):
-            raise InputError(
-                f"latents come in patches of {patch}, and there are {len(spoken.frames)}"
-            )
-        return self.unreported(spoken.frames.reshape(-1, patch, spoken.frames.shape[1]))
-
-    def recording(self, clip: Reference, loaded: Loaded) -> Voice:
-        vae = self.config.codec
-        samples = padded_to_multiple(
-            resample(clip.samples, clip.rate, vae.sample_rate, "sinc"),
-            vae.hop * self.frames_per_step,
-        )
-        return Voice(self.name, self.encode(samples, loaded), clip.text)
+    def rows_of(self, spoken: Voice, conditions: Conditions, ends: bool) -> FlowRows:
+        patch = self.frames_per_step
+        count, width = spoken.frames.shape
+        if count % patch:
+            raise InputError(f"latents come in patches of {patch}, and there are {count}")
+        return self.pack_rows(spoken.frames.reshape(-1, patch, width))
 
     def split(self, text: str, language: str | None = None) -> list[str]:
         pieces = super().split(text, language)
         if len(pieces) == 1:
             return pieces
-        # A piece touches the transcript before it, with no space added.
-        return [" " * piece[0].isascii() + piece for piece in with_speakers(pieces, DIALOGUE_TAG)]
+        # The prompt puts a piece right after the transcript before it, with no space added.
+        pieces = list(with_speakers(pieces, DIALOGUE_TAG))
+        return [f" {piece}" if piece[0].isascii() else piece for piece in pieces]
 
-    def encode(self, samples: Samples, loaded: Loaded, noise: Any = None) -> Frames:
-        vae = self.config.codec
-        count = math.ceil(len(samples) / vae.hop)
-        if noise is not None and len(noise := _floats(noise, "noise", vae.latent_width)) != count:
+    def encode(self, samples: Samples, load_network: LoadNetwork) -> Frames:
+        mean, _ = self._posterior(samples, load_network)
+        return mean
+
+    def encode_with_noise(self, samples: Samples, load_network: LoadNetwork, noise: Any) -> Frames:
+        noise = _floats(noise, "noise", self.config.codec.latent_width)
+        count = math.ceil(len(samples) / self.config.codec.hop)
+        if len(noise) != count:
             raise InputError(f"noise has {len(noise)} frames, and the clip has {count}")
-        audio = padded_to_multiple(samples, vae.hop * LATENT_BUCKET)[None]
-        positions = np.array([math.ceil(len(samples) / vae.stride)], np.int32)
-        moments = apply_module(*loaded("encoder"), audio, positions)
-        mean, deviation = (np.asarray(moment)[0, :count] for moment in moments)
-        return mean if noise is None else mean + deviation * noise
+        mean, deviation = self._posterior(samples, load_network)
+        return mean + deviation * noise
 
-    def voices_from(self, references: Sequence[Reference], loaded: Loaded) -> tuple[Voice, ...]:
-        """One voice for all the clips: an embedding of each, and the latents of them joined."""
-        vae, text, embeddings = self.config.codec, "".join(r.text for r in references), None
-        if not references[0].has_embedding:
-            if self.repository.offers(SPEAKER_ENCODER):
-                rate = speaker_embedding.SAMPLE_RATE
-                embeddings = np.stack(
-                    [
-                        self._embedder(resample(r.samples, r.rate, rate, "sinc"), rate)
-                        for r in references
-                    ]
-                )
-            elif text:
-                warnings.warn(
-                    f"{self.repository.name} has no {SPEAKER_ENCODER}: cloning from latents alone",
-                    stacklevel=2,
-                )
-            else:
-                self.lacks(
-                    f"{SPEAKER_ENCODER}, so a clip needs its ref_text or a speaker_embedding"
-                )
+    def encode_recording(self, clip: Reference, load_network: LoadNetwork) -> Voice:
+        vae = self.config.codec
+        samples = resample(clip.samples, clip.rate, vae.sample_rate, "sinc")
+        samples = padded_to_multiple(samples, vae.hop * self.frames_per_step)
+        return Voice(self.name, self.encode(samples, load_network), clip.text)
+
+    def encode_voices(
+        self, references: Sequence[Reference], load_network: LoadNetwork
+    ) -> tuple[Voice, ...]:
+        """Return one voice for all the clips: an embedding of each, and their joined latents."""
+        vae = self.config.codec
+        transcript = "".join(clip.text for clip in references)
+        embeddings = None if references[0].has_embedding else self._embed_speakers(references)
         latents = np.zeros((0, vae.latent_width), np.float32)
-        if text:
-            samples = np.concatenate(
-                [resample(r.samples, r.rate, vae.sample_rate, "sinc") for r in references]
-            )
-            latents = self.recording(Reference(samples, vae.sample_rate), loaded).frames
-        return (Voice(self.name, latents, text, embeddings=embeddings),)
+        if transcript:
+            clips = [
+                resample(clip.samples, clip.rate, vae.sample_rate, "sinc") for clip in references
+            ]
+            joined = Reference(np.concatenate(clips), vae.sample_rate)
+            latents = self.encode_recording(joined, load_network).frames
+        return (Voice(self.name, latents, transcript, embeddings=embeddings),)
 
     def for_sounds(self) -> Family[Any]:
-        return self.turned_to(MingSounds)
+        return as_subclass(self, MingSounds)
 
     def for_music(self) -> Family[Any]:
-        return self.turned_to(MingMusic)
+        return as_subclass(self, MingMusic)
 
-    def rewriting(self, text: str) -> TextPrompt:
+    def rewrite_prompt(self, text: str) -> TextPrompt:
         if not self.config.lm.tied_head:
-            self.lacks("a text mode")
-        ids = self._build(prompts.SPEAK, text).ids[:-1].astype(np.int32)
+            raise missing(self, "a text mode")
+        ids = self._build(prompts.SPEAK, text).ids[:-1].astype(np.int32)  # without <audio>
         head = TokenHead(self.config.lm, (self.tokenizer.id("<text_eos>"),))
         return TextPrompt(head, Prompt(ids[None], ids))
+
+    def _posterior(self, samples: Samples, load_network: LoadNetwork) -> tuple[Frames, Frames]:
+        """Return the mean and the standard deviation of each frame's latents."""
+        vae = self.config.codec
+        count = math.ceil(len(samples) / vae.hop)
+        audio = padded_to_multiple(samples, vae.hop * LATENT_BUCKET)[None]
+        positions = np.array([math.ceil(len(samples) / vae.stride)], np.int32)
+        mean, deviation = apply_module(*load_network("encoder"), audio, positions)
+        return np.asarray(mean)[0, :count], np.asarray(deviation)[0, :count]
+
+    def _embed_speakers(self, references: Sequence[Reference]) -> np.ndarray | None:
+        """Return an embedding of each clip, or None if the latents alone have to do."""
+        if self.repository.offers(SPEAKER_ENCODER):
+            rate = speaker_embedding.SAMPLE_RATE
+            clips = [resample(clip.samples, clip.rate, rate, "sinc") for clip in references]
+            return np.stack([self._embedder(samples, rate) for samples in clips])
+        if not any(clip.text for clip in references):
+            raise missing(
+                self, f"{SPEAKER_ENCODER}, so a clip needs its ref_text or a speaker_embedding"
+            )
+        warnings.warn(
+            f"{self.repository.name} has no {SPEAKER_ENCODER}: cloning from latents alone",
+            stacklevel=2,
+        )
+        return None
 
     @cached_property
     def _embedder(self) -> speaker_embedding.OnnxEmbedder:
         return speaker_embedding.OnnxEmbedder(self.repository.file(SPEAKER_ENCODER))
 
-    def _build(self, head: str, text: str, **conditions: Any) -> Prompt:
-        frame = prompts.QWEN if self.config.lm.tied_head else prompts.BAILING
-        return prompts.build(self.tokenizer, frame, self.config.flow, head, text, **conditions)
+    def _build(self, instruction: str, text: str, **conditions: Any) -> Prompt:
+        chat_format = prompts.QWEN if self.config.lm.tied_head else prompts.BAILING
+        flow = self.config.flow
+        return prompts.build(self.tokenizer, chat_format, flow, instruction, text, **conditions)
 
-    def _embeddings(self, given: Conditions) -> list[Any]:
-        """One for each speaker: those given as an option, or else the voices' own."""
-        if (chosen := given.options.get("speaker_embedding")) is not None:
-            return list(chosen)
+    def _embeddings(self, conditions: Conditions) -> list[Any]:
+        """Return an embedding for each speaker: those of the option, or else the voices'."""
+        if conditions.options.speaker_embedding is not None:
+            return list(conditions.options.speaker_embedding)
         width = self.config.flow.speaker_width
-        stored = (voice.embeddings for voice in given.voices if voice.embeddings is not None)
-        return [row for rows in stored for row in _floats(rows, "the speaker's embedding", width)]
+        embeddings: list[Any] = []
+        for voice in conditions.voices:
+            if voice.embeddings is not None:
+                embeddings.extend(_floats(voice.embeddings, "the speaker's embedding", width))
+        return embeddings
 
-    def _joined(self, voices: Sequence[Voice]) -> tuple[str, np.ndarray] | None:
+    def _reference(self, voices: Sequence[Voice]) -> tuple[str, np.ndarray] | None:
+        """Return the joined transcripts and latents of those `voices` that have latents."""
+        voices = [voice for voice in voices if voice.frames.size]
         if not voices:
             return None
         patch = self.frames_per_step
@@ -258,30 +316,45 @@ class Ming(Family[MingConfig]):
 
 @dataclass(frozen=True)
 class MingSounds(Ming):
-    own_defaults: ClassVar[Options] = {"cfg_scale": 4.5, "sigma": 0.3, "temperature": 2.5}
+    """The same model, asked for a sound."""
 
-    def defaults(self, given: Options) -> Options:
-        return AUDIO_DEFAULTS | FLOW_DEFAULTS | self.own_defaults
+    def defaults(self, overrides: Options) -> Options:
+        published = {"cfg_scale": 4.5, "sigma": 0.3, "temperature": 2.5}
+        return SOUND_DEFAULTS | FLOW_DEFAULTS | published
 
-    def prompt(self, text: str, given: Conditions) -> Prompt:
+    def prompt(self, text: str, conditions: Conditions) -> Prompt:
         return self._build(prompts.SOUND, text)
 
 
 @dataclass(frozen=True)
-class MingMusic(MingSounds):
-    own_defaults: ClassVar[Options] = {"max_steps": 400}
+class MingMusic(Ming):
+    """The same model, asked for music."""
 
-    def prompt(self, text: str, given: Conditions) -> Prompt:
-        if missing := [field for field in prompts.MUSIC_FIELDS if field not in text]:
+    def defaults(self, overrides: Options) -> Options:
+        return SOUND_DEFAULTS | FLOW_DEFAULTS | {"max_steps": 400}
+
+    def prompt(self, text: str, conditions: Conditions) -> Prompt:
+        if absent := [field for field in prompts.MUSIC_FIELDS if field not in text]:
             raise InputError(
-                f"the description has no {missing[0]!r}; write it like "
+                f"the description has no {absent[0]!r}; write it like "
                 "'Genre: 迪斯科. Mood: 快乐. Instrument: 架子鼓. Theme: 生日. Duration: 10s.'"
             )
         return self._build(prompts.MUSIC, f" {text.strip()}")
 
 
+def _voice_name(conditions: Conditions) -> str | None:
+    speaker = conditions.options.speaker
+    return speaker if is_name(speaker) else None
+
+
+def _caption_of(conditions: Conditions) -> str | None:
+    instruction = conditions.options.instruction
+    voice_name = _voice_name(conditions)
+    return caption(instruction, voice_name) if instruction or voice_name else None
+
+
 def _floats(value: Any, what: str, *shape: int) -> np.ndarray:
-    """`value` as finite floats of shape `[N, *shape]`. A lone item counts as a list of one."""
+    """Return `value` as finite floats of shape `[N, *shape]`. A lone item is a list of one."""
     try:
         array = np.array(value, np.float32, ndmin=1 + len(shape))
     except (TypeError, ValueError, OverflowError):

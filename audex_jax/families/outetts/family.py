@@ -1,14 +1,14 @@
 """OuteTTS's layout, prompt and defaults."""
 
 import logging
-import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import takewhile
-from typing import Any, Self
+from itertools import islice
+from typing import Self
 
 import numpy as np
+from more_itertools import ilen, longest_common_prefix
 
 from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames
@@ -20,21 +20,22 @@ from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.network import Network
 from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.common.errors import CheckpointError, InputError
-from audex_jax.data.voices import Voice
+from audex_jax.common.files import StrPath
+from audex_jax.data.voices import Voice, Word
 from audex_jax.engine.jobs import Prompt
-from audex_jax.families.base import (
-    Conditions,
-    Family,
-    Loaded,
-    ModelConfig,
-    Parts,
-    Reference,
-    read_piece_chars,
-    read_tokenizer,
+from audex_jax.families.abilities import (
+    SupportsBuiltInVoices,
+    SupportsCloning,
+    SupportsPostprocessing,
+    SupportsScoring,
+    SupportsWordTimes,
 )
+from audex_jax.families.base import Family, ModelConfig, Parts, read_piece_chars, read_tokenizer
+from audex_jax.families.inputs import Conditions, LoadNetwork, Reference
 from audex_jax.families.outetts import codec, profiles, speakers
 from audex_jax.families.outetts.text import join_after, normalise
 from audex_jax.options.schema import CLONING_DEFAULTS, SAMPLER_DEFAULTS, SPEECH_DEFAULTS, Options
+from audex_jax.options.speech import SpeechOptions
 from audex_jax.recognition.whisper import Whisper, load_whisper
 from audex_jax.text.tokenizer import Plain
 from sampling.heads.token import TokenHead
@@ -48,16 +49,24 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class OuteTTS(Family[ModelConfig]):
+class OuteTTS(
+    Family[ModelConfig],
+    SupportsScoring,
+    SupportsCloning,
+    SupportsBuiltInVoices,
+    SupportsWordTimes,
+    SupportsPostprocessing,
+):
+    """OuteAI's OuteTTS 1.0: each word's text and features, and then two tokens for each frame."""
+
     name = "outetts"
     parts = ("codec",)
-    needs_words = True
-    published_voices = speakers.PUBLISHED
     max_reference_seconds = 20
 
     architecture: Architecture
     dac: TorchFile
     codes: tuple[range, ...]  # each codebook's token ids
+    aligner: StrPath
 
     @classmethod
     def recognises(cls, repository: Repository) -> bool:
@@ -82,13 +91,14 @@ class OuteTTS(Family[ModelConfig]):
 
         def ids_of(pattern: str) -> range:
             # The vocabulary has one more code than the codebook has rows.
-            has_spare = tokenizer.has(pattern.format(decoder.codebook_size))
-            return tokenizer.id_range(pattern, decoder.codebook_size + has_spare)
+            size = decoder.codebook_size
+            has_spare = tokenizer.has(pattern.format(size))
+            return tokenizer.id_range(pattern, size + 1 if has_spare else size)
 
         codes = (ids_of("<|c1_{}|>"), ids_of("<|c2_{}|>"))
         piece_chars = read_piece_chars(repository, PIECE_CHARS)
         config = ModelConfig(architecture.config, decoder, CONTEXT, piece_chars)
-        return cls(repository, config, tokenizer, architecture, dac, codes)
+        return cls(repository, config, tokenizer, architecture, dac, codes, parts.aligner)
 
     def network(self, name: str) -> Network:
         if name == "codec":
@@ -100,14 +110,15 @@ class OuteTTS(Family[ModelConfig]):
 
     @cached_property
     def head(self) -> TokenHead:
-        eos, audio_end = self.tokenizer.id("<|im_end|>"), self.tokenizer.id("<|audio_end|>")
-        codes = range(min(own.start for own in self.codes), max(own.stop for own in self.codes))
+        eos = self.tokenizer.id("<|im_end|>")
+        audio_end = self.tokenizer.id("<|audio_end|>")
+        codes = range(min(ids.start for ids in self.codes), max(ids.stop for ids in self.codes))
         return TokenHead(
             self.config.lm, (eos,), (audio_end,), min_steps_bars_eos=False, codes=codes
         )
 
-    def defaults(self, given: Options) -> Options:
-        own = {
+    def defaults(self, overrides: Options) -> Options:
+        published = {
             "temperature": 0.4,
             "top_k": 40,
             "top_p": 0.9,
@@ -118,22 +129,31 @@ class OuteTTS(Family[ModelConfig]):
             "normalize_loudness": False,
             "ref_words": None,
         }
-        return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | CLONING_DEFAULTS | own
+        return SAMPLER_DEFAULTS | SPEECH_DEFAULTS | CLONING_DEFAULTS | published
 
-    def prompt(self, text: str, given: Conditions) -> Prompt:
-        voice = next(iter(given.voices), None)
-        said = voice.text.strip() if voice else ""
-        opening = ("<|im_start|>\n<|text_start|>", Plain(said))
-        ids = self.tokenizer.encode(
-            *opening,
-            Plain(join_after(said) + normalise(text)),
-            "<|text_end|>\n<|audio_start|>\n",
-            *((*self._words(voice, join_after(said).strip()), "<|word_start|>") if voice else ()),
-        )
+    def has_voice(self, name: str) -> bool:
+        return name in speakers.PUBLISHED
+
+    def built_in_voices(self, name: str) -> tuple[Voice, ...]:
+        return (speakers.PUBLISHED[name](),)
+
+    def validate(self, conditions: Conditions) -> None:
+        for voice in conditions.voices:
+            self._validate_voice(voice)
+
+    def prompt(self, text: str, conditions: Conditions) -> Prompt:
+        voice = conditions.voices[0] if conditions.voices else None
+        transcript = voice.text.strip() if voice else ""
+        separator = join_after(transcript)
+        opening: list[str | Plain] = ["<|im_start|>\n<|text_start|>", Plain(transcript)]
+        parts = [*opening, Plain(separator + normalise(text)), "<|text_end|>\n<|audio_start|>\n"]
+        if voice:
+            parts += [*self._words(voice, closing_mark=separator.strip()), "<|word_start|>"]
+        ids = self.tokenizer.encode(*parts)
         # The speaker's codes come after the new text, so only its transcript can be shared.
         # Its last token is left out, as that one may merge with what follows.
-        alike = map(operator.eq, ids, self.tokenizer.encode(*opening)[:-1] if said else ())
-        shared = sum(takewhile(bool, alike))
+        opening_ids = self.tokenizer.encode(*opening)[:-1] if transcript else []
+        shared = ilen(longest_common_prefix([ids, opening_ids]))
         rows = np.array([ids], np.int32)
         return Prompt(rows, rows[0], shared)
 
@@ -144,36 +164,42 @@ class OuteTTS(Family[ModelConfig]):
         # Dropping a frame whole, rather than its one spare code, keeps the codebooks in step.
         return frames[(frames < (self.config.codec.codebook_size or 0)).all(axis=1)]
 
-    def rows_of(self, spoken: Voice, given: Conditions, ends: bool) -> Rows:
-        if spoken.words:  # after a speaker, the prompt has already begun the first word
-            ids = self.tokenizer.encode(*self._words(spoken, ""))[bool(given.voices) :]
+    def rows_of(self, spoken: Voice, conditions: Conditions, ends: bool) -> Rows:
+        if spoken.words:
+            ids = self.tokenizer.encode(*self._words(spoken, closing_mark=""))
+            if conditions.voices:  # the prompt has already begun the first word
+                ids = ids[1:]
         else:
             ids = np.ravel(spoken.frames + [book.start for book in self.codes]).tolist()
-        return np.array([*ids, *self.head.audio_end * ends], np.int32)
+        ending = self.head.audio_end if ends else ()
+        return np.array([*ids, *ending], np.int32)
 
-    def recording(self, clip: Reference, loaded: Loaded) -> Voice:
-        return self._profile(replace(clip, text=normalise(clip.text)), loaded)
+    def encode_recording(self, clip: Reference, load_network: LoadNetwork) -> Voice:
+        return self._profile(replace(clip, text=normalise(clip.text)), load_network)
 
     def split(self, text: str, language: str | None = None) -> list[str]:
         # Normalising deletes line breaks, which would fuse the words around them.
         return [" ".join(piece.split()) for piece in super().split(text, language)]
 
-    def finish(self, audio: Samples, options: Options) -> Samples:
+    def postprocess(self, audio: Samples, options: SpeechOptions) -> Samples:
         rate = self.config.codec.sample_rate
-        return levelled(faded(audio, rate), rate) if options["normalize_loudness"] else audio
+        return levelled(faded(audio, rate), rate) if options.normalize_loudness else audio
 
-    def encode(self, samples: Samples, loaded: Loaded, noise: Any = None) -> Frames:
-        return codec.encode(samples, *loaded("encoder"))
+    def encode(self, samples: Samples, load_network: LoadNetwork) -> Frames:
+        return codec.encode(samples, *load_network("encoder"))
 
-    def voices_from(self, references: Sequence[Reference], loaded: Loaded) -> tuple[Voice, ...]:
+    def encode_voices(
+        self, references: Sequence[Reference], load_network: LoadNetwork
+    ) -> tuple[Voice, ...]:
         (clip,) = references
-        if (seconds := len(clip.samples) / clip.rate) > ADVISED_SECONDS:
+        seconds = len(clip.samples) / clip.rate
+        if seconds > ADVISED_SECONDS:
             log.warning("The clip lasts %.1f s; OuteTTS clones best from about 10 s", seconds)
-        voice = self._profile(clip, loaded)
-        self.prompt("Any text.", Conditions((voice,)))  # a profile of no use is refused now
+        voice = self._profile(clip, load_network)
+        self._validate_voice(voice)
         return (voice,)
 
-    def _profile(self, clip: Reference, loaded: Loaded) -> Voice:
+    def _profile(self, clip: Reference, load_network: LoadNetwork) -> Voice:
         samples = resample(clip.samples, clip.rate, codec.SAMPLE_RATE, "sinc")
         if clip.words is None:
             text, timed = profiles.aligned_times(self._whisper, samples, clip.text)
@@ -182,7 +208,7 @@ class OuteTTS(Family[ModelConfig]):
             text, timed = profiles.given_times(clip.words, clip.text, seconds)
         frames = clip.frames
         if frames is None:
-            frames = profiles.encoded(samples, lambda window: self.encode(window, loaded))
+            frames = profiles.encoded(samples, lambda window: self.encode(window, load_network))
         return profiles.make_profile(samples, text, timed, frames)
 
     @cached_property
@@ -191,22 +217,33 @@ class OuteTTS(Family[ModelConfig]):
         log.warning("Timing the clip's words with %s", whisper.download_notice())
         return whisper
 
-    def _words(self, voice: Voice, closing_mark: str) -> Iterator[str | Plain]:
+    def _validate_voice(self, voice: Voice) -> None:
         if not voice.words:
             raise InputError("the speaker has no words; make it again from the clip")
-        codes = iter(voice.frames.tolist())
-        for index, word in enumerate(voice.words, 1):
-            features = [
-                f"<|t_{word.seconds:.2f}|>",
-                f"<|energy_{word.energy}|>",
-                f"<|spectral_centroid_{word.spectral_centroid}|>",
-                f"<|pitch_{word.pitch}|>",
-            ]
-            if missing := [token for token in features if not self.tokenizer.has(token)]:
-                raise InputError(
-                    f"the speaker's word {word.text!r:.40} is out of range at {missing[0]}"
-                )
-            pairs = ("<|c1_{}|><|c2_{}|>".format(*next(codes)) for _ in range(word.frames))
+        for word in voice.words:
+            for token in _feature_tokens(word):
+                if not self.tokenizer.has(token):
+                    raise InputError(
+                        f"the speaker's word {word.text!r:.40} is out of range at {token}"
+                    )
+
+    def _words(self, voice: Voice, closing_mark: str) -> Iterator[str | Plain]:
+        """Yield each word's text, features and codes. The last word gets the `closing_mark`."""
+        self._validate_voice(voice)
+        frames = iter(voice.frames.tolist())
+        for number, word in enumerate(voice.words, 1):
+            is_last = number == len(voice.words)
+            features = "".join(_feature_tokens(word))
+            codes = "".join(f"<|c1_{c1}|><|c2_{c2}|>" for c1, c2 in islice(frames, word.frames))
             yield "<|word_start|>"
-            yield Plain(word.text + closing_mark * (index == len(voice.words)))
-            yield "".join(["<|features|>", *features, "<|code|>", *pairs, "<|word_end|>\n"])
+            yield Plain(word.text + closing_mark if is_last else word.text)
+            yield f"<|features|>{features}<|code|>{codes}<|word_end|>\n"
+
+
+def _feature_tokens(word: Word) -> list[str]:
+    return [
+        f"<|t_{word.seconds:.2f}|>",
+        f"<|energy_{word.energy}|>",
+        f"<|spectral_centroid_{word.spectral_centroid}|>",
+        f"<|pitch_{word.pitch}|>",
+    ]
