@@ -38,7 +38,7 @@ def pytest_itemcollected(item):
 
 
 @pytest.fixture(autouse=True)
-def own_anchors(tmp_path, monkeypatch):
+def private_anchors(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
 
 
@@ -54,8 +54,8 @@ def optimised():
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory, worker_id):
     """The folder of a reference case, such as `audex/dense`, with `model` and maybe `codec`."""
-    own = tmp_path_factory.getbasetemp()
-    shared = own if worker_id == "master" else own.parent
+    base = tmp_path_factory.getbasetemp()
+    shared = base if worker_id == "master" else base.parent
 
     def written(case):
         folder = shared / case.replace("/", "-")
@@ -112,7 +112,7 @@ def spoken(monkeypatch):
     """The items that evaluations have our own models speak during a test."""
     items, record = [], EngineSystem.record
     monkeypatch.setattr(
-        EngineSystem, "record", lambda own, new: items.extend(new) or record(own, new)
+        EngineSystem, "record", lambda system, new: items.extend(new) or record(system, new)
     )
     return items
 

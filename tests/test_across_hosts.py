@@ -62,8 +62,8 @@ def test_a_jax_that_would_hang_is_refused(tmp_path):
     [
         pytest.param("outetts/llama", "speak", marks=slow),
         *(
-            pytest.param(own, "", marks=exhaustive)
-            for own in ("audex/hybrid", "ming/moe", "drama/small")
+            pytest.param(case, "", marks=exhaustive)
+            for case in ("audex/hybrid", "ming/moe", "drama/small")
         ),
     ],
 )

@@ -62,7 +62,7 @@ def test_an_evaluation_resumes_and_finds_its_anchor(nano, tmp_path, monkeypatch)
     assert results.gates[0].status == "pass"
     assert "Reused clips were made with an earlier release" in str(results)
     assert_holds(results.runs, eval.load_results(STORED / "results").runs)
-    assert {own.seed for own in results.baseline.utterances} == {0}
+    assert {utterance.seed for utterance in results.baseline.utterances} == {0}
 
 
 @pytest.mark.parametrize("version", ["1", "2"])
@@ -75,7 +75,7 @@ def test_clips_of_unknown_making_are_spoken_again_and_kept(nano, tmp_path, versi
     results = evaluate(nano, folder, lambda *_: "Yes.")
     assert (len(spoken), len(list(folder.rglob("*.wav")))) == (4, 8)
     assert {wav: wav.read_bytes() for wav in before} == before
-    assert [own.record for own in results.earlier] == [stored.record]
+    assert [earlier.record for earlier in results.earlier] == [stored.record]
 
 
 @pytest.mark.parametrize("version", ["1", "2"])
@@ -125,8 +125,8 @@ def test_a_results_folder_can_be_rescored_and_extended(nano, tmp_path, version):
     grown = eval.run(nano, [*TEXTS, "Maybe."], **arguments)
     assert before.items() < {wav: wav.stat().st_mtime_ns for wav in folder.rglob("*.wav")}.items()
     assert len(list(folder.rglob("*.wav"))) == 9
-    assert {own.transcript for own in grown.baseline.utterances} == {"no"}
-    assert [own.baseline.cer.value for own in grown.earlier] == [0.6, 0.6]
+    assert {utterance.transcript for utterance in grown.baseline.utterances} == {"no"}
+    assert [earlier.baseline.cer.value for earlier in grown.earlier] == [0.6, 0.6]
 
 
 @pytest.mark.slow

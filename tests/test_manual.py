@@ -34,4 +34,5 @@ def test_links(page):
         target = page.parent / (name or page.name)
         assert target.exists()
         titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
-        assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in titles]
+        anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+        assert anchor in anchors

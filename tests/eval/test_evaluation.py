@@ -58,14 +58,15 @@ def test_the_record(swept, dense):
 
 
 def test_each_sentence_has_a_seed_of_its_own_that_all_cells_share(swept):
-    seeds = [[own["seed"] for own in run["utterances"]] for run in swept[0].runs]
+    seeds = [[utterance["seed"] for utterance in run["utterances"]] for run in swept[0].runs]
     assert seeds == seeds[:2] * 4
     assert len({*seeds[0], *seeds[1]}) == 2 * len(TEXTS)
 
 
 def test_a_text_that_is_repeated_is_drawn_again(dense, tmp_path):
     results = run(dense, tmp_path, TEXTS[:1] * 2, grid={}, temperature=1, batch_size=2)
-    assert len({(tmp_path / own.audio).read_bytes() for own in results.baseline.utterances}) == 2
+    clips = {(tmp_path / utterance.audio).read_bytes() for utterance in results.baseline.utterances}
+    assert len(clips) == 2
 
 
 def test_a_notebook_draws_the_heat_map_without_pyplot(swept):
@@ -224,7 +225,8 @@ def test_cloning_families_take_a_clip_for_each_row(model, case, tmp_path):
     ((first, second),) = (only["utterances"] for only in results.runs)
     assert (results.runs[0]["cfg_scale"], results.record["similarity"]) == (None, "spectrum")
     assert results.gates[1].status == "skipped"
-    assert len({(results.folder / own["audio"]).read_bytes() for own in (first, second)}) == 2
+    first_clip, second_clip = (results.folder / utterance["audio"] for utterance in (first, second))
+    assert first_clip.read_bytes() != second_clip.read_bytes()
     heard, reference = (
         Similarity(spectrum).direction(c) for c in (results.folder / second["audio"], clips[1])
     )
@@ -274,10 +276,10 @@ def test_a_reference_that_normalises_to_nothing_is_flagged_and_left_out(dense, t
         protocol="whisper",
         judge=lambda *_: "Thank you",
     )
-    assert ["no_reference" in own["flags"] for own in results.runs[0]["utterances"]] == [
-        True,
-        False,
+    is_flagged = [
+        "no_reference" in utterance["flags"] for utterance in results.runs[0]["utterances"]
     ]
+    assert is_flagged == [True, False]
     assert results.baseline.cer.value == pytest.approx(4 / 13)
 
 

@@ -26,16 +26,18 @@ def test_a_larger_grid_speaks_only_its_new_cells_and_equals_a_fresh_one(dense, t
     larger = SWEEP | {"grid": {"cfg_scale": [1, 1.5, 2], "temperature": [0, 0.5, 1]}}
     spoken.clear()
     grown = run(dense, tmp_path / "a", **larger)
-    assert len({(own.settings["cfg_scale"], own.settings["temperature"]) for own in spoken}) == 5
+    assert len({(item.settings["cfg_scale"], item.settings["temperature"]) for item in spoken}) == 5
     assert len(spoken) == 5 * 2 * len(TEXTS)
     fresh = run(dense, tmp_path / "b", **larger)
     assert (grown.runs, grown.record["cells"]) == (fresh.runs, fresh.record["cells"])
-    assert [own.runs for own in grown.earlier] == [small.runs]
+    assert [earlier.runs for earlier in grown.earlier] == [small.runs]
 
     spoken.clear()
     moved = run(dense, tmp_path / "a", ["First of all.", *TEXTS], **SWEEP | {"seeds": 3})
     assert len(spoken) == 4 * (3 + len(TEXTS))  # the new text, and the others under the new seed
-    heard = [[own["transcript"] for own in x.runs[0]["utterances"]] for x in (moved, small)]
+    heard = [
+        [utterance["transcript"] for utterance in x.runs[0]["utterances"]] for x in (moved, small)
+    ]
     assert heard[0][1:] == heard[1]
 
 
@@ -62,7 +64,7 @@ def test_rescoring_needs_no_model_and_keeps_earlier_scores(tmp_path, capsys):
     del first
     assert list(second.baseline.metrics) == ["cer", "wer", "duration", "own"]
     assert second.cells[1].cer_change.value == 0
-    assert [own.runs for own in second.earlier] == [runs]
+    assert [earlier.runs for earlier in second.earlier] == [runs]
 
     status, out, _ = run_command(
         rescore.command, capsys, second.folder, metrics="pace", gate="pace>30"
@@ -101,7 +103,7 @@ def test_hooks_adapters_and_systems_are_axes(nano, tmp_path, spoken):
     ]
     spoken.clear()
     results = run(nano, tmp_path, TEXTS[:1], grid=cells, metrics="logprob")
-    assert [own.system.info.fingerprint for own in spoken] == ["7db7eb4d9605531d"]
+    assert [item.system.info.fingerprint for item in spoken] == ["7db7eb4d9605531d"]
     assert ["logprob" in cell.metrics for cell in results.cells] == [True, True, False]
     assert "audex-nano, beeper on" in str(results)
 
@@ -201,7 +203,7 @@ def test_the_worst_list_has_no_perfect_take_and_no_cell_fills_it(tmp_path):
     rows = [{"id": f"u{n}", "text": "Number ten."} for n in range(30)]
     page = (beeps(tmp_path, rows, judge=judge).folder / "report.html").read_text()
     worst = page[page.index("Worst utterances") : page.index("One sentence in every cell")]
-    assert [worst.count(f"hertz {own}") for own in (100, 200, 300)] == [0, 10, 10]
+    assert [worst.count(f"hertz {hertz}") for hertz in (100, 200, 300)] == [0, 10, 10]
 
 
 @slow

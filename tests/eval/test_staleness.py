@@ -102,9 +102,9 @@ def test_a_folder_that_was_grown_with_reuse_is_not_taken_for_fresh(
     run(dense, tmp_path, TEXTS[:1], **ONE_CELL)
     with monkeypatch.context() as changed:
         mixed = run(with_other_source(dense, changed), tmp_path, reuse=True, **ONE_CELL)
-    assert len({own.provenance["audio"] for own in mixed.baseline.utterances}) == 2
+    assert len({utterance.provenance["audio"] for utterance in mixed.baseline.utterances}) == 2
     fresh = run(dense, tmp_path, **ONE_CELL)
-    assert len({own.provenance["audio"] for own in fresh.baseline.utterances}) == 1
+    assert len({utterance.provenance["audio"] for utterance in fresh.baseline.utterances}) == 1
     assert len(wavs_in(tmp_path)) == len(spoken) == 6
 
 
@@ -247,11 +247,11 @@ def test_a_comparison_knows_judges_and_metrics_by_what_they_are():
     with pytest.raises(InputError, match="judges differ"):
         eval.difference_between(results_by(Listener()), results_by(newer))
 
-    first = results_by(one, own=lambda *_: 1, length="duration")
-    second = results_by(one, own=lambda *_: 2, duration="duration")
+    first = results_by(one, custom=lambda *_: 1, length="duration")
+    second = results_by(one, custom=lambda *_: 2, duration="duration")
     comparison = eval.difference_between(first, second)
     assert list(comparison[0].changes) == ["cer", "wer", "length"]
-    assert "own is left out" in str(comparison)
+    assert "custom is left out" in str(comparison)
 
     lambdas = {"peak": lambda *_: 1, "rms": lambda *_: 2}
     lambdas["peak"].revision = lambdas["rms"].revision = "1"

@@ -86,7 +86,9 @@ def test_one_of_many_equal_cells_is_seldom_named_best():
     [(5, DENSE, 0.075), (1, DENSE, 0.06), (5, RARE, 0.002), (1, RARE, 0)],
 )
 def test_the_power_is_within_a_tenth_of_a_paired_t_tests(seeds, cer, improved):
-    pairs = [(own.tally(cer, seeds), own.tally(improved, seeds)) for own in corpora(24, 500)]
+    pairs = [
+        (corpus.tally(cer, seeds), corpus.tally(improved, seeds)) for corpus in corpora(24, 500)
+    ]
     ours = sum(differences([pair])[0].is_significant for pair in pairs)
     by_t = sum(
         stats.ttest_rel(first.totals, second.totals).pvalue < 0.05 for first, second in pairs

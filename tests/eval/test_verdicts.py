@@ -120,7 +120,8 @@ def test_a_looping_transcript_is_flagged_and_in_our_protocols_capped(tmp_path, p
     texts = ["the cat sat down"] * 12
     transcripts = [*texts[:11], "the cat " * 40]
     cell = scored(tmp_path, texts, transcripts, protocol=protocol).baseline
-    assert ["judge_loop" in own.flags for own in cell.utterances] == [False] * 11 + [True]
+    is_flagged = ["judge_loop" in utterance.flags for utterance in cell.utterances]
+    assert is_flagged == [False] * 11 + [True]
     assert cell.share_above_50 == 1 / 12
     if protocol in ("default", "spoken"):
         assert (cell.cer.value, cell.wer.value) == (1 / 12, 1 / 12)
@@ -136,7 +137,8 @@ def test_speech_that_the_audio_can_hold_counts_in_full_and_a_new_judge_clears_th
     results = scored(tmp_path, ["Yes.", long_text, "No."], transcripts)
     run_on, fast, looped = results.baseline.utterances
     assert run_on.metrics["cer"] > 10
-    assert ["judge_loop" in own.flags for own in (run_on, fast, looped)] == [False, False, True]
+    is_flagged = ["judge_loop" in utterance.flags for utterance in (run_on, fast, looped)]
+    assert is_flagged == [False, False, True]
     assert "judge_loop" not in results.rescore(judge=lambda *_: "no").baseline.flags
 
 

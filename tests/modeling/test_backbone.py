@@ -117,20 +117,20 @@ def test_gradients_equal_torchs(saved, model_type, tmp_path):
     peer.zero_grad()
     peer(torch.tensor(ids), labels=torch.tensor(ids), use_cache=False).loss.backward()
     # Saved in place of the weights, torch's gradients load into our layout.
-    own = dict(peer.named_parameters())
+    parameters = dict(peer.named_parameters())
     grads = {
-        k: own[k].grad if k in own and own[k].grad is not None else 0 * v
+        k: parameters[k].grad if k in parameters and parameters[k].grad is not None else 0 * v
         for k, v in peer.state_dict().items()
     }
     peer.save_pretrained(tmp_path, state_dict=grads)
     lm, batch = audex_jax.load_lm(folder), Batch(ids, np.ones_like(ids, bool), None, None, None)
     got = jax.jit(jax.grad(lambda params: total_loss(lm._head, params, batch) / 39))(lm.params)
-    for (path, own), want in zip(
+    for (path, gradient), want in zip(
         jax.tree.leaves_with_path(got),
         jax.tree.leaves(audex_jax.load_lm(tmp_path).params),
         strict=True,
     ):
-        assert np.abs(own - want).max() <= 1e-3 * np.abs(want).max(), path
+        assert np.abs(gradient - want).max() <= 1e-3 * np.abs(want).max(), path
 
 
 @slow

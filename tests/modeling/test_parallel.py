@@ -53,13 +53,13 @@ def random_params(module, x):
 def test_values_and_gradients(name):
     layer, x = Layer(LAYERS[name], 1e-5), np.random.default_rng(1).standard_normal((2, 9, 8), "f4")
     params = random_params(layer, x)
-    lora = jax.tree.map(lambda own: own + 0.1, new_lora(params, 2, ["*"], 0))
+    lora = jax.tree.map(lambda leaf: leaf + 0.1, new_lora(params, 2, ["*"], 0))
 
     @jax.jit
     @jax.value_and_grad
     def loss(trees):
         y, state = layer.apply({"params": apply_lora(*trees)}, x)
-        return jnp.sum(y**2) + sum(jnp.sum(own**2) for own in jax.tree.leaves(state))
+        return jnp.sum(y**2) + sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(state))
 
     want = flattened(loss((params, lora)))
     for sizes in ({"model": 4}, {"data": 2, "model": 2}):
@@ -87,8 +87,8 @@ def test_a_device_multiplies_for_its_own_tokens_and_drops_none(tokens, monkeypat
     x = np.random.default_rng(1).standard_normal((1, tokens, 8), "f4")
     params = random_params(moe, x) | {"router_bias": np.zeros(16, "f4")}
     skewed = params | {"router_bias": np.repeat(np.float32([9, 0, 0, 0]), 4)}  # all on one device
-    for own in (params, skewed):
-        (want, alone), (got, in_all) = run(own), run(on_mesh(own, {"model": 4}))
+    for weights in (params, skewed):
+        (want, alone), (got, in_all) = run(weights), run(on_mesh(weights, {"model": 4}))
         assert relative_error(got, want) < 1e-5
         assert in_all <= 2 * alone  # it would be 4 times if each ran every token
 
@@ -117,5 +117,5 @@ def test_training_divides_weights_and_adams_state_over_data(model, full):
     trained = trainable.initial(tts, Recipe(full=full))
     state = Step(None, default_optimizer(1.0, 9, 0), trained).init(trained)
     for tree in (trained, state):
-        own = [leaf.addressable_shards[0].data for leaf in jax.tree.leaves(tree)]
-        assert size_in_bytes(own) <= (0.26 if full else 0.51) * size_in_bytes(tree)
+        shards = [leaf.addressable_shards[0].data for leaf in jax.tree.leaves(tree)]
+        assert size_in_bytes(shards) <= (0.26 if full else 0.51) * size_in_bytes(tree)

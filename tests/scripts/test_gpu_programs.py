@@ -116,7 +116,7 @@ def test_four_cards_divide_the_experts_work_and_gather_no_weight(kernels, tmp_pa
     assert (one["expert_read_bytes"] > 0) == (kernels == "auto")
     assert four["collectives"] <= 2 + 3  # one for each layer, the embedding and the head
     logits = 16 * 4 * 205_312
-    assert max(own["largest_bytes"] for own in four["collectives_by_kind"].values()) <= logits
+    assert max(kind["largest_bytes"] for kind in four["collectives_by_kind"].values()) <= logits
 
 
 @exhaustive

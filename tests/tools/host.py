@@ -46,7 +46,7 @@ def experiment(out):
     return {
         "experts": sum(".experts." in name for name in read),
         "score": float(tts.score(*ROWS[0]).sum()),
-        "seconds": [own.metrics["seconds"] for own in results.baseline.utterances],
+        "seconds": [utterance.metrics["seconds"] for utterance in results.baseline.utterances],
         "rewards": list(run.rewards.values()),
     }
 

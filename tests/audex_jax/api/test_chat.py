@@ -110,7 +110,7 @@ def test_bad_conversations(dense, messages, options, message):
 def test_the_command_keeps_a_history(dense, checkpoint, tmp_path, capsys):
     flags = {"model": checkpoint("audex/dense") / "model", "dtype": "float32", "max_steps": 40}
     history = tmp_path / "talk.json"
-    said = [run_command(commands, capsys, "chat", own, history=history, **flags) for own in "AB"]
+    said = [run_command(commands, capsys, "chat", text, history=history, **flags) for text in "AB"]
     *earlier, last = json.loads(history.read_text())
     assert (len(earlier), said[1][1]) == (3, f"{last['content']}\n")
     assert last["content"] == dense.chat(earlier, max_steps=40).text

@@ -71,7 +71,7 @@ def test_hooks_that_differ_only_inside_a_callback_are_told_apart(dense):
 
     first, second = dense._family.codes[:2]
     hooks = [favouring(token) for token in (first, second)]
-    digests = [dense.fingerprint(own) for own in (*hooks, hooks[0])]
+    digests = [dense.fingerprint(each) for each in (*hooks, hooks[0])]
     assert digests[0] == digests[2] != digests[1]
     for token in (first, second):
         assert set(dense.speak(TEXT, hooks=favouring(token), **BRIEF).rows) == {token}

@@ -34,9 +34,9 @@ MOE = MoEConfig(8, 2, MLPConfig(32, "relu2", gated=False))
 
 
 def assert_same_frames(got, want):
-    for own, right in zip(jax.tree.leaves(got.rows), jax.tree.leaves(want.rows), strict=True):
-        assert len(own) == len(right) > 0
-        np.testing.assert_allclose(own, right, atol=1e-3)  # Ming's are floats
+    for rows, right in zip(jax.tree.leaves(got.rows), jax.tree.leaves(want.rows), strict=True):
+        assert len(rows) == len(right) > 0
+        np.testing.assert_allclose(rows, right, atol=1e-3)  # Ming's are floats
 
 
 def in_floats(matrix):
@@ -77,8 +77,8 @@ def test_only_the_wanted_rows_of_a_head_are_read(platform):
     with using(Backend(platform)):
         got = jax.jit(partial(matmul_rows, rows=range(256, 768)))(x, spoilt, others=others)
     assert np.isfinite(got).all()
-    for row, own in enumerate([wanted[:-1], wanted[1:]]):
-        assert relative_error(got[row, own], head[own] @ x[row]) < 1e-5
+    for row, ids in enumerate([wanted[:-1], wanted[1:]]):
+        assert relative_error(got[row, ids], head[ids] @ x[row]) < 1e-5
 
 
 @slow
@@ -121,9 +121,9 @@ def test_a_few_steps_through_the_kernels(case, model):
     tts = model(case, kernels="interpret")
     assert "interpreted GPU kernels for attention" in tts.backend
     options, jobs = {"max_steps": 3, "min_steps": 3, "temperature": 0.9}, []
-    for own in (tts, model(case)):  # so few steps give some families no frame, so no `speak`
-        jobs += own.engine().run(
-            TextRequest([replace(job_of(own, "Yes.", **options), output=None)])
+    for speaker in (tts, model(case)):  # so few steps give some families no frame, so no `speak`
+        jobs += speaker.engine().run(
+            TextRequest([replace(job_of(speaker, "Yes.", **options), output=None)])
         )
     assert_same_frames(*jobs)
 
@@ -137,8 +137,9 @@ def test_from_text_to_cer_through_the_kernels(capsys, tmp_path):
             cer.command, capsys, kernels=kernels, out=tmp_path / kernels, **flags
         )
         assert ("interpreted GPU kernels" in out) == (kernels == "interpret") and "CER" in out
-    got, want = (sorted((tmp_path / own).rglob("*.wav")) for own in ("interpret", "off"))
-    assert len(got) == 2 and [own.read_bytes() for own in got] == [own.read_bytes() for own in want]
+    got, want = (sorted((tmp_path / kernels).rglob("*.wav")) for kernels in ("interpret", "off"))
+    assert len(got) == 2
+    assert [file.read_bytes() for file in got] == [file.read_bytes() for file in want]
 
 
 @slow

@@ -88,7 +88,8 @@ def test_the_step_lowered_for_cuda(alias, layers, tmp_path):
             if isinstance(form, Quantized):  # codes are expanded inside a sum, not for a product
                 assert f"<{shape_text(form.shape)}xbf16>" not in text, path
             else:
-                assert any(f"x{shape_text(form.shape[1:])}xbf16>" in own for own in products), path
+                one_expert = f"x{shape_text(form.shape[1:])}xbf16>"
+                assert any(one_expert in line for line in products), path
         if math.prod(form.shape) >= 2**20 and form.shape not in precise:
             assert f"<{shape_text(form.shape)}xf32>" not in text, path
 

@@ -14,8 +14,8 @@ from audex_jax.checkpoint.hub.repository import open_repository
 from audex_jax.checkpoint.tensors import SafeTensors
 from modeling.quantized import Quantized, as_floats
 
-TARGETS = [f"self_attn.{own}_proj" for own in "qkvo"]
-TARGETS += [f"linear_attn.{own}" for own in ("in_proj_qkv", "in_proj_z", "out_proj")]
+TARGETS = [f"self_attn.{name}_proj" for name in "qkvo"]
+TARGETS += [f"linear_attn.{name}" for name in ("in_proj_qkv", "in_proj_z", "out_proj")]
 INT4 = {"quant_method": "drama3-int4", "bits": 4, "group_size": 128, "sym": True}
 INT4 |= {"experts": {"quant_method": "gptq"}}
 INT4 |= {"dense": {"quant_method": "gptq_marlin", "targets": TARGETS}}
@@ -32,7 +32,7 @@ def rewrite(folder, tensors, quantization):
 def test_it_loads_as_the_floats_it_stands_for_and_is_written_back(copy_of, tmp_path):
     folder, rng = copy_of("drama/small"), np.random.default_rng(0)
     stored, packed, plain = SafeTensors(open_repository(folder)), {}, {}
-    for name in (own for own in stored.names if not own.endswith("_scale_inv")):
+    for name in (name for name in stored.names if not name.endswith("_scale_inv")):
         if not re.search(rf"(experts\.\d+\.\w+|{'|'.join(TARGETS)})\.weight", name):
             packed[name] = plain[name] = stored.read(name)
             continue

@@ -147,7 +147,7 @@ def test_a_model_that_cannot_fit_is_told_what_would(monkeypatch):
         footprints.check_fit(
             "it",
             WeightForm(),
-            lambda own: footprints.Footprint(21e6 / (own.mesh.size if own.mesh else 1), 0),
+            lambda form: footprints.Footprint(21e6 / (form.mesh.size if form.mesh else 1), 0),
             Gpu(),
         )
 

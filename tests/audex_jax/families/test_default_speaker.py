@@ -12,5 +12,6 @@ def test_the_default_speaker_is_fetched_by_name(model):
     assert len(voice.frames) == sum(word.frames for word in voice.words) > 500
     tts = model("outetts/qwen3")
     assert tts.has_voice(speakers.NAME) and not tts.has_voice("nobody")
-    by_name, by_voice = (job_of(tts, "Hi.", speaker=own) for own in ("EN-FEMALE-1-NEUTRAL", voice))
+    by_name = job_of(tts, "Hi.", speaker="EN-FEMALE-1-NEUTRAL")
+    by_voice = job_of(tts, "Hi.", speaker=voice)
     assert by_name.prompt.ids.tolist() == by_voice.prompt.ids.tolist()

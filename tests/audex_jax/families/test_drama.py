@@ -178,10 +178,11 @@ def test_a_conversion_can_take_the_releases_experts(checkpoint, model, tmp_path)
         layer["moe"]["up"]["weight"].codes.dtype,
         layer["delta"]["in"]["weight"].codes.dtype,
     ) == (jax.numpy.float8_e4m3fn, np.int8)
-    want, own = expected("drama/q4"), int4.params["lm"]["backbone"]["layer_0"]
-    got = own["moe"]["up"]["weight"][1].expanded()[-2:]
+    want = expected("drama/q4")
+    int4_layer = int4.params["lm"]["backbone"]["layer_0"]
+    got = int4_layer["moe"]["up"]["weight"][1].expanded()[-2:]
     assert relative_error(got, want["stage.layer0_expert1_gate_up_rows"]) < 1e-6
-    got = own["delta"]["step"]["weight"].expanded()[-2:]
+    got = int4_layer["delta"]["step"]["weight"].expanded()[-2:]
     assert relative_error(got, want["stage.layer0_in_proj_rows"]) < 1e-6
     assert 0 < relative_error(lm_stages(mixed, want)["layer0_out"], want["stage.layer0_out"]) < 0.06
 

@@ -57,9 +57,11 @@ def test_1200_numbered_words_are_all_in_some_prompt(family):
 
 @slow
 def test_no_number_or_abbreviation_is_cut(family):
-    text, own = "Up 3.5% to $1,204.50 on 1/2/2024 near St. Louis.", family[0]._family
+    text = "Up 3.5% to $1,204.50 on 1/2/2024 near St. Louis."
+    original = family[0]._family
     for size in range(40, 140, 7):
-        pieces = replace(own, config=replace(own.config, piece_chars=size)).split(f"{text} " * 5)
+        config = replace(original.config, piece_chars=size)
+        pieces = replace(original, config=config).split(f"{text} " * 5)
         assert " ".join(pieces).split() == text.split() * 5
         assert not any(piece.endswith("St.") for piece in pieces)
 
@@ -163,7 +165,7 @@ def test_a_clips_rate_and_channels_do_not_change_its_frame_count(family, tmp_pat
             tts.encode(clips[0])
         return
     exact = 1.1 * tts.sample_rate / tts.config.codec.hop
-    counts = [len(tts.encode(own)) for own in clips]
+    counts = [len(tts.encode(source)) for source in clips]
     assert np.ptp(counts) <= 1 and abs(counts[0] - exact) <= 1
 
 

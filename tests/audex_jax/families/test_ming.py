@@ -289,9 +289,11 @@ def test_a_vocabulary_and_merges_stand_for_the_tokenizer(ming, copy_of, lists_th
     whole.model.save(str(folder))
     (folder / "tokenizer.json").unlink()
     (folder / "tokenizer_config.json").write_text("{}")
-    decoder = {"added_tokens_decoder": {index: {"content": own} for own, index in added.items()}}
+    decoder = {
+        "added_tokens_decoder": {index: {"content": token} for token, index in added.items()}
+    }
     (folder / lists_them).write_text(json.dumps(added if "added" in lists_them else decoder))
     family, text = open_family(find_model(folder)), "It's 12:30 <audio>,\n cafe\u0301  你好!"
-    got, want = (own.prompt(text, Conditions()).ids.tolist() for own in (family, ming._family))
+    got, want = (each.prompt(text, Conditions()).ids.tolist() for each in (family, ming._family))
     assert got == want
     assert family.tokenizer.decode(got) == ming._family.tokenizer.decode(want)

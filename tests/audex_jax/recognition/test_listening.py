@@ -68,7 +68,8 @@ def test_whisper_hears_past_30_s_and_invents_nothing_for_silence(whisper, nano, 
 @pytest.mark.slow
 def test_whisper_invents_nothing_for_hiss_but_hears_a_word_after_it(whisper, nano, optimised):
     hiss = np.random.default_rng(0).normal(0, 0.002, 48_000).astype("f4")
-    clips = [(own, 16_000) for own in (hiss, np.concatenate([hiss, nano.speak("No.").audio]))]
+    with_a_word = np.concatenate([hiss, nano.speak("No.").audio])
+    clips = [(hiss, 16_000), (with_a_word, 16_000)]
     assert whisper.transcribe_many(clips) == ["", "No."]
 
 

@@ -29,7 +29,7 @@ def test_a_trace_equals_one_parallel_pass(family):
     assert (len(trace.tokens), trace.prompt_length) == (length, len(speech.prompt_ids))
     assert "compass" in "".join(trace.tokens)
 
-    rows = jax.tree.map(lambda own: own[:, None, :length], tts.batch(TEXT, speech).rows)
+    rows = jax.tree.map(lambda leaf: leaf[:, None, :length], tts.batch(TEXT, speech).rows)
 
     @jax.jit
     def whole(params):
@@ -38,15 +38,15 @@ def test_a_trace_equals_one_parallel_pass(family):
 
     (_, state), sown = whole(tts.params["lm"])
     for index, layer in enumerate(config.layers):
-        own = sown["intermediates"][f"layer_{index}"]
-        pairs = [(trace.residuals[index], own["residual"][0][0])]
+        recorded = sown["intermediates"][f"layer_{index}"]
+        pairs = [(trace.residuals[index], recorded["residual"][0][0])]
         if isinstance(layer.mixer, AttentionConfig):
-            pairs += [(trace.attention[index], own["attention"]["attention"][0][0])]
+            pairs += [(trace.attention[index], recorded["attention"]["attention"][0][0])]
         elif layer.mixer:
             norms = np.linalg.norm(state.layers[index].ssm[0], axis=(1, 2))
             pairs += [(trace.state_norms[index][-1], norms)]
         if isinstance(layer.feed_forward, MoEConfig):
-            pairs += [(trace.routing[index], own["moe"]["routing"][0][0])]
+            pairs += [(trace.routing[index], recorded["moe"]["routing"][0][0])]
         for got, want in pairs:
             np.testing.assert_allclose(got, want, atol=1e-3 * np.abs(want).max())
 

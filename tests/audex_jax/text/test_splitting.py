@@ -49,8 +49,8 @@ def test_text_without_spaces_or_stops_is_still_bounded():
     ],
 )
 def test_a_cut_falls_between_sentences(language, first, second):
-    for own in (language, None) if not f"{first}{second}".isascii() else (language,):
-        assert split_text(f"{first} {second}", 52, language=own) == [first.strip(), second]
+    for hint in (language, None) if not f"{first}{second}".isascii() else (language,):
+        assert split_text(f"{first} {second}", 52, language=hint) == [first.strip(), second]
 
 
 @pytest.mark.parametrize(
@@ -64,9 +64,9 @@ def test_other_scripts_full_stops(sentence):
 def test_no_grapheme_is_cut(size):
     for text in ("วันนี้พวกเราไปเดินเล่นที่ริมแม่น้ำ" * 12, "a👨‍👩‍👧e\u0301" * 40, "क्षत्रिय" * 40):
         pieces = split_text(text, size)
-        assert [own for piece in pieces for own in regex.findall(r"\X", piece)] == regex.findall(
-            r"\X", text
-        )
+        assert [
+            grapheme for piece in pieces for grapheme in regex.findall(r"\X", piece)
+        ] == regex.findall(r"\X", text)
         assert len(pieces) > 1 and not any(piece[-1] in "เแโใไ" for piece in pieces)
     assert not any(piece.endswith("散") for piece in split_text("我们一起去河边散步了" * 20, size))
 

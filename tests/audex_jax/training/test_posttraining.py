@@ -34,9 +34,9 @@ def test_grpo_matches_torch():
     new, old, reference = -rng.random((3, 4, 7), "f4")
     mask, rewards = rng.random((4, 7)) < 0.7, rng.random(4)
 
-    own, r = torch.tensor(new, requires_grad=True), torch.tensor(rewards)
+    leaf, r = torch.tensor(new, requires_grad=True), torch.tensor(rewards)
     advantage = ((r - r.mean()) / r.std(correction=0))[:, None]
-    ratio, gap = (own - torch.tensor(old)).exp(), torch.tensor(reference) - own
+    ratio, gap = (leaf - torch.tensor(old)).exp(), torch.tensor(reference) - leaf
     gain = torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
     want = (0.04 * (gap.exp() - gap - 1) - gain)[torch.tensor(mask)].sum()
     want.backward()
@@ -44,20 +44,20 @@ def test_grpo_matches_torch():
     others = (old, reference, mask, objectives.advantages(rewards), 0.2, 0.04)
     got, grads = jax.value_and_grad(lambda x: objectives.grpo(x, *others)["loss"])(new)
     assert got == pytest.approx(want.item(), rel=1e-5)
-    assert relative_error(grads, own.grad.numpy()) < 1e-5
+    assert relative_error(grads, leaf.grad.numpy()) < 1e-5
     assert 0 < objectives.grpo(new, *others)["clipped"] < mask.sum()
 
 
 def test_dpo_matches_torch():
     new, reference = -30 * np.random.default_rng(0).random((2, 5, 2), "f4")
-    own = torch.tensor(new, requires_grad=True)
-    gains = own - torch.tensor(reference)
+    leaf = torch.tensor(new, requires_grad=True)
+    gains = leaf - torch.tensor(reference)
     want = -torch.nn.functional.logsigmoid(0.1 * (gains[:, 0] - gains[:, 1]))[:4].sum()
     want.backward()
     mask = np.arange(5) < 4
     got, grads = jax.value_and_grad(lambda x: objectives.dpo(x, reference, mask, 0.1)["loss"])(new)
     assert got == pytest.approx(want.item(), rel=1e-5)
-    assert relative_error(grads, own.grad.numpy()) < 1e-5
+    assert relative_error(grads, leaf.grad.numpy()) < 1e-5
 
 
 @slow
@@ -99,10 +99,10 @@ def test_grpo_learns_resumes_and_can_be_watched(nano, tmp_path, compiles):
 
     logged, before = [], nano.fingerprint()
     whole = run("whole", lambda step, figures: logged.append(figures | {"compiles": len(compiles)}))
-    steps = [own for own in logged if "loss" in own]
-    assert [own["ratio"] for own in steps] == pytest.approx([1] * 4, abs=1e-4)
+    steps = [entry for entry in logged if "loss" in entry]
+    assert [entry["ratio"] for entry in steps] == pytest.approx([1] * 4, abs=1e-4)
     assert (steps[0]["kl"], steps[-1]["kl"] > 0) == (pytest.approx(0, abs=1e-6), True)
-    assert list(whole.rewards.values()) == [own["reward"] for own in steps]
+    assert list(whole.rewards.values()) == [entry["reward"] for entry in steps]
     assert whole.validation_cers == dict.fromkeys((0, 2, 4), pytest.approx(1 / 3))
     assert nano.fingerprint() == before != whole.tts.fingerprint()
     assert whole.tts.params["lm"]["embedding"]["weight"] is nano.params["lm"]["embedding"]["weight"]
@@ -118,7 +118,7 @@ def test_grpo_learns_resumes_and_can_be_watched(nano, tmp_path, compiles):
     assert "jit(decode_block)" not in compiles
 
     events = EventAccumulator(str(tmp_path / "killed" / "tensorboard")).Reload()
-    assert [own.step for own in events.Scalars("reward")] == [1, 2, 3, 4]
+    assert [event.step for event in events.Scalars("reward")] == [1, 2, 3, 4]
     assert events.Audio("samples/0")[-1].length_frames > 1000
 
 
@@ -126,19 +126,21 @@ def test_grpo_learns_resumes_and_can_be_watched(nano, tmp_path, compiles):
 def test_equal_rewards_teach_nothing_and_failures_rank_last(nano, tmp_path):
     level = posttrain(nano, PROMPTS, tmp_path / "a", reward=lambda _: 3, steps=2, **ROLLOUTS)
     assert (level.rewards, level.losses) == ({1: 3, 2: 3}, {1: 0, 2: 0})
-    assert not any(own.any() for own in jax.tree.leaves(lora_in(level.tts.params["lm"]))[1::2])
+    second_factors = jax.tree.leaves(lora_in(level.tts.params["lm"]))[1::2]
+    assert not any(factor.any() for factor in second_factors)
 
     rows = audex_jax.training.data.read_rows(["No.", TEXT], prompts=True)
     sampler = rollouts.Rollouts(nano, brevity, None, {"max_steps": 60, "split": False}, None)
     (short, long), figures = sampler.groups(nano, rows, 2, (0, 0), None)
-    assert (figures["failed"], [own.steps for own in long.examples]) == (0.5, [60, 60])
+    assert (figures["failed"], [example.steps for example in long.examples]) == (0.5, [60, 60])
     assert long.rewards.max() < short.rewards.min()
 
     stop = dict.fromkeys(("allowed_token_min", "allowed_token_max"), nano._family.head.audio_end[0])
     (mute,), _ = rollouts.Rollouts(nano, "cer", str, stop, None).groups(
         nano, rows[:1], 2, (0, 0), None
     )
-    assert ([own.steps for own in mute.examples], mute.rewards.tolist()) == ([1, 1], [-1, -1])
+    assert [example.steps for example in mute.examples] == [1, 1]
+    assert mute.rewards.tolist() == [-1, -1]
 
 
 @slow
@@ -156,7 +158,7 @@ def test_every_family_learns_from_its_rollouts(family, tmp_path, monkeypatch):
         with pytest.raises(InputError, match="does not support grpo"):
             posttrain(tts, PROMPTS, tmp_path, **options)
     method, name, start = ("dpo", "loss", np.log(2)) if tts.family == "ming" else ("grpo", "kl", 0)
-    posttrain(tts, PROMPTS[:1], tmp_path, method, lambda own: own.audio.std(), **options)
+    posttrain(tts, PROMPTS[:1], tmp_path, method, lambda speech: speech.audio.std(), **options)
     assert 0 < logged[0]["gradient"] < np.inf
     assert logged[0][name] == pytest.approx(start, abs=1e-3)
 
@@ -172,31 +174,31 @@ def test_dpo_from_a_file_of_pairs_and_a_second_stage(nano, tmp_path, capsys):
     assert (status, "4 steps: reward" in out) == (0, True)
     first = nano.with_adapter(tmp_path / "a")
     margins = [
-        np.subtract(*map(np.sum, own.score(PROMPTS[:1] * 2, FRAMES))) for own in (nano, first)
+        np.subtract(*map(np.sum, tts.score(PROMPTS[:1] * 2, FRAMES))) for tts in (nano, first)
     ]
     assert margins[1] > margins[0] + 1
 
-    def own_loss(params, batch):
+    def custom_loss(params, batch):
         logprobs, mask = first.logprobs(params, batch)
         return -logprobs.sum() / mask.sum(), {"steps": mask.sum()}
 
     rows, settings = [(PROMPTS[0], FRAMES[0])], {"steps": 2, "progress": False, "null_dropout": 0}
     second = audex_jax.finetune(
-        first, rows, tmp_path / "b", loss=own_loss, optimizer=optax.sgd(1e-3), **settings
+        first, rows, tmp_path / "b", loss=custom_loss, optimizer=optax.sgd(1e-3), **settings
     )
     assert second.losses[1] == pytest.approx(-first.score(*rows[0], ends=True).mean(), rel=1e-4)
     assert second.losses[2] < second.losses[1]
     assert nano.with_adapter(tmp_path / "b").fingerprint() == second.tts.fingerprint()
     with pytest.raises(InputError, match="different optimizer"):
         audex_jax.finetune(
-            first, rows, tmp_path / "b", loss=own_loss, optimizer=optax.sgd(1.0), **settings
+            first, rows, tmp_path / "b", loss=custom_loss, optimizer=optax.sgd(1.0), **settings
         )
 
 
 @slow
 def test_a_lora_on_fully_tuned_weights_brings_them_along(dense, checkpoint, tmp_path):
     halved = dense.replace(
-        {"lm": jax.tree.map(lambda own: np.asarray(own) / 2, dense.params["lm"])}
+        {"lm": jax.tree.map(lambda leaf: np.asarray(leaf) / 2, dense.params["lm"])}
     )
     tuned = dense.with_adapter(halved.save_adapter(tmp_path / "full", full=True))
     lora = jax.tree.map(jnp.ones_like, tuned.lora(rank=1, targets="*/up/*"))

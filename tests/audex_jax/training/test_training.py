@@ -60,7 +60,9 @@ def layout_of(folder):
     def header(file):
         with safe_open(file, "numpy") as opened:
             slices = {name: opened.get_slice(name) for name in list(opened.keys())}
-            return {name: (own.get_dtype(), own.get_shape()) for name, own in slices.items()}
+            return {
+                name: (tensor.get_dtype(), tensor.get_shape()) for name, tensor in slices.items()
+            }
 
     files = (file for file in folder.rglob("*") if file.is_file())
     return {
@@ -80,9 +82,11 @@ def test_gradients_agree_with_finite_differences_and_overfit_two_clips(case, mod
 
     def moved(kind, change):
         """The loss after a step along one kind of layer's gradient that should add `change`."""
-        own = jax.tree.map_with_path(lambda path, g: np.asarray(g) * (kind in str(path)), grads)
-        size = change / sum(np.sum(g.astype(float) ** 2) for g in jax.tree.leaves(own))
-        stepped = jax.tree.map(lambda p, g: np.asarray(p) + np.float32(size) * g, params, own)
+        direction = jax.tree.map_with_path(
+            lambda path, g: np.asarray(g) * (kind in str(path)), grads
+        )
+        size = change / sum(np.sum(g.astype(float) ** 2) for g in jax.tree.leaves(direction))
+        stepped = jax.tree.map(lambda p, g: np.asarray(p) + np.float32(size) * g, params, direction)
         return float(loss(stepped, batch)[0])
 
     for kind in ("mamba", "delta", "moe", "attention", "floor", "dit", "embedding"):
@@ -127,8 +131,8 @@ def test_it_overfits_and_the_export_speaks_the_same(case, full, model, checkpoin
     rows = read_rows(manifest)
     if tts.family == "ming":
         first, trained, reloaded = (
-            np.mean(own.score(TEXTS, [row.spoken for row in rows]))
-            for own in (tts, result.tts, exported)
+            np.mean(speaker.score(TEXTS, [row.spoken for row in rows]))
+            for speaker in (tts, result.tts, exported)
         )
         assert trained < 0.7 * first
         assert reloaded == pytest.approx(trained, rel=0.05)
@@ -143,8 +147,8 @@ def test_it_overfits_and_the_export_speaks_the_same(case, full, model, checkpoin
             "repetition_aware_sampling": False,
             "max_steps": 60,
         }
-        for own in (result.tts, exported):
-            speech = own.speak(text, **plain)
+        for speaker in (result.tts, exported):
+            speech = speaker.speak(text, **plain)
             assert np.array_equal(speech.frames, tts._family.frames(sampled))
             assert not speech.stop_reason.is_cut_off
 
@@ -251,7 +255,7 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(tmp_path):
 
 
 def test_null_dropout_swaps_in_the_null_prompt(dense):
-    examples = [own for pair in PAIRS * 20 for own in dense.examples(*pair, ends=True)]
+    examples = [example for pair in PAIRS * 20 for example in dense.examples(*pair, ends=True)]
     batches = Batches(examples, 200, Recipe(batch_size=40, null_dropout=0.25), None)
     (batch,) = batches.parts(batches.at(0))
     prompts = np.asarray(batch.rows)[:, 1 : len(examples[0].prompt)]
