@@ -14,7 +14,7 @@ os.environ.setdefault("AUDEX_JAX_CACHE", str(Path(__file__).parents[1] / ".pytes
 import jax
 import pytest
 from filelock import FileLock
-from helpers import REFERENCE
+from helpers import REFERENCE, TEXT
 from huggingface_hub import constants
 from hypothesis import settings
 from materialize import materialize
@@ -32,8 +32,8 @@ logging.getLogger("audex_jax.common.waits").setLevel(logging.ERROR)
 
 
 def pytest_itemcollected(item):
-    """Mark every exhaustive test as slow too, so that the quick subset leaves it out."""
-    if item.get_closest_marker("exhaustive"):
+    """Mark the tests of the later tiers as slow too, so that the quick subset leaves them out."""
+    if item.get_closest_marker("ci_only") or item.get_closest_marker("exhaustive"):
         item.add_marker(pytest.mark.slow)
 
 
@@ -150,6 +150,13 @@ def family(request, model):
         first, second = tts._family.codes
         options |= {"allowed_token_min": first[0], "allowed_token_max": second[-1]}
     return tts, options, foreign
+
+
+@pytest.fixture(scope="module")
+def family_speech(family):
+    """What the family's model makes of `TEXT` with its options and the seed 5."""
+    tts, options, _ = family
+    return tts.speak(TEXT, seed=5, **options)
 
 
 def pytest_collection_modifyitems(items):

@@ -4,26 +4,56 @@ import conformance
 import pytest
 from helpers import REFERENCE
 
-slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+slow, ci_only, exhaustive = pytest.mark.slow, pytest.mark.ci_only, pytest.mark.exhaustive
 MESH = {"data": 2, "model": 2}
 
-
 CASES = sorted(f"{case.parent.name}/{case.name}" for case in REFERENCE.glob("*/*/"))
-MARKS = {"outetts/llama": [], "drama/original": exhaustive, "drama/q4": exhaustive}
-MESH_MARKS = {"outetts/qwen3": slow}
+# A plain `pytest` runs one case of each family. CI runs the second cases of OuteTTS and Ming on the
+# mesh, and the requests of Drama's that need its large case.
+ONE_DEVICE_MARKS = {
+    "audex/dense": ci_only,
+    "outetts/qwen3": exhaustive,
+    "ming/moe": exhaustive,
+    "drama/original": exhaustive,
+    "drama/q4": exhaustive,
+}
+MESH_MARKS = {"outetts/qwen3": ci_only, "ming/moe": ci_only}
+
+
+def assert_all_hold(checks):
+    assert [(what, detail) for what, ok, detail in checks if not ok] == []
 
 
 @pytest.mark.parametrize(
     ("case", "mesh"),
     [
-        *(pytest.param(case, None, marks=MARKS.get(case, slow)) for case in CASES),
+        *(pytest.param(case, None, marks=ONE_DEVICE_MARKS.get(case, slow)) for case in CASES),
         *(
-            pytest.param(c, MESH, marks=MESH_MARKS.get(c, exhaustive), id=f"{c}-mesh")
-            for c in CASES
+            pytest.param(case, MESH, marks=MESH_MARKS.get(case, exhaustive), id=f"{case}-mesh")
+            for case in CASES
         ),
     ],
 )
-def test_case(case, mesh, checkpoint, optimised):
+def test_case(case, mesh, checkpoint):
     checks = list(conformance.run_case(REFERENCE / case, checkpoint(case), None, mesh))
     assert len(checks) > 15
-    assert [(what, detail) for what, ok, detail in checks if not ok] == []
+    assert_all_hold(checks)
+
+
+@ci_only
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [("audex/hybrid", "guided"), ("higgs/tiny", "plain"), ("drama/small", "plain")],
+)
+def test_one_request_on_a_mesh(case, name, checkpoint):
+    checks = list(conformance.run_case(REFERENCE / case, checkpoint(case), [name], MESH))
+    assert {f"{name} frames", f"{name} audio"} <= {what for what, _, _ in checks}
+    assert_all_hold(checks)
+
+
+@ci_only
+def test_dramas_codec_at_its_released_size_and_several_speakers(checkpoint, optimised):
+    case, names = "drama/original", ["speakers", "decode", "encode"]
+    checks = list(conformance.run_case(REFERENCE / case, checkpoint(case), names, None))
+    assert {"speakers frames", "decode audio", "encode frames"} <= {what for what, _, _ in checks}
+    assert_all_hold(checks)

@@ -5,25 +5,45 @@ import re
 import pytest
 from helpers import ROOT
 
+import eval
+from audex_jax.recognition import whisper
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES_THAT_RUN = [
+    pytest.param("docs/functional.md", marks=pytest.mark.slow),
+    pytest.param("README.md", marks=pytest.mark.ci_only),
+    pytest.param("docs/api.md", marks=pytest.mark.ci_only),
+    pytest.param("docs/finetuning.md", marks=pytest.mark.ci_only),
+    pytest.param("docs/posttraining.md", marks=pytest.mark.ci_only),
+    pytest.param("docs/sweeps.md", marks=pytest.mark.ci_only),
+    pytest.param("docs/verdicts.md", marks=pytest.mark.ci_only),
+]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "page",
-    [
-        "functional",
-        *(
-            pytest.param(p, marks=pytest.mark.exhaustive)
-            for p in ("api", "finetuning", "posttraining", "sweeps", "verdicts")
-        ),
-    ],
-)
-def test_the_examples_run(page, tmp_path, monkeypatch):
+@pytest.fixture
+def brief_evaluations(monkeypatch):
+    """Evaluations take two sentences and one seed, and whisper-tiny is the default judge."""
+    run, open_repository = eval.run, whisper.open_repository
+
+    def run_briefly(*arguments, **options):
+        options["limit"] = 2
+        if "seeds" in options:
+            options["seeds"] = 1
+        return run(*arguments, **options)
+
+    def open_tiny_for_default(source, revision):
+        if source == whisper.DEFAULT_WHISPER:
+            source = "openai/whisper-tiny"
+        return open_repository(source, revision)
+
+    monkeypatch.setattr(eval, "run", run_briefly)
+    monkeypatch.setattr(whisper, "open_repository", open_tiny_for_default)
+
+
+@pytest.mark.parametrize("page", PAGES_THAT_RUN)
+def test_the_examples_run(page, brief_evaluations, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    examples = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL
-    )
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
     exec("\n".join(examples), {})
 

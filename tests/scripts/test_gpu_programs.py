@@ -29,7 +29,6 @@ STEP_KERNELS = {
     "ming-16.8b": EVERY_STEP | EXPERTS | {"bidirectional_attention"},
     "drama-3": EVERY_STEP | {"delta_state", "delta_norm", "sample_top_k"},
 }
-overcounted = pytest.mark.xfail(strict=True, reason="the count charges turns that a loop skips")
 
 
 @slow
@@ -104,16 +103,15 @@ def test_a_kernel_that_cannot_be_lowered_is_an_error_here(tmp_path, monkeypatch)
 @slow
 @needs_new_jax
 @needs_cuda
-@pytest.mark.parametrize("kernels", ["auto", pytest.param("off", marks=[exhaustive, overcounted])])
-def test_four_cards_divide_the_experts_work_and_gather_no_weight(kernels, tmp_path, optimised):
+def test_four_cards_divide_the_experts_work_and_gather_no_weight(tmp_path, optimised):
     def decode(mesh):
-        model = abstract_model(tmp_path, "audex-30b", kernels=kernels, layers=2, mesh=mesh)
+        model = abstract_model(tmp_path, "audex-30b", kernels="auto", layers=2, mesh=mesh)
         return model.decode(16).figures()
 
     one, four = decode(None), decode({"model": 4})
     for name in ("expert_read_bytes", "read_bytes", "arithmetic_ms"):
         assert four[name] <= 0.35 * one[name]
-    assert (one["expert_read_bytes"] > 0) == (kernels == "auto")
+    assert one["expert_read_bytes"] > 0
     assert four["collectives"] <= 2 + 3  # one for each layer, the embedding and the head
     logits = 16 * 4 * 205_312
     assert max(kind["largest_bytes"] for kind in four["collectives_by_kind"].values()) <= logits

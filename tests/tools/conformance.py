@@ -3,6 +3,8 @@
 
     conformance.py CASE_DIR... [--calls speak,decode] [--mesh data=2,model=2] [--standard-cases]
 
+--calls keeps some of the requests, by what they call or by their names in `case.json`.
+
 Exits 0 if every check holds, 1 if one fails, and 3 if the rest hold but some were skipped for want
 of a library. With --mesh, that many CPU devices are created. With --standard-cases, a card runs the
 kernels that passed `audex-jax doctor`, and spends no minutes on checking each tiny model's shapes.
@@ -101,7 +103,7 @@ def run_case(
     tts = audex_jax.load(root / "model", codec=codec, dtype="float32", mesh=mesh)
     yield "sample_rate", tts.sample_rate == spec["sample_rate"], str(tts.sample_rate)
     for request in spec["requests"]:
-        if calls is None or request["call"] in calls:
+        if calls is None or request["call"] in calls or request["name"] in calls:
             for what, ok, detail in guarded(run_request(tts, request, case, arrays)):
                 yield f"{request['name']} {what}", ok, detail
 

@@ -16,11 +16,11 @@ def assert_close(got, want):
     np.testing.assert_allclose(got, want, atol=1e-3 * np.abs(want).max())
 
 
-def test_streamed_equals_whole(family):
+def test_streamed_equals_whole(family, family_speech):
     tts, options, _ = family
-    chunks = list(tts.stream(TEXT, chunk_frames=3, **options))
+    chunks = list(tts.stream(TEXT, seed=5, chunk_frames=3, **options))
     assert len(chunks) > 2
-    assert_close(np.concatenate(chunks), tts.speak(TEXT, **options).audio)
+    assert_close(np.concatenate(chunks), family_speech.audio)
 
 
 def test_batched_equals_alone(family):
@@ -32,13 +32,22 @@ def test_batched_equals_alone(family):
         compare(speech.frames, alone.frames)
 
 
-def test_a_seed_repeats_and_a_cut_off_is_reported(family):
+@pytest.mark.parametrize("seed", [6, 2**32 + 5])
+def test_all_the_bits_of_a_seed_count(family, family_speech, seed):
     tts, options, _ = family
-    first, other, again = (tts.speak(TEXT, seed=seed, **options) for seed in (5, 6, 5))
-    assert np.array_equal(first.audio, again.audio)
-    assert not np.array_equal(first.rows, other.rows)
-    assert first.stop_reason == "max_steps"
-    assert "cut_off" in first.flags
+    assert not np.array_equal(tts.speak(TEXT, seed=seed, **options).rows, family_speech.rows)
+
+
+def test_a_seed_repeats_even_after_an_abandoned_stream(family, family_speech):
+    tts, options, _ = family
+    abandoned = tts.stream(TEXT, seed=5, chunk_frames=3, **options)
+    next(abandoned)
+    assert np.array_equal(tts.speak(TEXT, seed=5, **options).audio, family_speech.audio)
+
+
+def test_a_cut_off_is_reported(family_speech):
+    assert family_speech.stop_reason == "max_steps"
+    assert "cut_off" in family_speech.flags
 
 
 def test_an_unsupported_option_is_refused_by_name(family):
@@ -66,11 +75,11 @@ def test_scores_equal_what_was_recorded_while_drawing(family):
         np.testing.assert_allclose(of_frames, speech.logprobs, atol=1e-3)
 
 
-def test_the_first_release_had_the_same_fingerprint_frames_and_state(family):
+def test_the_first_release_had_the_same_fingerprint_frames_and_state(family, family_speech):
     tts, options, _ = family
     want = json.loads((ROOT / "tests/stored/1/families.json").read_text())[tts.family]
     assert tts.fingerprint() == want["fingerprint"]
-    frames = tts.speak(TEXT, seed=5, **options).frames
-    np.testing.assert_allclose(frames[-2:].ravel()[-12:], want["last_frames"], atol=1e-3)
+    last_frames = family_speech.frames[-2:].ravel()[-12:]
+    np.testing.assert_allclose(last_frames, want["last_frames"], atol=1e-3)
     leaves = jax.tree.leaves(tts.state(TEXT, **options).cache)
     assert "".join(str(leaf.ndim) for leaf in leaves) == want["state_ranks"]

@@ -118,22 +118,6 @@ def test_the_edge_of_the_cache(family):
 
 
 @slow
-def test_an_abandoned_stream_changes_nothing(family):
-    tts, options, _ = family
-    before, abandoned = tts.speak(TEXT, seed=3, **options), tts.stream(TEXT, seed=3, **options)
-    next(abandoned)
-    assert np.array_equal(tts.speak(TEXT, seed=3, **options).audio, before.audio)
-
-
-@slow
-def test_all_the_bits_of_a_seed_count(family):
-    tts, options, _ = family
-    assert not np.array_equal(
-        *(tts.speak(TEXT, seed=seed, **options).rows for seed in (5, 2**32 + 5))
-    )
-
-
-@slow
 def test_one_nan_weight_is_an_error(family):
     tts, options, _ = family
     # Every leaf of Audex's first two layers; of the others, whose layers are alike, one matrix.

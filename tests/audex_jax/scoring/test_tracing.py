@@ -21,9 +21,8 @@ from modeling.layers.recurrent import GatedDelta, Mamba
 
 
 @pytest.mark.slow
-def test_a_trace_equals_one_parallel_pass(family):
-    tts, options, _ = family
-    speech = tts.speak(TEXT, **options)
+def test_a_trace_equals_one_parallel_pass(family, family_speech):
+    tts, speech = family[0], family_speech
     trace, config = tts.trace(TEXT, speech), tts.config.lm.backbone
     length = len(speech.prompt_ids) + len(speech.rows)
     assert (len(trace.tokens), trace.prompt_length) == (length, len(speech.prompt_ids))
