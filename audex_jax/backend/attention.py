@@ -20,45 +20,51 @@ TOLERANCE = 0.05  # bfloat16 stays within a tenth of this, and a wrong layout is
 log = logging.getLogger(__name__)
 
 
-def check_choice(choice: str, dtype: str, mesh: Mesh | None) -> None:
+def validate_choice(choice: str, dtype: str, mesh: Mesh | None) -> None:
     """Refuse what is known to fail before any weight is read."""
     if choice not in CHOICES:
         raise InputError(f"attention should be one of {', '.join(CHOICES)}, not {choice!r:.40}")
     if choice == "cudnn":
-        _accept(choice, _setup_obstacle(dtype, mesh))
+        _decide(choice, _setup_obstacle(dtype, mesh))
 
 
 def uses_cudnn(choice: str, backbone: BackboneConfig, dtype: str, mesh: Mesh | None) -> bool:
+    """Whether cuDNN computes this backbone's attention. It is tried first."""
     if choice == "xla":
         return False
     mixers = {layer.mixer for layer in backbone.layers}
-    return _accept(choice, _setup_obstacle(dtype, mesh) or _trial_obstacle(mixers))
+    obstacle = _setup_obstacle(dtype, mesh) or _trial_obstacle(mixers)
+    return _decide(choice, obstacle)
 
 
 def library_for_encoder(config: AttentionConfig, length: int, dtype: str) -> str | None:
     """The fused attention for an encoder that sees `length` positions at once, if any works."""
     trial = partial(unmasked_disagreement, config, length, "cudnn")
-    return "cudnn" if _accept("auto", _setup_obstacle(dtype, None) or _failure_of(trial)) else None
+    obstacle = _setup_obstacle(dtype, mesh=None) or _run_trial(trial)
+    return "cudnn" if _decide("auto", obstacle) else None
 
 
 def library_for(case: Case) -> str | None:
     """The fused attention that a model on one card would use for this call, if any."""
     if not case.can_be_fused:
         return None
-    obstacle = _setup_obstacle("bfloat16", None) or _trial_obstacle({case.call.static["config"]})
+    config = case.call.static["config"]
+    obstacle = _setup_obstacle("bfloat16", mesh=None) or _trial_obstacle([config])
     return None if obstacle else "cudnn"
 
 
-def _accept(choice: str, obstacle: str | None) -> bool:
-    """`auto` falls back where `cudnn` is refused."""
-    if obstacle and choice == "cudnn":
+def _decide(choice: str, obstacle: str | None) -> bool:
+    """Whether to use cuDNN. At an obstacle `auto` falls back to XLA, and `cudnn` is refused."""
+    if not obstacle:
+        return True
+    if choice == "cudnn":
         raise InputError(f"cuDNN attention cannot be used: {obstacle}")
-    if obstacle:
-        log.info("Attention runs on XLA: %s", obstacle)
-    return not obstacle
+    log.info("Attention runs on XLA: %s", obstacle)
+    return False
 
 
 def _setup_obstacle(dtype: str, mesh: Mesh | None) -> str | None:
+    """Why cuDNN cannot be used, as far as that is known without running it."""
     if jax.default_backend() != "gpu":
         return "there is no GPU"
     if dtype == "float32":
@@ -69,21 +75,28 @@ def _setup_obstacle(dtype: str, mesh: Mesh | None) -> str | None:
 
 
 def _trial_obstacle(mixers: Iterable[object]) -> str | None:
-    configs = (mixer for mixer in mixers if isinstance(mixer, AttentionConfig))
-    failures = (_failure_of(partial(disagreement, config, "cudnn")) for config in configs)
-    return next(filter(None, failures), None)
+    """Why cuDNN fails on the first of these attention configs that it fails on."""
+    for mixer in mixers:
+        if not isinstance(mixer, AttentionConfig):
+            continue
+        if failure := _run_trial(partial(disagreement, mixer, "cudnn")):
+            return failure
+    return None
 
 
-def _failure_of(trial: Callable[[], float]) -> str | None:
+def _run_trial(measure_disagreement: Callable[[], float]) -> str | None:
+    """Why the trial failed, or None if it passed."""
     try:
-        return None if trial() < TOLERANCE else "its result differs from XLA's"
-    except Exception as error:  # its limits depend on the card and on cuDNN's version
+        agrees = measure_disagreement() < TOLERANCE
+    except Exception as error:  # cuDNN's limits depend on the card and on its version
         return f"{type(error).__name__}: {error}".partition("\n")[0]
+    return None if agrees else "its result differs from XLA's"
 
 
 def disagreement(config: AttentionConfig, implementation: str) -> float:
     """How far fused attention is from the plain one, on a decode step and on a chunk."""
-    rng, capacity = np.random.default_rng(0), 256
+    rng = np.random.default_rng(0)
+    capacity = 256
 
     def normal(*shape: int) -> jax.Array:
         return jnp.asarray(rng.standard_normal(shape), jnp.bfloat16)
@@ -94,11 +107,13 @@ def disagreement(config: AttentionConfig, implementation: str) -> float:
         fused = attend_fused(queries, cache, places, config.window, implementation)
         return jnp.abs(fused - plain).max() / jnp.abs(plain).max()
 
-    cache = KVCache(*(normal(2, config.kv_heads, capacity, config.head_dim) for _ in range(2)))
+    cache_shape = (2, config.kv_heads, capacity, config.head_dim)
+    cache = KVCache(normal(*cache_shape), normal(*cache_shape))
     gaps = []
     for length in (1, 64):
+        queries = normal(2, length, config.heads, config.head_dim)
         places = np.array([[3], [170]]) + np.arange(length)
-        gaps.append(gap(normal(2, length, config.heads, config.head_dim), cache, places))
+        gaps.append(gap(queries, cache, places))
     return float(np.max(gaps))
 
 

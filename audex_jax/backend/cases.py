@@ -16,11 +16,13 @@ from modeling.ops.mamba import mamba
 Operands = dict[str, Any]  # trees of arrays, by the operation's names for them
 
 # The operand whose place an operation's second result takes in the next step.
-STATES: dict[Any, str] = {causal_attention: "cache", mamba: "state", gated_delta: "state"}
+STATE_OPERANDS: dict[Any, str] = {causal_attention: "cache", mamba: "state", gated_delta: "state"}
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
+    """A call at which a kernel is compared with its plain definition, and timed."""
+
     call: KernelCall
     workloads: tuple[str, ...]  # the programs that make this call, as a verdict names them
     lanes: int | None = None  # how many calls `vmap` makes at once
@@ -33,21 +35,23 @@ class Case:
             name: astuple(value) if is_dataclass(value) else value  # type: ignore[arg-type]
             for name, value in self.call.static.items()
         }
-        described = repr((self.call.operation.__name__, self.shapes, static, self.library))
-        return hashlib.sha256(described.encode()).hexdigest()[:16]
+        description = repr((self.call.operation.__name__, self.shapes, static, self.library))
+        return hashlib.sha256(description.encode()).hexdigest()[:16]
 
     @cached_property
     def shapes(self) -> Operands:
         """The operands, with a leading axis if there are lanes."""
-        lead = (self.lanes,) if self.lanes else ()
-        named = inspect.signature(self.call.operation).bind_partial(*self.call.operands).arguments
+        lane_axis = (self.lanes,) if self.lanes else ()
+        signature = inspect.signature(self.call.operation)
+        operands = dict(signature.bind_partial(*self.call.operands).arguments)
         return jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(lead + leaf.shape, leaf.dtype), dict(named)
+            lambda leaf: jax.ShapeDtypeStruct(lane_axis + leaf.shape, leaf.dtype), operands
         )
 
     @property
     def state_name(self) -> str | None:
-        return STATES.get(self.call.operation)
+        """The name of the operand that is the operation's state, if it has one."""
+        return STATE_OPERANDS.get(self.call.operation)
 
     @property
     def can_be_fused(self) -> bool:
@@ -62,15 +66,19 @@ class Case:
     def split(self, operands: Operands) -> tuple[Any, Operands]:
         """The state, or None, and the other operands."""
         others = {name: value for name, value in operands.items() if name != self.state_name}
-        return operands[self.state_name] if self.state_name else None, others
+        state = operands[self.state_name] if self.state_name else None
+        return state, others
 
     def run(self, backend: Backend, state: Any, others: Operands) -> tuple[Any, Any]:
         """The call's output, and the state after it."""
-        operands = others | {self.state_name: state} if self.state_name else others
-        names = inspect.signature(self.call.operation).parameters
+        operands = dict(others)
+        if self.state_name:
+            operands[self.state_name] = state
+        parameters = inspect.signature(self.call.operation).parameters
+        arguments = [operands[name] for name in parameters if name in operands]
         function = partial(self.call.operation, **self.call.static)
         if self.lanes:
             function = jax.vmap(function)
         with using(backend):
-            result = function(*(operands[name] for name in names if name in operands))
+            result = function(*arguments)
         return result if self.state_name else (result, None)

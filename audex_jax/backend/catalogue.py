@@ -35,13 +35,14 @@ from modeling.quantized import quantize
 from modeling.rotary import frequency_table, interleaved_rotary
 from modeling.weights import MATRIX, ROUTED_EXPERTS, Params
 
-ROWS = {"few": (1, 2), "some": (32, 74), "many": (512, 1184)}
+# For each class of the linear kernel, a smaller and a larger count of rows.
+ROW_COUNTS = {"few": (1, 2), "some": (32, 74), "many": (512, 1184)}
 NARROW_EXPERTS = MoEConfig(64, 8, MLPConfig(512), scoring="softmax", shared_gate=True)
 AUDEX_EXPERTS = MoEConfig(128, 6, MLPConfig(1856, "relu2", gated=False), scale=2.5)
 FULL_ROTARY = RotaryConfig(frequency_table(1e6, 128))
 PARTIAL_ROTARY = RotaryConfig(frequency_table(1e7, 64))
-# Rows, capacity and config.
-ATTENTION = {
+# For each dtype of the KV cache: rows, capacity and config.
+ATTENTION_SIZES = {
     "bfloat16": (
         (16, 512, AttentionConfig(32, 8, 128, FULL_ROTARY, qk_norm=True)),
         (1, 4096, AttentionConfig(16, 2, 256, PARTIAL_ROTARY, qk_norm=True, gated=True)),
@@ -53,8 +54,9 @@ ATTENTION = {
         (1, 2048, AttentionConfig(14, 2, 64, interleaved_rotary(1e4, 64), gated=True)),
     ),
 }
-# A kernel that has no weights of its own to read, and a part of the paths that call for it.
-CALLED_BY = {
+# Kernels that do not depend on the weights' format. A model can call one if the path of any of
+# its parameters has this in it.
+PATH_MARKERS = {
     "router": "/moe/",
     "mamba": "/mamba/",
     "gated_delta": "/delta/",
@@ -71,14 +73,14 @@ def _norm(width: int) -> Norm:
     return Norm(_array(width), 1e-5)
 
 
-def _matrix(form: str, *shape: int) -> Any:
-    if form in CODES:
-        return quantize.eval_shape(_array(*shape), *CODES[form])
-    return _array(*shape, dtype=form)
+def _matrix(weight_format: str, *shape: int) -> Any:
+    if weight_format in CODES:
+        return quantize.eval_shape(_array(*shape), *CODES[weight_format])
+    return _array(*shape, dtype=weight_format)
 
 
 def _case(
-    name: str,
+    kernel: str,
     rows: int,
     operation: Callable[..., Any],
     *operands: Any,
@@ -86,119 +88,142 @@ def _case(
     **static: Any,
 ) -> Case:
     workload = "1 row" if rows == 1 else f"{rows} rows"
-    return Case(KernelCall(operation, name, operands, static), (workload,), lanes)
+    return Case(KernelCall(operation, kernel, operands, static), (workload,), lanes)
 
 
-def _linear(form: str, fewer: int, more: int, name: str) -> list[Case]:
-    def layer(outputs: int, width: int, has_bias: bool = False) -> Linear:
-        return Linear(_matrix(form, outputs, width), _array(outputs) if has_bias else None)
+def _linear_cases(weight_format: str, fewer_rows: int, more_rows: int, kernel: str) -> list[Case]:
+    """Attention's input projections, a gated MLP, and an output projection with an MLP after it."""
 
-    # With many rows, larger matrices than OuteTTS 0.6B's are left to cuBLAS.
-    width, queries, hidden = (
-        (1024, 2048, 3072) if name.endswith("many_rows") else (2560, 4096, 9728)
-    )
-    qkv = [layer(size, width) for size in (queries, 1024, 1024)]
-    x, gated = (
-        _array(fewer, width),
-        ([layer(hidden, width)] * 2, layer(width, hidden), _norm(width)),
-    )
-    y, biased = _array(more, 1024), ([layer(4096, 1024, True)], layer(1024, 4096, True))
-    block_end = (y, layer(1024, 1024, True), y, *biased, _norm(1024))
-    return [
-        _case(name, fewer, project, x, qkv, _norm(width)),
-        _case(name, fewer, mlp, x, *gated, x, activation="silu"),
-        _case(name, more, linear_then_mlp, *block_end, activation="gelu_tanh"),
-    ]
+    def layer(outputs: int, inputs: int, has_bias: bool = False) -> Linear:
+        bias = _array(outputs) if has_bias else None
+        return Linear(_matrix(weight_format, outputs, inputs), bias)
 
+    if kernel.endswith("many_rows"):  # larger matrices than OuteTTS 0.6B's are left to cuBLAS
+        width, query_width, hidden = 1024, 2048, 3072
+    else:
+        width, query_width, hidden = 2560, 4096, 9728
 
-def _experts(form: str, name: str) -> list[Case]:
-    def case(tokens: int, width: int, config: MoEConfig, held: int) -> Case:
-        hidden, routing = config.expert.intermediate_size, (tokens, config.chosen)
-        inner = [_matrix(form, held, hidden, width)] * (2 if config.expert.gated else 1)
-        stacks = Experts(inner, _matrix(form, held, width, hidden))
-        operands = (_array(tokens, width), stacks, _array(*routing, dtype="int32"))
-        return _case(name, tokens, run_experts, *operands, _array(*routing), config=config)
+    x = _array(fewer_rows, width)
+    qkv = [layer(outputs, width) for outputs in (query_width, 1024, 1024)]
+    projections = _case(kernel, fewer_rows, project, x, qkv, _norm(width))
 
-    return [
-        *(case(tokens, 2048, NARROW_EXPERTS, held=64) for tokens in (1, 128)),
-        *(case(tokens, 2688, AUDEX_EXPERTS, held=32) for tokens in (2, 128)),  # one of four shards
-    ]
+    gate_and_up = [layer(hidden, width)] * 2
+    operands: tuple[Any, ...] = (x, gate_and_up, layer(width, hidden), _norm(width), x)
+    gated_mlp = _case(kernel, fewer_rows, mlp, *operands, activation="silu")
+
+    x = _array(more_rows, 1024)
+    output = layer(1024, 1024, has_bias=True)
+    up = layer(4096, 1024, has_bias=True)
+    down = layer(1024, 4096, has_bias=True)
+    operands = (x, output, x, [up], down, _norm(1024))
+    block_end = _case(kernel, more_rows, linear_then_mlp, *operands, activation="gelu_tanh")
+    return [projections, gated_mlp, block_end]
 
 
-def _router(name: str) -> list[Case]:
+def _expert_cases(weight_format: str, kernel: str) -> list[Case]:
+    def case(tokens: int, width: int, config: MoEConfig, local_experts: int) -> Case:
+        hidden = config.expert.intermediate_size
+        up = _matrix(weight_format, local_experts, hidden, width)
+        down = _matrix(weight_format, local_experts, width, hidden)
+        experts = Experts([up, up] if config.expert.gated else [up], down)
+        ids = _array(tokens, config.chosen, dtype="int32")
+        routing_weights = _array(tokens, config.chosen)
+        operands = (_array(tokens, width), experts, ids, routing_weights)
+        return _case(kernel, tokens, run_experts, *operands, config=config)
+
+    narrow = [case(tokens, 2048, NARROW_EXPERTS, local_experts=64) for tokens in (1, 128)]
+    # One of four shards.
+    audex = [case(tokens, 2688, AUDEX_EXPERTS, local_experts=32) for tokens in (2, 128)]
+    return narrow + audex
+
+
+def _router_cases(kernel: str) -> list[Case]:
     cases = []
     for tokens, width, config in ((2, 2688, AUDEX_EXPERTS), (32, 2048, NARROW_EXPERTS)):
-        sizes = (config.experts, 1) if config.shared_gate else (config.experts,)
-        operands = (_array(tokens, width), [_array(size, width) for size in sizes], _norm(width))
+        routers = [_array(config.experts, width)]
+        if config.shared_gate:
+            routers.append(_array(1, width))
+        operands = (_array(tokens, width), routers, _norm(width))
+        cases.append(_case(kernel, tokens, router_logits, *operands, dtype="bfloat16"))
+
         logits = _array(tokens, config.experts)
         bias = _array(config.experts) if config.scoring == "sigmoid" else None
-        cases.append(_case(name, tokens, router_logits, *operands, dtype="bfloat16"))
-        cases.append(_case(name, tokens, choose_experts, logits, bias, config=config))
+        cases.append(_case(kernel, tokens, choose_experts, logits, bias, config=config))
     return cases
 
 
-def _attention(dtype: str, name: str) -> list[Case]:
+def _attention_cases(dtype: str, kernel: str) -> list[Case]:
     cases = []
-    for rows, capacity, config in ATTENTION[dtype]:
-        queries, keys = (
-            _array(rows, 1, n, config.head_dim) for n in (config.heads, config.kv_heads)
-        )
-        x = Projected(queries, keys, keys, queries if config.gated else None)
+    for rows, capacity, config in ATTENTION_SIZES[dtype]:
+        queries = _array(rows, 1, config.heads, config.head_dim)
+        keys = _array(rows, 1, config.kv_heads, config.head_dim)
+        gate = queries if config.gated else None
+        x = Projected(queries, keys, keys, gate)
         cache = jax.eval_shape(partial(KVCache.empty, config, rows, capacity, dtype))
         places = _array(rows, 1, dtype="int32")
         norm = _norm(config.head_dim) if config.qk_norm else None
         operands = (x, cache, places, places, (norm, norm))
-        cases.append(_case(name, rows, causal_attention, *operands, config=config))
+        cases.append(_case(kernel, rows, causal_attention, *operands, config=config))
     return cases
 
 
-def _bidirectional_attention(name: str) -> list[Case]:
-    static: dict[str, Any] = {"rotary": interleaved_rotary(1e4, 64), "dtype": "float32"}
-    inputs = {rows: _array(rows, 37, 16, 64) for rows in (2, 32)}
-    return [
-        _case(name, rows, bidirectional_attention, Projected(x, x, x), **static)
-        for rows, x in inputs.items()
-    ]
+def _bidirectional_attention_cases(kernel: str) -> list[Case]:
+    rotary = interleaved_rotary(1e4, 64)
+    cases = []
+    for rows in (2, 32):
+        heads = _array(rows, 37, 16, 64)
+        x = Projected(heads, heads, heads)
+        case = _case(kernel, rows, bidirectional_attention, x, rotary=rotary, dtype="float32")
+        cases.append(case)
+    return cases
 
 
-def _recurrent(config: RecurrentConfig, rows: int, has_bias: bool) -> tuple[Any, ...]:
+def _recurrent_operands(config: RecurrentConfig, rows: int, has_bias: bool) -> tuple[Any, ...]:
+    """The state, each row's count of valid tokens, and the weights."""
     state = jax.eval_shape(partial(RecurrentState.empty, config, rows))
-    channels, by_head = state.conv.shape[-1], _array(config.heads)
-    bias = _array(channels) if has_bias else None
-    weights = RecurrentWeights(_array(channels, config.conv_kernel), bias, by_head, by_head)
-    return state, _array(rows, dtype="int32"), weights
+    channels = state.conv.shape[-1]
+    conv = _array(channels, config.conv_kernel)
+    conv_bias = _array(channels) if has_bias else None
+    per_head = _array(config.heads)
+    return state, _array(rows, dtype="int32"), RecurrentWeights(conv, conv_bias, per_head, per_head)
 
 
-def _mamba(name: str) -> list[Case]:
-    cases, whole, shard = [], MambaConfig(64, 64, 8, 128), MambaConfig(16, 64, 2, 128)
+def _mamba_cases(kernel: str) -> list[Case]:
+    whole = MambaConfig(64, 64, 8, 128)
+    shard = MambaConfig(16, 64, 2, 128)
+    cases = []
     for rows, config in ((2, whole), (32, whole), (16, shard)):
         features = config.group_width + config.group_conv_width + config.heads_per_group
         operands = (
             _array(rows, 1, config.groups, features),
-            *_recurrent(config, rows, has_bias=True),
+            *_recurrent_operands(config, rows, has_bias=True),
             _array(config.heads),
             _norm(config.groups * config.group_width),
         )
-        cases.append(_case(name, rows, mamba, *operands, config=config, dtype="float32"))
+        cases.append(_case(kernel, rows, mamba, *operands, config=config, dtype="float32"))
     return cases
 
 
-def _gated_delta(name: str) -> list[Case]:
-    cases, config = [], DeltaConfig(32, 128, 16, 128)
-    widths = (config.groups * config.group_conv_width, config.groups * config.group_width)
+def _gated_delta_cases(kernel: str) -> list[Case]:
+    config = DeltaConfig(32, 128, 16, 128)
+    cases = []
     for rows in (1, 16):
-        x = DeltaInputs(*(_array(rows, 1, n) for n in (*widths, config.heads, config.heads)))
-        operands = (x, *_recurrent(config, rows, has_bias=False), _norm(config.head_dim))
-        cases.append(_case(name, rows, gated_delta, *operands, config=config, dtype="float32"))
+        conv_inputs = _array(rows, 1, config.groups * config.group_conv_width)
+        gate = _array(rows, 1, config.groups * config.group_width)
+        per_head = _array(rows, 1, config.heads)
+        x = DeltaInputs(conv_inputs, gate, per_head, per_head)
+        operands = (x, *_recurrent_operands(config, rows, has_bias=False), _norm(config.head_dim))
+        cases.append(_case(kernel, rows, gated_delta, *operands, config=config, dtype="float32"))
     return cases
 
 
-def _top_k(name: str) -> list[Case]:
-    number = _array()
-    filters = Filters(number, _array(dtype="int32"), number, number, _array(dtype="bool"))
+def _top_k_cases(kernel: str) -> list[Case]:
+    scalar = _array()
+    filters = Filters(scalar, _array(dtype="int32"), scalar, scalar, _array(dtype="bool"))
 
-    def case(size: int, **static: Any) -> Case:
-        return _case(name, 16, sample_top_k, _array(size), number, filters, lanes=16, **static)
+    def case(vocab_size: int, **static: Any) -> Case:
+        logits = _array(vocab_size)
+        return _case(kernel, 16, sample_top_k, logits, scalar, filters, lanes=16, **static)
 
     return [
         case(1024, count=1024, keeps_crossing=False),
@@ -206,35 +231,40 @@ def _top_k(name: str) -> list[Case]:
     ]
 
 
+# Each kernel's name, and the function that builds its standard cases from that name.
 KERNELS: dict[str, Callable[[str], list[Case]]] = {
     **{
-        f"linear/{form}/{name}_rows": partial(_linear, form, *rows)
-        for form in FORMATS
-        for name, rows in ROWS.items()
+        f"linear/{weight_format}/{size}_rows": partial(_linear_cases, weight_format, *row_counts)
+        for weight_format in FORMATS
+        for size, row_counts in ROW_COUNTS.items()
     },
-    **{f"experts/{form}": partial(_experts, form) for form in FORMATS},
-    **{f"attention/{dtype}": partial(_attention, dtype) for dtype in ATTENTION},
-    "router": _router,
-    "mamba": _mamba,
-    "gated_delta": _gated_delta,
-    "bidirectional_attention": _bidirectional_attention,
-    "top_k": _top_k,
+    **{
+        f"experts/{weight_format}": partial(_expert_cases, weight_format)
+        for weight_format in FORMATS
+    },
+    **{f"attention/{dtype}": partial(_attention_cases, dtype) for dtype in ATTENTION_SIZES},
+    "router": _router_cases,
+    "mamba": _mamba_cases,
+    "gated_delta": _gated_delta_cases,
+    "bidirectional_attention": _bidirectional_attention_cases,
+    "top_k": _top_k_cases,
 }
 
 
 def standard_cases(name: str) -> list[Case]:
+    """The cases that check the kernel of this name at the released models' sizes."""
     return KERNELS[name](name)
 
 
 def kernels_for(params: Params, kv_dtype: str) -> list[str]:
-    """Those that a language model with these weights can call."""
+    """The names of the kernels that a language model with these weights can call."""
     from modeling.ops.gpu.operands import format_of  # Pallas is slow to import
 
-    wanted = {f"attention/{kv_dtype}"}
+    usable = {f"attention/{kv_dtype}"}
     for path, leaf in flatten_dict(params, sep="/").items():
-        wanted |= {name for name, part in CALLED_BY.items() if part in path}
+        usable |= {name for name, marker in PATH_MARKERS.items() if marker in path}
         if ROUTED_EXPERTS.fullmatch(path):
-            wanted.add(f"experts/{format_of(leaf)}")
+            usable.add(f"experts/{format_of(leaf)}")
         elif path.endswith(MATRIX):
-            wanted |= {f"linear/{format_of(leaf)}/{name}_rows" for name in ROWS}
-    return [name for name in KERNELS if name in wanted]
+            usable |= {f"linear/{format_of(leaf)}/{size}_rows" for size in ROW_COUNTS}
+    return [name for name in KERNELS if name in usable]

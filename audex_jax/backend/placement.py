@@ -10,6 +10,8 @@ from modeling.ops.dispatch import Backend, current_backend
 
 @dataclass(frozen=True)
 class Placement:
+    """A loaded model's devices and kernels, and how its weights lie on those devices."""
+
     mesh: Mesh | None = None
     codec_device: Any = None
     backend: Backend = field(default_factory=current_backend)
@@ -19,5 +21,6 @@ class Placement:
 
 
 def kv_dtype_on(platform: str, dtype: str) -> str:
-    """A CPU would convert a bfloat16 KV cache to float32 at every step."""
+    """The KV cache's dtype for a model of `dtype`."""
+    # A CPU would convert a bfloat16 KV cache to float32 at every step.
     return "float32" if platform == "cpu" else dtype

@@ -11,6 +11,7 @@ apply_module = PlatformJit(call, static_argnums=0, static_argnames="method")
 
 
 def prepare_jax() -> None:
+    """Switch on the cache of compiled programs and, on a CPU, the native kernel."""
     use_compile_cache()
     if jax.default_backend() == "cpu":
         use_kernel()

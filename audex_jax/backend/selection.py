@@ -24,7 +24,8 @@ from modeling.weights import Params, dtype_of
 from sampling.step import Head
 
 CHOICES = ("auto", "off", "interpret")
-OLDEST_JAX, HOPPER = (0, 11, 2), "9.0"
+OLDEST_JAX = (0, 11, 2)
+HOPPER_CAPABILITY = "9.0"
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +34,15 @@ def check_choices(kernels: str, attention: str, dtype: str, mesh: Mesh | None) -
     """Refuse what is known to fail, and warn of an idle card, before any weight is read."""
     if not isinstance(kernels, str) or kernels not in CHOICES:
         raise InputError(f"kernels should be one of {', '.join(CHOICES)}, not {kernels!r:.40}")
-    if kernels == "interpret" and (obstacle := jax_obstacle()):
+    obstacle = jax_obstacle()
+    if kernels == "interpret" and obstacle:
         raise InputError(f"the GPU kernels cannot be interpreted: {obstacle}")
-    cudnn.check_choice(attention, dtype, mesh)
+    cudnn.validate_choice(attention, dtype, mesh)
     _warn_of_fallback()
 
 
 def jax_obstacle() -> str | None:
+    """Why the GPU kernels cannot run with this version of JAX, or None if they can."""
     if jax.__version_info__ >= OLDEST_JAX:
         return None
     oldest = ".".join(map(str, OLDEST_JAX))
@@ -47,7 +50,8 @@ def jax_obstacle() -> str | None:
 
 
 def card_obstacle(device: Any) -> str | None:
-    if getattr(device, "compute_capability", None) == HOPPER:
+    """Why the GPU kernels cannot run on this device, or None if they can."""
+    if getattr(device, "compute_capability", None) == HOPPER_CAPABILITY:
         return None
     return f"they are for Hopper cards such as the H100, and this is {device_names([device])}"
 
@@ -66,39 +70,53 @@ def choose_backend(
     if obstacle := jax_obstacle():
         _warn_once(f"The GPU kernels are not in use: {obstacle}")
         return backend
-    cases = _cases(backend, attention, params, head, mesh)
-    return replace(backend, kernels=frozenset(_passing(verdicts_on(device, cases))))
+    verdicts = verdicts_on(device, _find_cases(backend, attention, params, head, mesh))
+    _warn_of_faulty(verdicts)
+    faster = [name for name, verdict in verdicts.items() if verdict.outcome == "faster"]
+    return replace(backend, kernels=frozenset(faster))
 
 
 def cases_to_check(params: Params, head: Head, mesh: Mesh | None) -> list[Case]:
-    """Those on which `choose_backend` would decide, with its choices left at `auto`."""
-    return _cases(_plain_backend("auto", params, head, mesh), "auto", params, head, mesh)
+    """The cases on which `choose_backend` would decide, with its choices left at `auto`."""
+    backend = _plain_backend("auto", params, head, mesh)
+    return _find_cases(backend, "auto", params, head, mesh)
 
 
 def usable_kernels(params: Params, platform: str, attention: str = "auto") -> list[str]:
-    """An `attention` that is asked for by name also takes the decode steps."""
+    """The names of the kernels that a model with these weights could run, if they pass."""
     names = kernels_for(params, kv_dtype_on(platform, dtype_of(params)))
-    return [name for name in names if attention == "auto" or not name.startswith("attention/")]
+    if attention == "auto":
+        return names
+    # An `attention` that is asked for by name also takes the decode steps.
+    return [name for name in names if not name.startswith("attention/")]
 
 
 def devices_of(mesh: Mesh | None) -> list[Any]:
+    """This process's devices in the mesh or, without a mesh, its first device."""
     return list(mesh.local_devices) if mesh else jax.local_devices()[:1]
 
 
 def describe(backend: Backend, mesh: Mesh | None) -> str:
     """The devices and the kernels, in a line."""
     devices = devices_of(mesh)
+    hardware = device_names(devices)
+    if mesh and spans_hosts(mesh):
+        hardware += f" on each of {mesh.size // len(devices)} hosts"
+    kernels = _describe_kernels(backend, devices[0])
+    if backend.fused_attention:
+        kernels = f"cuDNN and {kernels}"
+    return f"{hardware}, with {kernels}"
+
+
+def _describe_kernels(backend: Backend, device: Any) -> str:
     if backend.kernels:
-        kinds = ", ".join(sorted({name.partition("/")[0] for name in backend.kernels}))
-        kernels = f"the {'interpreted ' * backend.interpret}GPU kernels for {kinds}"
-    elif backend.platform == "cpu":
-        kernels = use_kernel()
-    else:
-        obstacle = card_obstacle(devices[0]) or jax_obstacle() or "they are off or were turned down"
-        kernels = f"XLA and none of our kernels: {obstacle}"
-    hosts = f" on each of {mesh.size // len(devices)} hosts" if mesh and spans_hosts(mesh) else ""
-    library = "cuDNN and " * bool(backend.fused_attention)
-    return f"{device_names(devices)}{hosts}, with {library}{kernels}"
+        kinds = sorted({name.partition("/")[0] for name in backend.kernels})
+        prefix = "interpreted " if backend.interpret else ""
+        return f"the {prefix}GPU kernels for {', '.join(kinds)}"
+    if backend.platform == "cpu":
+        return use_kernel()
+    obstacle = card_obstacle(device) or jax_obstacle() or "they are off or were turned down"
+    return f"XLA and none of our kernels: {obstacle}"
 
 
 def kernels_in(backend: Backend) -> str:
@@ -113,11 +131,12 @@ def kernels_in(backend: Backend) -> str:
 
 
 def _plain_backend(attention: str, params: Params, head: Head, mesh: Mesh | None) -> Backend:
+    """The backend with none of our GPU kernels, and with cuDNN's attention where that works."""
     is_fused = cudnn.uses_cudnn(attention, head.backbone, dtype_of(params), mesh)
     return Backend(devices_of(mesh)[0].platform, fused_attention="cudnn" if is_fused else None)
 
 
-def _cases(
+def _find_cases(
     plain: Backend, attention: str, params: Params, head: Head, mesh: Mesh | None
 ) -> list[Case]:
     backend = replace(plain, kernels=frozenset(usable_kernels(params, plain.platform, attention)))
@@ -125,15 +144,16 @@ def _cases(
     return cases_for(ModelShapes.of(head, params, kv_dtype, mesh, backend))
 
 
-def _passing(verdicts: dict[str, KernelVerdict]) -> list[str]:
+def _warn_of_faulty(verdicts: dict[str, KernelVerdict]) -> None:
     faulty = [name for name in verdicts if verdicts[name].outcome in ("failed", "unchecked")]
-    if faulty:
-        others = f" and {len(faulty) - 1} more" if len(faulty) > 1 else ""
-        _warn_once(
-            f"XLA takes the place of the GPU kernel {faulty[0]} ({verdicts[faulty[0]]}){others}; "
-            "`audex-jax doctor MODEL` lists them"
-        )
-    return [name for name, verdict in verdicts.items() if verdict.outcome == "faster"]
+    if not faulty:
+        return
+    first, *others = faulty
+    more = f" and {len(others)} more" if others else ""
+    _warn_once(
+        f"XLA takes the place of the GPU kernel {first} ({verdicts[first]}){more}; "
+        "`audex-jax doctor MODEL` lists them"
+    )
 
 
 @cache

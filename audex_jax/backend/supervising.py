@@ -18,47 +18,59 @@ from audex_jax.backend.cases import Case
 
 CHECKER = (sys.executable, "-m", "audex_jax.backend.checking")
 TIME_LIMIT = 180  # seconds to lower, to compile or to run one case
-FULL_CARD = re.compile(r"out.of.memory|failed to allocate", re.IGNORECASE)
+OUT_OF_MEMORY = re.compile(r"out.of.memory|failed to allocate", re.IGNORECASE)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL, signal.SIGHUP)
 
 
-class Result(NamedTuple):
-    """Of one case."""
+class CaseResult(NamedTuple):
+    """What checking one case found. It is cached as a list, in the order of these fields."""
 
     error: float = 0.0  # as a share of its tolerance
     fallback_seconds: float = 0.0
     kernel_seconds: float = 0.0
-    fault: str = ""  # why it has no figures
-    is_certain: bool = True  # not if the fault may be the machine's
+    fault: str = ""  # why nothing was measured
+    is_certain: bool = True  # False if the fault may be the machine's
 
 
-def results_of(device: Any, cases: Sequence[Case]) -> Iterator[tuple[Case, Result]]:
-    """A kernel that ends its process is at fault in all its cases, and a new one takes the rest."""
-    waiting = sorted(cases, key=_order)
+def check_cases(device: Any, cases: Sequence[Case]) -> Iterator[tuple[Case, CaseResult]]:
+    """Check the cases in a child process, and yield each with its result.
+
+    A kernel that ends its process is at fault in all its remaining cases, and a new process takes
+    the other kernels.
+    """
+    waiting = sorted(cases, key=_checking_order)
     while waiting:
         has_started = False
-        with tempfile.TemporaryFile("w+", errors="replace") as errors:
-            with _checker(device, waiting, errors) as child:
+        with tempfile.TemporaryFile("w+", errors="replace") as stderr:
+            with _start_checker(device, waiting, stderr) as child:
                 for line in child.stdout or ():
-                    has_started |= line.strip() == "ready"
-                    if line.startswith("measured "):
-                        yield waiting.pop(0), Result(*json.loads(line.partition(" ")[2]))
-            errors.seek(0)
-            ending = _ending(errors.read().splitlines(), child.returncode)
+                    if line.strip() == "ready":
+                        has_started = True
+                    elif line.startswith("measured "):
+                        measurement = json.loads(line.removeprefix("measured "))
+                        yield waiting.pop(0), CaseResult(*measurement)
+            stderr.seek(0)
+            failure = _explain_exit(stderr.read().splitlines(), child.returncode)
         if not has_started:
-            yield from ((case, ending._replace(is_certain=False)) for case in waiting)
+            for case in waiting:
+                yield case, failure._replace(is_certain=False)
             return
         at_fault = [case for case in waiting if case.call.variant == waiting[0].call.variant]
-        yield from ((case, ending) for case in at_fault)
+        for case in at_fault:
+            yield case, failure
         waiting = waiting[len(at_fault) :]
 
 
-def _order(case: Case) -> tuple[str, str]:
-    """By kernel, and then so that cases that share their experts follow each other."""
+def _checking_order(case: Case) -> tuple[str, str]:
+    """A key that sorts by kernel, and then puts cases that share their experts side by side."""
     return case.call.variant, repr(case.shapes.get("experts"))
 
 
 @contextmanager
-def _checker(device: Any, cases: list[Case], errors: IO[str]) -> Iterator[subprocess.Popen[str]]:
+def _start_checker(
+    device: Any, cases: list[Case], stderr: IO[str]
+) -> Iterator[subprocess.Popen[str]]:
+    """A child process that checks the cases. It does not outlive the context."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(sys.path),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -69,7 +81,7 @@ def _checker(device: Any, cases: list[Case], errors: IO[str]) -> Iterator[subpro
         file.write_bytes(pickle.dumps(cases))
         command = [*CHECKER, device.platform, str(device.local_hardware_id), str(TIME_LIMIT), file]
         with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=errors, env=environment, errors="replace"
+            command, stdout=subprocess.PIPE, stderr=stderr, env=environment, errors="replace"
         ) as child:
             # In case the child's watchdog fails. As a daemon it cannot hold up an exit.
             watchdog = threading.Timer(TIME_LIMIT * (2 + len(cases)), child.kill)
@@ -83,13 +95,19 @@ def _checker(device: Any, cases: list[Case], errors: IO[str]) -> Iterator[subpro
                 child.kill()
 
 
-def _ending(errors: list[str], status: int) -> Result:
+def _explain_exit(stderr: list[str], status: int) -> CaseResult:
     """Why the process ended. A slow or full machine, or a user's signal, is no kernel's fault."""
-    if any(line.startswith("Timeout (") for line in errors):
-        return Result(fault=f"it took over {TIME_LIMIT} s", is_certain=False)
-    raised = [line for line in errors if "Error" in line.partition(":")[0] and line[0] != " "]
-    if raised:
-        is_full = raised[-1].startswith("MemoryError") or FULL_CARD.search(raised[-1])
-        return Result(fault=raised[-1][:200], is_certain=not is_full)
-    was_stopped = -status in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL, signal.SIGHUP)
-    return Result(fault=f"its process ended with status {status}", is_certain=not was_stopped)
+    if any(line.startswith("Timeout (") for line in stderr):
+        return CaseResult(fault=f"it took over {TIME_LIMIT} s", is_certain=False)
+    exceptions = [line for line in stderr if _names_exception(line)]
+    if exceptions:
+        last = exceptions[-1]
+        is_out_of_memory = last.startswith("MemoryError") or OUT_OF_MEMORY.search(last)
+        return CaseResult(fault=last[:200], is_certain=not is_out_of_memory)
+    was_stopped = -status in STOP_SIGNALS
+    return CaseResult(fault=f"its process ended with status {status}", is_certain=not was_stopped)
+
+
+def _names_exception(line: str) -> bool:
+    """Whether a line is like the last of a traceback, `SomeError: message`."""
+    return not line.startswith(" ") and "Error" in line.partition(":")[0]

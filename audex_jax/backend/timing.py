@@ -23,16 +23,20 @@ ROUNDS = 5
 
 
 class Rotation(NamedTuple):
+    """The size of a timed loop: how many copies of the operands it cycles through, how often."""
+
     copies: int
     has_ballast: bool  # whether each turn also reads an array of `TURN_BYTES`
     turns: int
 
     @classmethod
     def of(cls, case: Case) -> "Rotation":
-        enough = (n for n in range(1, MAX_COPIES + 1) if bytes_read(case, n) >= TURN_BYTES)
-        if copies := next(enough, None):
-            return cls(copies, False, math.ceil(LOOP_BYTES / bytes_read(case, copies)))
-        return cls(MAX_COPIES, True, LOOP_BYTES // TURN_BYTES)
+        """The fewest copies with which a turn outgrows the L2 cache, or else ballast."""
+        for copies in range(1, MAX_COPIES + 1):
+            turn_bytes = bytes_read(case, copies)
+            if turn_bytes >= TURN_BYTES:
+                return cls(copies, has_ballast=False, turns=math.ceil(LOOP_BYTES / turn_bytes))
+        return cls(MAX_COPIES, has_ballast=True, turns=LOOP_BYTES // TURN_BYTES)
 
     @property
     def ballast_shape(self) -> jax.ShapeDtypeStruct | None:
@@ -44,15 +48,24 @@ def bytes_read(case: Case, copies: int) -> float:
     sizes: dict[str, float] = {name: size_in_bytes(tree) for name, tree in case.shapes.items()}
     if "cache" in sizes:
         sizes["cache"] /= 2  # only the filled part is read
-    stacks = sizes.pop("experts", 0)
-    if stacks:  # the copies share them, and differ in the experts that they choose
-        config, tokens = case.call.static["config"], copies * len(case.shapes["x"])
-        stacks *= 1 - (1 - config.chosen / config.experts) ** tokens
-    return stacks + copies * sum(sizes.values())
+    expert_bytes = sizes.pop("experts", 0)
+    if expert_bytes:  # the copies share the experts, and differ in those that they choose
+        config = case.call.static["config"]
+        tokens = copies * len(case.shapes["x"])
+        unchosen_share = (1 - config.chosen / config.experts) ** tokens
+        expert_bytes *= 1 - unchosen_share
+    return expert_bytes + copies * sum(sizes.values())
 
 
-def loop_of(case: Case, backend: Backend, turns: int) -> Any:
-    """`(states, copies, ballast) -> (states, outputs)`, with a state and operands for each copy."""
+def build_loop(case: Case, backend: Backend, turns: int) -> Any:
+    """A jitted loop of `turns` turns, each of which makes the call on every copy.
+
+    It is `(states, copies, ballast) -> (states, outputs)`, with a state and operands for each copy.
+    """
+
+    def output_of(state: Any, operands: Operands) -> Any:
+        output, _ = case.run(backend, state, operands)
+        return output
 
     def run(states: list[Any], copies: list[Operands], ballast: jax.Array | None) -> Any:
         def turn(_: Any, carry: Any) -> Any:
@@ -70,8 +83,8 @@ def loop_of(case: Case, backend: Backend, turns: int) -> Any:
             return states, outputs, total
 
         shapes = [
-            jax.eval_shape(lambda state, operands: case.run(backend, state, operands)[0], *pair)
-            for pair in zip(states, copies, strict=True)
+            jax.eval_shape(output_of, state, operands)
+            for state, operands in zip(states, copies, strict=True)
         ]
         outputs = jax.tree.map(jnp.zeros_like, shapes)
         # With a count that is known, the device need not ask the host whether to go on.
@@ -82,12 +95,12 @@ def loop_of(case: Case, backend: Backend, turns: int) -> Any:
 
 
 def loop_shapes(case: Case, rotation: Rotation) -> tuple[Any, ...]:
-    """The arguments of `loop_of`."""
+    """The shapes of the arguments of `build_loop`'s loop."""
     state, others = case.split(case.shapes)
     return [state] * rotation.copies, [others] * rotation.copies, rotation.ballast_shape
 
 
-def least_seconds(
+def time_loops(
     loops: Sequence[Any], states: list[Any], copies: list[Operands], ballast: jax.Array | None
 ) -> list[float]:
     """The best time of each loop. They take turns, so other work on the card slows them alike."""

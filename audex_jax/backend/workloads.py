@@ -29,12 +29,13 @@ CAPACITY = 512  # at which a program is traced
 
 
 class EngineProgram(NamedTuple):
-    """One of the engine's programs."""
+    """The size of one of the engine's programs: a decode step, or a chunk of prefill."""
 
     slots: int
     branches: int = 1
     tokens: int = 1  # more than one is a chunk of prefill
-    # Only attention depends on the first, and only sampling on the second, so they need no trace.
+    # Only attention depends on the capacity, and only sampling on top-k. So their calls are varied
+    # after one trace.
     capacities: tuple[int, ...] = (256, CAPACITY)
     other_top_ks: tuple[int, ...] = ()
 
@@ -42,7 +43,8 @@ class EngineProgram(NamedTuple):
         kind = "guided " if self.branches > 1 else ""
         if self.tokens > 1:
             return f"a {kind}prefill of {self.slots} x {self.tokens} tokens"
-        return f"{self.slots} {kind}slot" if self.slots == 1 else f"{self.slots} {kind}slots"
+        noun = "slot" if self.slots == 1 else "slots"
+        return f"{self.slots} {kind}{noun}"
 
 
 WORKLOADS = (
@@ -74,15 +76,21 @@ class ModelShapes(NamedTuple):
     def of(
         cls, head: step.Head, params: Params, kv_dtype: str, mesh: Mesh | None, backend: Backend
     ) -> "ModelShapes":
+        """The shapes of a whole model, less each layer that is like an earlier one."""
         params = jax.tree.map(_shape_of, params)
-        kinds = {}
+        distinct_layers = {}
         for index, layer in enumerate(head.backbone.layers):
             weights = params["backbone"][f"layer_{index}"]
             leaves, structure = jax.tree.flatten(weights)
-            kinds[layer, structure, *leaves] = weights
-        layers = {f"layer_{index}": weights for index, weights in enumerate(kinds.values())}
-        params = params | {"backbone": layers | {"norm": params["backbone"]["norm"]}}
-        backbone = replace(head.backbone, layers=tuple(kind[0] for kind in kinds))
+            distinct_layers[layer, structure, *leaves] = (layer, weights)
+
+        layers = []
+        backbone_params = {"norm": params["backbone"]["norm"]}
+        for index, (layer, weights) in enumerate(distinct_layers.values()):
+            layers.append(layer)
+            backbone_params[f"layer_{index}"] = weights
+        backbone = replace(head.backbone, layers=tuple(layers))
+        params = params | {"backbone": backbone_params}
         return cls(head, params, backbone, kv_dtype, mesh, backend)
 
 
@@ -98,7 +106,7 @@ class _ShortenedHead:
 
 
 def workloads_for(head: step.Head) -> list[EngineProgram]:
-    """Those that `head` can run. One of a user's own design has none, as its rows are unknown."""
+    """The workloads that `head` can run. A user's custom head has none, as its rows are unknown."""
     if isinstance(head, TokenHead | FlowHead):
         return list(WORKLOADS)
     if isinstance(head, DelayHead | DepthHead):
@@ -108,7 +116,7 @@ def workloads_for(head: step.Head) -> list[EngineProgram]:
 
 def cases_of(model: ModelShapes, workload: EngineProgram) -> list[Case]:
     """The calls that one program makes."""
-    program = jax.jit(partial(_run, model, workload))
+    program = jax.jit(partial(_run_workload, model, workload))
     if model.mesh and workload == WORKLOADS[0]:
         # On a mesh, each layer's first use also traces it whole, which no device ever runs.
         with recording_calls():
@@ -117,16 +125,18 @@ def cases_of(model: ModelShapes, workload: EngineProgram) -> list[Case]:
         program.trace(model.params)
     # A recording does not show `vmap`, under which each codebook of each slot is sampled.
     lanes = workload.slots * prod(model.head.logits_shape[:-1])
-    return [
-        Case(call, (str(workload),), lanes if call.operation is sample_top_k else None)
-        for traced in _outermost(calls, model.backend)
-        for call in _variations(traced, workload)
-    ]
+    cases = []
+    for traced in _outermost(calls, model.backend):
+        call_lanes = lanes if traced.operation is sample_top_k else None
+        for call in _variations(traced, workload):
+            cases.append(Case(call, (str(workload),), call_lanes))
+    return cases
 
 
-def _run(model: ModelShapes, workload: EngineProgram, params: Params) -> Any:
+def _run_workload(model: ModelShapes, workload: EngineProgram, params: Params) -> Any:
+    """One prefill or decode step on blank rows, to be traced."""
     head = cast(step.Head, _ShortenedHead(model.head, model.backbone))
-    spec = _spec(model.head, workload)
+    spec = _default_spec(model.head, workload)
     config = step.DecodeConfig(head, spec, model.kv_dtype, model.mesh, model.backend)
     slots = workload.slots
     if slots > 1 and workload.tokens == 1:  # only a batch that decodes grows with the mesh
@@ -151,36 +161,39 @@ def _run(model: ModelShapes, workload: EngineProgram, params: Params) -> Any:
         return step.decode_step(config, params, cache, state)
 
 
-def _spec(head: step.Head, workload: EngineProgram) -> SamplerSpec:
+def _default_spec(head: step.Head, workload: EngineProgram) -> SamplerSpec:
     """The sampler that the released models with such a head have by default."""
     if isinstance(head, FlowHead):
         return SamplerSpec(workload.branches, solver_steps=10)
-    values = head.logits_shape[-1]
+    vocab_size = head.logits_shape[-1]
     if isinstance(head, DepthHead):
-        return SamplerSpec(top_k_bucket=values, window=64, resamples=True, compacts=True)
+        return SamplerSpec(top_k_bucket=vocab_size, window=64, resamples=True, compacts=True)
     top_k = 32 if isinstance(head, DelayHead) else 128
-    return SamplerSpec(workload.branches, top_k_bucket=min(top_k, values))
+    return SamplerSpec(workload.branches, top_k_bucket=min(top_k, vocab_size))
 
 
 def _variations(call: KernelCall, workload: EngineProgram) -> Iterator[KernelCall]:
     """The call, at each of the workload's capacities or buckets of top-k."""
     if call.operation is causal_attention:
         x, cache, *others = call.operands
-        rows, heads, _, size = cache.keys.shape
+        rows, heads, _, head_dim = cache.keys.shape
         for capacity in workload.capacities:
-            entries = jax.ShapeDtypeStruct((rows, heads, capacity, size), cache.keys.dtype)
+            entries = jax.ShapeDtypeStruct((rows, heads, capacity, head_dim), cache.keys.dtype)
             resized = cache.replace(keys=entries, values=entries)
             yield call._replace(operands=(x, resized, *others))
         return
     yield call
     if call.operation is sample_top_k and call.static["keeps_crossing"]:
-        for count in workload.other_top_ks:
-            yield call._replace(static=call.static | {"count": min(count, len(call.operands[0]))})
+        vocab_size = len(call.operands[0])
+        for top_k in workload.other_top_ks:
+            yield call._replace(static=call.static | {"count": min(top_k, vocab_size)})
 
 
-def _blank_rows(head: step.Head, *lead: int) -> step.Rows:
+def _blank_rows(head: step.Head, *batch_shape: int) -> step.Rows:
+    """Rows of zeros in the head's layout, with these leading axes."""
+
     def ids(*shape: int) -> jax.Array:
-        return jnp.zeros((*lead, *shape), jnp.int32)
+        return jnp.zeros((*batch_shape, *shape), jnp.int32)
 
     if isinstance(head, DelayHead):
         return ids(head.model.codebooks)
@@ -188,22 +201,23 @@ def _blank_rows(head: step.Head, *lead: int) -> step.Rows:
         row = ids(1 + head.model.depth.codebooks)
         return DepthRows(row, row)
     if isinstance(head, FlowHead):
-        patch = jnp.zeros((*lead, *head.patch_shape))
-        speaker = jnp.zeros((*lead, head.model.flow.speaker_width))
-        return FlowRows(ids(), patch, speaker, jnp.zeros(lead))
+        patch = jnp.zeros((*batch_shape, *head.patch_shape))
+        speaker = jnp.zeros((*batch_shape, head.model.flow.speaker_width))
+        return FlowRows(ids(), patch, speaker, jnp.zeros(batch_shape))
     return ids()
 
 
 def _outermost(calls: list[KernelCall], backend: Backend) -> Iterator[KernelCall]:
     """Leave out the calls that a plain definition makes, since its kernel makes none of them."""
+    # A call's inner calls follow it in the recording. This counts the call together with them.
     counts: dict[str, int] = {}
     index = 0
     while index < len(calls):
         case = Case(calls[index], ())
         if case.key not in counts:
-            with recording_calls() as with_inner:
+            with recording_calls() as nested_calls:
                 jax.jit(case.run, static_argnums=0).trace(backend, *case.split(case.shapes))
-            counts[case.key] = len(with_inner)
+            counts[case.key] = len(nested_calls)
         yield case.call
         index += counts[case.key]
 

@@ -15,11 +15,12 @@ from pathlib import Path
 import jax
 
 from audex_jax.backend.compiled import cache_folder
+from audex_jax.backend.hardware import usable_cores
 from modeling.ops import cpu
 
 SOURCES = Path(__file__).parent
-SWITCH = "AUDEX_JAX_KERNEL"
-FLAGS = ("-O3", "-std=c++17", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread", "-w")
+KERNEL_VARIABLE = "AUDEX_JAX_KERNEL"
+COMPILER_FLAGS = ("-O3", "-std=c++17", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread", "-w")
 MAX_THREADS = 16  # memory is the limit long before this
 
 log = logging.getLogger(__name__)
@@ -28,13 +29,14 @@ log = logging.getLogger(__name__)
 @cache
 def use_kernel() -> str:
     """Switch the kernel on if it can be had. Returns which path the CPU's products take."""
-    if os.environ.get(SWITCH) == "off":
-        return f"XLA, since {SWITCH} is off"
+    if os.environ.get(KERNEL_VARIABLE) == "off":
+        return f"XLA, since {KERNEL_VARIABLE} is off"
     if platform.machine() != "x86_64":
         return "XLA; the kernel is for x86-64 under Linux or macOS"
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            instructions = register(build(cache_folder("kernel") or Path(scratch)), cpu.LIBRARY)
+            library = build(cache_folder("kernel") or Path(scratch))
+            instructions = register(library, cpu.LIBRARY)
     except OSError as error:
         log.info("The CPU kernel is not in use: %s", error)
         return f"XLA, since {error}"
@@ -43,8 +45,9 @@ def use_kernel() -> str:
 
 
 def build(folder: Path, processor: str = "native") -> Path:
+    """Compile the shared library into `folder`, unless it is there already. Returns its path."""
     sources = b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]*")))
-    digest = hashlib.sha256(sources + f"{jax.__version__} {FLAGS} {processor}".encode())
+    digest = hashlib.sha256(sources + f"{jax.__version__} {COMPILER_FLAGS} {processor}".encode())
     library = folder / f"product-{digest.hexdigest()[:12]}.so"
     if library.exists():
         return library
@@ -53,14 +56,23 @@ def build(folder: Path, processor: str = "native") -> Path:
         raise OSError(f"there is no C++ compiler ({compiler[0]})")
     with tempfile.TemporaryDirectory(dir=folder) as scratch:  # other processes may be building too
         built = Path(scratch, library.name)
-        options = [*FLAGS, f"-march={processor}", f"-I{jax.ffi.include_dir()}", f"-o{built}"]
-        run = subprocess.run(
-            [*compiler, *options, SOURCES / "product.cc"], capture_output=True, text=True
-        )
-        if run.returncode:
-            reason = next((line for line in run.stderr.splitlines() if "error" in line), "")
-            raise OSError(f"the kernel did not compile: {reason.partition('error')[2].strip(': ')}")
+        options = [
+            *COMPILER_FLAGS,
+            f"-march={processor}",
+            f"-I{jax.ffi.include_dir()}",
+            f"-o{built}",
+        ]
+        command = [*compiler, *options, str(SOURCES / "product.cc")]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode:
+            raise OSError(f"the kernel did not compile: {_first_error(result.stderr)}")
         return built.replace(library)
+
+
+def _first_error(compiler_output: str) -> str:
+    """The message of the first error, without its file and line."""
+    _, _, after_error = compiler_output.partition("error")
+    return after_error.partition("\n")[0].strip(": ")
 
 
 def register(path: Path, name: str) -> str:
@@ -68,6 +80,6 @@ def register(path: Path, name: str) -> str:
     library = ctypes.CDLL(str(path))
     for call in ("product", "cache_product", "top_k"):
         jax.ffi.register_ffi_target(f"{name}_{call}", jax.ffi.pycapsule(library[call]), "cpu")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     library.Start.restype = ctypes.c_char_p
-    return library.Start(min(cores or 1, MAX_THREADS)).decode()
+    threads = min(usable_cores(), MAX_THREADS)
+    return library.Start(threads).decode()

@@ -14,20 +14,20 @@ namespace ffi = xla::ffi;
 
 namespace {
 
-constexpr int kOuts = 4;                 // rows of a matrix that are read together
+constexpr int kOuts = 4;  // rows of a matrix that are read together
 constexpr int kMaxRows = kLanes / 4;     // rows of input whose sums fit in the registers
-constexpr int kAhead = 512;              // bytes between a read and its prefetch
-constexpr int kMemoryBoundRows = 8;      // with more, arithmetic is the limit
-constexpr int64_t kLeastWork = 1 << 15;  // of a part that is worth another thread
+constexpr int kPrefetchBytes = 512;  // bytes between a read and its prefetch
+constexpr int kMemoryBoundRows = 8;  // with more, arithmetic is the limit
+constexpr int64_t kMinPartWork = 1 << 15;  // the least work that is worth another thread
 
 Workers* workers;
 
-// `out[t] = inputs[t] @ weights[owners[t]].T`, for each tile `t`.
-struct Problem {
+// `out[t] = inputs[t] @ weights[matrix_ids[t]].T`, for each tile `t`.
+struct Matmul {
   const uint8_t *inputs, *weights;
   float* out;
   int64_t tiles = 1, rows, matrices = 1, outs, columns;
-  const int32_t* owners = nullptr;
+  const int32_t* matrix_ids = nullptr;
   const float* input_scales = nullptr;
   // Scales, and minimums if there are any, with one for each block.
   ffi::DataType grid_type;
@@ -39,11 +39,12 @@ struct Problem {
 struct Strip {
   const uint8_t* weights[kOuts];
   float *scales[kOuts], *minimums[kOuts];
-  int64_t count, gap, ahead;
+  int64_t count, gap, prefetch_offset;
 };
 
-// Writes whole vectors, so `to` has room to spare.
-void ReadGrid(const Problem& p, const void* grid, int64_t row, float* to) {
+// Converts one row of scales or minimums to floats. It writes whole vectors, so `to` needs room to
+// spare.
+void ReadGrid(const Matmul& p, const void* grid, int64_t row, float* to) {
   const int64_t count = p.grid_columns;
   if (p.grid_type == ffi::F32) return (void)std::copy_n((const float*)grid + row * count, count, to);
   const uint16_t* from = (const uint16_t*)grid + row * count;
@@ -57,8 +58,9 @@ void ReadGrid(const Problem& p, const void* grid, int64_t row, float* to) {
   }
 }
 
+// Multiplies `kRows` rows of input, from `row` on, by one strip.
 template <class Format, int kRows>
-inline void Multiply(const Problem& p, const Strip& strip, int64_t row, float* out) {
+inline void Multiply(const Matmul& p, const Strip& strip, int64_t row, float* out) {
   using Inputs = typename Format::Inputs;
   constexpr bool kScaled = Format::kBits <= 8;
   constexpr int kBytes = Format::kStep * Format::kBits / 8;
@@ -69,7 +71,7 @@ inline void Multiply(const Problem& p, const Strip& strip, int64_t row, float* o
     const int64_t block = column >> p.block_shift;
 #pragma GCC unroll 4
     for (int o = 0; o < kOuts; ++o) {
-      for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(strip.weights[o] + strip.ahead + at + line);
+      for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(strip.weights[o] + strip.prefetch_offset + at + line);
       float scale = kScaled ? strip.scales[o][block] : 1;
       auto weights = Format::Read(strip.weights[o] + at, scale, kScaled ? strip.minimums[o][block] : 0);
 #pragma GCC unroll 4
@@ -88,52 +90,53 @@ inline void Multiply(const Problem& p, const Strip& strip, int64_t row, float* o
   }
 }
 
-// Strips are numbered through all tiles.
+// Computes the outputs of strips `first` to `end`, which are numbered through all tiles.
 template <class Format>
-void MultiplyStrips(const Problem& p, int64_t first, int64_t end) {
+void MultiplyStrips(const Matmul& p, int64_t first, int64_t end) {
   thread_local std::vector<float> grids;
-  const int64_t grid_room = p.grid_columns + 8, strips = (p.outs + kOuts - 1) / kOuts;
-  grids.resize(2 * kOuts * grid_room);
+  const int64_t grid_stride = p.grid_columns + 8, strips = (p.outs + kOuts - 1) / kOuts;
+  grids.resize(2 * kOuts * grid_stride);
   Strip strip;
   for (int o = 0; o < kOuts; ++o) {
-    strip.scales[o] = grids.data() + 2 * o * grid_room;
-    strip.minimums[o] = strip.scales[o] + grid_room;
+    strip.scales[o] = grids.data() + 2 * o * grid_stride;
+    strip.minimums[o] = strip.scales[o] + grid_stride;
   }
   // Memory is half as fast again when it is read in four streams that lie far apart.
   const int64_t row_bytes = p.columns * Format::kBits / 8;
   strip.gap = p.rows <= kMemoryBoundRows ? strips : 1;
   const int64_t advance = strip.gap == 1 ? kOuts : 1;
-  strip.ahead = p.rows <= kMaxRows ? kAhead : advance * row_bytes;
-  int64_t tile = first / strips, top = first % strips * advance;
-  for (int64_t index = first; index < end; ++index, top += advance) {
-    if (top == strips * advance) top = 0, ++tile;
-    const int64_t matrix = p.owners ? std::clamp<int64_t>(p.owners[tile], 0, p.matrices - 1) : 0;
+  strip.prefetch_offset = p.rows <= kMaxRows ? kPrefetchBytes : advance * row_bytes;
+  int64_t tile = first / strips, first_out = first % strips * advance;
+  for (int64_t index = first; index < end; ++index, first_out += advance) {
+    if (first_out == strips * advance) first_out = 0, ++tile;
+    const int64_t matrix = p.matrix_ids ? std::clamp<int64_t>(p.matrix_ids[tile], 0, p.matrices - 1) : 0;
     strip.count = 0;
     for (int o = 0; o < kOuts; ++o) {
-      strip.count += top + o * strip.gap < p.outs;
-      const int64_t own = std::min(top + o * strip.gap, p.outs - 1);
-      strip.weights[o] = p.weights + (matrix * p.outs + own) * row_bytes;
+      strip.count += first_out + o * strip.gap < p.outs;
+      const int64_t weight_row = std::min(first_out + o * strip.gap, p.outs - 1);
+      strip.weights[o] = p.weights + (matrix * p.outs + weight_row) * row_bytes;
       if (Format::kBits > 8) continue;
-      const int64_t grid_row = matrix * p.grid_rows + (p.block_rows == 1 ? own : own / p.block_rows);
+      const int64_t grid_row = matrix * p.grid_rows + (p.block_rows == 1 ? weight_row : weight_row / p.block_rows);
       ReadGrid(p, p.scales, grid_row, strip.scales[o]);
       if (p.minimums) ReadGrid(p, p.minimums, grid_row, strip.minimums[o]);
     }
     int64_t row = tile * p.rows;
     const int64_t last = row + p.rows;
-    for (; row + kMaxRows <= last; row += kMaxRows) Multiply<Format, kMaxRows>(p, strip, row, p.out + top);
-    for (; row + 2 <= last; row += 2) Multiply<Format, 2>(p, strip, row, p.out + top);
-    if (row < last) Multiply<Format, 1>(p, strip, row, p.out + top);
+    for (; row + kMaxRows <= last; row += kMaxRows) Multiply<Format, kMaxRows>(p, strip, row, p.out + first_out);
+    for (; row + 2 <= last; row += 2) Multiply<Format, 2>(p, strip, row, p.out + first_out);
+    if (row < last) Multiply<Format, 1>(p, strip, row, p.out + first_out);
   }
 }
 
-// `run(first, end)` for parts of `count` items, on as many threads as the work is worth.
+// Calls `run(first, end)` for parts of `count` items, on as many threads as the work is worth.
 template <class Run>
-void Share(int64_t count, int64_t work, Run run) {
-  const int64_t parts = std::clamp<int64_t>(work / kLeastWork, 1, 4 * workers->threads());
+void ParallelFor(int64_t count, int64_t work, Run run) {
+  const int64_t parts = std::clamp<int64_t>(work / kMinPartWork, 1, 4 * workers->threads());
   workers->Run(parts, [&](int64_t part) { run(count * part / parts, count * (part + 1) / parts); });
 }
 
-// Returns the scale. If an input is not finite, neither is the scale.
+// Scales floats to 16-bit integers, and returns the scale. If an input is not finite, neither is
+// the scale.
 float ScaleToWords(const float* from, int64_t count, int16_t* to) {
   Ints peaks = {};
   for (int64_t i = 0; i < count; i += kLanes) {
@@ -152,7 +155,7 @@ float ScaleToWords(const float* from, int64_t count, int16_t* to) {
 }
 
 template <class Format>
-ffi::Error Solve(Problem p) {
+ffi::Error RunMatmul(Matmul p) {
   if constexpr (std::is_same_v<typename Format::Inputs, Int16>) {
     thread_local std::vector<int16_t> words;
     thread_local std::vector<float> scales;
@@ -166,16 +169,17 @@ ffi::Error Solve(Problem p) {
     p.input_scales = scales.data();
   }
   const int64_t strips = p.tiles * ((p.outs + kOuts - 1) / kOuts);
-  Share(strips, strips * kOuts * p.columns * (1 + p.rows / kMaxRows),
+  ParallelFor(strips, strips * kOuts * p.columns * (1 + p.rows / kMaxRows),
         [&](int64_t first, int64_t end) { MultiplyStrips<Format>(p, first, end); });
   return ffi::Error::Success();
 }
 
-// After the rows and the stack come the owners, if there is a choice, then scales and minimums.
-ffi::Error Product(ffi::AnyBuffer rows, ffi::AnyBuffer stack, ffi::RemainingArgs more,
+// Multiplies rows by a matrix, or each tile of rows by its matrix in a stack. The optional
+// arguments are the tiles' matrix ids, if there is a stack, and then scales and minimums.
+ffi::Error Product(ffi::AnyBuffer rows, ffi::AnyBuffer stack, ffi::RemainingArgs optional,
                    ffi::Result<ffi::AnyBuffer> out, int64_t block_rows, int64_t block_columns) {
   auto shape = out->dimensions();
-  Problem p{(uint8_t*)rows.untyped_data(), (uint8_t*)stack.untyped_data(), (float*)out->untyped_data()};
+  Matmul p{(uint8_t*)rows.untyped_data(), (uint8_t*)stack.untyped_data(), (float*)out->untyped_data()};
   p.rows = shape[shape.size() - 2];
   p.outs = shape.back();
   p.columns = rows.dimensions().back();
@@ -183,10 +187,10 @@ ffi::Error Product(ffi::AnyBuffer rows, ffi::AnyBuffer stack, ffi::RemainingArgs
   if (shape.size() == 3) {
     p.tiles = shape[0];
     p.matrices = stack.dimensions()[0];
-    p.owners = (const int32_t*)more.get<ffi::AnyBuffer>(next++)->untyped_data();
+    p.matrix_ids = (const int32_t*)optional.get<ffi::AnyBuffer>(next++)->untyped_data();
   }
-  if (next < more.size()) {
-    ffi::AnyBuffer scales = *more.get<ffi::AnyBuffer>(next++);
+  if (next < optional.size()) {
+    ffi::AnyBuffer scales = *optional.get<ffi::AnyBuffer>(next++);
     auto grid = scales.dimensions();
     p.scales = scales.untyped_data();
     p.grid_type = scales.element_type();
@@ -195,13 +199,13 @@ ffi::Error Product(ffi::AnyBuffer rows, ffi::AnyBuffer stack, ffi::RemainingArgs
     p.block_rows = block_rows;
     p.block_shift = __builtin_ctzll(block_columns);
   }
-  if (next < more.size()) p.minimums = more.get<ffi::AnyBuffer>(next)->untyped_data();
+  if (next < optional.size()) p.minimums = optional.get<ffi::AnyBuffer>(next)->untyped_data();
   switch (stack.element_type()) {
-    case ffi::F32: return Solve<Float32>(p);
-    case ffi::BF16: return Solve<BFloat16>(p);
-    case ffi::F8E4M3FN: return Solve<Float8>(p);
-    case ffi::S8: return Solve<Int8>(p);
-    case ffi::U8: return Solve<Int4>(p);
+    case ffi::F32: return RunMatmul<Float32>(p);
+    case ffi::BF16: return RunMatmul<BFloat16>(p);
+    case ffi::F8E4M3FN: return RunMatmul<Float8>(p);
+    case ffi::S8: return RunMatmul<Int8>(p);
+    case ffi::U8: return RunMatmul<Int4>(p);
     default: return ffi::Error::InvalidArgument("the kernel does not know this type of weight");
   }
 }
@@ -223,7 +227,7 @@ ffi::Error CacheProduct(ffi::BufferR3<ffi::F32> rows, ffi::BufferR3<ffi::F32> ca
                         ffi::BufferR1<ffi::S32> filled, ffi::ResultBufferR3<ffi::F32> out, bool mixes) {
   const int64_t tiles = caches.dimensions()[0], capacity = caches.dimensions()[1];
   const int64_t width = caches.dimensions()[2], count = rows.dimensions()[1];
-  Share(tiles, caches.element_count() * count / 4, [&](int64_t first, int64_t end) {
+  ParallelFor(tiles, caches.element_count() * count / 4, [&](int64_t first, int64_t end) {
     for (int64_t tile = first; tile < end; ++tile) {
       const int64_t used = std::clamp<int64_t>(filled.typed_data()[tile], 0, capacity);
       const float* cache = caches.typed_data() + tile * capacity * width;
@@ -236,13 +240,13 @@ ffi::Error CacheProduct(ffi::BufferR3<ffi::F32> rows, ffi::BufferR3<ffi::F32> ca
           for (; at < width; at += kLanes) Mix<1>(from, cache + at, used, width, to + at);
           continue;
         }
-        for (int64_t top = 0; top < used; top += kOuts) {
+        for (int64_t entry = 0; entry < used; entry += kOuts) {
           Floats sums[kOuts] = {};
           for (int64_t at = 0; at < width; at += kLanes) {
 #pragma GCC unroll 4
-            for (int o = 0; o < kOuts; ++o) sums[o] += Load<Floats>(from + at) * Load<Floats>(cache + (top + o) * width + at);
+            for (int o = 0; o < kOuts; ++o) sums[o] += Load<Floats>(from + at) * Load<Floats>(cache + (entry + o) * width + at);
           }
-          _mm_storeu_ps(to + top, Totals(sums));
+          _mm_storeu_ps(to + entry, Totals(sums));
         }
         std::fill(to + used, to + capacity, 0.f);
       }
@@ -253,7 +257,7 @@ ffi::Error CacheProduct(ffi::BufferR3<ffi::F32> rows, ffi::BufferR3<ffi::F32> ca
 
 ffi::Error TopKIds(ffi::Buffer<ffi::F32> logits, ffi::ResultBuffer<ffi::S32> ids) {
   const int64_t size = logits.dimensions().back(), count = ids->dimensions().back();
-  Share(logits.element_count() / size, logits.element_count() / 2, [&](int64_t first, int64_t end) {
+  ParallelFor(logits.element_count() / size, logits.element_count() / 2, [&](int64_t first, int64_t end) {
     for (int64_t row = first; row < end; ++row) {
       TopK(logits.typed_data() + row * size, size, count, ids->typed_data() + row * count);
     }
