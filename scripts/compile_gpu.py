@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from functools import partial
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,14 @@ from audex_jax.cli.sections import sectioned_command
 from audex_jax.common.files import write_whole
 from modeling.config import AttentionConfig
 from modeling.ops.dispatch import Backend
-from scripts.benchmarks.published import TOKENIZERS, published_family, with_num_layers
+from scripts.benchmarks.published import ALIASES, published_family, with_num_layers
 from scripts.gpu import h100, sweep, training
-from scripts.gpu.inspection import Inspected
-from scripts.gpu.programs import CAPACITY, Abstract, shapes_of
+from scripts.gpu.inspection import InspectedProgram
+from scripts.gpu.programs import CAPACITY, AbstractModel, param_shapes
 
 MAX_CUDNN_HEAD = 128  # JAX allows wider heads only once it has seen the card
 PROGRAMS = ("decode", "prefill", "codec", "sweep")
-STEP = ("slots", "train", "tokens", "remat")
+# The keys of a program's summary that the table shows, each with its title and its unit.
 COLUMNS = {
     "launches": ("launches", 1),
     "read_bytes": ("MB read", 1e6),
@@ -37,8 +37,24 @@ COLUMNS = {
 }
 
 
+@dataclass(frozen=True)
+class CompileRequest:
+    """The flags that decide what is compiled. `summary.json` starts with them."""
+
+    alias: str
+    slots: int
+    cfg_scale: float | None
+    quantize: str | None
+    kernels: str
+    layers: int | None
+    mesh: dict[str, int] | None
+    train: str | None
+    tokens: int
+    remat: bool
+
+
 @sectioned_command
-@click.argument("alias", type=click.Choice(list(TOKENIZERS)), metavar="ALIAS")
+@click.argument("alias", type=click.Choice(ALIASES), metavar="ALIAS")
 @click.option(
     "--slots", type=click.IntRange(1), default=1, help="Requests, or examples for each data shard."
 )
@@ -55,66 +71,95 @@ COLUMNS = {
 @click.option("--only", type=click.Choice(PROGRAMS), multiple=True, help="Leave the others out.")
 @click.option("--top", type=click.IntRange(0), default=0, help="List the costliest launches.")
 @flags.output_folder("Where to write the programs and summary.json.")
-def compile_gpu(output: str, only: tuple[str, ...], top: int, **request: Any) -> None:
+def compile_gpu(output: str, only: tuple[str, ...], top: int, **request_flags: Any) -> None:
     """Write the programs that the engine would run for ALIAS on an H100, and their counts."""
     if not jax.config.values["jax_platforms"]:
         jax.config.update("jax_platforms", "cpu")  # a card that is there is left alone
     h100.check_installed()
-    (folder := Path(output).expanduser()).mkdir(parents=True, exist_ok=True)
+    request = CompileRequest(**request_flags)
+    names = ("train",) if request.train else only or PROGRAMS
+    folder = Path(output).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as configs:
-        model = abstract_model(Path(configs), **{k: v for k, v in request.items() if k not in STEP})
+        model = abstract_model(
+            Path(configs),
+            request.alias,
+            cfg_scale=request.cfg_scale,
+            quantize=request.quantize,
+            kernels=request.kernels,
+            layers=request.layers,
+            mesh=request.mesh,
+        )
         cards = f"{model.config.mesh.size} x " if model.config.mesh else ""
         click.echo(
-            f"Device: {cards}{h100.NAME}, compiled for and not run; kernels {request['kernels']}"
+            f"Device: {cards}{h100.NAME}, compiled for and not run; kernels {request.kernels}"
         )
-        summary: dict[str, Any] = request | {
-            "jax": jax.__version__,
-            "cache": CAPACITY,
-            "steps": model.config.burst,
-            "default_slots": sweep.SweepPlan.of(model).slots,
-        }
-        makers: dict[str, Any] = {
-            "decode": partial(model.decode, request["slots"]),
-            "prefill": model.prefill,
-            "codec": model.codec,
-            "train": partial(training.step, model, *(request[name] for name in STEP)),
-        }
-        wanted = ("train",) if request["train"] else only or PROGRAMS
-        names = [name for name in wanted if name != "sweep"]
-        for name in names:
-            summary[name] = _written(makers[name](), name, folder, top).figures()
-        if "sweep" in wanted:
-            plan = sweep.SweepPlan.of(model)
-            compiled = sweep.programs(model, plan)
-            for name, program in compiled.items():
-                _written(program, f"sweep_{name}", folder, top)
-            summary["sweep"] = sweep.figures(model, plan, compiled)
+        summary = _compile_and_summarise(model, request, names, folder, top)
     write_whole(folder / "summary.json", json.dumps(summary, indent=1))
-    rows = [
-        [name, *(summary[name][key] / unit for key, (_, unit) in COLUMNS.items())] for name in names
-    ]
-    headers = ("program", *(title for title, _ in COLUMNS.values()))
-    if rows:
-        click.echo(tabulate(rows, headers, "github", floatfmt=",.1f"))
-    if "sweep" in summary:
-        click.echo(_in_words(summary["sweep"]))
+    _print_summary(summary, names)
 
 
-def _written(program: Inspected, name: str, folder: Path, top: int) -> Inspected:
+def _compile_and_summarise(
+    model: AbstractModel, request: CompileRequest, names: tuple[str, ...], folder: Path, top: int
+) -> dict[str, Any]:
+    """Write the named programs to `folder`, and return the content of `summary.json`."""
+    plan = sweep.SweepPlan.of(model)
+    summary = asdict(request) | {
+        "jax": jax.__version__,
+        "cache": CAPACITY,
+        "steps": model.config.burst,
+        "default_slots": plan.slots,
+    }
+    for name in names:
+        if name != "sweep":
+            program = _compile_program(model, request, name)
+            _write_program(program, name, folder, top)
+            summary[name] = program.figures()
+    if "sweep" in names:
+        programs = sweep.programs(model, plan)
+        for name, program in programs.items():
+            _write_program(program, f"sweep_{name}", folder, top)
+        summary["sweep"] = sweep.figures(model, plan, programs)
+    return summary
+
+
+def _compile_program(model: AbstractModel, request: CompileRequest, name: str) -> InspectedProgram:
+    if request.train:
+        return training.step(model, request.slots, request.train, request.tokens, request.remat)
+    if name == "decode":
+        return model.decode(request.slots)
+    if name == "prefill":
+        return model.prefill()
+    return model.codec()
+
+
+def _write_program(program: InspectedProgram, name: str, folder: Path, top: int) -> None:
     """Write a program to `folder`, and list its `top` costliest launches."""
     write_whole(folder / f"{name}.hlo", program.text)
     if top:
         titles = (f"{name}, modelled ms", "launches", "what", "output")
         click.echo(tabulate(program.costliest()[:top], titles, floatfmt=".3f") + "\n")
-    return program
 
 
-def _in_words(figures: dict[str, Any]) -> str:
-    stages = ", ".join(f"{name} {ms} ms" for name, ms in figures["ms_a_clip"].items())
+def _print_summary(summary: dict[str, Any], names: tuple[str, ...]) -> None:
+    rows = []
+    for name in names:
+        if name != "sweep":
+            cells = [summary[name][key] / unit for key, (_, unit) in COLUMNS.items()]
+            rows.append([name, *cells])
+    if rows:
+        titles = [title for title, _ in COLUMNS.values()]
+        click.echo(tabulate(rows, ["program", *titles], "github", floatfmt=",.1f"))
+    if "sweep" in names:
+        click.echo(_describe_sweep(summary["sweep"]))
+
+
+def _describe_sweep(estimate: dict[str, Any]) -> str:
+    stages = ", ".join(f"{name} {ms} ms" for name, ms in estimate["ms_a_clip"].items())
     return (
-        f"A sweep at {figures['slots']} slots is modelled at {figures['audio_seconds_a_second']} "
-        f"seconds of audio a second, with a peak of {figures['peak_bytes'] / 1e9:.1f} GB. "
-        f"A clip of {figures['clip_seconds']} s takes: {stages}."
+        f"A sweep at {estimate['slots']} slots is modelled at {estimate['audio_seconds_a_second']} "
+        f"seconds of audio a second, with a peak of {estimate['peak_bytes'] / 1e9:.1f} GB. "
+        f"A clip of {estimate['clip_seconds']} s takes: {stages}."
     )
 
 
@@ -126,17 +171,20 @@ def abstract_model(
     kernels: str = "auto",
     layers: int | None = None,
     mesh: dict[str, int] | None = None,
-) -> Abstract:
+) -> AbstractModel:
+    """A released model in bfloat16 on H100s, in shapes. Its configs are written to `configs`."""
     family = published_family(alias, configs)
-    family = with_num_layers(family, layers) if layers else family
-    cards = h100.mesh_of(mesh)
-    params = shapes_of(family, "lm", WeightForm("bfloat16", quantize, cards))
-    names = usable_kernels(params, "gpu") if kernels == "auto" else ()
+    if layers:
+        family = with_num_layers(family, layers)
+    cards = h100.make_mesh(mesh)
+    params = param_shapes(family, "lm", WeightForm("bfloat16", quantize, cards))
+    kernel_names = usable_kernels(params, "gpu") if kernels == "auto" else ()
     mixers = [layer.mixer for layer in family.config.lm.backbone.layers]
-    widest = max((own.head_dim for own in mixers if isinstance(own, AttentionConfig)), default=0)
-    library = "cudnn" if widest <= MAX_CUDNN_HEAD and not cards else None
-    backend = Backend("gpu", frozenset(names), fused_attention=library)
-    return Abstract.of(family, params, backend, cards, cfg_scale=cfg_scale)
+    head_dims = [mixer.head_dim for mixer in mixers if isinstance(mixer, AttentionConfig)]
+    uses_cudnn = max(head_dims, default=0) <= MAX_CUDNN_HEAD and not cards
+    library = "cudnn" if uses_cudnn else None
+    backend = Backend("gpu", frozenset(kernel_names), fused_attention=library)
+    return AbstractModel.of(family, params, backend, cards, cfg_scale=cfg_scale)
 
 
 if __name__ == "__main__":

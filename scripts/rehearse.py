@@ -14,16 +14,18 @@ from tabulate import tabulate
 
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
 from scripts.rehearsal.layouts import LAYOUTS
-from scripts.rehearsal.measuring import Usage
-from scripts.rehearsal.scenarios import RehearsalError, evaluating, rehearse, speaking
+from scripts.rehearsal.measuring import PhaseUsage
+from scripts.rehearsal.scenarios import RehearsalError, eval_scenario, rehearse, speak_scenario
 
-EVALUATED = "audex-2b"
+EVALUATED_ALIAS = "audex-2b"
 
 
 @click.command(help=__doc__)
 @click.argument("aliases", nargs=-1, type=click.Choice(list(LAYOUTS)))
 @click.option("--speak/--no-speak", default=True, help="Rehearse `audex-jax speak`.")
-@click.option("--eval/--no-eval", "evaluate", default=True, help=f"And eval.cer, for {EVALUATED}.")
+@click.option(
+    "--eval/--no-eval", "evaluate", default=True, help=f"And eval.cer, for {EVALUATED_ALIAS}."
+)
 @click.option("--judge", default=DEFAULT_WHISPER, show_default=True, help="A Whisper's hub id.")
 @click.option("--small", is_flag=True, help="One layer to a stack, and a narrower Audex.")
 @click.option(
@@ -37,28 +39,28 @@ def main(
     aliases: tuple[str, ...], speak: bool, evaluate: bool, judge: str, small: bool, folder: Path
 ) -> None:
     aliases = aliases or tuple(LAYOUTS)
-    scenarios = [speaking(alias) for alias in aliases] if speak else []
-    if evaluate and EVALUATED in aliases:
-        scenarios.append(evaluating(EVALUATED, judge))
+    scenarios = [speak_scenario(alias) for alias in aliases] if speak else []
+    if evaluate and EVALUATED_ALIAS in aliases:
+        scenarios.append(eval_scenario(EVALUATED_ALIAS, judge))
     if not scenarios:
         raise click.UsageError("these flags leave nothing to rehearse")
 
-    rows, faults = [], []
+    rows, failures = [], []
     for scenario in scenarios:
         click.echo(f"\n$ python -m {shlex.join(scenario.command)}", err=True)
         try:
-            usage = rehearse(scenario, folder, small).usage()
+            by_phase = rehearse(scenario, folder, small).usage()
         except RehearsalError as error:
-            faults.append(f"{scenario.title}: {error}")
+            failures.append(f"{scenario.title}: {error}")
         else:
-            cells = {phase: _cell(usage[phase]) for phase in usage}
+            cells = {phase: _format_usage(usage) for phase, usage in by_phase.items()}
             rows.append({"command": scenario.title, **cells})
     click.echo(tabulate(rows, "keys", "github"))
-    if faults:
-        raise click.ClickException("; ".join(faults))
+    if failures:
+        raise click.ClickException("; ".join(failures))
 
 
-def _cell(usage: Usage) -> str:
+def _format_usage(usage: PhaseUsage) -> str:
     return f"{usage.seconds:.0f} s, {usage.peak_bytes / 1e9:.1f} GB"
 
 

@@ -144,6 +144,7 @@ def _draw_places(
 def _draw_quantized(matrix: Quantized, rng: np.random.Generator) -> Quantized:
     """Codes over their whole range, and scales that differ from block to block."""
     largest_code = LARGEST_CODES[matrix.codes.dtype.name]
+    pool: np.ndarray
     if matrix.is_packed:
         pool = rng.integers(256, size=POOL_SIZE)
     else:

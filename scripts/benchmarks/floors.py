@@ -9,31 +9,38 @@ from audex_jax.families.base import Family
 from modeling.config import MoEConfig
 from modeling.weights import ROUTED_EXPERTS, Params
 
-FOR_PROMPTS = ("backbone/", "floor_", "aggregator/")  # a prompt needs no head
+PREFILL_PATHS = ("backbone/", "floor_", "aggregator/")  # a prompt needs no head
 
 
 def expert_share(family: Family[Any], tokens: int) -> float:
-    """Of a layer's experts, how many `tokens` are expected to choose if they choose at random."""
+    """The share of a layer's experts that so many tokens choose, if they choose at random."""
     for layer in family.config.lm.backbone.layers:
-        if isinstance(moe := layer.feed_forward, MoEConfig):
+        moe = layer.feed_forward
+        if isinstance(moe, MoEConfig):
             return 1 - (1 - moe.chosen / moe.experts) ** tokens
     return 1.0
 
 
 def step_bytes(family: Family[Any], params: Params, tokens: int, is_prompt: bool = False) -> float:
-    """For one pass of `tokens` through the language model."""
-    is_tied, total = family.config.lm.tied_head, 0.0
+    """The bytes of weights that one pass of so many tokens through the language model reads."""
+    total = 0.0
     for path, leaf in flatten_dict(params, sep="/").items():
-        share = 1.0
-        if is_prompt and not path.startswith(FOR_PROMPTS):
+        if is_prompt and not path.startswith(PREFILL_PATHS):
             continue
-        if ROUTED_EXPERTS.fullmatch(path):
-            share = expert_share(family, tokens)
-        elif path == "embedding/weight":  # a lookup, unless it is also the head
-            share = is_tied and family.name in ("audex", "outetts")
-        elif path.endswith("codes/weight"):
-            share = is_tied and family.name == "higgs"
-        elif path.startswith("dit/"):  # too large to stay in a cache between the solver's steps
-            share = family.defaults({})["solver_steps"]
-        total += share * size_in_bytes(leaf)
+        total += _times_read(family, path, tokens) * size_in_bytes(leaf)
     return total
+
+
+def _times_read(family: Family[Any], path: str, tokens: int) -> float:
+    """How often a pass reads the parameter at `path`. It is a fraction if only a part is read."""
+    is_tied = family.config.lm.tied_head
+    if ROUTED_EXPERTS.fullmatch(path):
+        return expert_share(family, tokens)
+    # An embedding is only looked up in, unless it is also the head.
+    if path == "embedding/weight":
+        return 1 if is_tied and family.name in ("audex", "outetts") else 0
+    if path.endswith("codes/weight"):
+        return 1 if is_tied and family.name == "higgs" else 0
+    if path.startswith("dit/"):  # too large to stay in a cache between the solver's steps
+        return family.defaults({})["solver_steps"]
+    return 1

@@ -9,76 +9,84 @@ from typing import Any
 
 import numpy as np
 
-from scripts.benchmarks.machine import cores
+from audex_jax.backend.hardware import usable_cores
 
-PROMPT, STEPS, RUNS = list(range(10, 42)), 48, 3
+PROMPT = list(range(10, 42))
+STEPS = 48
+RUNS = 3
 
 
-def _rates(start: Callable[[], Callable[[], Any]], runs: int = RUNS) -> list[float]:
-    """`start` reads the prompt and returns the step. The first run warms up, and is left out."""
+def _measure_rates(prefill: Callable[[], Callable[[], Any]], runs: int = RUNS) -> list[float]:
+    """Each run's steps a second. The first warms up, and is left output.
+
+    `prefill` reads the prompt, and returns the function that takes a step.
+    """
     rates = []
     for _ in range(1 + runs):
-        step, began = start(), time.perf_counter()
+        step = prefill()
+        start = time.perf_counter()
         for _ in range(STEPS):
             step()
-        rates.append(STEPS / (time.perf_counter() - began))
+        rates.append(STEPS / (time.perf_counter() - start))
     return rates[1:]
 
 
 def transformers_rates(folder: Path, dtype: str, experts: str | None) -> list[float]:
-    """A bare loop with a cache, which is quicker than `generate`."""
+    """Steps a second in a bare loop with a cache, which is quicker than `generate`."""
     import torch
     import transformers
 
     warnings.simplefilter("ignore", FutureWarning)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    torch.set_num_threads(cores())
-    chosen = {"experts_implementation": experts} if experts else {}
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **chosen).eval()
+    torch.set_num_threads(usable_cores())
+    options = {"experts_implementation": experts} if experts else {}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options).eval()
 
-    def start() -> Callable[[], None]:
-        out = model(torch.tensor([PROMPT]), use_cache=True)
+    def prefill() -> Callable[[], None]:
+        output = model(torch.tensor([PROMPT]), use_cache=True)
 
         def step() -> None:
-            nonlocal out
-            out = model(
-                out.logits[:, -1:].argmax(-1), past_key_values=out.past_key_values, use_cache=True
-            )
+            nonlocal output
+            token = output.logits[:, -1:].argmax(-1)
+            output = model(token, past_key_values=output.past_key_values, use_cache=True)
 
         return step
 
     with torch.inference_mode():
-        return _rates(start, runs=1)
+        return _measure_rates(prefill, runs=1)
 
 
 def llama_cpp_rates(file: Path) -> list[float]:
+    """Steps a second on a GGUF file."""
     import llama_cpp
 
+    cores = usable_cores()
     model = llama_cpp.Llama(
-        str(file), n_ctx=256, n_threads=cores(), n_threads_batch=cores(), verbose=False
+        str(file), n_ctx=256, n_threads=cores, n_threads_batch=cores, verbose=False
     )
 
     def step() -> None:
         logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(model.ctx), (model.n_vocab(),))
         model.eval([int(logits.argmax())])
 
-    def start() -> Callable[[], None]:
+    def prefill() -> Callable[[], None]:
         model.reset()
         model.eval(PROMPT)
         return step
 
-    return _rates(start)
+    return _measure_rates(prefill)
 
 
-def write_gguf(folder: Path, file: Path, kind: str) -> None:
-    """A Llama checkpoint as BF16 or Q8_0, with no tokenizer."""
+def write_gguf(folder: Path, file: Path, gguf_type: str) -> None:
+    """Write a Llama checkpoint as BF16 or Q8_0, with no tokenizer."""
     import gguf
     import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
     from safetensors.numpy import load_file
 
     config = json.loads((folder / "config.json").read_text())
-    layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
+    layers = config["num_hidden_layers"]
+    heads = config["num_attention_heads"]
     writer = gguf.GGUFWriter(file, "llama")
     writer.add_block_count(layers)
     writer.add_context_length(config["max_position_embeddings"])
@@ -90,17 +98,21 @@ def write_gguf(folder: Path, file: Path, kind: str) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
     writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
+    name_map = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     for name, stored in load_file(folder / "model.safetensors").items():
-        values, own = stored.astype(np.float32), names.get_name(name, try_suffixes=(".weight",))
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # its rotary pairs are neighbours
-            pairs = config["hidden_size"] // heads // 2
-            values = (
-                values.reshape(-1, 2, pairs, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-            )
-        form = gguf.GGMLQuantizationType[kind if values.ndim == 2 else "F32"]
-        writer.add_tensor(str(own), gguf.quantize(values, form), raw_dtype=form)
+        values = stored.astype(np.float32)
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            values = _interleave_rotary_pairs(values, head_dim=config["hidden_size"] // heads)
+        tensor_type = gguf.GGMLQuantizationType[gguf_type if values.ndim == 2 else "F32"]
+        gguf_name = str(name_map.get_name(name, try_suffixes=(".weight",)))
+        writer.add_tensor(gguf_name, gguf.quantize(values, tensor_type), raw_dtype=tensor_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _interleave_rotary_pairs(weight: np.ndarray, head_dim: int) -> np.ndarray:
+    """Reorder each head's rows for llama.cpp, whose rotary pairs are neighbours."""
+    halves = weight.reshape(-1, 2, head_dim // 2, weight.shape[1])
+    return halves.swapaxes(1, 2).reshape(weight.shape)

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 import zlib
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from more_itertools import first
 
 from audex_jax.checkpoint.architectures import read_architecture
 from audex_jax.checkpoint.hub.repository import Repository
@@ -30,7 +32,7 @@ from audex_jax.text.tokenizer import PromptTokenizer
 
 REFERENCE = Path(__file__).parents[2] / "tests" / "reference"
 # The tokenizers are the reference cases': only the prompt's length depends on them.
-TOKENIZERS = {
+TOKENIZER_FOLDERS = {
     "audex-30b": f"audex/hybrid/files/model/{THINKER_ONLY}",
     "audex-2b": f"audex/dense/files/model/{THINKER_ONLY}",
     "outetts-1b": "outetts/llama/files/model",
@@ -40,67 +42,98 @@ TOKENIZERS = {
     "ming-0.5b": "ming/dense/files/model",
     "drama-3": "drama/small/files/model",
 }
-CONTEXT, PIECE_CHARS, POOL = 8_192, 300, 2**22 + 1
+ALIASES = list(TOKENIZER_FOLDERS)
+MAX_CONTEXT = 8_192
+PIECE_CHARS = 300
+POOL_SIZE = 2**22 + 1  # random numbers that all tensors share
+PERIOD = 2**18 + 1  # after so many values a tensor repeats
 
 
-def release_of(family: str, hub_id: str | None) -> Any:
+def read_release(family: str, hub_id: str | None) -> Any:
+    """A release's configs and the shapes of its tensors, from the family's `published.json`."""
     return json.loads((REFERENCE / family / "published.json").read_text())[hub_id]
 
 
+def tokenizer_file(alias: str) -> Path:
+    """The `tokenizer.json` that stands in for an alias's."""
+    return REFERENCE / TOKENIZER_FOLDERS[alias] / "tokenizer.json"
+
+
 def published_family(alias: str, folder: Path) -> Family[Any]:
-    """`folder` is for the configs, and must outlive the family."""
-    name, vocabulary = alias.partition("-")[0], REFERENCE / TOKENIZERS[alias] / "tokenizer.json"
-    release, repository = release_of(name, RELEASES[alias].hub_id), Repository(folder, alias)
+    """An alias's family, at its published sizes and with no weights.
+
+    Its configs are written to `folder`, which must outlive the family.
+    """
+    name = alias.partition("-")[0]
+    release = read_release(name, RELEASES[alias].hub_id)
+    repository = Repository(folder, alias)
     for file, fields in release["config"].items():
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         (folder / file).write_text(json.dumps(fields))
-    (folder / "tokenizer.json").write_bytes(vocabulary.read_bytes())
-    tokenizer = PromptTokenizer(vocabulary)
-
-    def ids(pattern: str) -> range:
-        count = next(n for n in range(2**20) if not tokenizer.has(pattern.format(n)))
-        return tokenizer.id_range(pattern, count)
-
+    shutil.copyfile(tokenizer_file(alias), folder / "tokenizer.json")
+    tokenizer = PromptTokenizer(tokenizer_file(alias))
     if name == "audex":
-        thinker = read_architecture(repository.config(f"{THINKER_ONLY}/config.json"))
-        decoder = speech_decoder.read_config(
-            repository.config(f"{speech_decoder.FOLDER}/config.json")
-        )
-        config = ModelConfig(thinker.config, decoder, CONTEXT, PIECE_CHARS)
-        return Audex(
-            repository, config, tokenizer, THINKER_ONLY, thinker, (), ids("<speechcodec_{}>"), ""
-        )
+        return _build_audex(repository, tokenizer)
     if name == "outetts":
-        file = shapes_file(release_of(name, dac.REPOSITORY)["tensors"][dac.FILE], {"quantizers": 2})
-        lm, codes = read_architecture(repository.config()), (ids("<|c1_{}|>"), ids("<|c2_{}|>"))
-        config = ModelConfig(lm.config, dac.read_config(file), CONTEXT, PIECE_CHARS)
-        return OuteTTS(repository, config, tokenizer, lm, file, codes)
+        return _build_outetts(repository, tokenizer)
     if name == "drama":
-        layout = DramaRelease(repository)
-        layout.codec_tensors = shapes_file(
-            release["tensors"]["codec.pth"], {"_module": 8, "block.5": 4}
-        )
-        backbone, depth = read_lm(layout.file)
-        sizes = DramaConfig(backbone, layout.codec_config(), CONTEXT, PIECE_CHARS, depth)
-        return Drama(repository, sizes, tokenizer, layout)
+        return _build_drama(repository, tokenizer, release["tensors"]["codec.pth"])
     return open_family(repository)
 
 
+def _build_audex(repository: Repository, tokenizer: PromptTokenizer) -> Audex:
+    thinker = read_architecture(repository.config(f"{THINKER_ONLY}/config.json"))
+    decoder = speech_decoder.read_config(repository.config(f"{speech_decoder.FOLDER}/config.json"))
+    config = ModelConfig(thinker.config, decoder, MAX_CONTEXT, PIECE_CHARS)
+    codes = _numbered_ids(tokenizer, "<speechcodec_{}>")
+    return Audex(repository, config, tokenizer, THINKER_ONLY, thinker, (), codes, "")
+
+
+def _build_outetts(repository: Repository, tokenizer: PromptTokenizer) -> OuteTTS:
+    codec_shapes = read_release("outetts", dac.REPOSITORY)["tensors"][dac.FILE]
+    codec_file = shapes_file(codec_shapes, {"quantizers": 2})
+    lm = read_architecture(repository.config())
+    config = ModelConfig(lm.config, dac.read_config(codec_file), MAX_CONTEXT, PIECE_CHARS)
+    codes = (_numbered_ids(tokenizer, "<|c1_{}|>"), _numbered_ids(tokenizer, "<|c2_{}|>"))
+    return OuteTTS(repository, config, tokenizer, lm, codec_file, codes)
+
+
+def _build_drama(
+    repository: Repository, tokenizer: PromptTokenizer, codec_shapes: dict[str, list[int]]
+) -> Drama:
+    layout = DramaRelease(repository)
+    layout.codec_tensors = shapes_file(codec_shapes, {"_module": 8, "block.5": 4})
+    lm, depth = read_lm(layout.file)
+    config = DramaConfig(lm, layout.codec_config(), MAX_CONTEXT, PIECE_CHARS, depth)
+    return Drama(repository, config, tokenizer, layout)
+
+
+def _numbered_ids(tokenizer: PromptTokenizer, pattern: str) -> range:
+    """The ids of all the tokens that `pattern` gives with 0, 1, 2 and so on."""
+    count = 0
+    while tokenizer.has(pattern.format(count)):
+        count += 1
+    return tokenizer.id_range(pattern, count)
+
+
 def with_num_layers(family: Family[Any], layers: int) -> Family[Any]:
+    """The family with only the first layers of its backbone."""
     lm = family.config.lm
     lm = replace(lm, backbone=replace(lm.backbone, layers=lm.backbone.layers[:layers]))
     return replace(family, config=replace(family.config, lm=lm))
 
 
-def shapes_file(listed: dict[str, list[int]], depths: dict[str, int]) -> Any:
-    """Tensors that have shapes and no values. `depths` gives each stack's count of layers."""
-    shapes = {
-        re.sub(r"\{\w+\}", str(index), name): tuple(shape)
-        for name, shape in listed.items()
-        for index in range(
-            next((num_layers for key, num_layers in depths.items() if key in name), 1)
-        )
-    }
+def shapes_file(patterns: dict[str, list[int]], depths: dict[str, int]) -> Any:
+    """A stand-in for a file of tensors, with shapes and no values.
+
+    A name in `patterns` may have a layer's index in braces. `depths` gives each stack's count of
+    layers, by a part of its names.
+    """
+    shapes = {}
+    for pattern, shape in patterns.items():
+        matching_depths = [depth for part, depth in depths.items() if part in pattern]
+        for index in range(first(matching_depths, default=1)):
+            shapes[re.sub(r"\{\w+\}", str(index), pattern)] = tuple(shape)
     return SimpleNamespace(origin="release", names=shapes, shape=shapes.__getitem__)
 
 
@@ -111,17 +144,15 @@ class RandomTensors:
 
     def __init__(self, network: Network) -> None:
         self.names = network.stored_shapes()
-        self._kinds = {
-            name + ending: kind
-            for source in map(network.names.__getitem__, network.parameters)
-            if source.packing
-            for name in source.names
-            for ending, kind in (
-                (source.packing.codes, source.packing.kind),
-                (source.packing.scales, "F32"),
-            )
-        }
-        self._pool = np.random.default_rng(0).standard_normal(POOL, np.float32)
+        self._kinds: dict[str, str] = {}  # of a quantized weight's tensors; all others are BF16
+        for parameter in network.parameters:
+            source = network.names[parameter]
+            if not source.packing:
+                continue
+            for name in source.names:
+                self._kinds[name + source.packing.codes] = source.packing.kind
+                self._kinds[name + source.packing.scales] = "F32"
+        self._pool = np.random.default_rng(0).standard_normal(POOL_SIZE, np.float32)
 
     def shape(self, name: str) -> Shape:
         return self.names[name]
@@ -133,18 +164,26 @@ class RandomTensors:
         raise NotImplementedError("random weights are in no file")
 
     def read(self, name: str) -> np.ndarray:
-        shape, kind = self.shape(name), self.kind(name)
-        values = allocate(shape, TYPES[kind])
+        values = allocate(self.shape(name), TYPES[self.kind(name)])
+        flat = values.reshape(-1)
         # Drawing billions of numbers would take minutes, so a stretch of them is repeated.
-        # Its name says which, since threads read tensors in no fixed order.
-        flat, start = values.reshape(-1), zlib.crc32(name.encode()) % (POOL // 2)
-        stretch: np.ndarray = self._pool[start : start + min(flat.size, 2**18 + 1)]
-        if kind == "F32" or math.prod(shape) == max(shape):  # scales, gains and biases
-            is_gain = "norm" in name or name.endswith(("alpha", "window"))
-            stretch = 0.02 * np.abs(stretch) + is_gain
-        elif kind == "BF16":
-            stretch = stretch / math.sqrt(math.prod(shape[1:]))
-        stretch = stretch.astype(values.dtype)
-        for at in range(0, flat.size, len(stretch)):
-            flat[at : at + len(stretch)] = stretch[: flat.size - at]
+        stretch = self._draw_stretch(name).astype(values.dtype)
+        for start in range(0, flat.size, len(stretch)):
+            flat[start : start + len(stretch)] = stretch[: flat.size - start]
         return values
+
+    def _draw_stretch(self, name: str) -> np.ndarray:
+        """A tensor's first values, at the scale of its role."""
+        shape = self.shape(name)
+        kind = self.kind(name)
+        size = math.prod(shape)
+        # The name chooses the stretch, since threads read tensors in no fixed order.
+        start = zlib.crc32(name.encode()) % (POOL_SIZE // 2)
+        stretch = self._pool[start : start + min(size, PERIOD)]
+        if kind == "F32" or size == max(shape):  # scales, gains and biases
+            is_gain = "norm" in name or name.endswith(("alpha", "window"))
+            offset = 1 if is_gain else 0
+            return offset + 0.02 * np.abs(stretch)
+        if kind == "BF16":
+            return stretch / math.sqrt(math.prod(shape[1:]))
+        return stretch

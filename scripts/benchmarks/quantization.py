@@ -1,5 +1,8 @@
 """What quantizing costs: divergence on SmolLM2, and the error rate of `audex-nano`."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import numpy as np
 from tabulate import tabulate
@@ -9,31 +12,33 @@ import eval
 from audex_jax.checkpoint.hub.repository import open_repository
 from audex_jax.common.caching import content_digest, size_in_bytes
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
-from eval.sets import select
 from scripts.benchmarks.decoding import SMOLLM2
+from scripts.benchmarks.stopwatch import TEXTS
 
-FORMS = {"float32": None, "bfloat16": None, "int8": "int8", "int4": "int4"}
+# The arguments that load a model in each format. The first is the reference.
+FORMATS: dict[str, dict[str, Any]] = {
+    "float32": {"dtype": "float32"},
+    "bfloat16": {"dtype": "bfloat16"},
+    "int8": {"quantize": "int8"},
+    "int4": {"quantize": "int4"},
+}
 
 
-def compare() -> None:
+def compare_formats() -> None:
+    """Print each format's size, its KL divergence from float32, and its CER."""
     tokenizer = PromptTokenizer(open_repository(SMOLLM2).file("tokenizer.json"))
-    ids = tokenizer.encode(Plain(" ".join(s.text for s in select("en-24").sentences)))
-    whisper, transcripts = audex_jax.load_whisper("openai/whisper-tiny"), dict[str, str]()
+    ids = tokenizer.encode(Plain(" ".join(TEXTS)))
+    judge = _load_caching_judge()
+    reference = None
+    rows = []
+    for name, arguments in FORMATS.items():
+        lm = audex_jax.load_lm(SMOLLM2, **arguments)
+        log_probs = np.asarray(jax.nn.log_softmax(lm.logits(ids)))
+        if reference is None:
+            reference = log_probs
+        divergence = np.sum(np.exp(reference) * (reference - log_probs), axis=1).mean()
 
-    def judge(samples: np.ndarray, rate: int) -> str:
-        """Most sentences sound the same in every form, and are heard once."""
-        if (key := content_digest(samples)) not in transcripts:
-            transcripts[key] = whisper.transcribe((samples, rate))
-        return transcripts[key]
-
-    rows, exact = [], None
-    for name, quantize in FORMS.items():
-        dtype = "auto" if quantize else name
-        lm = audex_jax.load_lm(SMOLLM2, dtype=dtype, quantize=quantize)
-        own = np.asarray(jax.nn.log_softmax(lm.logits(ids)))
-        exact = own if exact is None else exact
-        divergence = np.sum(np.exp(exact) * (exact - own), axis=1).mean()
-        nano = audex_jax.load(dtype=dtype, quantize=quantize)
+        nano = audex_jax.load(**arguments)
         results = eval.run(nano, "en-24", grid={"cfg_scale": [1.5]}, judge=judge, progress=False)
         cer = results.baseline.cer.value
         rows.append((name, size_in_bytes(lm.params) / 1e6, divergence, f"{cer:.2%}"))
@@ -44,3 +49,17 @@ def compare() -> None:
         "audex-nano's CER",
     )
     print(tabulate(rows, headers, "github", floatfmt=("", ".0f", ".4f")), end="\n\n")
+
+
+def _load_caching_judge() -> Callable[[np.ndarray, int], str]:
+    """A judge that transcribes equal clips once, since most are the same in every format."""
+    whisper = audex_jax.load_whisper("openai/whisper-tiny")
+    transcripts: dict[str, str] = {}
+
+    def judge(samples: np.ndarray, rate: int) -> str:
+        key = content_digest(samples)
+        if key not in transcripts:
+            transcripts[key] = whisper.transcribe((samples, rate))
+        return transcripts[key]
+
+    return judge

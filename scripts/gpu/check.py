@@ -12,25 +12,30 @@ from pathlib import Path
 from typing import NamedTuple
 
 import click
+from more_itertools import map_reduce
 from tabulate import tabulate
 
-from audex_jax.backend.hardware import cpu_fallback
+from audex_jax.backend.hardware import cpu_fallback, usable_cores
 from audex_jax.cli import running
 from audex_jax.cli.sections import sectioned_command
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import write_whole
-from scripts.benchmarks.machine import apart, bandwidth, cores
+from scripts.benchmarks.machine import measure_bandwidth, run_in_new_process
 from scripts.benchmarks.published import REFERENCE
 
 ROOT = Path(__file__).parents[2]
 MODELS = ("audex-30b", "higgs-4b", "outetts-1b", "drama-3", "ming-16.8b")
-FAILED_KERNEL = re.compile(r"^ +\S+ +(failed|unchecked):", re.MULTILINE)
-ENDINGS = ("passed", "failed", "skipped")
+FINAL_OUTCOMES = ("passed", "failed", "skipped")  # a part that has not ended is `left`
 SKIPPED_STATUS = 3  # of this command and of conformance: nothing failed, but not all could run
+# Lines of the parts' logs.
+FAILED_KERNEL = re.compile(r"^ +\S+ +(failed|unchecked):", re.MULTILINE)
 UNUSED_KERNELS = re.compile(r"^GPU kernels +(not in use: .*)", re.MULTILINE)
+SPEED_ROWS = re.compile(r"^\[\{.*", re.MULTILINE)
 
 
 class CheckPart(NamedTuple):
+    """One process of the check. The name of its log says how it ended, so a run can resume."""
+
     name: str
     arguments: tuple[str, ...]  # of Python
 
@@ -39,26 +44,27 @@ class CheckPart(NamedTuple):
         return self.name.partition("/")[0]
 
     def log(self, folder: Path, outcome: str) -> Path:
+        """The file that holds its output after this outcome."""
         return folder / f"{self.name.replace('/', '-')}.{outcome}.txt"
 
     def outcome(self, folder: Path) -> str:
-        return next((ending for ending in ENDINGS if self.log(folder, ending).exists()), "left")
+        for outcome in FINAL_OUTCOMES:
+            if self.log(folder, outcome).exists():
+                return outcome
+        return "left"
 
 
 def all_parts(layers: int | None) -> list[CheckPart]:
+    """The kernels' check, each reference case, and each model's speed."""
+    parts = [CheckPart("kernels", ("-c", "from audex_jax.cli import main; main()", "doctor"))]
     conformance = (str(ROOT / "tests" / "tools" / "conformance.py"), "--standard-cases")
-    cases = sorted(file.parent for file in REFERENCE.glob("*/*/case.json"))
-    return [
-        CheckPart("kernels", ("-c", "from audex_jax.cli import main; main()", "doctor")),
-        *(
-            CheckPart(f"conformance/{c.parent.name}/{c.name}", (*conformance, str(c)))
-            for c in cases
-        ),
-        *(
-            CheckPart(f"speed/{m}", ("-m", "scripts.gpu.speed", m, str(layers or 0)))
-            for m in MODELS
-        ),
-    ]
+    for case in sorted(file.parent for file in REFERENCE.glob("*/*/case.json")):
+        name = f"conformance/{case.parent.name}/{case.name}"
+        parts.append(CheckPart(name, (*conformance, str(case))))
+    for model in MODELS:
+        arguments = ("-m", "scripts.gpu.speed", model, str(layers or 0))
+        parts.append(CheckPart(f"speed/{model}", arguments))
+    return parts
 
 
 @sectioned_command
@@ -77,43 +83,67 @@ def gpu_check(
     to go on with the parts that failed, lacked a library or had no time. The status is 0 once all
     have passed, and 3 if the rest have passed but some were skipped.
     """
-    deadline, parts = time.monotonic() + 60 * minutes, all_parts(layers)
-    if unknown := [name for name in names if not any(p.name.startswith(name) for p in parts)]:
-        known = ", ".join(part.name for part in parts)
-        raise InputError(f"there is no part {unknown[0]!r}; there are {known}")
-    device, rate = apart(bandwidth)  # this process must leave the card's memory to the parts
-    if "CPU" in device and not allow_cpu:
-        raise InputError(apart(cpu_fallback) or "JAX finds no GPU; --allow-cpu rehearses without")
-    heading = f"Device: {device}, whose memory reads at {rate / 1e9:,.0f} GB/s"
+    deadline = time.monotonic() + 60 * minutes
+    parts = all_parts(layers)
+    selected = _select_parts(parts, names)
+    heading = _describe_device(allow_cpu)
     click.echo(heading)
-    (folder := Path(out).expanduser()).mkdir(parents=True, exist_ok=True)
-    chosen = [part for part in parts if part.name.startswith(names or "")]
+    folder = Path(out).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
     if again:
-        for part in chosen:
+        for part in selected:
             part.log(folder, "passed").unlink(missing_ok=True)
-    for kind in dict.fromkeys(part.kind for part in chosen):
-        due = [part for part in chosen if part.kind == kind and part.outcome(folder) != "passed"]
-        # What is timed has the card to itself.
-        with ThreadPoolExecutor(max(cores() // 2, 1) if kind == "conformance" else 1) as pool:
-            list(pool.map(lambda part: run_part(part, folder, deadline), due))
-    write_whole(folder / "report.md", text := f"{heading}\n\n{report(parts, folder)}\n")
-    click.echo(f"\n{text}\nThis is in {folder / 'report.md'}, beside each part's log.")
-    outcomes = {part.outcome(folder) for part in chosen}
+    _run_parts([part for part in selected if part.outcome(folder) != "passed"], folder, deadline)
+
+    report = f"{heading}\n\n{_format_report(parts, folder)}\n"
+    write_whole(folder / "report.md", report)
+    click.echo(f"\n{report}\nThis is in {folder / 'report.md'}, beside each part's log.")
+    outcomes = {part.outcome(folder) for part in selected}
     if outcomes & {"failed", "left"}:
         return 1
     return SKIPPED_STATUS if "skipped" in outcomes else 0
 
 
-def run_part(part: CheckPart, folder: Path, deadline: float) -> None:
-    start, log = time.monotonic(), part.log(folder, "left")
+def _select_parts(parts: list[CheckPart], prefixes: tuple[str, ...]) -> list[CheckPart]:
+    """The parts whose names start with one of `prefixes`, or all if there is none."""
+    if not prefixes:
+        return parts
+    for prefix in prefixes:
+        if not any(part.name.startswith(prefix) for part in parts):
+            known = ", ".join(part.name for part in parts)
+            raise InputError(f"there is no part {prefix!r}; there are {known}")
+    return [part for part in parts if part.name.startswith(prefixes)]
+
+
+def _describe_device(allow_cpu: bool) -> str:
+    """The report's first line. A machine without a GPU is refused, unless `allow_cpu`."""
+    # Other processes ask JAX, since this one must leave the card's memory to the parts.
+    device, bandwidth = run_in_new_process(measure_bandwidth)
+    if "CPU" in device and not allow_cpu:
+        reason = run_in_new_process(cpu_fallback)
+        raise InputError(reason or "JAX finds no GPU; --allow-cpu rehearses without")
+    return f"Device: {device}, whose memory reads at {bandwidth / 1e9:,.0f} GB/s"
+
+
+def _run_parts(parts: list[CheckPart], folder: Path, deadline: float) -> None:
+    """Run the parts, a kind at a time. What is timed has the card to itself."""
+    for kind, parts_of_kind in map_reduce(parts, lambda part: part.kind).items():
+        workers = max(usable_cores() // 2, 1) if kind == "conformance" else 1
+        with ThreadPoolExecutor(workers) as pool:
+            list(pool.map(lambda part: _run_part(part, folder, deadline), parts_of_kind))
+
+
+def _run_part(part: CheckPart, folder: Path, deadline: float) -> None:
+    start = time.monotonic()
     if start >= deadline:
         return
-    for ending in ENDINGS:
-        part.log(folder, ending).unlink(missing_ok=True)
+    for outcome in FINAL_OUTCOMES:
+        part.log(folder, outcome).unlink(missing_ok=True)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
-    if part.kind == "conformance":
+    if part.kind == "conformance":  # several share the card
         environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     command = [sys.executable, "-u", *part.arguments]
+    log = part.log(folder, "left")
     with log.open("w") as file:
         child = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
     try:
@@ -122,38 +152,46 @@ def run_part(part: CheckPart, folder: Path, deadline: float) -> None:
         child.kill()
         child.wait()
     else:
-        log.rename(part.log(folder, _ending(part, status, _text(log))))
+        outcome = _classify_exit(part, status, _read_log(log))
+        log.rename(part.log(folder, outcome))
     click.echo(f"{part.name}: {part.outcome(folder)} after {time.monotonic() - start:.0f} s")
 
 
-def report(parts: Sequence[CheckPart], folder: Path) -> str:
-    outcomes, speeds, sections = [], [], []
+def _classify_exit(part: CheckPart, status: int, output: str) -> str:
+    """The outcome of a part that ran to its end."""
+    lacked_library = part.kind == "conformance" and status == SKIPPED_STATUS
+    if lacked_library or UNUSED_KERNELS.search(output):
+        return "skipped"
+    if status or FAILED_KERNEL.search(output):
+        return "failed"
+    return "passed"
+
+
+def _format_report(parts: Sequence[CheckPart], folder: Path) -> str:
+    """In Markdown: the speeds, each part's outcome, and the doctor's whole output."""
+    speed_rows, outcome_rows, listings = [], [], []
     for part in parts:
         outcome = part.outcome(folder)
-        text = "" if outcome == "left" else _text(part.log(folder, outcome))
-        last = text.strip().rpartition("\n")[2]
-        if part.kind == "kernels" and text:
-            sections.append(f"```\n{text}```")
-            unused = UNUSED_KERNELS.search(text)
-            last = unused[1] if unused else f"{text.count(' faster: ')} are faster than XLA"
+        output = "" if outcome == "left" else _read_log(part.log(folder, outcome))
+        if part.kind == "kernels" and output:
+            listings.append(f"```\n{output}```")
+            unused = UNUSED_KERNELS.search(output)
+            note = unused[1] if unused else f"{output.count(' faster: ')} are faster than XLA"
         elif part.kind == "speed" and outcome == "passed":
-            speeds += json.loads(re.findall(r"^\[\{.*", text, re.MULTILINE)[-1])
-            last = ""
-        outcomes.append((part.name, outcome, last[:100]))
-    tables = [
-        tabulate(speeds, "keys", "github", floatfmt=".3g"),
-        tabulate(outcomes, ("part", "outcome", ""), "github"),
+            speed_rows += json.loads(SPEED_ROWS.findall(output)[-1])
+            note = ""
+        else:
+            note = output.strip().rpartition("\n")[2]  # the last line
+        outcome_rows.append((part.name, outcome, note[:100]))
+    sections = [
+        tabulate(speed_rows, "keys", "github", floatfmt=".3g"),
+        tabulate(outcome_rows, ("part", "outcome", ""), "github"),
+        *listings,
     ]
-    return "\n\n".join(filter(None, tables + sections))
+    return "\n\n".join(section for section in sections if section)
 
 
-def _ending(part: CheckPart, status: int, log: str) -> str:
-    if (part.kind == "conformance" and status == SKIPPED_STATUS) or UNUSED_KERNELS.search(log):
-        return "skipped"
-    return "failed" if status or FAILED_KERNEL.search(log) else "passed"
-
-
-def _text(log: Path) -> str:
+def _read_log(log: Path) -> str:
     return log.read_text(errors="replace")
 
 

@@ -1,24 +1,33 @@
 """The counts and the modelled time of one compiled program."""
 
-import re
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 from more_itertools import map_reduce
 
 from scripts.gpu import hlo, ptxas
 
 
+class LaunchCost(NamedTuple):
+    """What all launches of one thing, with one shape of output, cost in a step."""
+
+    milliseconds: float
+    launches: float
+    name: str
+    output: str
+
+
 @dataclass(frozen=True)
-class Inspected:
+class InspectedProgram:
+    """A compiled program's HLO and memory, from which its launches are counted."""
+
     text: str
-    steps: int
+    steps: int  # that one call takes
     temporary_bytes: int
-    floor_bytes: float
-    expert_share: float
+    floor_bytes: float  # that a step cannot avoid reading
+    expert_share: float  # of a layer's experts, that a step reads
     peak_bytes: int  # on each card
 
     @cached_property
@@ -31,65 +40,90 @@ class Inspected:
 
     def kernels(self) -> list[dict[str, Any]]:
         """How each of our kernels fills the card, at each of its shapes, the costliest first."""
-        ours = [launch for launch in self.launches if launch.kernel]
-        rows = []
-        for same in map_reduce(ours, lambda launch: launch.op.kernel_hash).values():
-            first, usage = same[0], ptxas.usage_of(same[0].op)
-            assert first.kernel
-            occupancy = first.kernel._asdict()
-            del occupancy["seconds"]
-            row = {
-                "name": first.op.kernel,
-                "output": re.sub("{.*?}", "", first.op.shape),
-                "launches": sum(launch.times for launch in same) / self.steps,
-                **occupancy,
-                "spilled_bytes": usage.spilled_bytes if usage else None,
-                "modelled_us": round(1e6 * first.seconds, 1),
-            }
-            rows.append(row)
+        kernel_launches = [launch for launch in self.launches if launch.kernel]
+        by_kernel = map_reduce(kernel_launches, lambda launch: launch.op.kernel_hash)
+        rows = [self._describe_kernel(launches) for launches in by_kernel.values()]
         return sorted(rows, key=lambda row: row["launches"] * row["modelled_us"], reverse=True)
 
-    def costliest(self) -> list[tuple[float, float, str, str]]:
-        """The modelled milliseconds and launches in a step, by what runs and what it makes."""
-        totals: dict[tuple[str, str], Any] = defaultdict(lambda: np.zeros(2))
-        for own in self.launches:
-            key = own.op.kernel or own.op.name.partition(".")[0], re.sub("{.*?}", "", own.op.shape)
-            totals[key] += np.array([1e3 * own.seconds, 1]) * own.times / self.steps
-        rows = [(ms, count, name, shape[:60]) for (name, shape), (ms, count) in totals.items()]
-        return sorted(rows, reverse=True)
+    def costliest(self) -> list[LaunchCost]:
+        """A step's launches, grouped by what runs and what it makes, the costliest first."""
+
+        def name_and_output(launch: hlo.Launch) -> tuple[str, str]:
+            name = launch.op.kernel or launch.op.name.partition(".")[0]
+            return name, launch.op.shape_without_layout
+
+        costs = []
+        for (name, output), launches in map_reduce(self.launches, name_and_output).items():
+            seconds = sum(launch.times * launch.seconds for launch in launches) / self.steps
+            costs.append(LaunchCost(1e3 * seconds, self._count(launches), name, output[:60]))
+        return sorted(costs, reverse=True)
 
     def figures(self) -> dict[str, Any]:
-        """For one step."""
-        launches = self.launches
+        """The counts and the modelled time of one step, as `summary.json` has them."""
 
-        def total(figure: Any) -> float:
-            return sum(own.times * figure(own) for own in launches) / self.steps
+        def per_step(quantity: Callable[[hlo.Launch], float]) -> float:
+            return sum(launch.times * quantity(launch) for launch in self.launches) / self.steps
 
+        def expert_bytes(launch: hlo.Launch) -> float:
+            return launch.read if launch.op.kernel == "experts" else 0
+
+        collectives = [launch for launch in self.launches if launch.op.collective]
+        by_kind = map_reduce(collectives, lambda launch: launch.op.collective)
         return {
-            "launches": total(lambda _: 1),
-            "read_bytes": round(total(lambda own: own.read)),
-            "written_bytes": round(total(lambda own: own.written)),
+            "launches": self._count(self.launches),
+            "read_bytes": round(per_step(lambda launch: launch.read)),
+            "written_bytes": round(per_step(lambda launch: launch.written)),
             "temporary_bytes": self.temporary_bytes,
-            "modelled_ms": round(1e3 * total(lambda own: own.seconds), 3),
-            "arithmetic_ms": round(1e3 * total(lambda own: own.arithmetic), 4),
+            "modelled_ms": round(1e3 * per_step(lambda launch: launch.seconds), 3),
+            "arithmetic_ms": round(1e3 * per_step(lambda launch: launch.arithmetic_seconds), 4),
             "floor_bytes": round(self.floor_bytes),
             "peak_bytes": self.peak_bytes,
-            "collectives": total(lambda own: bool(own.op.collective)),
+            "collectives": self._count(collectives),
             "collectives_by_kind": {
-                kind: {
-                    "count": sum(own.times for own in group) / self.steps,
-                    "largest_bytes": round(max(max(own.op.sizes) for own in group)),
-                }
-                for kind, group in map_reduce(launches, lambda own: own.op.collective).items()
-                if kind
+                kind: self._describe_collective(launches) for kind, launches in by_kind.items()
             },
-            "expert_read_bytes": round(total(lambda own: own.read * (own.op.kernel == "experts"))),
+            "expert_read_bytes": round(per_step(expert_bytes)),
             "kernels": self.kernels(),
         }
 
+    def _count(self, launches: list[hlo.Launch]) -> float:
+        """How many launches these come to in a step."""
+        return sum(launch.times for launch in launches) / self.steps
 
-def inspected(compiled: Any, steps: int, floor: float, share: float) -> Inspected:
+    def _describe_collective(self, launches: list[hlo.Launch]) -> dict[str, float]:
+        largest_bytes = max(max(launch.op.sizes) for launch in launches)
+        return {"count": self._count(launches), "largest_bytes": round(largest_bytes)}
+
+    def _describe_kernel(self, launches: list[hlo.Launch]) -> dict[str, Any]:
+        """The row for all the launches of one kernel at one shape."""
+        first = launches[0]
+        assert first.kernel
+        occupancy = first.kernel._asdict()
+        del occupancy["seconds"]
+        usage = ptxas.usage_of(first.op)
+        return {
+            "name": first.op.kernel,
+            "output": first.op.shape_without_layout,
+            "launches": self._count(launches),
+            **occupancy,
+            "spilled_bytes": usage.spilled_bytes if usage else None,
+            "modelled_us": round(1e6 * first.seconds, 1),
+        }
+
+
+def inspect_program(
+    compiled: Any, *, steps: int = 1, floor_bytes: float = 0, expert_share: float = 1.0
+) -> InspectedProgram:
+    """Read the HLO and the memory of what `h100.compiled` returned."""
     memory = compiled.memory_analysis()
-    kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    temporaries = memory.temp_size_in_bytes
-    return Inspected(compiled.as_text(), steps, temporaries, floor, share, kept + temporaries)
+    argument_and_output_bytes = (
+        memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    )
+    return InspectedProgram(
+        text=compiled.as_text(),
+        steps=steps,
+        temporary_bytes=memory.temp_size_in_bytes,
+        floor_bytes=floor_bytes,
+        expert_share=expert_share,
+        peak_bytes=argument_and_output_bytes + memory.temp_size_in_bytes,
+    )

@@ -16,7 +16,7 @@ from modeling.ops.dispatch import Backend, using
 from modeling.weights import Params
 from sampling.whisper_search import SearchRules, greedy_search
 from scripts.gpu import h100
-from scripts.gpu.inspection import Inspected, inspected
+from scripts.gpu.inspection import InspectedProgram, inspect_program
 
 # The sizes of openai/whisper-small.
 _stack = partial(StackConfig, hidden_size=768, num_layers=12, heads=12, mlp_width=3072)
@@ -27,34 +27,42 @@ PROMPT_TOKENS = 4
 
 
 class AbstractJudge(NamedTuple):
+    """Whisper, with shapes in place of weights."""
+
     encoder_params: Params
     decoder_params: Params
 
     @classmethod
     def default(cls) -> "AbstractJudge":
-        both = networks(ENCODER, DECODER, _no_tensors)
-        return cls(*(unflatten_dict(one.forms(WeightForm("bfloat16")), sep="/") for one in both))
+        encoder, decoder = networks(ENCODER, DECODER, _no_tensors)
+        storage = WeightForm("bfloat16")
+        return cls(
+            encoder_params=unflatten_dict(encoder.forms(storage), sep="/"),
+            decoder_params=unflatten_dict(decoder.forms(storage), sep="/"),
+        )
 
     def widths(self, spare_bytes: float) -> Widths:
+        """How many clips the encoder and the search take at once, in so much memory."""
         return widths_for(ENCODER, DECODER, spare_bytes)
 
-    def encoder(self, clips: int) -> Inspected:
+    def encoder(self, clips: int) -> InspectedProgram:
+        """The encoder's program for so many clips."""
         audio = np.zeros((clips, ENCODER.config.clip_samples), np.float32)
         with using(Backend("gpu")):
             arguments = (self.encoder_params, audio)
             encoder = ENCODER.clone(fused_attention="cudnn")
             compiled = h100.compiled(apply_module.on("gpu"), encoder, arguments=arguments)
-        return inspected(compiled, 1, size_in_bytes(self.encoder_params), 1.0)
+        return inspect_program(compiled, floor_bytes=size_in_bytes(self.encoder_params))
 
-    def search(self, clips: int) -> Inspected:
-        """With one turn of its loop."""
+    def search(self, clips: int) -> InspectedProgram:
+        """The greedy search's program for so many clips. One turn of its loop is counted."""
         stack = ENCODER.config.stack
         encoded = np.zeros((clips, stack.positions, stack.hidden_size), np.float32)
         prompts = np.zeros((clips, PROMPT_TOKENS), np.int32)
         with using(Backend("gpu")):
             arguments = (self.decoder_params, encoded, prompts, np.ones(clips, bool))
             compiled = h100.compiled(greedy_search, DECODER, RULES, arguments=arguments)
-        return inspected(compiled, 1, size_in_bytes(self.decoder_params), 1.0)
+        return inspect_program(compiled, floor_bytes=size_in_bytes(self.decoder_params))
 
 
 def _no_tensors() -> NoReturn:

@@ -11,6 +11,8 @@ START_SECONDS = 0.3e-6  # assumed, for a block to be placed and to fetch its arg
 
 
 class KernelTime(NamedTuple):
+    """How one launch fills the card, and its time. The fields are keys of `summary.json`."""
+
     blocks: int
     working_blocks: int  # the others find that their expert has no token, and end
     shared_bytes: int
@@ -25,19 +27,24 @@ class KernelTime(NamedTuple):
 def kernel_time(
     code: KernelCode, traffic_bytes: float, working_share: float, registers: int | None
 ) -> KernelTime:
-    """`traffic_bytes` is all that the launch exchanges with the card's memory."""
+    """Model one launch of a kernel.
+
+    `traffic_bytes` is all that it exchanges with the card's memory, and `working_share` is the
+    share of its blocks that have work to do.
+    """
     blocks = math.prod(code.grid)
     working = max(round(blocks * working_share), 1)
     resident = occupancy.blocks_on_an_sm(code.shared_bytes, registers)
-    step, rest = code.step, code.rest
+    step = code.step
+    rest = code.rest
     memory_bytes = traffic_bytes / working
     # Attention takes as many steps as the cache has tiles, and the cache is counted as full.
     steps = max(memory_bytes / step.moved_bytes, 1) if code.steps is None else code.steps
 
     # One stage is in use, so a step waits for a load's delay divided among the other stages.
-    waited = LOAD_SECONDS / max(code.stages - 1, 1)
-    step_seconds = max(max(step.cycles, step.tensor_cycles) * CYCLE_SECONDS, waited)
-    first_tile = LOAD_SECONDS if code.stages else 0
+    load_wait_seconds = LOAD_SECONDS / max(code.stages - 1, 1)
+    step_seconds = max(max(step.cycles, step.tensor_cycles) * CYCLE_SECONDS, load_wait_seconds)
+    first_tile_seconds = LOAD_SECONDS if code.stages else 0
     instructions = rest.instructions + steps * step.instructions
     tensor_cycles = rest.tensor_cycles + steps * step.tensor_cycles
     cost = occupancy.BlockCost(
@@ -45,17 +52,18 @@ def kernel_time(
         moved_bytes=rest.moved_bytes + steps * step.moved_bytes,
         busy_cycles=max(instructions * occupancy.SHARED_ISSUE_CYCLES, tensor_cycles),
         stream_seconds=steps * step_seconds,
-        serial_seconds=START_SECONDS + first_tile + rest.cycles * CYCLE_SECONDS,
+        serial_seconds=START_SECONDS + first_tile_seconds + rest.cycles * CYCLE_SECONDS,
     )
-    places = MULTIPROCESSORS * resident
-    idle_seconds = (blocks - working) / places * (START_SECONDS + GLOBAL_CYCLES * CYCLE_SECONDS)
+    concurrent_blocks = MULTIPROCESSORS * resident
+    idle_waves = (blocks - working) / concurrent_blocks
+    idle_seconds = idle_waves * (START_SECONDS + GLOBAL_CYCLES * CYCLE_SECONDS)
     return KernelTime(
         blocks=blocks,
         working_blocks=working,
         shared_bytes=code.shared_bytes,
         registers=registers,
         blocks_on_an_sm=resident,
-        waves=round(working / places, 2),
+        waves=round(working / concurrent_blocks, 2),
         step_bytes=round(step.moved_bytes),
         step_instructions=round(step.instructions),
         seconds=occupancy.grid_seconds(working, resident, cost) + idle_seconds,

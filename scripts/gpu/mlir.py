@@ -11,6 +11,8 @@ LINE = re.compile(r'(?:(%\w+)(?::\d+)? = )?"stable_mosaic_gpu\.([\w.]+)"\(([^)]*
 
 @dataclass
 class MlirOp:
+    """One operation of a kernel, with those inside it."""
+
     name: str  # or the text, if it is inline assembly
     result: str | None = None
     operands: list[str] = field(default_factory=list)
@@ -33,14 +35,9 @@ class MlirOp:
 def parse(quoted_bytecode: str) -> MlirOp:
     """The module, from its bytecode as the text of a program quotes it."""
 
-    def unescape(found: re.Match[bytes]) -> bytes:
-        return b"\\" if found[1] == b"\\" else bytes.fromhex(found[1].decode())
-
-    bytecode = re.sub(rb"\\(\\|[0-9A-F]{2})", unescape, quoted_bytecode.encode())
-    with make_ir_context() as context:
-        context.allow_unregistered_dialects = True
-        # MLIR's own objects are a hundred times slower to walk when their dialect is unknown.
-        text = str(ir.Module.parse(bytecode))
+    # The text is parsed, since MLIR's objects are a hundred times slower to walk when their
+    # dialect is unknown.
+    text = _disassemble(quoted_bytecode)
     open_ops = [MlirOp("module")]
     for line in map(str.strip, text.splitlines()):
         if found := LINE.match(line):
@@ -54,3 +51,13 @@ def parse(quoted_bytecode: str) -> MlirOp:
         elif line.startswith("})"):
             open_ops.pop()
     return open_ops[0]
+
+
+def _disassemble(quoted_bytecode: str) -> str:
+    def unescape(found: re.Match[bytes]) -> bytes:
+        return b"\\" if found[1] == b"\\" else bytes.fromhex(found[1].decode())
+
+    bytecode = re.sub(rb"\\(\\|[0-9A-F]{2})", unescape, quoted_bytecode.encode())
+    with make_ir_context() as context:
+        context.allow_unregistered_dialects = True
+        return str(ir.Module.parse(bytecode))

@@ -1,5 +1,6 @@
 """The programs that the engine runs for a model, from shapes alone."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,13 +27,13 @@ from modeling.weights import Params
 from sampling import step
 from scripts.benchmarks.floors import expert_share, step_bytes
 from scripts.gpu import h100
-from scripts.gpu.inspection import Inspected, inspected
+from scripts.gpu.inspection import InspectedProgram, inspect_program
 
 CAPACITY = 512
 SENTENCE = "Please leave the keys on the kitchen table."
 
 
-class Abstract(NamedTuple):
+class AbstractModel(NamedTuple):
     """A model and a request, with shapes in place of weights."""
 
     family: Family[Any]
@@ -46,9 +47,10 @@ class Abstract(NamedTuple):
         params: Params,
         backend: Backend,
         mesh: Mesh | None = None,
-        **given: Any,
-    ) -> "Abstract":
-        options = family.checked(checked(given))
+        **overrides: Any,
+    ) -> "AbstractModel":
+        """A model with a request for one sentence, whose options are defaults and `overrides`."""
+        options = family.checked(checked(overrides))
         options = completed(
             options, family.defaults(options), family.name, family.head.logits_shape
         )
@@ -69,28 +71,37 @@ class Abstract(NamedTuple):
     @property
     def decoder(self) -> CodecRunner:
         codec = self.family.network("codec").module
-        params = shapes_of(self.family, "codec", WeightForm())
+        params = param_shapes(self.family, "codec", WeightForm())
         return CodecRunner(codec, params, takes_tf32(codec, "gpu", self.runtime.dtype), "gpu")
 
     @property
     def cache_leaves(self) -> int:
+        """How many arrays a slot's state has."""
         return len(jax.tree.leaves(self._cache(1, CAPACITY)))
 
-    def decode(self, slots: int, capacity: int = CAPACITY) -> Inspected:
-        config, params = self.config, self.runtime.params
+    def decode(self, slots: int, capacity: int = CAPACITY) -> InspectedProgram:
+        """The program for a block of decode steps."""
+        config = self.config
+        params = self.runtime.params
         cache = self._cache(slots, capacity)
         sampling = jax.tree.map(partial(np.repeat, repeats=slots, axis=0), self.sampling)
         arguments = (params, (cache, sampling), np.int32(0), np.zeros(slots, np.int32))
         compiled = h100.compiled(
             step.decode_block.on("gpu"), config, arguments=arguments, mesh=config.mesh
         )
-        tokens = -(-slots * config.spec.branches // data_shards(config.mesh))
-        floor = step_bytes(self.family, on_a_card(params), tokens) + size_in_bytes(on_a_card(cache))
-        return inspected(compiled, config.burst, floor, expert_share(self.family, tokens))
+        tokens = math.ceil(slots * config.spec.branches / data_shards(config.mesh))  # on each card
+        weight_bytes = step_bytes(self.family, shard_shapes(params), tokens)
+        return inspect_program(
+            compiled,
+            steps=config.burst,
+            floor_bytes=weight_bytes + size_in_bytes(shard_shapes(cache)),
+            expert_share=expert_share(self.family, tokens),
+        )
 
-    def prefill(self, slots: int = 1, capacity: int = CAPACITY) -> Inspected:
-        """Of one short chunk of each slot's prompt."""
-        config, params = prefill_config(self.config), self.runtime.params
+    def prefill(self, slots: int = 1, capacity: int = CAPACITY) -> InspectedProgram:
+        """The program that prefills one short chunk of each slot's prompt."""
+        config = prefill_config(self.config)
+        params = self.runtime.params
         cache = self._cache(slots, capacity)
         rows = jax.tree.map(
             lambda leaf: leaf[:, :, None].repeat(slots, axis=0).repeat(SHORT_CHUNK, axis=2),
@@ -101,41 +112,52 @@ class Abstract(NamedTuple):
             step.prefill.on("gpu"), config, arguments=arguments, mesh=config.mesh
         )
         tokens = slots * SHORT_CHUNK * config.spec.branches
-        floor = step_bytes(self.family, on_a_card(params), tokens, is_prompt=True)
-        return inspected(compiled, 1, floor, expert_share(self.family, tokens))
+        return inspect_program(
+            compiled,
+            floor_bytes=step_bytes(self.family, shard_shapes(params), tokens, is_prompt=True),
+            expert_share=expert_share(self.family, tokens),
+        )
 
     def _cache(self, slots: int, capacity: int) -> step.ModelCache:
         config = prefill_config(self.config)
         cache = step.empty_cache.eval_shape(replace(config, mesh=None), slots, capacity)
         if not config.mesh:
             return cache
-        return placed(cache, state_shardings(cache, config.head.backbone, config.mesh))
+        return with_shardings(cache, state_shardings(cache, config.head.backbone, config.mesh))
 
-    def codec(self, clips: int = 1) -> Inspected:
-        """For one block of each clip's frames."""
-        decoder, config = self.decoder, self.family.config.codec
+    def codec(self, clips: int = 1) -> InspectedProgram:
+        """The program that decodes one block of each clip's frames."""
+        decoder = self.decoder
+        config = self.family.config.codec
         state = jax.eval_shape(partial(decoder.module.init_state, 1, CAPACITY))
         frames = np.zeros((clips, *block_sizes(config), config.codebooks), frame_dtype(config))
-        counts, is_last = np.zeros(clips, np.int32), np.zeros(clips, bool)
+        counts = np.zeros(clips, np.int32)
+        is_last = np.zeros(clips, bool)
         arguments = (decoder.params, [state] * clips, frames, counts, is_last)
         with using(Backend("gpu")):
             compiled = h100.compiled(push_blocks, decoder.module, decoder.tf32, arguments=arguments)
-        return inspected(compiled, 1, size_in_bytes(decoder.params), 1.0)
+        return inspect_program(compiled, floor_bytes=size_in_bytes(decoder.params))
 
 
-def shapes_of(family: Family[Any], network: str, storage: WeightForm) -> Params:
-    own = family.network(network)
-    forms = unflatten_dict(own.forms(storage), sep="/")
-    return placed(forms, own.shardings(forms, storage)) if storage.mesh else forms
+def param_shapes(family: Family[Any], network_name: str, storage: WeightForm) -> Params:
+    """The shapes of the weights of one of a family's networks, as `storage` would load them."""
+    network = family.network(network_name)
+    shapes = unflatten_dict(network.forms(storage), sep="/")
+    if not storage.mesh:
+        return shapes
+    return with_shardings(shapes, network.shardings(shapes, storage))
 
 
-def placed(tree: Any, shardings: Any) -> Any:
-    return jax.tree.map(
-        lambda a, own: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=own), tree, shardings
-    )
+def with_shardings(tree: Any, shardings: Any) -> Any:
+    """The shapes of a tree's leaves, each with its sharding."""
+
+    def shape_with(leaf: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    return jax.tree.map(shape_with, tree, shardings)
 
 
-def on_a_card(tree: Any) -> Any:
+def shard_shapes(tree: Any) -> Any:
     """The shapes of one card's shards."""
 
     def shard(leaf: Any) -> jax.ShapeDtypeStruct:

@@ -17,6 +17,8 @@ REPORT = re.compile(
 
 
 class RegisterUsage(NamedTuple):
+    """What each thread of a kernel uses."""
+
     registers: int
     spilled_bytes: int
 
@@ -26,33 +28,42 @@ _usages: dict[str, RegisterUsage] = {}
 
 
 def usage_of(op: hlo.HloOp) -> RegisterUsage | None:
-    """None if this process has not assembled the kernel."""
+    """What an operation's kernel uses, or None if this process has not assembled it."""
     return _usages.get(op.kernel_hash)
 
 
-def noting_usage(compile_program: Callable[[], Any]) -> Any:
-    """Compile a program, and note what its kernels use.
+def compile_and_record_usage(compile_program: Callable[[], Any]) -> Any:
+    """Compile a program, and record what its kernels use, for `usage_of`.
 
     `ptxas` names a kernel but not its shapes, so each gets the most of those with its name.
     """
-    compiled, report = _with_report(compile_program)
-    most: dict[str, RegisterUsage] = {}
-    for name, spilled, registers in REPORT.findall(report):
-        earlier = most.get(name, RegisterUsage(0, 0))
-        most[name] = RegisterUsage(
-            max(earlier.registers, int(registers)), max(earlier.spilled_bytes, int(spilled))
-        )
-    for computation in hlo.parse(compiled.as_text()).values() if most else ():
-        for op in computation.values():
-            if op.kernel in most:
-                _usages.setdefault(op.kernel_hash, most[op.kernel])
+    compiled, report = _compile_with_report(compile_program)
+    by_name = _parse_report(report)
+    if by_name:
+        for computation in hlo.parse(compiled.as_text()).values():
+            for op in computation.values():
+                if op.kernel in by_name:
+                    _usages.setdefault(op.kernel_hash, by_name[op.kernel])
     return compiled
 
 
-def _with_report(compile_program: Callable[[], Any]) -> tuple[Any, str]:
-    """Native code prints the report, so the process's own standard output is redirected."""
-    was_asked_for = DUMP_VARIABLE in os.environ
+def _parse_report(report: str) -> dict[str, RegisterUsage]:
+    """For each name, the most that any kernel of that name uses."""
+    by_name: dict[str, RegisterUsage] = {}
+    for name, spilled_bytes, registers in REPORT.findall(report):
+        earlier = by_name.get(name, RegisterUsage(0, 0))
+        by_name[name] = RegisterUsage(
+            registers=max(earlier.registers, int(registers)),
+            spilled_bytes=max(earlier.spilled_bytes, int(spilled_bytes)),
+        )
+    return by_name
+
+
+def _compile_with_report(compile_program: Callable[[], Any]) -> tuple[Any, str]:
+    """Compile a program, and return it with all that `ptxas` printed."""
+    user_wants_report = DUMP_VARIABLE in os.environ
     os.environ.setdefault(DUMP_VARIABLE, "1")
+    # Native code prints the report, so the file descriptor itself is redirected.
     sys.stdout.flush()
     stdout = os.dup(1)
     with tempfile.TemporaryFile() as file:
@@ -62,10 +73,10 @@ def _with_report(compile_program: Callable[[], Any]) -> tuple[Any, str]:
         finally:
             os.dup2(stdout, 1)
             os.close(stdout)
-            if not was_asked_for:
+            if not user_wants_report:
                 del os.environ[DUMP_VARIABLE]
         file.seek(0)
         report = file.read().decode(errors="replace")
-    if was_asked_for:
+    if user_wants_report:
         print(report, end="", flush=True)
     return compiled, report

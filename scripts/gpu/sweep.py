@@ -11,14 +11,16 @@ from audex_jax.engine import codec
 from audex_jax.engine.runtime import SHORT_CHUNK
 from audex_jax.engine.scheduler import KEPT_PROMPT_BYTES
 from audex_jax.engine.shapes import Shapes, state_bytes
+from modeling.ops.gpu.occupancy import BYTES_A_SECOND, LAUNCH_SECONDS
 from scripts.gpu import hlo
 from scripts.gpu.h100 import CLAIMED_BYTES
-from scripts.gpu.inspection import Inspected
+from scripts.gpu.inspection import InspectedProgram
 from scripts.gpu.judge import PROMPT_TOKENS, AbstractJudge
-from scripts.gpu.programs import Abstract, on_a_card
+from scripts.gpu.programs import AbstractModel, shard_shapes
 
 # A sentence of `en-24`, at 0.07 s for each of its 50 characters.
-CLIP_SECONDS, CLIP_WORDS = 3.5, 9
+CLIP_SECONDS = 3.5
+CLIP_WORDS = 9
 OUTETTS_TOKENS_A_WORD = 10  # its text, its four features, and five marks around them and its codes
 TRANSCRIPT_TOKENS_A_SECOND = 5  # a search lasts as long as the batch's longest transcript
 # A prompt's state is put in a prefill's batch, taken out of it, and put in its slot.
@@ -35,22 +37,27 @@ class SweepPlan(NamedTuple):
     weight_bytes: int
 
     @classmethod
-    def of(cls, model: Abstract) -> "SweepPlan":
-        weights = (on_a_card(model.runtime.params), model.decoder.params, AbstractJudge.default())
+    def of(cls, model: AbstractModel) -> "SweepPlan":
+        weights = (
+            shard_shapes(model.runtime.params),
+            model.decoder.params,
+            AbstractJudge.default(),
+        )
         weight_bytes = size_in_bytes(weights)
         shapes = Shapes(model.runtime, batch_size=None, online=False)
         shapes.spare_bytes = CLAIMED_BYTES - weight_bytes
         prompt_capacity = shapes.capacity(len(model.job.prompt))
         return cls(
-            shapes.most_slots([model.job]),
-            shapes.batch_capacity([model.job]),
-            shapes.prefill_width(model.config, SHORT_CHUNK, prompt_capacity),
-            shapes.codec_width(model.decoder, codec.FIRST_CAPACITY),
-            weight_bytes,
+            slots=shapes.most_slots([model.job]),
+            capacity=shapes.batch_capacity([model.job]),
+            prefill_width=shapes.prefill_width(model.config, SHORT_CHUNK, prompt_capacity),
+            codec_width=shapes.codec_width(model.decoder, codec.FIRST_CAPACITY),
+            weight_bytes=weight_bytes,
         )
 
 
-def programs(model: Abstract, plan: SweepPlan) -> dict[str, Inspected]:
+def programs(model: AbstractModel, plan: SweepPlan) -> dict[str, InspectedProgram]:
+    """Compile each program of the sweep, at the plan's sizes."""
     judge = AbstractJudge.default()
     widths = judge.widths(CLAIMED_BYTES - plan.weight_bytes)
     return {
@@ -62,7 +69,9 @@ def programs(model: Abstract, plan: SweepPlan) -> dict[str, Inspected]:
     }
 
 
-def figures(model: Abstract, plan: SweepPlan, compiled: dict[str, Inspected]) -> dict[str, Any]:
+def figures(
+    model: AbstractModel, plan: SweepPlan, compiled: dict[str, InspectedProgram]
+) -> dict[str, Any]:
     """The modelled milliseconds of each stage for one clip, and the rate that they allow."""
     config = model.family.config.codec
     frames = math.ceil(CLIP_SECONDS * config.sample_rate / config.hop)
@@ -100,22 +109,22 @@ def figures(model: Abstract, plan: SweepPlan, compiled: dict[str, Inspected]) ->
     }
 
 
-def _milliseconds(program: Inspected, turns: int = 1) -> float:
-    """Of one step, or of a whole call whose open-ended loop takes `turns`."""
+def _milliseconds(program: InspectedProgram, turns: int = 1) -> float:
+    """The modelled time of one step, or of a whole call whose open-ended loop takes `turns`."""
     launches = program.launches
     if turns > 1:
         launches = hlo.launches(program.text, program.expert_share, turns=turns)
     return 1e3 * sum(launch.times * launch.seconds for launch in launches) / program.steps
 
 
-def _copy_milliseconds(model: Abstract, capacity: int) -> float:
-    traffic = 2 * state_bytes(model.config, 1, capacity)
-    leaves = model.cache_leaves
-    return 1e3 * (leaves * hlo.LAUNCH_SECONDS + traffic / hlo.BYTES_A_SECOND)
+def _copy_milliseconds(model: AbstractModel, capacity: int) -> float:
+    """The modelled time to copy one slot's state, with a launch for each array."""
+    traffic_bytes = 2 * state_bytes(model.config, 1, capacity)
+    return 1e3 * (model.cache_leaves * LAUNCH_SECONDS + traffic_bytes / BYTES_A_SECOND)
 
 
-def _steps_for(model: Abstract, frames: int) -> int:
-    """Those that give so many frames, and stop. A delay pattern adds some, as does a last token."""
+def _steps_for(model: AbstractModel, frames: int) -> int:
+    """The steps that give so many frames and stop. A delay pattern and a last token add some."""
     family = model.family
     if family.name == "higgs":
         return frames + family.config.codec.codebooks
@@ -124,21 +133,23 @@ def _steps_for(model: Abstract, frames: int) -> int:
     return math.ceil(frames / family.frames_per_step) + 1
 
 
-def _peak_bytes(model: Abstract, plan: SweepPlan, compiled: dict[str, Inspected]) -> int:
+def _peak_bytes(
+    model: AbstractModel, plan: SweepPlan, compiled: dict[str, InspectedProgram]
+) -> int:
     """The weights, all states, and the largest call of the speaking and of the judging thread."""
     one_state = state_bytes(model.config, 1, plan.capacity)
     waiting = plan.prefill_width * one_state
-    kept = one_state + KEPT_PROMPT_BYTES  # the shared prefix, and prompts that may come again
-    states = state_bytes(model.config, plan.slots, plan.capacity) + waiting + kept
+    cached = one_state + KEPT_PROMPT_BYTES  # the shared prefix, and prompts that may come again
+    states = state_bytes(model.config, plan.slots, plan.capacity) + waiting + cached
     speaking = max(
         compiled["decode"].temporary_bytes,
         compiled["prefill"].temporary_bytes + waiting,
-        _beside_weights(compiled["codec"]),
+        _working_bytes(compiled["codec"]),
     )
-    judging = max(_beside_weights(compiled[name]) for name in ("judge_encoder", "judge_search"))
+    judging = max(_working_bytes(compiled[name]) for name in ("judge_encoder", "judge_search"))
     return plan.weight_bytes + states + speaking + judging
 
 
-def _beside_weights(program: Inspected) -> int:
-    """Of the codec's or the judge's programs, whose floor is their weights."""
+def _working_bytes(program: InspectedProgram) -> int:
+    """A codec's or a judge's peak of memory without its weights, which are its floor."""
     return round(program.peak_bytes - program.floor_bytes)

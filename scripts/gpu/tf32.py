@@ -25,52 +25,63 @@ DROPPED_BITS = 13
 PRODUCTS = (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p)
 
 
-def in_tf32(values: jax.Array, rounds: bool) -> jax.Array:
-    """cuBLAS and cuDNN round an operand. A tensor core that is handed float32 cuts it short."""
-    bits = jax.lax.bitcast_convert_type(values, jnp.int32) + rounds * 2 ** (DROPPED_BITS - 1)
+def to_tf32(values: jax.Array, rounds: bool) -> jax.Array:
+    """Float32 values with TF32's precision, either rounded or cut short.
+
+    cuBLAS and cuDNN round an operand. A tensor core that is handed float32 cuts it short.
+    """
+    bits = jax.lax.bitcast_convert_type(values, jnp.int32)
+    if rounds:
+        bits += 2 ** (DROPPED_BITS - 1)
     return jax.lax.bitcast_convert_type(bits >> DROPPED_BITS << DROPPED_BITS, jnp.float32)
 
 
 @contextmanager
-def simulated(rounds: bool) -> Iterator[None]:
-    """Float32 products lose what they would on a GPU, unless they ask for the highest precision."""
+def simulating_tf32(rounds: bool) -> Iterator[None]:
+    """Make float32 products lose what they would on a GPU, unless they ask for full precision."""
 
-    def bind(exact: Callable[..., Any], *operands: Any, precision: Any, **rest: Any) -> Any:
-        if jax.lax.Precision.HIGHEST not in (precision or ()) and operands[0].dtype == "float32":
-            operands = tuple(in_tf32(own, rounds) for own in operands)
-        return exact(*operands, precision=precision, **rest)
+    def bind(exact_bind: Callable[..., Any], *operands: Any, precision: Any, **params: Any) -> Any:
+        is_highest = jax.lax.Precision.HIGHEST in (precision or ())
+        if operands[0].dtype == "float32" and not is_highest:
+            operands = tuple(to_tf32(operand, rounds) for operand in operands)
+        return exact_bind(*operands, precision=precision, **params)
 
-    # The name keeps these traces apart from any others.
-    with ExitStack() as stack, using(Backend("gpu", frozenset([f"rounds={rounds}"]))):
+    # No kernel has this name. It keeps these traces apart from any others in JAX's caches.
+    backend = Backend("gpu", frozenset([f"rounds={rounds}"]))
+    with ExitStack() as stack, using(backend):
         for product in PRODUCTS:
             stack.enter_context(mock.patch.object(product, "bind", partial(bind, product.bind)))
         yield
 
 
 def snr_db(codec: Codec, params: Params, frames: Frames, rounds: bool) -> float:
-    want = CodecRunner(codec, params).decode(frames).astype(float)
-    with simulated(rounds):
-        got = CodecRunner(codec, params, tf32=True).decode(frames)
-    return 10 * np.log10(np.sum(want**2) / np.sum((got - want) ** 2))
+    """The signal-to-noise ratio of a codec's audio in TF32, against its audio in float32."""
+    exact = CodecRunner(codec, params).decode(frames).astype(float)
+    with simulating_tf32(rounds):
+        approximate = CodecRunner(codec, params, tf32=True).decode(frames)
+    return 10 * np.log10(np.sum(exact**2) / np.sum((approximate - exact) ** 2))
 
 
-def at_published_size(alias: str) -> dict[str, float]:
-    """With random weights and frames."""
+def measure_published_codec(alias: str) -> dict[str, float]:
+    """The ratios of an alias's codec at its published sizes, with random weights and frames."""
     with tempfile.TemporaryDirectory() as folder:
         network = published_family(alias, Path(folder)).network("codec")
-        codec, params = network.module, network.load(RandomTensors(network), WeightForm())
-    rng, shape, size = (
-        np.random.default_rng(0),
-        (32, codec.config.codebooks),
-        codec.config.codebook_size,
+        params = network.load(RandomTensors(network), WeightForm())
+    codec = network.module
+    rng = np.random.default_rng(0)
+    shape = (32, codec.config.codebooks)
+    codebook_size = codec.config.codebook_size
+    # A codec without codebooks takes latents.
+    frames = (
+        rng.integers(codebook_size, size=shape) if codebook_size else rng.standard_normal(shape)
     )
-    frames = rng.integers(size, size=shape) if size else rng.standard_normal(shape)
     return {
-        "rounded": snr_db(codec, params, frames, True),
-        "cut": snr_db(codec, params, frames, False),
+        "rounded": snr_db(codec, params, frames, rounds=True),
+        "cut": snr_db(codec, params, frames, rounds=False),
     }
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        print(name, {way: f"{snr:.0f} dB" for way, snr in at_published_size(name).items()})
+        ratios = measure_published_codec(name)
+        print(name, {mode: f"{ratio:.0f} dB" for mode, ratio in ratios.items()})

@@ -21,56 +21,81 @@ from modeling.quantized import Quantized
 from modeling.weights import Params
 from sampling.scoring import Batch, total_loss
 from scripts.gpu import h100
-from scripts.gpu.inspection import Inspected, inspected
-from scripts.gpu.programs import Abstract, on_a_card, placed
+from scripts.gpu.inspection import InspectedProgram, inspect_program
+from scripts.gpu.programs import AbstractModel, shard_shapes, with_shardings
+
+WARM_UP_SHARE = 0.05
 
 
-def step(model: Abstract, slots: int, kind: str, tokens: int, remat: bool) -> Inspected:
-    """The gradient's program. Its peak counts all that the run holds, and the update's too."""
-    family, mesh, recipe = model.family, model.config.mesh, Recipe()
+def step(model: AbstractModel, slots: int, kind: str, tokens: int, remat: bool) -> InspectedProgram:
+    """The gradient's program for `lora` or `full` training, with `slots` examples to a data shard.
 
-    def divided(tree: Params) -> Params:
-        shardings = family.network("lm").shardings(tree, WeightForm(mesh=mesh, fsdp=True))
-        return h100.on_cards(placed(tree, shardings) if mesh else tree, mesh)
-
-    weights = divided(model.runtime.params)
-    frozen = weights if kind == "lora" else None
-    trained = new_lora(weights, recipe.rank, (), 0) if frozen else weights
-    in_float32 = jax.tree.map(
-        lambda own: jax.ShapeDtypeStruct(own.shape, jnp.float32),
-        trained,
-        is_leaf=lambda own: isinstance(own, Quantized),
-    )
-    trained = divided(in_float32)
+    Its peak of memory counts all that the run holds, and the update's peak too.
+    """
+    mesh = model.config.mesh
+    recipe = Recipe()
+    is_lora = kind == "lora"
+    weights = _shard(model, model.runtime.params)
+    frozen = weights if is_lora else None
+    trained = new_lora(weights, recipe.rank, (), 0) if is_lora else weights
+    trained = _shard(model, _in_float32(trained))
 
     def loss(trained: Params, part: tuple[Params, Batch]) -> tuple[jax.Array, dict[str, Any]]:
-        params = trainable.joined(part[0], trained, model.runtime.dtype)
-        return total_loss(family.head, params, part[1], remat), {}
+        frozen, batch = part
+        params = trainable.joined(frozen, trained, model.runtime.dtype)
+        return total_loss(model.family.head, params, batch, remat), {}
 
-    programs = Step(loss, default_optimizer(recipe.learning_rate, recipe.steps, 0.05), trained)
+    optimizer = default_optimizer(recipe.learning_rate, recipe.steps, WARM_UP_SHARE)
+    programs = Step(loss, optimizer, trained)
     with using(Backend("gpu")):
-        arguments = (trained, (frozen, _batch(model, slots * data_shards(mesh), tokens)))
-        gradient = inspected(
-            h100.compiled(programs.of_part, arguments=arguments, mesh=mesh), 1, 0, 1
-        )
-    state = h100.on_cards(programs.init.eval_shape(trained), mesh)
-    updated = (trained, state, trained, np.float32(0))
-    update = inspected(h100.compiled(programs.update, arguments=updated, mesh=mesh), 1, 0, 1)
+        batch = _blank_batch(model, slots * data_shards(mesh), tokens)
+        arguments: tuple[Any, ...] = (trained, (frozen, batch))
+        gradient = inspect_program(h100.compiled(programs.of_part, arguments=arguments, mesh=mesh))
+    optimizer_state = h100.place_on_cards(programs.init.eval_shape(trained), mesh)
+    arguments = (trained, optimizer_state, trained, np.float32(0))
+    update = inspect_program(h100.compiled(programs.update, arguments=arguments, mesh=mesh))
 
-    own_weights, own_state = (size_in_bytes(on_a_card(tree)) for tree in (weights, state))
-    beside = own_state + (0 if frozen else own_weights)
-    peak = max(gradient.peak_bytes + beside, update.peak_bytes + own_weights)
-    return replace(gradient, peak_bytes=peak, floor_bytes=own_weights)
+    # To each program's peak, add what the run holds and the program does not take.
+    weight_bytes = size_in_bytes(shard_shapes(weights))
+    gradient_peak = gradient.peak_bytes + size_in_bytes(shard_shapes(optimizer_state))
+    if not is_lora:
+        gradient_peak += weight_bytes
+    update_peak = update.peak_bytes + weight_bytes
+    return replace(gradient, peak_bytes=max(gradient_peak, update_peak), floor_bytes=weight_bytes)
 
 
-def _batch(model: Abstract, count: int, tokens: int) -> Batch:
-    mesh, flags = model.config.mesh, np.zeros(count, bool)
+def _shard(model: AbstractModel, params: Params) -> Params:
+    """The shapes of `params` on the cards, divided over both axes of a mesh."""
+    mesh = model.config.mesh
+    if mesh:
+        shardings = model.family.network("lm").shardings(params, WeightForm(mesh=mesh, fsdp=True))
+        params = with_shardings(params, shardings)
+    return h100.place_on_cards(params, mesh)
+
+
+def _in_float32(params: Params) -> Params:
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.float32),
+        params,
+        is_leaf=lambda node: isinstance(node, Quantized),
+    )
+
+
+def _blank_batch(model: AbstractModel, examples: int, tokens: int) -> Batch:
+    def zeros(*shape: int, dtype: Any) -> Any:
+        return np.zeros((examples, *shape), dtype)
+
     rows = jax.tree.map(
-        lambda own: np.zeros((count, tokens, *own.shape[2:]), own.dtype), model.sampling.pending
+        lambda leaf: zeros(tokens, *leaf.shape[2:], dtype=leaf.dtype), model.sampling.pending
     )
-    fields: Any = (np.zeros((count, tokens), bool), flags, flags, np.zeros((count, 2), np.uint32))
-    batch, by_slot = (
-        Batch(rows, *fields),
-        mesh and NamedSharding(mesh, PartitionSpec(RULES["slots"])),
+    batch = Batch(
+        rows,
+        loss_mask=zeros(tokens, dtype=bool),
+        ends=zeros(dtype=bool),
+        is_null=zeros(dtype=bool),
+        seed=zeros(2, dtype=np.uint32),
     )
-    return placed(batch, jax.tree.map(lambda _: by_slot, batch)) if mesh else batch
+    if not model.config.mesh:
+        return batch
+    by_slot = NamedSharding(model.config.mesh, PartitionSpec(RULES["slots"]))
+    return with_shardings(batch, jax.tree.map(lambda _: by_slot, batch))

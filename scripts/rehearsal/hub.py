@@ -17,6 +17,8 @@ API = "/api/models/"
 
 
 class HubRequest(NamedTuple):
+    """What a client asked the hub for."""
+
     method: str
     repository: str
     revision: str
@@ -28,7 +30,7 @@ class MockHub(ThreadingHTTPServer):
     """Serves `commits` under any repository's name, and notes each request."""
 
     def __init__(self) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), _HubHandler)
         self.commits: dict[str, Files] = {}
         self.main: dict[str, str] = {}  # the commit of each repository's main branch
         self.requests: list[HubRequest] = []
@@ -42,6 +44,7 @@ class MockHub(ThreadingHTTPServer):
         return f"http://127.0.0.1:{self.server_port}"
 
     def publish(self, repository: str, commit: str, files: Files) -> None:
+        """Add a commit, and make it the head of the repository's main branch."""
         self.commits[commit] = files
         self.main[repository] = commit
 
@@ -49,8 +52,10 @@ class MockHub(ThreadingHTTPServer):
         """The commit that a request names by `main`, by its hash or by the start of that."""
         if request.revision == "main":
             return self.main.get(request.repository)
-        matching = (commit for commit in self.commits if commit.startswith(request.revision))
-        return next(matching, None)
+        for commit in self.commits:
+            if commit.startswith(request.revision):
+                return commit
+        return None
 
     def downloaded(self, repository: str) -> set[str]:
         """The files of a repository whose contents have been asked for."""
@@ -63,6 +68,7 @@ class MockHub(ThreadingHTTPServer):
 
 @contextmanager
 def serving() -> Iterator[MockHub]:
+    """A hub that answers in a thread until the context ends."""
     with MockHub() as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         try:
@@ -72,6 +78,7 @@ def serving() -> Iterator[MockHub]:
 
 
 def files_in(folder: Path) -> Files:
+    """All the files under a folder, as a commit."""
     paths = (path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path for path in paths}
 
@@ -85,14 +92,15 @@ def _etag(content: Content) -> str:
     return hashlib.sha256(content if isinstance(content, bytes) else bytes(content)).hexdigest()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _HubHandler(BaseHTTPRequestHandler):
     server: MockHub
 
     def do_HEAD(self) -> None:
         self.do_GET()
 
     def do_GET(self) -> None:
-        hub, request = self.server, self._parse()
+        hub = self.server
+        request = self._parse()
         if request is None:
             self._answer(404, {})
             return
@@ -122,7 +130,11 @@ class _Handler(BaseHTTPRequestHandler):
             return None
         owner, name, _, revision, *file = map(unquote, parts)
         return HubRequest(
-            self.command, f"{owner}/{name}", revision, "/".join(file), self.headers["Range"]
+            method=self.command,
+            repository=f"{owner}/{name}",
+            revision=revision,
+            file="/".join(file),
+            byte_range=self.headers["Range"],
         )
 
     def _send_listing(self, commit: str) -> None:
@@ -132,8 +144,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send_file(self, commit: str, request: HubRequest) -> None:
         content = self.server.commits[commit][request.file]
-        first_byte = (request.byte_range or "bytes=0-").removeprefix("bytes=").partition("-")[0]
-        start = int(first_byte)
+        byte_range = request.byte_range or "bytes=0-"
+        start = int(byte_range.removeprefix("bytes=").partition("-")[0])
         headers = {"X-Repo-Commit": commit, "ETag": _etag(content)}
         self._answer(206 if start else 200, headers, content, start)
 
@@ -147,9 +159,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "GET":
             return
-        count = self.server.breaks.pop() if self.server.breaks else None
+        byte_limit = self.server.breaks.pop() if self.server.breaks else None
         if isinstance(content, bytes):
-            self.wfile.write(content[start:][:count])
+            self.wfile.write(content[start:][:byte_limit])
         else:
             with content.open("rb") as file:
-                self.connection.sendfile(file, start, count)
+                self.connection.sendfile(file, start, byte_limit)

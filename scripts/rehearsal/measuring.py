@@ -30,13 +30,17 @@ PHASE_EVENTS = {
 }
 
 
-class Usage(NamedTuple):
+class PhaseUsage(NamedTuple):
+    """The time and the memory that one phase of a command took."""
+
     seconds: float
     peak_bytes: int  # resident on the host
 
 
 @dataclass(frozen=True)
 class MeasuredRun:
+    """A command that has ended: what it reported, and samples of its memory over time."""
+
     status: int
     records: list[dict[str, Any]]  # as `observed` writes them
     times: Float[np.ndarray, " samples"]
@@ -46,18 +50,19 @@ class MeasuredRun:
     def refused_hosts(self) -> set[str]:
         return {record["refused"] for record in self.records if "refused" in record}
 
-    def usage(self) -> dict[str, Usage]:
-        """Of each phase, and of the whole run. Phases overlap, but speech leaves out compiling."""
+    def usage(self) -> dict[str, PhaseUsage]:
+        """What each phase and the whole run took. Phases overlap, but speech omits compiling."""
         phases = {phase: self._during(event) for phase, event in PHASE_EVENTS.items()}
         phases["speech"] &= ~phases["compile"]
         phases["whole"] = np.ones(len(self.times), bool)
         intervals = np.diff(self.times, prepend=self.times[0])
         return {
-            phase: Usage(intervals[during].sum(), self.resident_bytes[during].max(initial=0))
+            phase: PhaseUsage(intervals[during].sum(), self.resident_bytes[during].max(initial=0))
             for phase, during in phases.items()
         }
 
     def _during(self, event_prefix: str) -> Bool[np.ndarray, " samples"]:
+        """Which samples were taken during an event whose name starts so."""
         during = np.zeros(len(self.times), bool)
         for record in self.records:
             if record.get("event", "").startswith(event_prefix):
@@ -90,12 +95,12 @@ def run_as_new_user(command: Sequence[str], home: Path, hub_url: str) -> Measure
 
 
 def _environment(home: Path, hub_url: str) -> dict[str, str]:
-    kept = {
+    inherited = {
         name: value
         for name, value in os.environ.items()
         if not name.startswith(DROPPED_PREFIXES) and not name.upper().endswith(DROPPED_SUFFIXES)
     }
-    return kept | {
+    return inherited | {
         "HOME": str(home),
         "XDG_CACHE_HOME": str(cache_in(home)),
         "HF_ENDPOINT": hub_url,

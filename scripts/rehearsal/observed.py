@@ -1,4 +1,4 @@
-"""`python -m scripts.rehearsal.observed LOG MODULE ...`: `python -m MODULE ...`, watched.
+"""Run a module and watch it: `python -m scripts.rehearsal.observed LOG MODULE ...`.
 
 It writes a line of JSON to LOG for each span of time that the module or JAX reports, and for each
 attempt to reach another machine, which it refuses.
@@ -32,11 +32,13 @@ def remote_host(event: str, arguments: tuple[Any, ...]) -> str | None:
 
 
 def main(log: str, module: str, *arguments: str) -> None:
-    lock, lines = threading.Lock(), Path(log).open("w", buffering=1)  # noqa: SIM115
+    lock = threading.Lock()
+    # It stays open, since other threads may still write when the module has ended.
+    log_file = Path(log).open("w", buffering=1)  # noqa: SIM115
 
     def write(**record: Any) -> None:
         with lock:
-            print(json.dumps(record), file=lines)
+            print(json.dumps(record), file=log_file)
 
     def note_span(event: str, start_time: float, end_time: float, **details: str | int) -> None:
         write(event=event, start=start_time, end=end_time, name=details.get("fun_name"))

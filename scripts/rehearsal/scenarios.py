@@ -17,7 +17,7 @@ from eval.sets import select
 from scripts.rehearsal.hub import files_in, serving
 from scripts.rehearsal.layouts import LAYOUTS
 from scripts.rehearsal.measuring import MeasuredRun, cache_in, run_as_new_user
-from scripts.rehearsal.writing import written
+from scripts.rehearsal.writing import write_repository
 
 # Random weights never stop by themselves. These give one to two seconds of audio.
 MAX_STEPS = {"audex-2b": 50, "outetts-0.6b": 200, "ming-0.5b": 5}
@@ -32,13 +32,16 @@ class RehearsalError(Exception):
 
 @dataclass(frozen=True)
 class Scenario:
+    """A command that a new user would run on a release."""
+
     title: str
     alias: str
     command: tuple[str, ...]  # what follows `python -m`
     judge: str | None = None  # the hub id of its Whisper, if it evaluates
 
 
-def speaking(alias: str) -> Scenario:
+def speak_scenario(alias: str) -> Scenario:
+    """`audex-jax speak`, of one sentence."""
     text = select("en-24").sentences[0].text
     command = ["audex_jax", "speak", text, "--model", alias, "-o", AUDIO_FILE]
     command += ["--max-steps", str(MAX_STEPS[alias])]
@@ -47,7 +50,8 @@ def speaking(alias: str) -> Scenario:
     return Scenario(f"speak, {alias}", alias, tuple(command))
 
 
-def evaluating(alias: str, judge: str) -> Scenario:
+def eval_scenario(alias: str, judge: str) -> Scenario:
+    """`eval.cer`, on a few sentences."""
     command = ["eval.cer", "--model", alias, "--lang", "en-24", "--limit", str(SENTENCES)]
     command += ["--max-steps", str(MAX_STEPS[alias])]
     if judge != DEFAULT_WHISPER:
@@ -61,7 +65,8 @@ def rehearse(scenario: Scenario, folder: Path, is_small: bool) -> MeasuredRun:
     releases = folder / ("small" if is_small else "full")
     with serving() as hub:
         for layout in layouts:
-            hub.publish(layout.hub_id, layout.commit, files_in(written(layout, releases)))
+            repository = write_repository(layout, releases)
+            hub.publish(layout.hub_id, layout.commit, files_in(repository))
         if scenario.judge:
             judge = _fetch_judge(scenario.judge)
             hub.publish(scenario.judge, judge.name, files_in(judge))
@@ -72,8 +77,10 @@ def rehearse(scenario: Scenario, folder: Path, is_small: bool) -> MeasuredRun:
             run = run_as_new_user(scenario.command, home, hub.url)
             if run.refused_hosts:
                 raise RehearsalError(f"it tried to reach {', '.join(sorted(run.refused_hosts))}")
-            check = _check_report if scenario.judge else _check_audio
-            check(run.status, home)
+            if scenario.judge:
+                _check_report(run.status, home)
+            else:
+                _check_audio(run.status, home)
     for layout in layouts:
         if needless := hub.downloaded(layout.hub_id) & layout.unneeded:
             raise RehearsalError(f"it downloaded {', '.join(sorted(needless))} for nothing")

@@ -10,9 +10,10 @@ from tokenizers import Tokenizer, pre_tokenizers, trainers
 from audex_jax.families.audex import template
 from audex_jax.families.ming import prompts
 from eval.sets import select
-from scripts.benchmarks.published import REFERENCE, TOKENIZERS
+from scripts.benchmarks.published import tokenizer_file
 
-QWEN_TEXT_IDS, AUDEX_TEXT_IDS = range(151_643), range(1_000, 131_072)
+QWEN_TEXT_IDS = range(151_643)
+AUDEX_TEXT_IDS = range(1_000, 131_072)
 AUDEX_SPEECH_IDS = range(131_077, 196_613)
 OUTETTS_CODE_IDS = (range(151_669, 152_694), range(152_694, 153_719))
 QWEN_MARKERS = {
@@ -28,19 +29,22 @@ Merge = tuple[str, str]
 
 
 def audex_tokenizer() -> dict[str, Any]:
+    """The content of Audex 2B's `tokenizer.json`."""
     special = {index: f"<SPECIAL_{index}>" for index in (*range(1_000), 131_072)}
     special |= enumerate(["<unk>", "<s>", "</s>"])
-    special |= enumerate(["<|im_start|>", "<|im_end|>", "<think>", "</think>"], 10)
-    special |= enumerate(["<so_embedding>", "<so_start>", "<so_end>"], 29)
+    special |= enumerate(["<|im_start|>", "<|im_end|>", "<think>", "</think>"], start=10)
+    special |= enumerate(["<so_embedding>", "<so_start>", "<so_end>"], start=29)
     markers = ["<audiogen_start>", "<audiogen_end>", "<speechgen_start>", "<speechgen_end>"]
     speech = _numbered("<speechcodec_{}>", len(AUDEX_SPEECH_IDS))
-    special |= enumerate([*markers, *speech, *_numbered("<audiocodec_{}>", 8_192)], 131_073)
-    tokenizer = _tokenizer("audex-2b", AUDEX_TEXT_IDS, special)
+    sounds = _numbered("<audiocodec_{}>", 8_192)
+    special |= enumerate([*markers, *speech, *sounds], start=131_073)
+    tokenizer = _build_tokenizer("audex-2b", AUDEX_TEXT_IDS, special)
     tokenizer["model"]["vocab"] |= {token: index for index, token in special.items()}
     return tokenizer
 
 
 def outetts_tokenizer() -> dict[str, Any]:
+    """The content of OuteTTS 0.6B's `tokenizer.json`."""
     spans = ("text", "voice_characteristic", "emotion", "audio")
     names = [
         *_numbered("c1_{}", 1_025),
@@ -49,20 +53,25 @@ def outetts_tokenizer() -> dict[str, Any]:
         *_numbered("spectral_centroid_{}", 1_001),
         *_numbered("pitch_{}", 1_001),
         *(f"{span}_{edge}" for span in spans for edge in ("start", "end")),
-        *("code", "word_start", "word_end", "features"),
-        *("global_features_start", "global_features_end"),
+        "code",
+        "word_start",
+        "word_end",
+        "features",
+        "global_features_start",
+        "global_features_end",
         *(f"t_{hundredths / 100:.2f}" for hundredths in range(1_001)),
     ]
     first_code = OUTETTS_CODE_IDS[0].start
     special = _qwen_special(first_code)
-    special |= enumerate((f"<|{name}|>" for name in names), first_code)
-    return _tokenizer("outetts-0.6b", QWEN_TEXT_IDS, special)
+    special |= enumerate((f"<|{name}|>" for name in names), start=first_code)
+    return _build_tokenizer("outetts-0.6b", QWEN_TEXT_IDS, special)
 
 
 def ming_tokenizer() -> dict[str, Any]:
+    """The content of Ming 0.5B's `tokenizer.json`."""
     special = _qwen_special(151_716) | {151_669: "<text_eos>", 151_715: "<tts>"}
-    special |= enumerate(["<end_of_audio>", "<audioPatch>", "<audio>", "</audio>"], 151_704)
-    return _tokenizer("ming-0.5b", QWEN_TEXT_IDS, special)
+    special |= enumerate(["<end_of_audio>", "<audioPatch>", "<audio>", "</audio>"], start=151_704)
+    return _build_tokenizer("ming-0.5b", QWEN_TEXT_IDS, special)
 
 
 def _numbered(pattern: str, count: int) -> list[str]:
@@ -70,13 +79,14 @@ def _numbered(pattern: str, count: int) -> list[str]:
 
 
 def _qwen_special(end: int) -> dict[int, str]:
+    """Qwen's special tokens by id, with made-up ones for the other ids below `end`."""
     unnamed = {index: f"<|unused_{index}|>" for index in range(QWEN_TEXT_IDS.stop, end)}
     return unnamed | QWEN_MARKERS
 
 
-def _tokenizer(alias: str, text_ids: range, special: dict[int, str]) -> dict[str, Any]:
+def _build_tokenizer(alias: str, text_ids: range, special: dict[int, str]) -> dict[str, Any]:
     """The content of a `tokenizer.json` that splits text as the alias's reference case does."""
-    tokenizer = Tokenizer.from_file(str(REFERENCE / TOKENIZERS[alias] / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(tokenizer_file(alias)))
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     # Each word of the prompts and sentences becomes one token, so prompts have their real lengths.
     trainer = trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False)
@@ -85,12 +95,13 @@ def _tokenizer(alias: str, text_ids: range, special: dict[int, str]) -> dict[str
 
     learnt = {left + right: (left, right) for left, right in content["model"]["merges"]}
     fillers = (merge for merge in _filler_merges(alphabet) if "".join(merge) not in learnt)
-    merges = list(islice(chain(learnt.values(), fillers), len(text_ids) - len(alphabet)))
+    merge_count = len(text_ids) - len(alphabet)
+    merges = list(islice(chain(learnt.values(), fillers), merge_count))
     tokens = [*alphabet, *map("".join, merges)]
     content["model"] |= {"vocab": dict(zip(tokens, text_ids, strict=True)), "merges": merges}
-    flags = content["added_tokens"][0]
+    token_flags = content["added_tokens"][0]
     content["added_tokens"] = [
-        flags | {"id": index, "content": token} for index, token in sorted(special.items())
+        token_flags | {"id": index, "content": token} for index, token in sorted(special.items())
     ]
     return content
 

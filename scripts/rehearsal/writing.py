@@ -10,20 +10,20 @@ from scripts.rehearsal.layouts import RepositoryFiles
 from scripts.rehearsal.weights import write_safetensors, write_torch
 
 
-def written(layout: RepositoryFiles, releases: Path) -> Path:
-    """The repository's folder under `releases`. One that is there already is kept."""
+def write_repository(layout: RepositoryFiles, releases: Path) -> Path:
+    """Write a repository's folder under `releases`, unless it is there, and return its path."""
     folder = releases / layout.hub_id
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
             unfinished = Path(f"{folder}.unfinished")
             shutil.rmtree(unfinished, ignore_errors=True)
-            _write(layout, unfinished)
+            _write_files(layout, unfinished)
             unfinished.rename(folder)
     return folder
 
 
-def _write(layout: RepositoryFiles, folder: Path) -> None:
+def _write_files(layout: RepositoryFiles, folder: Path) -> None:
     for name in (*layout.documents, *layout.weights, *layout.placeholders):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
     for name, document in layout.documents.items():

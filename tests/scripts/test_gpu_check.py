@@ -24,17 +24,20 @@ IMPORTS = "scripts.gpu.check, scripts.gpu.speed, audex_jax.cli, audex_jax.backen
 
 @pytest.fixture
 def parts(monkeypatch):
+    """An empty list, which takes the place of the check's parts on an imagined H100."""
     listed = []
     monkeypatch.setattr(check, "all_parts", lambda layers: listed)
-    monkeypatch.setattr(check, "apart", lambda function: ("H100", 3e12))
+    monkeypatch.setattr(check, "run_in_new_process", lambda function: ("H100", 3e12))
     return listed
 
 
 def test_it_goes_on_with_what_failed_or_had_no_time(parts, capsys, tmp_path):
+    ran = tmp_path / "ran"  # each part that runs adds its name
+    rows = [{"model": "m", "kernels": "on", "RTF at 1": 0.125}]
+
     def part(name, code):
         return check.CheckPart(name, ("-c", f"print('{name}', file=open(r'{ran}', 'a')); {code}"))
 
-    ran, rows = tmp_path / "ran", [{"model": "m", "kernels": "on", "RTF at 1": 0.125}]
     parts += [
         part("kernels", "print('  router  faster: 2')"),
         part("conformance/a", "exit('too far')"),
@@ -48,6 +51,12 @@ def test_it_goes_on_with_what_failed_or_had_no_time(parts, capsys, tmp_path):
     assert ran.read_text().split() == ["kernels", "conformance/a", "speed/m", "conformance/a"]
     parts[0] = part("kernels", "print('  router  failed: wrong')")
     assert run("kernels", again=True).status == 1
+
+
+def test_an_unknown_part_is_refused_with_the_names_of_all(parts, capsys, tmp_path):
+    parts.append(check.CheckPart("kernels", ("-c", "pass")))
+    status, _, error = run_command(check.gpu_check, capsys, "kernels", "sped", out=tmp_path)
+    assert status == 2 and "there is no part 'sped'; there are kernels" in error
 
 
 @pytest.mark.parametrize(

@@ -16,20 +16,21 @@ from modeling.ops.dispatch import Backend, using
 from modeling.ops.gpu import occupancy
 from modeling.ops.gpu.occupancy import BlockCost, blocks_on_an_sm, grid_seconds
 from scripts.gpu import h100
-from scripts.gpu.inspection import inspected
+from scripts.gpu.inspection import inspect_program
 
 AUDEX_EXPERTS = MoEConfig(128, 6, MLPConfig(1856, "relu2", gated=False))
 STREAMING = BlockCost(1e6, 1e6, busy_cycles=0, stream_seconds=0, serial_seconds=0)
 
 
 def compiles(test):
+    """Mark a test that compiles for an H100."""
     needs_cuda = pytest.mark.skipif(not installed(PLUGINS), reason="needs the extra `cuda`")
     return pytest.mark.slow(needs_new_jax(needs_cuda(test)))
 
 
-def inspect(call, shapes, expert_share=1.0):
+def inspect(call, shapes):
     with using(Backend("gpu", frozenset(KERNELS))):
-        return inspected(h100.compiled(jax.jit(call), arguments=shapes), 1, 0, expert_share)
+        return inspect_program(h100.compiled(jax.jit(call), arguments=shapes))
 
 
 @pytest.fixture
@@ -39,14 +40,17 @@ def inspect_trial(monkeypatch):
     def zeros(_, *shape, scale=1.0, dtype=jnp.float32):
         return jnp.zeros(shape, dtype)
 
-    def run(build, expert_share=1.0):
-        def operands():
-            built.append(build())
-            return built[0].operands
+    def run(build_trial):
+        call = None
 
-        built = []
-        shapes = jax.eval_shape(operands)
-        return inspect(built[0].call, shapes, expert_share)
+        def build_operands():
+            nonlocal call
+            trial = build_trial()
+            call = trial.call
+            return trial.operands
+
+        shapes = jax.eval_shape(build_operands)
+        return inspect(call, shapes)
 
     monkeypatch.setattr(trials.Operands, "normal", zeros)
     return run
@@ -65,11 +69,12 @@ def test_a_last_wave_of_few_blocks_cannot_use_the_memorys_rate():
 
 def test_a_second_block_hides_the_start_of_the_first():
     starting = STREAMING._replace(serial_seconds=5e-6)
-    lone, paired = (
-        grid_seconds(1320, resident, starting) - grid_seconds(1320, resident, STREAMING)
-        for resident in (1, 2)
-    )
-    assert (lone, paired) == pytest.approx((10 * 5e-6, 5e-6))
+
+    def seconds_lost_to_starts(resident):
+        return grid_seconds(1320, resident, starting) - grid_seconds(1320, resident, STREAMING)
+
+    assert seconds_lost_to_starts(resident=1) == pytest.approx(10 * 5e-6)
+    assert seconds_lost_to_starts(resident=2) == pytest.approx(5e-6)
 
 
 @compiles
@@ -99,10 +104,11 @@ def test_a_kernel_is_read_from_its_program_and_charged_for_few_bytes_in_flight()
             "barriers": plgpu.Barrier(num_barriers=stages),
         }
         run = launch(body, "summing", {"block": 132}, array_of(132, 8, 128), scratch)
-        (kernel,) = inspect(run, (array_of(132, 800, 128),)).figures()["kernels"]
+        (kernel,) = inspect(run, (array_of(132, 800, 128),)).kernels()
         return kernel
 
-    shallow, deep = kernel_with(2), kernel_with(12)
+    shallow = kernel_with(stages=2)
+    deep = kernel_with(stages=12)
     assert (deep["name"], deep["blocks"], deep["step_bytes"]) == ("summing", 132, 4096)
     assert deep["shared_bytes"] - shallow["shared_bytes"] == pytest.approx(10 * 4096, abs=1024)
     assert (deep["blocks_on_an_sm"], deep["waves"]) == (4, 0.25)

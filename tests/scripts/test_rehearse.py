@@ -24,11 +24,12 @@ exhaustive = pytest.mark.exhaustive
     ],
 )
 def test_each_file_has_its_published_size(alias, file, tensors, values):
-    files = {
-        name: held for layout in LAYOUTS[alias](False) for name, held in layout.weights.items()
-    }
-    (held,) = (files[name] for name in files if name.endswith(file))
-    assert (len(held), sum(tensor.size for tensor in held.values())) == (tensors, values)
+    files = {}
+    for layout in LAYOUTS[alias](is_small=False):
+        files |= layout.weights
+    [name] = [name for name in files if name.endswith(file)]
+    assert len(files[name]) == tensors
+    assert sum(tensor.size for tensor in files[name].values()) == values
 
 
 def test_only_loopback_counts_as_this_machine():
@@ -38,7 +39,7 @@ def test_only_loopback_counts_as_this_machine():
     assert remote_host("socket.getaddrinfo", ("hub.invalid", 443)) == "hub.invalid"
 
 
-def rehearsal(folder, *arguments):
+def run_rehearsal(folder, *arguments):
     return CliRunner().invoke(rehearse.main, [*arguments, "--small", "--folder", str(folder)])
 
 
@@ -56,7 +57,7 @@ def rehearsal(folder, *arguments):
     ids=" ".join,
 )
 def test_a_small_release_is_rehearsed_and_every_phase_is_seen(arguments, tmp_path):
-    result = rehearsal(tmp_path, *arguments)
+    result = run_rehearsal(tmp_path, *arguments)
     assert result.exit_code == 0, result.output
     header, _, row = result.stdout.splitlines()
     assert re.findall(r"\w+", header)[1:] == ["download", "load", "compile", "speech", "whole"]
@@ -66,8 +67,8 @@ def test_a_small_release_is_rehearsed_and_every_phase_is_seen(arguments, tmp_pat
 
 @pytest.mark.exhaustive
 def test_a_needless_download_fails_the_rehearsal(tmp_path, monkeypatch):
-    (layout,) = LAYOUTS["audex-2b"](True)
+    (layout,) = LAYOUTS["audex-2b"](is_small=True)
     stricter = replace(layout, unneeded_weights=tuple(layout.weights))
     monkeypatch.setitem(LAYOUTS, "audex-2b", lambda is_small: [stricter])
-    result = rehearsal(tmp_path, "audex-2b", "--no-eval")
+    result = run_rehearsal(tmp_path, "audex-2b", "--no-eval")
     assert result.exit_code == 1 and "model-00001-of-00002.safetensors for nothing" in result.output
