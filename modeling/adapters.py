@@ -11,7 +11,7 @@ from modeling.quantized import Quantized, as_floats, quantize
 
 
 class Adapted(struct.PyTreeNode):
-    """`base + up @ down`, or a stack of such matrices."""
+    """A matrix `base + up @ down`, or a stack of such matrices."""
 
     base: Float[Array, "*stack O I"] | Quantized
     down: Float[Array, "*stack rank I"]
@@ -26,19 +26,21 @@ class Adapted(struct.PyTreeNode):
         return jax.tree.map(lambda leaf: leaf[index], self)
 
     def merged(self) -> Float[Array, "*stack O I"]:
+        """The sum as one float32 matrix."""
         return as_floats(self.base) + jnp.matmul(self.up, self.down, precision="highest")
 
 
 def folded(params: PyTree) -> PyTree:
-    """`params` with each adapter merged into its matrix, which keeps its form."""
+    """Merge each adapter of `params` into its matrix, which keeps its dtype or quantization."""
 
-    def fold(leaf: Any) -> Any:
+    def merge(leaf: Any) -> Any:
         if not isinstance(leaf, Adapted):
             return leaf
-        if not isinstance(base := leaf.base, Quantized):
+        base = leaf.base
+        if not isinstance(base, Quantized):
             return leaf.merged().astype(base.dtype)
         return quantize(
             leaf.merged(), base.codes.dtype.name, base.block, base.dtype, base.scales.dtype
         )
 
-    return jax.tree.map(fold, params, is_leaf=lambda node: isinstance(node, Adapted))
+    return jax.tree.map(merge, params, is_leaf=lambda node: isinstance(node, Adapted))

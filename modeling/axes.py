@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from itertools import compress
 from typing import Any
 
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
@@ -33,24 +32,35 @@ def sharding_for(
     units: Mapping[str, int],
     fsdp: bool = False,
 ) -> NamedSharding:
-    """What the mesh does not divide is replicated."""
+    """The sharding of an array with these logical axes.
+
+    `units` says how many indivisible parts, such as heads, an axis has. An axis that the mesh does
+    not divide evenly is replicated.
+    """
     rules = FSDP_RULES if fsdp else RULES
 
     def mesh_axis(axis: str | None, length: int) -> str | None:
-        if axis not in rules or math.gcd(units.get(axis, 0), length) % mesh.shape[rules[axis]]:
+        if axis not in rules:
             return None
-        return rules[axis]
+        parts = math.gcd(units.get(axis, 0), length)  # the length, for an axis with no units
+        is_divisible = parts % mesh.shape[rules[axis]] == 0
+        return rules[axis] if is_divisible else None
 
     return NamedSharding(mesh, PartitionSpec(*map(mesh_axis, axes, shape)))
 
 
 def path_of(keys: tuple[Any, ...]) -> str:
-    """A leaf's parameter, followed by `down` or `up` if it is a factor of its LoRA."""
-    names = (getattr(key, "key", None) or key.name for key in keys)
-    own = (hasattr(key, "key") or key.name in ("down", "up") for key in keys)
-    return "/".join(compress(names, own))
+    """The path of a leaf's parameter, followed by `down` or `up` if it is a LoRA factor."""
+    names = []
+    for key in keys:
+        if hasattr(key, "key"):  # a level of the nested dicts
+            names.append(key.key)
+        elif key.name in ("down", "up"):
+            names.append(key.name)
+    return "/".join(names)
 
 
 def factor_axes(axes: Axes, factor: str) -> Axes:
+    """The logical axes of the LoRA factor `down` or `up`, for a matrix with `axes`."""
     *stack, outputs, inputs = axes
     return (*stack, None, inputs) if factor == "down" else (*stack, outputs, None)

@@ -9,7 +9,7 @@ Projection = Literal["query", "key", "value", "out"]
 
 @dataclass(frozen=True)
 class RotaryConfig:
-    """One angular frequency per pair of channels; any further channels are left unturned."""
+    """RoPE, with one angular frequency per pair of channels. Further channels are not rotated."""
 
     frequencies: tuple[float, ...]
     interleaved: bool = False
@@ -22,19 +22,24 @@ class RotaryConfig:
 
 @dataclass(frozen=True)
 class AttentionConfig:
+    """Grouped-query attention, with an optional sliding window and output gate."""
+
     heads: int
     kv_heads: int
     head_dim: int
     rotary: RotaryConfig | None = None
     qk_norm: bool = False
-    biased: tuple[Projection, ...] = ()
+    biased: tuple[Projection, ...] = ()  # the projections that have a bias
     window: int | None = None
     gated: bool = False
 
 
 @dataclass(frozen=True)
 class RecurrentConfig:
-    """Each head keeps a `head_dim` by `state_size` state. A group's heads read and write alike."""
+    """A recurrent mixer, each of whose heads keeps a `head_dim` by `state_size` state.
+
+    The heads of a group share the vectors that write to the state and read from it.
+    """
 
     heads: int
     head_dim: int
@@ -52,11 +57,14 @@ class RecurrentConfig:
 
     @property
     def group_conv_width(self) -> int:
+        """How many of a group's channels pass through the short convolution."""
         return self.group_width + 2 * self.state_size
 
 
 @dataclass(frozen=True)
 class MambaConfig(RecurrentConfig):
+    """Mamba-2."""
+
     conv_bias: bool = True
     bias: bool = False
     chunk: int = 64
@@ -70,6 +78,8 @@ class DeltaConfig(RecurrentConfig):
 
 @dataclass(frozen=True)
 class MLPConfig:
+    """A feed-forward network of two layers, or of three matrices if it is `gated`."""
+
     intermediate_size: int
     activation: Activation = "silu"
     gated: bool = True
@@ -78,21 +88,25 @@ class MLPConfig:
 
 @dataclass(frozen=True)
 class MoEConfig:
+    """A mixture of experts with top-k routing, and optionally a shared expert."""
+
     experts: int
-    chosen: int  # the router's top k
+    chosen: int  # the number of experts for each token: the router's top k
     expert: MLPConfig
     shared: MLPConfig | None = None
-    scale: float = 1.0
-    normalise: bool = True
+    scale: float = 1.0  # of the routing weights
+    normalise: bool = True  # make a token's routing weights sum to 1 before they are scaled
     groups: int = 1
     chosen_groups: int = 1
-    # Sigmoid scores come with a bias that sways the choice.
+    # Sigmoid scores come with a bias, which affects only the choice of experts.
     scoring: Literal["sigmoid", "softmax"] = "sigmoid"
     shared_gate: bool = False
 
 
 @dataclass(frozen=True)
 class LayerConfig:
+    """One layer: a mixer, a feed-forward network, or both."""
+
     mixer: AttentionConfig | MambaConfig | DeltaConfig | None = None
     feed_forward: MLPConfig | MoEConfig | None = None
     scaled: bool = False  # each branch has a learnt scale for each channel
@@ -100,6 +114,8 @@ class LayerConfig:
 
 @dataclass(frozen=True)
 class BackboneConfig:
+    """A stack of layers, followed by a norm."""
+
     hidden_size: int
     # Every jitted call hashes its config, and all the layers would take longer than the dispatch.
     layers: tuple[LayerConfig, ...] = field(hash=False)
@@ -108,6 +124,8 @@ class BackboneConfig:
 
 @dataclass(frozen=True)
 class LMConfig:
+    """A backbone with a token embedding and a head."""
+
     backbone: BackboneConfig
     vocab_size: int
     tied_head: bool = False

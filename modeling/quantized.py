@@ -14,7 +14,10 @@ LARGEST_CODES = {"int8": 127, "uint8": 15, "float8_e4m3fn": 448}
 
 
 class Quantized(struct.PyTreeNode):
-    """`codes * scale + minimum`, with a scale for each block. Blocks at the edge may be partial."""
+    """A matrix stored as `codes * scale + minimum`, with a scale and a minimum for each block.
+
+    Blocks at the edge may be partial.
+    """
 
     codes: Shaped[Array, "*stack O packed"]
     scales: Float[Array, "*stack row_blocks column_blocks"]
@@ -24,18 +27,24 @@ class Quantized(struct.PyTreeNode):
 
     @property
     def is_packed(self) -> bool:
+        """Whether each byte holds two four-bit codes."""
         return self.codes.dtype == jnp.uint8
+
+    @property
+    def codes_per_element(self) -> int:
+        return 2 if self.is_packed else 1
 
     @property
     def shape(self) -> tuple[int, ...]:
         *rows, packed = self.codes.shape
-        return (*rows, packed * (1 + self.is_packed))
+        return (*rows, packed * self.codes_per_element)
 
     def __getitem__(self, index: Any) -> Self:
         """Matrices of a stack, or rows of a matrix whose blocks are one row high."""
         return jax.tree.map(lambda leaf: leaf[index], self)
 
     def rows(self, ids: Int[Array, " N"]) -> Self:
+        """The rows at `ids`, still quantized."""
         scales, minimums = jax.tree.map(
             lambda grid: grid[ids // self.block[0]], (self.scales, self.minimums)
         )
@@ -43,7 +52,7 @@ class Quantized(struct.PyTreeNode):
         return self.replace(codes=self.codes[ids], scales=scales, minimums=minimums, block=block)
 
     def expanded(self) -> Float[Array, "*stack O I"]:
-        """The matrix itself. It is frozen: no gradient reaches its codes or scales."""
+        """The dequantized matrix. It is frozen: no gradient reaches its codes or scales."""
         codes = self.codes
         if self.is_packed:
             codes = jnp.stack([codes & 15, codes >> 4], axis=-1).reshape(self.shape)
@@ -54,6 +63,7 @@ class Quantized(struct.PyTreeNode):
 
 
 def as_floats(matrix: Float[Array, "*stack O I"] | Quantized) -> Float[Array, "*stack O I"]:
+    """The matrix in float32, dequantized if need be."""
     if isinstance(matrix, Quantized):
         return matrix.replace(dtype="float32").expanded()
     return matrix.astype(jnp.float32)
@@ -63,28 +73,43 @@ def as_floats(matrix: Float[Array, "*stack O I"] | Quantized) -> Float[Array, "*
 def quantize(
     matrix: Float[Array, "*stack O I"], kind: str, block: Block, dtype: str, grid_type: DTypeLike
 ) -> Quantized:
-    """Round to the nearest code. Four-bit codes span a block's range, and others are symmetric."""
-    values, largest = matrix.astype(jnp.float32), LARGEST_CODES[kind]
+    """Round a matrix to the nearest codes of type `kind`, with scales of type `grid_type`.
+
+    Four-bit codes span the range of a block, and the others are symmetric about zero.
+    """
+    values = matrix.astype(jnp.float32)
+    largest = LARGEST_CODES[kind]
     *stack, rows, columns = values.shape
-    edges = [(0, 0)] * len(stack) + [(0, -rows % block[0]), (0, -columns % block[1])]
-    blocks = jnp.pad(values, edges, mode="edge")
+    padding = [(0, 0)] * len(stack) + [(0, -rows % block[0]), (0, -columns % block[1])]
+    blocks = jnp.pad(values, padding, mode="edge")
     blocks = blocks.reshape(*stack, -1, block[0], blocks.shape[-1] // block[1], block[1])
-    low, high = blocks.min((-3, -1)), blocks.max((-3, -1))
-    minimums = low.astype(grid_type) if kind == "uint8" else None
-    span = jnp.maximum(high, -low) if minimums is None else jnp.abs(high - minimums)
-    span = jnp.where(jnp.isnan(blocks).any((-3, -1)), jnp.nan, span)  # XLA's extremes skip NaN
+    within_block = (-3, -1)
+    low, high = blocks.min(within_block), blocks.max(within_block)
+    if kind == "uint8":
+        minimums = low.astype(grid_type)
+        span = jnp.abs(high - minimums)
+        smallest = 0
+    else:
+        minimums = None
+        span = jnp.maximum(high, -low)
+        smallest = -largest
+    span = jnp.where(jnp.isnan(blocks).any(within_block), jnp.nan, span)  # XLA's extremes skip NaN
+
     # Codes are found from the scales as they are stored, so the scales' rounding costs nothing.
     scales = (span / largest).astype(grid_type)
     if minimums is not None:
         values -= _spread(minimums, block, values.shape)
     steps = values / _spread(jnp.where(scales > 0, scales, 1), block, values.shape)
-    steps = jnp.clip(steps, -largest * (minimums is None), largest)
-    codes = (jnp.round(steps) if jnp.issubdtype(kind, jnp.integer) else steps).astype(kind)
-    if minimums is not None:
-        codes = codes[..., 0::2] | codes[..., 1::2] << 4
+    steps = jnp.clip(steps, smallest, largest)
+    if jnp.issubdtype(kind, jnp.integer):
+        steps = jnp.round(steps)
+    codes = steps.astype(kind)
+    if kind == "uint8":
+        codes = codes[..., 0::2] | (codes[..., 1::2] << 4)
     return Quantized(codes, scales, minimums, block, dtype)
 
 
 def _spread(grid: Array, block: Block, shape: tuple[int, ...]) -> Float[Array, "*stack O I"]:
+    """Repeat each block's value over the entries of its block."""
     tall = jnp.repeat(grid.astype(jnp.float32), block[0], axis=-2)[..., : shape[-2], :]
     return jnp.repeat(tall, block[1], axis=-1)[..., : shape[-1]]

@@ -18,32 +18,41 @@ Stretch = Callable[[Frequencies], Frequencies]
 class Table(tuple[float, ...]):
     """Frequencies whose bits do not depend on the processor, since a fingerprint digests them."""
 
-    by_numpy: tuple[float, ...]  # numpy's last bit does, and stored fingerprints may hold it
+    # The same by numpy, whose last bit depends on the processor. Stored fingerprints may hold it.
+    by_numpy: tuple[float, ...]
 
 
 def frequency_table(theta: float, width: int, stretch: Stretch = np.asarray) -> Table:
+    """RoPE's frequencies for `width` channels and the base `theta`, after `stretch`."""
     exponents = -(np.arange(0, width, 2) / width)
-    table = Table(stretch(np.array([math.pow(theta, own) for own in exponents])).tolist())
+    frequencies = np.array([math.pow(theta, exponent) for exponent in exponents])
+    table = Table(stretch(frequencies).tolist())
     table.by_numpy = tuple(stretch(theta**exponents).tolist())
     return table
 
 
 def interleaved_rotary(theta: float, width: int, *, rounded: bool = False) -> RotaryConfig:
+    """A RoPE that pairs each channel with its neighbour."""
     return RotaryConfig(frequency_table(theta, width), interleaved=True, rounded=rounded)
 
 
 def llama3_frequencies(
     base: Frequencies, factor: float, low: float, high: float, context: int
 ) -> Frequencies:
-    """Slow by `factor` the pairs that turn fewer than `low` times in `context`; blend to `high`."""
-    kept = np.clip((context * base / (2 * math.pi) - low) / (high - low), 0, 1)
-    return base * (kept + (1 - kept) / factor)
+    """Llama 3's scaling of the frequencies.
+
+    Pairs that turn fewer than `low` times in `context` positions are slowed by `factor`. Those that
+    turn more than `high` times stay as they are, and those between are blended.
+    """
+    turns = context * base / (2 * math.pi)
+    unscaled_share = np.clip((turns - low) / (high - low), 0, 1)
+    return base * (unscaled_share + (1 - unscaled_share) / factor)
 
 
 def yarn_frequencies(
     base: Frequencies, theta: float, factor: float, slow: float, fast: float, context: int
 ) -> Frequencies:
-    """As `llama3_frequencies`, but the blend is linear in the pair's index."""
+    """YaRN's scaling: as `llama3_frequencies`, but the blend is linear in the pair's index."""
     width = 2 * len(base)
 
     def pair_that_turns(times: float) -> float:
@@ -51,8 +60,8 @@ def yarn_frequencies(
 
     first = max(math.floor(pair_that_turns(fast)), 0)
     last = min(math.ceil(pair_that_turns(slow)), width - 1)
-    slowed = np.clip((np.arange(width // 2) - first) / max(last - first, 1e-3), 0, 1)
-    return base * (1 - slowed + slowed / factor)
+    scaled_share = np.clip((np.arange(width // 2) - first) / max(last - first, 1e-3), 0, 1)
+    return base * (1 - scaled_share + scaled_share / factor)
 
 
 def cos_and_sin(angles: Float[Array, "*shape"], config: RotaryConfig) -> tuple[Array, Array]:
@@ -66,11 +75,13 @@ def cos_and_sin(angles: Float[Array, "*shape"], config: RotaryConfig) -> tuple[A
 def rotate(
     x: Float[Array, "B T H D"], positions: Int[Array, "B T"], config: RotaryConfig
 ) -> Float[Array, "B T H D"]:
+    """Apply RoPE to queries or keys."""
     pairs = len(config.frequencies)
     angles = positions[:, :, None, None] * np.asarray(config.frequencies, np.float32)
     cos, sin = cos_and_sin(angles, config)
-    turning, unturned = x[..., : 2 * pairs], x[..., 2 * pairs :]
-    pair_shape, pair_axis = ((pairs, 2), -1) if config.interleaved else ((2, pairs), -2)
-    a, b = jnp.unstack(turning.reshape(*x.shape[:-1], *pair_shape), axis=pair_axis)
-    turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=pair_axis)
-    return jnp.concatenate([turned.reshape(turning.shape), unturned], axis=-1)
+    rotary_part, pass_through = x[..., : 2 * pairs], x[..., 2 * pairs :]
+    pair_shape = (pairs, 2) if config.interleaved else (2, pairs)
+    pair_axis = -1 if config.interleaved else -2
+    a, b = jnp.unstack(rotary_part.reshape(*x.shape[:-1], *pair_shape), axis=pair_axis)
+    rotated = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=pair_axis)
+    return jnp.concatenate([rotated.reshape(rotary_part.shape), pass_through], axis=-1)

@@ -6,34 +6,38 @@ from jaxtyping import Array, Bool, Int, PyTree, Shaped
 
 
 def length_mask(n_valid: Int[Array, " B"], length: int) -> Bool[Array, "B length"]:
+    """True at the first `n_valid` positions of each row."""
     return jnp.arange(length) < n_valid[:, None]
 
 
 def zero_padding(x: Shaped[Array, "B T C"], n_valid: Int[Array, " B"]) -> Shaped[Array, "B T C"]:
+    """Set the positions past `n_valid` to zero."""
     return jnp.where(length_mask(n_valid, x.shape[1])[..., None], x, 0)
 
 
 def take_window(
     rows: Shaped[Array, "B T C"], start: Int[Array, " B"], size: int
 ) -> Shaped[Array, "B size C"]:
+    """The `size` positions from `start` on, with a start for each row."""
     if rows.shape[1] == size + 1:  # a decode step, where a select is cheaper than a gather
         return jnp.where(start[:, None, None] > 0, rows[:, 1:], rows[:, :-1])
-    return jax.vmap(lambda row, at: jax.lax.dynamic_slice_in_dim(row, at, size))(rows, start)
+    return jax.vmap(lambda row, first: jax.lax.dynamic_slice_in_dim(row, first, size))(rows, start)
 
 
 def append(
     old: Shaped[Array, "B S C"], n_old: Int[Array, " B"], new: Shaped[Array, "B T C"]
 ) -> Shaped[Array, "B S+T C"]:
-    """`new` straight after the first `n_old` entries of each row."""
-    room = jnp.pad(old, ((0, 0), (0, new.shape[1]), (0, 0)))
-    return jax.vmap(jax.lax.dynamic_update_slice_in_dim, (0, 0, 0, None))(room, new, n_old, 0)
+    """Write `new` straight after the first `n_old` entries of each row of `old`."""
+    extended = jnp.pad(old, ((0, 0), (0, new.shape[1]), (0, 0)))
+    write_rows = jax.vmap(jax.lax.dynamic_update_slice_in_dim, in_axes=(0, 0, 0, None))
+    return write_rows(extended, new, n_old, 0)
 
 
 def resized(state: PyTree[Array], like: PyTree) -> PyTree[Array]:
-    """`state` cut or padded with zeros to the shapes of `like`: a cache of another capacity."""
+    """Cut or zero-pad `state` to the shapes of `like`, such as a cache of another capacity."""
 
-    def pad(leaf: Array, other: jax.ShapeDtypeStruct) -> Array:
-        ends = [(0, b - a, 0) for a, b in zip(leaf.shape, other.shape, strict=True)]
-        return jax.lax.pad(leaf, jnp.zeros((), leaf.dtype), ends)
+    def pad(leaf: Array, target: jax.ShapeDtypeStruct) -> Array:
+        padding = [(0, new - old, 0) for old, new in zip(leaf.shape, target.shape, strict=True)]
+        return jax.lax.pad(leaf, jnp.zeros((), leaf.dtype), padding)
 
     return jax.tree.map(pad, state, like)

@@ -23,32 +23,32 @@ def whole_units(config: BackboneConfig) -> dict[str, int]:
 
 
 def state_shardings(state: PyTree, config: BackboneConfig, mesh: Mesh) -> PyTree:
-    """Each backbone state is sharded like its weights, and the rest is replicated."""
+    """The sharding of each leaf. A backbone's state follows its weights; the rest is replicated."""
     units = whole_units(config)
 
-    def place(leaf: jax.Array, *axes: str | None) -> NamedSharding:
+    def sharding_of(leaf: jax.Array, *axes: str | None) -> NamedSharding:
         return sharding_for(mesh, axes, leaf.shape, units)
 
-    def place_node(node: PyTree) -> PyTree:
+    def layer_shardings(node: PyTree) -> PyTree:
         if isinstance(node, KVCache):
-            return jax.tree.map(lambda leaf: place(leaf, "slots", "kv_heads"), node)
+            return jax.tree.map(lambda leaf: sharding_of(leaf, "slots", "kv_heads"), node)
         if isinstance(node, RecurrentState):
-            conv = place(node.conv, "slots", None, "groups")
-            return node.replace(conv=conv, ssm=place(node.ssm, "slots", "groups"))
-        return place(node)
+            conv = sharding_of(node.conv, "slots", None, "groups")
+            return node.replace(conv=conv, ssm=sharding_of(node.ssm, "slots", "groups"))
+        return sharding_of(node)
 
-    def place_part(part: PyTree) -> PyTree:
+    def part_shardings(part: PyTree) -> PyTree:
         if not isinstance(part, BackboneState):
-            return place(part)
+            return sharding_of(part)
         return jax.tree.map(
-            place_node, part, is_leaf=lambda n: isinstance(n, KVCache | RecurrentState)
+            layer_shardings, part, is_leaf=lambda node: isinstance(node, KVCache | RecurrentState)
         )
 
-    return jax.tree.map(place_part, state, is_leaf=lambda part: isinstance(part, BackboneState))
+    return jax.tree.map(part_shardings, state, is_leaf=lambda part: isinstance(part, BackboneState))
 
 
 def place_state(state: PyTree, config: BackboneConfig, mesh: Mesh | None) -> PyTree:
-    """For use inside `jit`."""
+    """Constrain `state` to its shardings, from inside `jit`."""
     if mesh is None:
         return state
     return jax.lax.with_sharding_constraint(state, state_shardings(state, config, mesh))

@@ -50,35 +50,39 @@ def dtype_of(params: Params) -> str:
 
 
 def call(module: Any, params: Params, *inputs: Any, method: str | None = None) -> Any:
+    """Apply `module`, or one of its methods, with these parameters."""
     return module.apply({"params": params}, *inputs, method=method)
 
 
 class Dense(nn.Module):
+    """A linear layer. `axes` are the logical axes of its `[out, in]` matrix."""
+
     features: int
     axes: Axes
     bias: bool = False
 
     @nn.compact
     def weights(self, width: int) -> Linear:
-        """For an operation that fuses this layer with others."""
+        """The layer's parameters, for an operation that fuses it with others."""
         shape = (self.features, width)
         weight = parameter(self, MATRIX, shape, self.axes, fan_in_normal)
         if not self.bias:
             return Linear(weight)
-        return Linear(
-            weight, parameter(self, "bias", shape[:1], self.axes[:1], nn.initializers.zeros)
-        )
+        bias = parameter(self, "bias", shape[:1], self.axes[:1], nn.initializers.zeros)
+        return Linear(weight, bias)
 
     def __call__(
         self, x: Float[Array, "*rows I"], residual: Float[Array, "*rows O"] | None = None
     ) -> Float[Array, "*rows O"]:
         layer = self.weights(x.shape[-1])
-        return (
-            column_parallel(x, layer, self.axes) if residual is None else linear(x, layer, residual)
-        )
+        if residual is None:
+            return column_parallel(x, layer, self.axes)
+        return linear(x, layer, residual)
 
 
 class Embedding(nn.Module):
+    """A table of vectors, which can also serve as a head."""
+
     entries: int
     width: int
 

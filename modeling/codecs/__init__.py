@@ -7,19 +7,21 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
 
 class CodecConfig(Protocol):
+    """The sizes that every codec's config gives."""
+
     @property
     def sample_rate(self) -> int: ...
 
     @property
     def lookahead(self) -> int:
-        """How many later frames must be known before a frame's samples are settled."""
+        """How many later frames must be known before a frame's samples can be decoded."""
 
     @property
     def codebooks(self) -> int: ...
 
     @property
     def codebook_size(self) -> int | None:
-        """None if a frame is a vector of `codebooks` floats."""
+        """The entries in a codebook, or None if a frame is a vector of `codebooks` floats."""
 
     @property
     def hop(self) -> int:
@@ -45,6 +47,6 @@ class Codec(Hashable, Protocol):
         n_valid: Int[Array, " B"],
         final: Bool[Array, " B"],
     ) -> tuple[Any, Float[Array, "B samples"], Int[Array, " B"]]:
-        """Take more frames. Returns the samples that are now settled, and how many they are."""
+        """Take more frames. Returns the next state, the finished samples, and their count."""
 
     def apply(self, *args: Any, **kwargs: Any) -> Any: ...

@@ -29,6 +29,8 @@ CONTEXT_FRAMES = 10  # the convolutions after the transformer reach back 9.2 fra
 
 @dataclass(frozen=True)
 class CausalDacConfig:
+    """The sizes of the encoder, the quantizer, the decoder and their three transformers."""
+
     quantizer: QuantizerConfig
     encoder: DacEncoderConfig
     encoder_stack: BackboneConfig
@@ -59,21 +61,28 @@ class CausalDacConfig:
 
 
 class ConvNeXt(nn.Module):
+    """A causal ConvNeXt block: a depthwise convolution, a norm and an MLP."""
+
     @nn.compact
     def __call__(self, x: Float[Array, "B T C"]) -> Float[Array, "B T C"]:
         width = x.shape[-1]
-        y = LayerNorm(1e-6, name="norm")(Conv(width, 7, groups=width, causal=True, name="conv")(x))
+        y = Conv(width, 7, groups=width, causal=True, name="conv")(x)
+        y = LayerNorm(1e-6, name="norm")(y)
         y = MLP(MLPConfig(4 * width, "gelu", gated=False, bias=True), name="mlp")(y)
         return x + parameter(self, "scale", (width,), (None,), nn.initializers.ones) * y
 
 
 class CausalDacState(struct.PyTreeNode):
+    """The transformer's state, and the context that the convolutions after it need."""
+
     backbone: BackboneState
     context: Float[Array, "B CONTEXT_FRAMES D"]  # the transformer's last outputs
     n_context: Int[Array, " B"]
 
 
 class CausalDacDecoder(nn.Module):
+    """Decodes frames of codes to samples, as a `Codec`."""
+
     config: CausalDacConfig
 
     def __call__(self, frames: Int[Array, "B T K"]) -> Float[Array, "B T*hop"]:
@@ -102,7 +111,8 @@ class CausalDacDecoder(nn.Module):
         x = ResidualQuantizer(config.quantizer, name="quantizer")(frames)
         stack = Backbone(config.after_quantizer, name="stack")
         hidden, backbone = stack(x, state.backbone, n_valid)
-        window, n_window = append(state.context, state.n_context, hidden), state.n_context + n_valid
+        window = append(state.context, state.n_context, hidden)
+        n_window = state.n_context + n_valid
 
         x = window
         for index in range(HALVINGS):
@@ -112,15 +122,19 @@ class CausalDacDecoder(nn.Module):
             x, n_window * 2**HALVINGS, config.channels, config.strides, causal=True
         )
         samples = jnp.tanh(samples)[..., None]
-        new = take_window(samples, state.n_context * config.hop, frames.shape[1] * config.hop)
+        new_samples = take_window(
+            samples, state.n_context * config.hop, frames.shape[1] * config.hop
+        )
 
-        dropped = jnp.maximum(n_window - CONTEXT_FRAMES, 0)
-        context = take_window(window, dropped, CONTEXT_FRAMES)
-        state = CausalDacState(backbone, context, n_window - dropped)
-        return state, new[..., 0], n_valid * config.hop
+        n_dropped = jnp.maximum(n_window - CONTEXT_FRAMES, 0)
+        context = take_window(window, n_dropped, CONTEXT_FRAMES)
+        state = CausalDacState(backbone, context, n_window - n_dropped)
+        return state, new_samples[..., 0], n_valid * config.hop
 
 
 class CausalDacEncoder(nn.Module):
+    """Encodes samples to frames of codes."""
+
     config: CausalDacConfig
 
     @nn.compact
@@ -129,7 +143,7 @@ class CausalDacEncoder(nn.Module):
         stack = Backbone(config.encoder_stack, name="encoder_stack")
         n_valid = jnp.full(len(audio), audio.shape[1])
         x, _ = downsample_to_latents(
-            audio, n_valid, config.encoder, causal=True, middle=lambda x: stack(x)[0]
+            audio, n_valid, config.encoder, causal=True, after_blocks=lambda x: stack(x)[0]
         )
         for index in range(HALVINGS):
             x = Conv(x.shape[-1], 2, stride=2, causal=True, name=f"halve_{index}")(x)

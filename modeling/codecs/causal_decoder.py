@@ -19,6 +19,8 @@ from modeling.weights import Dense, parameter
 
 @dataclass(frozen=True)
 class CausalDecoderConfig:
+    """The decoder's sizes. `levels` are those of the scalar quantizer (FSQ), one for each digit."""
+
     backbone: BackboneConfig
     levels: tuple[int, ...]
     code_width: int
@@ -36,6 +38,8 @@ class CausalDecoderConfig:
 
 
 class CausalDecoderState(struct.PyTreeNode):
+    """The transformer's state, and the frames that it has not read yet."""
+
     backbone: BackboneState
     # The newest frames, which wait for their lookahead. Only the first `n_waiting` count.
     waiting: Float[Array, "B lookahead D"]
@@ -43,18 +47,22 @@ class CausalDecoderState(struct.PyTreeNode):
 
 
 class CausalDecoder(nn.Module):
+    """Decodes codes to samples, as a `Codec`."""
+
     config: CausalDecoderConfig
     tolerates_tf32: ClassVar[bool] = True
 
     def setup(self) -> None:
-        width, axes = self.config.backbone.hidden_size, (None, None)
+        width = self.config.backbone.hidden_size
+        axes = (None, None)
         self.code_in = Dense(self.config.code_width, axes, bias=True)
         self.code_out = Dense(width, axes)
         self.lookahead_out = Dense(width, axes)
         self.backbone = Backbone(self.config.backbone)
         self.head = Dense(self.config.hop, axes)
         if self.config.lookahead:
-            shape, init = (width, self.config.lookahead + 1), nn.initializers.normal(0.4)
+            shape = (width, self.config.lookahead + 1)
+            init = nn.initializers.normal(0.4)
             self.lookahead_conv = parameter(self, "lookahead_conv", shape, axes, init)
 
     def __call__(
@@ -87,18 +95,21 @@ class CausalDecoder(nn.Module):
         # Past the last frame the input is zero, which is the embedding of no code.
         x = jnp.pad(zero_padding(queue, n_queued), ((0, 0), (0, lookahead), (0, 0)))
 
-        n_settled = jnp.where(final, n_queued, jnp.maximum(n_queued - lookahead, 0))
-        hidden, backbone = self.backbone(self._look_ahead(x), state.backbone, n_settled)
-        waiting = take_window(x, n_settled, lookahead)
-        state = CausalDecoderState(backbone, waiting, n_queued - n_settled)
-        return state, self._samples(hidden), n_settled * self.config.hop
+        n_ready = jnp.where(final, n_queued, jnp.maximum(n_queued - lookahead, 0))
+        hidden, backbone = self.backbone(self._look_ahead(x), state.backbone, n_ready)
+        waiting = take_window(x, n_ready, lookahead)
+        state = CausalDecoderState(backbone, waiting, n_queued - n_ready)
+        return state, self._samples(hidden), n_ready * self.config.hop
 
     def _embed(self, frames: Int[Array, "B T 1"]) -> Float[Array, "B T D"]:
+        """Split each code into its digits, scale those to [-1, 1] and project them."""
         levels = np.asarray(self.config.levels)
-        digits = frames // (np.cumprod(levels) // levels) % levels
+        place_values = np.cumprod(levels) // levels
+        digits = frames // place_values % levels
         return self.code_out(self.code_in(2 * digits / (levels - 1) - 1))
 
     def _look_ahead(self, x: Float[Array, "B T+lookahead D"]) -> Float[Array, "B T D"]:
+        """Mix into each frame the `lookahead` frames that follow it."""
         if not self.config.lookahead:
             return x
         length = x.shape[1] - self.config.lookahead

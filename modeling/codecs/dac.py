@@ -18,27 +18,34 @@ from modeling.ops.matmul import matmul
 from modeling.sequences import append, take_window, zero_padding
 from modeling.weights import Dense, fan_in_normal, parameter
 
-DILATIONS, TAPS = (1, 3, 9), 7
+DILATIONS = (1, 3, 9)
+TAPS = 7
 
 
 @dataclass(frozen=True)
 class QuantizerConfig:
+    """The sizes of a residual vector quantizer (RVQ)."""
+
     codebooks: int
     codebook_size: int
     width: int
     # Entries of this width are projected to and from `width`. None if they are that wide already.
     entry_width: int | None = None
-    by_cosine: bool = False
+    by_cosine: bool = False  # find the nearest entry by cosine similarity, not by distance
     first_size: int | None = None  # if the first codebook's differs
     stores_widened: bool = False  # each entry is also stored as it is after its projection
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return (self.first_size or self.codebook_size, *[self.codebook_size] * (self.codebooks - 1))
+        """The number of entries in each codebook."""
+        later_sizes = [self.codebook_size] * (self.codebooks - 1)
+        return (self.first_size or self.codebook_size, *later_sizes)
 
 
 @dataclass(frozen=True)
 class DacConfig:
+    """The sizes of the decoder and its quantizer."""
+
     quantizer: QuantizerConfig
     sample_rate: int
     channels: int
@@ -63,15 +70,21 @@ class DacConfig:
     @property
     def lookahead(self) -> int:
         """How many frames on either side reach a frame's samples."""
-        edge, units = TAPS // 2, TAPS // 2 * sum(DILATIONS)
-        first, last = -edge, self.hop - 1 + edge
+        conv_reach = TAPS // 2
+        units_reach = conv_reach * sum(DILATIONS)
+        # Follow a frame's first and last samples back through the layers.
+        first = -conv_reach
+        last = self.hop - 1 + conv_reach
         for stride in reversed(self.strides):
             skip = math.ceil(stride / 2)
-            first, last = (first - units + skip) // stride - 1, (last + units + skip) // stride
-        return max(-first, last) + edge
+            first = (first - units_reach + skip) // stride - 1
+            last = (last + units_reach + skip) // stride
+        return max(-first, last) + conv_reach
 
 
 class Snake(nn.Module):
+    """The periodic activation `x + sin(alpha * x) ** 2 / alpha`, with an alpha for each channel."""
+
     @nn.compact
     def __call__(self, x: Float[Array, "B T C"]) -> Float[Array, "B T C"]:
         alpha = parameter(self, "alpha", (1, x.shape[-1], 1), (None,) * 3, nn.initializers.ones)
@@ -79,6 +92,8 @@ class Snake(nn.Module):
 
 
 class ResidualUnits(nn.Module):
+    """Three residual units, one for each dilation."""
+
     causal: bool
 
     @nn.compact
@@ -89,11 +104,14 @@ class ResidualUnits(nn.Module):
         for index, dilation in enumerate(DILATIONS):
             y = zero_padding(Snake(name=f"snake_{index}")(x), n_valid)
             y = Conv(width, TAPS, dilation=dilation, causal=self.causal, name=f"conv_{index}")(y)
-            x += Conv(width, 1, name=f"mix_{index}")(Snake(name=f"mix_snake_{index}")(y))
+            y = Snake(name=f"mix_snake_{index}")(y)
+            x += Conv(width, 1, name=f"mix_{index}")(y)
         return x
 
 
 class Codebook(nn.Module):
+    """One codebook of the quantizer. Calling it gives the vectors of some codes."""
+
     config: QuantizerConfig
     size: int
 
@@ -111,24 +129,31 @@ class Codebook(nn.Module):
         codes = jnp.minimum(codes, self.size - 1)
         if self.config.stores_widened:
             return self.widened[codes]
-        return self.widen(self.table[codes]) if self.config.entry_width else self.table[codes]
+        entries = self.table[codes]
+        return self.widen(entries) if self.config.entry_width else entries
 
     def nearest(self, x: Float[Array, "B T D"]) -> Int[Array, "B T"]:
-        closeness = matmul(self.narrow(x) if self.config.entry_width else x, self.table)
-        lengths = jnp.linalg.norm(self.table, axis=-1)
+        """The code of the entry that is nearest to each vector."""
+        if self.config.entry_width:
+            x = self.narrow(x)
+        products = matmul(x, self.table)
+        norms = jnp.linalg.norm(self.table, axis=-1)
         if self.config.by_cosine:
-            return jnp.argmax(closeness / lengths.clip(1e-12), axis=-1)
-        return jnp.argmax(2 * closeness - lengths**2, axis=-1)
+            return jnp.argmax(products / norms.clip(1e-12), axis=-1)
+        return jnp.argmax(2 * products - norms**2, axis=-1)
 
 
 class ResidualQuantizer(nn.Module):
+    """Codebooks that each quantize what the earlier ones left. Calling it decodes frames."""
+
     config: QuantizerConfig
 
     def setup(self) -> None:
         self.codebook = [Codebook(self.config, size) for size in self.config.sizes]
 
     def __call__(self, frames: Int[Array, "B T K"]) -> Float[Array, "B T D"]:
-        return jnp.stack([book(frames[..., k]) for k, book in enumerate(self.codebook)]).sum(0)
+        vectors = [book(frames[..., index]) for index, book in enumerate(self.codebook)]
+        return jnp.stack(vectors).sum(0)
 
     def encode(self, x: Float[Array, "B T D"]) -> Int[Array, "B T K"]:
         codes = []
@@ -147,26 +172,33 @@ def upsample_to_samples(
     causal: bool = False,
     loses_steps: bool = False,
 ) -> tuple[Float[Array, "B samples"], Int[Array, " B"]]:
+    """Run the decoder's convolutions. Returns the samples, and how many of them count."""
     x = Conv(channels, TAPS, causal=causal, name="conv_in")(zero_padding(x, n_valid))
     for index, stride in enumerate(strides):
         x = zero_padding(Snake(name=f"snake_{index}")(x), n_valid)
         skip = 0 if causal else math.ceil(stride / 2)
-        x = Upsample(x.shape[-1] // 2, stride, 2 * stride, skip, name=f"resample_{index}")(x)
-        n_valid = jnp.maximum(n_valid * stride - loses_steps * (stride % 2), 0)
+        upsample = Upsample(
+            x.shape[-1] // 2, stride, taps=2 * stride, skip=skip, name=f"resample_{index}"
+        )
+        x = upsample(x)
+        lost_steps = stride % 2 if loses_steps else 0
+        n_valid = jnp.maximum(n_valid * stride - lost_steps, 0)
         x = ResidualUnits(causal, name=f"units_{index}")(x, n_valid)
     x = zero_padding(Snake(name="snake_out")(x), n_valid)
     return Conv(1, TAPS, causal=causal, name="conv_out")(x)[..., 0], n_valid
 
 
 class WindowState(struct.PyTreeNode):
-    """The newest frames: `n_spoken` that serve as context, then those that await theirs."""
+    """The newest frames: those that serve as context, then those that await their lookahead."""
 
     frames: Int[Array, "B 2*lookahead K"]
-    n_kept: Int[Array, " B"]
-    n_spoken: Int[Array, " B"]
+    n_kept: Int[Array, " B"]  # how many of `frames` count
+    n_spoken: Int[Array, " B"]  # how many of those are decoded already, and serve only as context
 
 
 class DacDecoder(nn.Module):
+    """Decodes frames of codes to samples, as a `Codec`. A stream decodes overlapping windows."""
+
     config: DacConfig
 
     @nn.compact
@@ -181,7 +213,9 @@ class DacDecoder(nn.Module):
         samples, n_valid = upsample_to_samples(
             x, n_valid, config.channels, config.strides, loses_steps=config.original
         )
-        return jnp.tanh(samples) if config.original else samples, n_valid
+        if config.original:
+            samples = jnp.tanh(samples)
+        return samples, n_valid
 
     @nn.nowrap
     def init_state(self, slots: int, capacity: int) -> WindowState:
@@ -195,25 +229,35 @@ class DacDecoder(nn.Module):
         n_valid: Int[Array, " B"],
         final: Bool[Array, " B"],
     ) -> tuple[WindowState, Float[Array, "B samples"], Int[Array, " B"]]:
-        reach, hop = self.config.lookahead, self.config.hop
-        window, n_frames = append(state.frames, state.n_kept, frames), state.n_kept + n_valid
+        lookahead, hop = self.config.lookahead, self.config.hop
+        window = append(state.frames, state.n_kept, frames)
+        n_frames = state.n_kept + n_valid
         samples, n_samples = self(window, n_frames)
-        n_settled = jnp.maximum(n_frames - reach, state.n_spoken)
-        n_new = jnp.where(final, n_samples, n_settled * hop) - state.n_spoken * hop
-        new = take_window(samples[..., None], state.n_spoken * hop, (frames.shape[1] + reach) * hop)
 
-        dropped = jnp.maximum(n_settled - reach, 0)
-        kept = take_window(window, dropped, 2 * reach)
-        return WindowState(kept, n_frames - dropped, n_settled - dropped), new[..., 0], n_new
+        n_ready = jnp.maximum(n_frames - lookahead, state.n_spoken)
+        n_new = jnp.where(final, n_samples, n_ready * hop) - state.n_spoken * hop
+        max_new = (frames.shape[1] + lookahead) * hop
+        new_samples = take_window(samples[..., None], state.n_spoken * hop, max_new)
+
+        n_dropped = jnp.maximum(n_ready - lookahead, 0)
+        state = WindowState(
+            frames=take_window(window, n_dropped, 2 * lookahead),
+            n_kept=n_frames - n_dropped,
+            n_spoken=n_ready - n_dropped,
+        )
+        return state, new_samples[..., 0], n_new
 
 
 @dataclass(frozen=True)
 class DacEncoderConfig:
+    """The sizes of the encoder."""
+
     channels: int
     strides: tuple[int, ...]
     latent_width: int
 
     def frames_in(self, samples: int) -> int:
+        """How many frames the encoder makes of so many samples."""
         for stride in self.strides:
             samples = (samples + stride % 2) // stride
         return samples
@@ -225,22 +269,34 @@ def downsample_to_latents(
     config: DacEncoderConfig,
     *,
     causal: bool = False,
-    middle: Callable[[Array], Array] = lambda x: x,
+    after_blocks: Callable[[Array], Array] = lambda x: x,
 ) -> tuple[Float[Array, "B T D"], Int[Array, " B"]]:
-    """`middle` runs after the last block."""
+    """Run the encoder's convolutions. Returns the latents, and how many of them count.
+
+    `after_blocks` runs between the last block and the output layer.
+    """
     x = zero_padding(audio[..., None], n_valid)
     x = Conv(config.channels, TAPS, causal=causal, name="conv_in")(x)
     for index, stride in enumerate(config.strides):
         x = ResidualUnits(causal, name=f"units_{index}")(x, n_valid)
         x = zero_padding(Snake(name=f"snake_{index}")(x), n_valid)
-        padding, name = math.ceil(stride / 2), f"resample_{index}"
-        x = Conv(2 * x.shape[-1], 2 * stride, stride, padding=padding, causal=causal, name=name)(x)
+        downsample = Conv(
+            2 * x.shape[-1],
+            taps=2 * stride,
+            stride=stride,
+            padding=math.ceil(stride / 2),
+            causal=causal,
+            name=f"resample_{index}",
+        )
+        x = downsample(x)
         n_valid = (n_valid + stride % 2) // stride
-    x = zero_padding(Snake(name="snake_out")(middle(x)), n_valid)
+    x = zero_padding(Snake(name="snake_out")(after_blocks(x)), n_valid)
     return Conv(config.latent_width, 3, causal=causal, name="conv_out")(x), n_valid
 
 
 class DacEncoder(nn.Module):
+    """Encodes samples to continuous latents."""
+
     config: DacEncoderConfig
 
     @nn.compact
@@ -251,7 +307,7 @@ class DacEncoder(nn.Module):
 
 
 class DacQuantizingEncoder(nn.Module):
-    """From samples to codes."""
+    """Encodes samples to frames of codes."""
 
     encoder_config: DacEncoderConfig
     quantizer_config: QuantizerConfig

@@ -13,18 +13,23 @@ from modeling.models.hubert import Hubert, HubertConfig
 from modeling.sequences import zero_padding
 from modeling.weights import Dense
 
-BLOCKS, UNITS = 2, 2
+BLOCKS = 2
+UNITS = 2  # residual units in each block
 HUBERT_FRAMES_PER_FRAME = 2
 
 
 @dataclass(frozen=True)
 class SemanticEncoderConfig:
+    """The sizes of the two branches and of their quantizer."""
+
     acoustic: DacEncoderConfig
     hubert: HubertConfig
     quantizer: QuantizerConfig
 
 
 class SemanticConvs(nn.Module):
+    """The residual convolutions that follow HuBERT."""
+
     @nn.compact
     def __call__(
         self, x: Float[Array, "B T D"], n_valid: Int[Array, " B"]
@@ -42,6 +47,8 @@ class SemanticConvs(nn.Module):
 
 
 class SemanticEncoder(nn.Module):
+    """Encodes a clip to frames of codes. It takes the clip at the codec's rate and at 16 kHz."""
+
     config: SemanticEncoderConfig
 
     @nn.compact
@@ -54,9 +61,9 @@ class SemanticEncoder(nn.Module):
     ) -> Int[Array, "B T K"]:
         config = self.config
         acoustic, n_frames = DacEncoder(config.acoustic, name="acoustic")(audio, n_valid)
-        heard, _ = Hubert(config.hubert, name="hubert")(audio_16k, n_valid_16k)
-        semantic = SemanticConvs(name="semantic")(heard[:, ::HUBERT_FRAMES_PER_FRAME], n_frames)
+        features, _ = Hubert(config.hubert, name="hubert")(audio_16k, n_valid_16k)
+        semantic = SemanticConvs(name="semantic")(features[:, ::HUBERT_FRAMES_PER_FRAME], n_frames)
         length = min(acoustic.shape[1], semantic.shape[1])  # they differ only in their padding
-        both = jnp.concatenate([acoustic[:, :length], semantic[:, :length]], axis=-1)
-        latent = Dense(config.quantizer.width, (None, None), bias=True, name="latent")(both)
+        joined = jnp.concatenate([acoustic[:, :length], semantic[:, :length]], axis=-1)
+        latent = Dense(config.quantizer.width, (None, None), bias=True, name="latent")(joined)
         return ResidualQuantizer(config.quantizer, name="quantizer").encode(latent)

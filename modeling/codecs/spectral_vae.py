@@ -21,6 +21,8 @@ MAX_MAGNITUDE = 100
 
 @dataclass(frozen=True)
 class SpectralVaeConfig:
+    """The sizes of the VAE and its three transformers."""
+
     encoder: BackboneConfig
     pooler: BackboneConfig
     decoder: BackboneConfig
@@ -47,6 +49,8 @@ class SpectralVaeConfig:
 
 
 class SpectralDecoderState(struct.PyTreeNode):
+    """The transformer's state, and what the interpolation and the overlap-add carry over."""
+
     backbone: BackboneState
     latest: Float[Array, "B 2 L"]  # the last of these has not been decoded yet
     n_seen: Int[Array, " B"]
@@ -55,11 +59,14 @@ class SpectralDecoderState(struct.PyTreeNode):
 
 
 class SpectralDecoder(nn.Module):
+    """Decodes latents to samples, as a `Codec`."""
+
     config: SpectralVaeConfig
     tolerates_tf32: ClassVar[bool] = True
 
     def setup(self) -> None:
-        config, size = self.config, OVERLAP * self.config.stride
+        config = self.config
+        size = OVERLAP * config.stride
         self.latent_in = Dense(config.decoder.hidden_size, (None, None), bias=True)
         self.backbone = Backbone(config.decoder)
         self.head = Dense(size + 2, (None, None), bias=True)
@@ -91,15 +98,17 @@ class SpectralDecoder(nn.Module):
     ) -> tuple[SpectralDecoderState, Float[Array, "B samples"], Int[Array, " B"]]:
         config = self.config
         queue = jnp.concatenate([state.latest, frames], axis=1)
-        oldest, newest = jnp.maximum(2 - state.n_seen, 0), 1 + n_valid
+        # Indices into the queue: its oldest and newest real latents, and the first to decode.
+        oldest = jnp.maximum(2 - state.n_seen, 0)
+        newest = 1 + n_valid
         first = jnp.maximum(oldest, 1)
         n_positions = jnp.maximum(newest - first + final, 0) * config.pooling
 
-        x = self.latent_in(self._upsampled(queue, first, oldest, newest))
+        x = self.latent_in(self._upsample(queue, first, oldest, newest))
         self.sow("intermediates", "upsampled", x)
         hidden, backbone = self.backbone(x, state.backbone, n_positions)
         self.sow("intermediates", "hidden", hidden)
-        sums = self._overlapped(self.head(hidden), n_positions)
+        sums = self._overlap_add(self.head(hidden), n_positions)
         sums = sums.at[:, : OVERLAP - 1].add(state.tails)
         audio, weight = jnp.split(sums, 2, axis=-1)
         audio = (audio / jnp.maximum(weight, 1e-11)).reshape(len(frames), -1, 1)
@@ -108,46 +117,57 @@ class SpectralDecoder(nn.Module):
         skipped = margin * (state.backbone.length == 0)
         samples = take_window(audio, skipped, audio.shape[1] - margin)[..., 0]
         n_samples = jnp.maximum(n_positions * config.stride + margin * final - skipped, 0)
-        latest, tails = take_window(queue, n_valid, 2), take_window(sums, n_positions, OVERLAP - 1)
+        latest = take_window(queue, n_valid, 2)
+        tails = take_window(sums, n_positions, OVERLAP - 1)
         state = SpectralDecoderState(backbone, latest, state.n_seen + n_valid, tails)
         return state, samples, n_samples
 
-    def _upsampled(
+    def _upsample(
         self,
         queue: Float[Array, "B 2+T L"],
         first: Int[Array, " B"],
         oldest: Int[Array, " B"],
         newest: Int[Array, " B"],
     ) -> Float[Array, "B positions L"]:
-        """Linear interpolation from latent `first` on. Beyond the ends, the end latents repeat."""
+        """Interpolate linearly from latent `first` on. Beyond the ends, the end latents repeat."""
         pooling = self.config.pooling
         places = (np.arange((queue.shape[1] - 1) * pooling) + 0.5) / pooling - 0.5
         before = first[:, None] + np.floor(places).astype(int)
-        ends = (jnp.clip(at, oldest[:, None], newest[:, None]) for at in (before, before + 1))
-        left, right = (jnp.take_along_axis(queue, at[..., None], axis=1) for at in ends)
-        return left + (places % 1)[:, None].astype(np.float32) * (right - left)
+        after = before + 1
 
-    def _overlapped(
+        def latents_at(indices: Int[Array, "B positions"]) -> Float[Array, "B positions L"]:
+            indices = jnp.clip(indices, oldest[:, None], newest[:, None])
+            return jnp.take_along_axis(queue, indices[..., None], axis=1)
+
+        left, right = latents_at(before), latents_at(after)
+        fractions = (places % 1)[:, None].astype(np.float32)
+        return left + fractions * (right - left)
+
+    def _overlap_add(
         self, spectra: Float[Array, "B T size+2"], n_valid: Int[Array, " B"]
     ) -> Float[Array, "B T+OVERLAP-1 2*stride"]:
+        """The inverse STFT's sums for each stride: of the samples, and of the squared window."""
         self.sow("intermediates", "spectra", spectra)
         log_magnitude, phase = jnp.split(spectra, 2, axis=-1)
         magnitude = jnp.minimum(jnp.exp(log_magnitude), MAX_MAGNITUDE)
         # FFT libraries differ on an imaginary part in the first and last bins.
         imaginary = (magnitude * jnp.sin(phase)).at[..., (0, -1)].set(0)
-        waves = jnp.fft.irfft(jax.lax.complex(magnitude * jnp.cos(phase), imaginary)) * self.taper
+        real = magnitude * jnp.cos(phase)
+        waves = jnp.fft.irfft(jax.lax.complex(real, imaginary)) * self.taper
         parts = (waves, jnp.broadcast_to(self.taper**2, waves.shape))
         strides = jnp.concatenate(
             [x.reshape(*waves.shape[:2], OVERLAP, -1) for x in parts], axis=-1
         )
-        shifted = [
-            jnp.pad(zero_padding(strides[:, :, n], n_valid), ((0, 0), (n, OVERLAP - 1 - n), (0, 0)))
-            for n in range(OVERLAP)
-        ]
+        shifted = []
+        for shift in range(OVERLAP):
+            part = zero_padding(strides[:, :, shift], n_valid)
+            shifted.append(jnp.pad(part, ((0, 0), (shift, OVERLAP - 1 - shift), (0, 0))))
         return jnp.sum(jnp.stack(shifted), axis=0)
 
 
 class SpectralEncoder(nn.Module):
+    """Encodes samples to a Gaussian over each latent."""
+
     config: SpectralVaeConfig
 
     @nn.compact
@@ -155,13 +175,17 @@ class SpectralEncoder(nn.Module):
         self, audio: Float[Array, "B T*hop"], n_positions: Int[Array, " B"]
     ) -> tuple[Float[Array, "B T L"], Float[Array, "B T L"]]:
         """The mean and the standard deviation of each latent."""
-        config, width, axes = self.config, self.config.encoder.hidden_size, (None, None)
+        config = self.config
+        width = config.encoder.hidden_size
+        axes = (None, None)
         x = Dense(width, axes, name="samples_in")(audio.reshape(len(audio), -1, config.stride))
         x = Dense(width, axes, bias=True, name="mix")(x)
         self.sow("intermediates", "input", x)
-        hidden = zero_padding(Backbone(config.encoder, name="backbone")(x)[0], n_positions)
+        hidden, _ = Backbone(config.encoder, name="backbone")(x)
+        hidden = zero_padding(hidden, n_positions)
         self.sow("intermediates", "hidden", hidden)
 
+        # A learnt row follows each group of positions, and its output stands for the group.
         groups = hidden.reshape(len(audio), -1, config.pooling, width)
         summary = parameter(self, "summary", (1, 1, width), (None,) * 3, nn.initializers.zeros)
         summaries = jnp.broadcast_to(summary, groups[:, :, :1].shape)

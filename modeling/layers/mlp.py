@@ -11,11 +11,15 @@ from modeling.weights import Dense
 
 
 def inner_names(config: MLPConfig) -> tuple[str, ...]:
+    """The names of the projections that come before the activation."""
     return ("gate", "up") if config.gated else ("up",)
 
 
 class FeedForward(nn.Module):
-    """It takes its sizes from its weights, so a shard of it needs no other config."""
+    """The base of `MLP` and `MoE`, with what `run_branch` needs to divide them.
+
+    They take their sizes from their weights, so a shard needs no other config.
+    """
 
     @property
     def units(self) -> dict[str, int]:
@@ -27,11 +31,14 @@ class FeedForward(nn.Module):
 
 
 class MLP(FeedForward):
+    """A feed-forward network, with an optional norm before it and residual after it."""
+
     config: MLPConfig
     out_width: int | None = None
 
     @nn.compact
     def weights(self, width: int) -> tuple[list[Linear], Linear]:
+        """The inner projections and the down projection, for an operation that fuses them."""
         config = self.config
         inner = [
             Dense(config.intermediate_size, ("mlp", "embed"), config.bias, name=name).weights(width)
@@ -46,4 +53,5 @@ class MLP(FeedForward):
         norm: Norm | None = None,
         residual: Float[Array, "*rows out"] | None = None,
     ) -> Float[Array, "*rows out"]:
-        return mlp(x, *self.weights(x.shape[-1]), norm, residual, activation=self.config.activation)
+        inner, down = self.weights(x.shape[-1])
+        return mlp(x, inner, down, norm, residual, activation=self.config.activation)

@@ -1,5 +1,7 @@
 """A mixture of experts that runs only the experts that were chosen."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -21,20 +23,25 @@ NO_EXPERT = -1
 
 
 def run_sharded_experts(config: MoEConfig, experts: Experts, x: Array, *routing: Array) -> Array:
-    """Each device runs the experts that it holds. Left alone, XLA would move the chosen weights."""
+    """Run on each device the experts that it holds, and sum the results.
 
-    def run_own(experts: Experts, x: Array, top_k_ids: Array, weights: Array) -> Array:
-        first = jax.lax.axis_index(MODEL) * experts.count if experts.count < config.experts else 0
-        return run_experts(x, experts, top_k_ids - first, weights, config=config)
+    `routing` is the top-k ids and their weights. Left alone, XLA would move the chosen weights.
+    """
+
+    def run_local(experts: Experts, x: Array, top_k_ids: Array, weights: Array) -> Array:
+        is_shard = experts.count < config.experts
+        first_id = jax.lax.axis_index(MODEL) * experts.count if is_shard else 0
+        return run_experts(x, experts, top_k_ids - first_id, weights, config=config)
+
+    def run_and_sum(*operands: Any) -> Array:
+        return jax.lax.psum(run_local(*operands), MODEL)
 
     mesh = mesh_of(experts)
     if not mesh or config.experts % mesh.shape[MODEL]:
-        return run_own(experts, x, *routing)
-    tokens = PartitionSpec(None if len(x) % mesh.shape[DATA] else DATA)
-    specs = (PartitionSpec(MODEL), tokens, tokens, tokens)
-    run = shard_map(
-        lambda *own: jax.lax.psum(run_own(*own), MODEL), mesh=mesh, in_specs=specs, out_specs=tokens
-    )
+        return run_local(experts, x, *routing)
+    token_spec = PartitionSpec(None if len(x) % mesh.shape[DATA] else DATA)
+    in_specs = (PartitionSpec(MODEL), token_spec, token_spec, token_spec)
+    run = shard_map(run_and_sum, mesh=mesh, in_specs=in_specs, out_specs=token_spec)
     return run(experts, x, *routing)
 
 
@@ -51,6 +58,8 @@ class ExpertStack(nn.Module):
 
 
 class MoE(FeedForward):
+    """A router, its experts, and optionally a shared expert that every token passes through."""
+
     config: MoEConfig
 
     @nn.compact
@@ -61,9 +70,16 @@ class MoE(FeedForward):
         residual: Float[Array, "B T D"] | None = None,
         n_valid: Int[Array, " B"] | None = None,
     ) -> Float[Array, "B T D"]:
-        """Tokens past `n_valid`, such as those of a finished slot, read no routed expert."""
-        config, inputs = self.config, jnp.asarray(inputs)
-        count, width, hidden = config.experts, inputs.shape[-1], config.expert.intermediate_size
+        """Add up each token's experts.
+
+        Tokens past `n_valid`, such as those of a finished slot, read no routed expert.
+        """
+        config = self.config
+        inputs = jnp.asarray(inputs)
+        width = inputs.shape[-1]
+        count = config.experts
+        hidden = config.expert.intermediate_size
+
         routers = [parameter(self, "router", (count, width), (None, "embed"), fan_in_normal)]
         bias = None
         if config.scoring == "sigmoid":
@@ -73,15 +89,17 @@ class MoE(FeedForward):
             for name in inner_names(config.expert)
         ]
         down = ExpertStack((count, width, hidden), ("embed", "expert_mlp"), name="down")()
-        shared = config.shared and MLP(config.shared, name="shared").weights(width)
-        if shared and config.shared_gate:
-            routers.append(
-                parameter(self, "shared_gate", (1, width), (None, "embed"), fan_in_normal)
-            )
+        input_matrices = list(inner)
+        if config.shared:
+            shared_inner, shared_down = MLP(config.shared, name="shared").weights(width)
+            input_matrices += [layer.weight for layer in shared_inner]
+            if config.shared_gate:
+                gate = parameter(self, "shared_gate", (1, width), (None, "embed"), fan_in_normal)
+                routers.append(gate)
 
-        dtype = input_dtype(*inner, *(layer.weight for layer in (shared[0] if shared else ())))
-        x, (logits, *gates) = router_logits(inputs.reshape(-1, width), routers, norm, dtype=dtype)
-        top_k_ids, weights = choose_experts(logits, bias, config=config)
+        dtype = input_dtype(*input_matrices)
+        x, all_logits = router_logits(inputs.reshape(-1, width), routers, norm, dtype=dtype)
+        top_k_ids, weights = choose_experts(all_logits[0], bias, config=config)
         if self.is_mutable_collection("intermediates"):
             routing = jnp.sum(jax.nn.one_hot(top_k_ids, count) * weights[..., None], axis=1)
             self.sow("intermediates", "routing", routing.reshape(*inputs.shape[:2], count))
@@ -90,7 +108,11 @@ class MoE(FeedForward):
             top_k_ids = jnp.where(is_valid, top_k_ids, NO_EXPERT)
 
         y = run_sharded_experts(config, Experts(inner, down), x, top_k_ids, weights)
-        if shared and config.shared:
-            always = mlp(x, *shared, None, None, activation=config.shared.activation)
-            y += always * jax.nn.sigmoid(gates[0]) if gates else always
-        return y.reshape(inputs.shape) if residual is None else residual + y.reshape(inputs.shape)
+        if config.shared:
+            activation = config.shared.activation
+            shared = mlp(x, shared_inner, shared_down, None, None, activation=activation)
+            if config.shared_gate:
+                shared *= jax.nn.sigmoid(all_logits[1])
+            y += shared
+        y = y.reshape(inputs.shape)
+        return y if residual is None else residual + y

@@ -8,11 +8,13 @@ from modeling.weights import parameter
 
 
 class RMSNorm(nn.Module):
+    """Scales the last axis to a root mean square of 1, and then by a learnt gain."""
+
     eps: float
 
     @nn.compact
     def weights(self, width: int) -> Norm:
-        """For an operation that fuses this norm with what follows it."""
+        """The norm's parameters, for an operation that fuses it with what follows."""
         return Norm(parameter(self, "gain", (width,), (None,), nn.initializers.ones), self.eps)
 
     def __call__(self, x: Float[Array, "*rows D"]) -> Float[Array, "*rows D"]:
@@ -20,6 +22,8 @@ class RMSNorm(nn.Module):
 
 
 class LayerNorm(nn.Module):
+    """Standardises the last axis, and then applies a learnt gain and bias."""
+
     eps: float = 1e-5
 
     @nn.compact

@@ -12,11 +12,14 @@ NO_CODE = -1
 
 
 class CodebookLM(nn.Module):
-    """A text position is a row that holds its token, followed by `NO_CODE`."""
+    """A backbone with an embedding and a head for each codebook.
+
+    A text position is a row that holds its token, followed by `NO_CODE`.
+    """
 
     config: LMConfig
     codebooks: int
-    values: int  # for each codebook
+    values: int  # how many a code can take, in each codebook
 
     def setup(self) -> None:
         width = self.config.backbone.hidden_size
@@ -27,13 +30,16 @@ class CodebookLM(nn.Module):
             self.head = Embedding(self.codebooks * self.values, width)
 
     def embed(self, rows: Int[Array, "*rows K"]) -> Float[Array, "*rows D"]:
+        """The token's embedding for a row of text, and otherwise the sum of the codes'."""
         is_text = rows[..., -1:] == NO_CODE
         codes = jnp.where(is_text, 0, rows) + self.values * jnp.arange(self.codebooks)
         return jnp.where(is_text, self.embedding(rows[..., 0]), self.codes(codes).sum(axis=-2))
 
     def logits(self, hidden: Float[Array, "*rows D"]) -> Float[Array, "*rows K V"]:
-        logits = (self.codes if self.config.tied_head else self.head).logits(hidden)
+        head = self.codes if self.config.tied_head else self.head
+        logits = head.logits(hidden)
         return logits.reshape(*hidden.shape[:-1], self.codebooks, self.values)
 
     def __call__(self, rows: Int[Array, "B T K"]) -> Float[Array, "B T K V"]:
-        return self.logits(self.backbone(self.embed(rows))[0])
+        hidden, _ = self.backbone(self.embed(rows))
+        return self.logits(hidden)

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import partial
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -18,13 +17,16 @@ from modeling.layers.mlp import MLP
 from modeling.layers.norms import RMSNorm
 from modeling.ops.linear import linear_then_mlp
 from modeling.parallel import by_slot, mesh_of
-from modeling.weights import Dense, Embedding, call, parameter
+from modeling.weights import Dense, Embedding, Params, call, parameter
 
-TIME_FEATURES, NORM_EPS = 256, 1e-6
+TIME_FEATURES = 256
+NORM_EPS = 1e-6
 
 
 @dataclass(frozen=True)
 class DiTConfig:
+    """The sizes of a bidirectional transformer."""
+
     attention: AttentionConfig
     mlp: MLPConfig
     num_layers: int
@@ -36,16 +38,18 @@ class DiTConfig:
 
 @dataclass(frozen=True)
 class FlowConfig:
+    """The sizes of the flow head and of the aggregator that embeds its patches."""
+
     velocity: DiTConfig
     aggregator: DiTConfig
     latent_width: int
-    patch: int
+    patch: int  # latents in a patch
     history: int  # latents that the flow head looks back on
     speaker_width: int
 
 
 class NotText(IntEnum):
-    """What stands in a row's token when the row is something else."""
+    """The values of a row's token that mark it as something other than text."""
 
     PATCH = -1
     SPEAKER = -2
@@ -53,6 +57,8 @@ class NotText(IntEnum):
 
 
 class FlowRows(NamedTuple):
+    """Input rows. Each row's token says which of its other fields counts, if any."""
+
     token: Int[Array | np.ndarray, "*rows"]
     patch: Float[Array | np.ndarray, "*rows patch L"]
     speaker: Float[Array | np.ndarray, "*rows S"]
@@ -67,37 +73,47 @@ class DiT(nn.Module):
 
     @nn.compact
     def __call__(
-        self, lead: Float[Array, "B D"], latents: Float[Array, "B T L"], wanted: slice
-    ) -> Float[Array, "B wanted out"]:
+        self, lead: Float[Array, "B D"], latents: Float[Array, "B T L"], output_rows: slice
+    ) -> Float[Array, "B output_rows out"]:
+        """Run the stack over `lead` followed by `latents`, and project `output_rows`."""
         params = self.variables.get("params")
         if mesh_of(params) and not self.is_mutable_collection("intermediates"):
-            run = partial(call, self.clone(parent=None, name=None))
+            unbound = self.clone(parent=None, name=None)
+
+            def run_shard(params: Params, lead: Array, latents: Array) -> Array:
+                return call(unbound, params, lead, latents, output_rows)
+
             lead = jnp.broadcast_to(lead, (len(latents), lead.shape[1]))
-            return by_slot(lambda *own: run(*own, wanted), lead, latents, whole=[params])
-        config, width = self.config, self.config.hidden_size
+            return by_slot(run_shard, lead, latents, whole=[params])
+
+        config = self.config
+        width = config.hidden_size
         x = Dense(width, (None, None), bias=True, name="in")(latents)
         x = jnp.concatenate([jnp.broadcast_to(lead[:, None], x[:, :1].shape), x], axis=1)
         for index in range(config.num_layers):
-            first, second = (
-                RMSNorm(NORM_EPS, name=f"{name}_norm_{index}").weights(width)
-                for name in ("mixer", "feed_forward")
-            )
-            mixed, out = OpenAttention(config.attention, name=f"attention_{index}").mixed(x, first)
+            mixer_norm = RMSNorm(NORM_EPS, name=f"mixer_norm_{index}").weights(width)
+            mlp_norm = RMSNorm(NORM_EPS, name=f"feed_forward_norm_{index}").weights(width)
+            attention = OpenAttention(config.attention, name=f"attention_{index}")
+            mixed, out_proj = attention.mixed(x, mixer_norm)
             inner, down = MLP(config.mlp, name=f"mlp_{index}").weights(width)
             x = linear_then_mlp(
-                mixed, out, x, inner, down, second, activation=config.mlp.activation
+                mixed, out_proj, x, inner, down, mlp_norm, activation=config.mlp.activation
             )
             self.sow("intermediates", "residual", x)
-        x = RMSNorm(NORM_EPS, name="norm")(x[:, wanted])
+        x = RMSNorm(NORM_EPS, name="norm")(x[:, output_rows])
         return Dense(self.out_width, (None, None), bias=True, name="out")(x)
 
 
 class FlowLM(nn.Module):
+    """A backbone with a flow-matching head (a DiT) and a head that says when to stop."""
+
     config: LMConfig
     flow: FlowConfig
 
     def setup(self) -> None:
-        flow, width, axes = self.flow, self.config.backbone.hidden_size, (None, None)
+        flow = self.flow
+        width = self.config.backbone.hidden_size
+        axes = (None, None)
         self.embedding = Embedding(self.config.vocab_size, width)
         self.backbone = Backbone(self.config.backbone)
         self.speaker = Dense(width, axes, bias=True)
@@ -106,12 +122,12 @@ class FlowLM(nn.Module):
         shape = (1, flow.aggregator.hidden_size)
         self.summary_row = parameter(self, "summary", shape, axes, nn.initializers.zeros)
         self.dit = DiT(flow.velocity, flow.latent_width)
-        self.time = MLP(
-            MLPConfig(flow.velocity.hidden_size, gated=False, bias=True), flow.velocity.hidden_size
-        )
-        self.condition = Dense(flow.velocity.hidden_size, axes, bias=True)
+        dit_width = flow.velocity.hidden_size
+        self.time = MLP(MLPConfig(dit_width, gated=False, bias=True), out_width=dit_width)
+        self.condition = Dense(dit_width, axes, bias=True)
 
     def aggregate(self, patch: Float[Array, "*rows patch L"]) -> Float[Array, "*rows D"]:
+        """Embed each patch of latents as one input of the backbone."""
         patches = patch.reshape(-1, *patch.shape[-2:])
         summary = self.aggregator(self.summary_row, patches, slice(0, 1))
         return summary.reshape(*patch.shape[:-2], -1)
@@ -131,6 +147,7 @@ class FlowLM(nn.Module):
         return self.stop_head(hidden)
 
     def embed_time(self, time: Float[Array, "*B"]) -> Float[Array, "B D"]:
+        """Embed the flow's time, by sinusoids and an MLP."""
         half = TIME_FEATURES // 2
         rates = np.exp(-np.arange(half) * math.log(10_000) / (half - 1)).astype(np.float32)
         angles = 1000 * jnp.reshape(time, (-1, 1)) * rates
@@ -143,6 +160,7 @@ class FlowLM(nn.Module):
         hidden: Float[Array, "B D"],
         history: Float[Array, "B H L"],
     ) -> Float[Array, "B patch L"]:
+        """The velocity of a noisy patch at `time`, for the conditional branch alone."""
         lead = self.embed_time(time) + self.condition(hidden)
         latents = jnp.concatenate([history, patch], axis=1)
         return self.dit(lead, latents, slice(-self.flow.patch, None))
@@ -153,9 +171,11 @@ class FlowLM(nn.Module):
         hidden: Float[Array, "B D"],
         negative: Float[Array, "B D"] | None = None,
     ) -> Float[Array, "steps 2*B D"]:
-        """The solver's first row at each time: with `hidden`, and with `negative` or zeros."""
-        both = jnp.concatenate([hidden, jnp.zeros_like(hidden) if negative is None else negative])
-        return self.embed_time(times)[:, None] + self.condition(both)
+        """The DiT's leading row at each time: for `hidden`, and then for `negative` or zeros."""
+        if negative is None:
+            negative = jnp.zeros_like(hidden)
+        branches = jnp.concatenate([hidden, negative])
+        return self.embed_time(times)[:, None] + self.condition(branches)
 
     def velocity(
         self,
@@ -163,6 +183,7 @@ class FlowLM(nn.Module):
         lead: Float[Array, "2*B D"],
         history: Float[Array, "B H L"],
     ) -> Float[Array, "2 B patch L"]:
+        """The velocity of a noisy patch in both branches of guidance, from one step of `leads`."""
         latents = jnp.tile(jnp.concatenate([history, patch], axis=1), (2, 1, 1))
         return self.dit(lead, latents, slice(-self.flow.patch, None)).reshape(2, *patch.shape)
 

@@ -22,6 +22,8 @@ gelu = ACTIVATIONS["gelu"]
 
 @dataclass(frozen=True)
 class HubertConfig:
+    """The sizes of HuBERT. The defaults are those of the base model."""
+
     hidden_size: int = 768
     num_layers: int = 12
     heads: int = 12
@@ -50,6 +52,8 @@ class ClipNorm(nn.Module):
 
 
 class HubertLayer(nn.Module):
+    """A transformer layer with a norm after each residual (post-norm)."""
+
     config: HubertConfig
 
     @nn.compact
@@ -62,7 +66,7 @@ class HubertLayer(nn.Module):
         heads = self.config.heads
         attention = AttentionConfig(heads, heads, x.shape[-1] // heads, biased=get_args(Projection))
         mlp = MLPConfig(self.config.mlp_width, "gelu", gated=False, bias=True)
-        x += OpenAttention(attention, name="attention")(x, None, visible, bias)
+        x += OpenAttention(attention, name="attention")(x, visible=visible, bias=bias)
         x = LayerNorm(name="mixer_norm")(x)
         return LayerNorm(name="feed_forward_norm")(x + MLP(mlp, name="mlp")(x))
 
@@ -70,12 +74,17 @@ class HubertLayer(nn.Module):
 def embed_audio(
     config: HubertConfig, audio: Float[Array, "B samples"], n_valid: Int[Array, " B"]
 ) -> tuple[Float[Array, "B T D"], Int[Array, " B"]]:
-    """The first layer's input and its length. It declares its weights in the calling module."""
+    """Compute the first layer's input and its lengths.
+
+    The weights are declared in the calling module.
+    """
     x = audio[..., None]
     for index, (taps, stride) in enumerate(zip(config.taps, config.strides, strict=True)):
         x = Conv(config.channels, taps, stride, padding=0, bias=False, name=f"conv_{index}")(x)
         n_valid = (n_valid - taps) // stride + 1
-        x = gelu(ClipNorm(name="clip_norm")(x, n_valid) if index == 0 else x)
+        if index == 0:
+            x = ClipNorm(name="clip_norm")(x, n_valid)
+        x = gelu(x)
     x = LayerNorm(name="conv_norm")(x)
     x = Dense(config.hidden_size, (None, None), bias=True, name="projection")(x)
     groups = config.position_groups
@@ -85,15 +94,19 @@ def embed_audio(
 
 
 class Hubert(nn.Module):
+    """Encodes samples at 16 kHz to HuBERT's features."""
+
     config: HubertConfig
 
     @nn.compact
     def __call__(
         self, audio: Float[Array, "B samples"], n_valid: Int[Array, " B"]
     ) -> tuple[Float[Array, "B T D"], Int[Array, " B"]]:
-        """The mean of all hidden states, the first layer's input included, and their count."""
+        """The mean of all hidden states, the first layer's input included, and their lengths."""
         x, n_valid = embed_audio(self.config, audio, n_valid)
-        states, visible = [x], length_mask(n_valid, x.shape[1])[:, None]
+        visible = length_mask(n_valid, x.shape[1])[:, None]
+        states = [x]
         for index in range(self.config.num_layers):
-            states.append(HubertLayer(self.config, name=f"layer_{index}")(states[-1], visible))
+            x = HubertLayer(self.config, name=f"layer_{index}")(x, visible)
+            states.append(x)
         return jnp.mean(jnp.stack(states), axis=0), n_valid

@@ -13,11 +13,13 @@ from modeling.models.hubert import HubertConfig, HubertLayer, embed_audio
 from modeling.sequences import length_mask
 from modeling.weights import Dense, parameter
 
-WHOLE = (None, None)
+UNSHARDED = (None, None)
 
 
 @dataclass(frozen=True)
 class XVectorConfig:
+    """The sizes of WavLM and of its x-vector head."""
+
     encoder: HubertConfig
     buckets: int
     max_distance: int
@@ -27,53 +29,78 @@ class XVectorConfig:
 
 
 def distance_buckets(length: int, config: XVectorConfig) -> Int[np.ndarray, " 2*length-1"]:
-    """T5's buckets, for each distance from `1 - length` to `length - 1`."""
-    distances, half, exact = np.arange(1 - length, length), config.buckets // 2, config.buckets // 4
+    """T5's bucket for each distance from `1 - length` to `length - 1`."""
+    distances = np.arange(1 - length, length)
+    half = config.buckets // 2  # for each direction
+    exact = config.buckets // 4  # so many near distances have a bucket each
     ratios = np.maximum(abs(distances), exact).astype(np.float32) / exact
     far = exact + np.log(ratios) / math.log(config.max_distance / exact) * (half - exact)
-    size = np.where(abs(distances) < exact, abs(distances), np.minimum(far.astype(int), half - 1))
-    return size + half * (distances > 0)
+    far = np.minimum(far.astype(int), half - 1)
+    buckets = np.where(abs(distances) < exact, abs(distances), far)
+    return buckets + np.where(distances > 0, half, 0)
 
 
 class PositionGate(nn.Module):
+    """Computes from each query's input how much of the position bias each head applies."""
+
     heads: int
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"]) -> Float[Array, "B H T 1"]:
         by_head = x.reshape(*x.shape[:2], self.heads, -1)
-        sums = Dense(8, WHOLE, bias=True, name="linear")(by_head).reshape(*by_head.shape[:3], 2, 4)
-        update, reset = jnp.unstack(jax.nn.sigmoid(sums.sum(axis=-1)), axis=-1)
+        projected = Dense(8, UNSHARDED, bias=True, name="linear")(by_head)
+        logits = projected.reshape(*by_head.shape[:3], 2, 4).sum(axis=-1)
+        update, reset = jnp.unstack(jax.nn.sigmoid(logits), axis=-1)
         gain = parameter(self, "gain", (self.heads,), (None,), nn.initializers.ones)
         return (update * (reset * gain - 1) + 2).swapaxes(1, 2)[..., None]
 
 
 class XVector(nn.Module):
+    """Encodes a clip to a speaker embedding."""
+
     config: XVectorConfig
 
     @nn.compact
     def __call__(
         self, audio: Float[Array, "B samples"], n_valid: Int[Array, " B"]
     ) -> Float[Array, "B E"]:
-        config, encoder = self.config, self.config.encoder
-        x, n_valid = embed_audio(encoder, audio, n_valid)
-        length, places = x.shape[1], jnp.arange(x.shape[1])
-        shape = (config.buckets, encoder.heads)
-        table = parameter(self, "position_bias", shape, WHOLE, nn.initializers.normal())
-        bias = table[distance_buckets(length, config)].T[:, places - places[:, None] + length - 1]
-        states, visible = [x], length_mask(n_valid, length)[:, None]
-        for index in range(encoder.num_layers):
-            gate = PositionGate(encoder.heads, name=f"gate_{index}")(x)
-            states.append(x := HubertLayer(encoder, name=f"layer_{index}")(x, visible, gate * bias))
-        if config.weighs_layers:
-            logits = parameter(self, "layer_weights", (len(states),), (None,), nn.initializers.ones)
-            x = jnp.sum(jnp.stack(states, axis=-1) * jax.nn.softmax(logits), axis=-1)
+        config = self.config
+        x, n_valid = embed_audio(config.encoder, audio, n_valid)
+        x = self._encode(x, n_valid)
 
-        x = Dense(config.tdnn[0][0], WHOLE, bias=True, name="projector")(x)
+        length = x.shape[1]
+        x = Dense(config.tdnn[0][0], UNSHARDED, bias=True, name="projector")(x)
         for index, (width, taps, dilation) in enumerate(config.tdnn):
             reach = (taps - 1) * dilation
-            length, n_valid = length - reach, n_valid - reach
-            context = jnp.concatenate([x[:, n * dilation :][:, :length] for n in range(taps)], -1)
-            x = jax.nn.relu(Dense(width, WHOLE, bias=True, name=f"tdnn_{index}")(context))
-        counts = length_mask(n_valid, x.shape[1])[..., None]
-        moments = [x.mean(axis=1, where=counts), x.std(axis=1, ddof=1, where=counts)]
-        return Dense(config.embedding_size, WHOLE, bias=True, name="out")(jnp.hstack(moments))
+            length -= reach
+            n_valid = n_valid - reach
+            shifted = [x[:, tap * dilation :][:, :length] for tap in range(taps)]
+            context = jnp.concatenate(shifted, axis=-1)
+            x = jax.nn.relu(Dense(width, UNSHARDED, bias=True, name=f"tdnn_{index}")(context))
+
+        is_valid = length_mask(n_valid, x.shape[1])[..., None]
+        moments = [x.mean(axis=1, where=is_valid), x.std(axis=1, ddof=1, where=is_valid)]
+        return Dense(config.embedding_size, UNSHARDED, bias=True, name="out")(jnp.hstack(moments))
+
+    @nn.nowrap
+    def _encode(self, x: Float[Array, "B T D"], n_valid: Int[Array, " B"]) -> Float[Array, "B T D"]:
+        """Run WavLM's layers. Returns the last hidden state, or a learnt mix of them all."""
+        config = self.config
+        encoder = config.encoder
+        length = x.shape[1]
+        places = jnp.arange(length)
+        shape = (config.buckets, encoder.heads)
+        table = parameter(self, "position_bias", shape, UNSHARDED, nn.initializers.normal())
+        by_distance = table[distance_buckets(length, config)].T
+        bias = by_distance[:, places - places[:, None] + length - 1]
+        visible = length_mask(n_valid, length)[:, None]
+
+        states = [x]
+        for index in range(encoder.num_layers):
+            gate = PositionGate(encoder.heads, name=f"gate_{index}")(x)
+            x = HubertLayer(encoder, name=f"layer_{index}")(x, visible, gate * bias)
+            states.append(x)
+        if not config.weighs_layers:
+            return x
+        logits = parameter(self, "layer_weights", (len(states),), (None,), nn.initializers.ones)
+        return jnp.sum(jnp.stack(states, axis=-1) * jax.nn.softmax(logits), axis=-1)

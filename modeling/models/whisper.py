@@ -21,6 +21,8 @@ SAMPLES_PER_POSITION = 2 * mel.HOP
 
 @dataclass(frozen=True)
 class StackConfig:
+    """The sizes of the encoder's or the decoder's stack of layers."""
+
     hidden_size: int
     num_layers: int
     heads: int
@@ -39,6 +41,8 @@ class StackConfig:
 
 @dataclass(frozen=True)
 class EncoderConfig:
+    """The encoder's stack, and the number of mel bands that it reads."""
+
     stack: StackConfig
     bands: int
 
@@ -53,6 +57,8 @@ def _position_table(module: nn.Module, config: StackConfig) -> Float[Array, "pos
 
 
 class EncoderLayer(nn.Module):
+    """Bidirectional self-attention and an MLP."""
+
     config: StackConfig
     kv_dtype: str
     fused_attention: str | None
@@ -69,6 +75,8 @@ class EncoderLayer(nn.Module):
 
 
 class WhisperEncoder(nn.Module):
+    """Encodes a clip of fixed length, and averages each `pooling` positions of the output."""
+
     config: EncoderConfig
     pooling: int = 1
     kv_dtype: str = "float32"
@@ -76,42 +84,48 @@ class WhisperEncoder(nn.Module):
 
     @nn.compact
     def __call__(self, audio: Float[Array, "B clip_samples"]) -> Float[Array, "B S D"]:
-        stack, gelu = self.config.stack, ACTIVATIONS["gelu"]
-        x = gelu(Conv(stack.hidden_size, 3, name="conv_0")(mel.log_mel(audio, self.config.bands)))
-        x = gelu(Conv(stack.hidden_size, 3, stride=2, name="conv_1")(x)) + _position_table(
-            self, stack
-        )
+        stack = self.config.stack
+        gelu = ACTIVATIONS["gelu"]
+        x = mel.log_mel(audio, self.config.bands)
+        x = gelu(Conv(stack.hidden_size, 3, name="conv_0")(x))
+        x = gelu(Conv(stack.hidden_size, 3, stride=2, name="conv_1")(x))
+        x += _position_table(self, stack)
         for index in range(stack.num_layers):
             x = EncoderLayer(stack, self.kv_dtype, self.fused_attention, name=f"layer_{index}")(x)
-        return LayerNorm(name="norm")(
-            x.reshape(len(x), -1, self.pooling, stack.hidden_size).mean(axis=2)
-        )
+        pooled = x.reshape(len(x), -1, self.pooling, stack.hidden_size).mean(axis=2)
+        return LayerNorm(name="norm")(pooled)
 
 
 class DecoderLayer(nn.Module):
+    """Causal self-attention, cross-attention to the encoder's output, and an MLP."""
+
     config: StackConfig
     kv_dtype: str
 
     def setup(self) -> None:
-        self.mixer_norm, self.attention = LayerNorm(), Attention(self.config.attention, 1e-5)
+        self.mixer_norm = LayerNorm()
+        self.attention = Attention(self.config.attention, norm_eps=1e-5)
         self.cross_norm = LayerNorm()
         self.cross = OpenAttention(self.config.attention, self.kv_dtype)
-        self.feed_forward_norm, self.mlp = LayerNorm(), MLP(self.config.mlp)
+        self.feed_forward_norm = LayerNorm()
+        self.mlp = MLP(self.config.mlp)
 
     def __call__(
         self,
         x: Float[Array, "B T D"],
-        heard: KVCache,
+        cross_cache: KVCache,
         cache: KVCache | None,
         places: Int[Array, "B T"],
     ) -> tuple[Float[Array, "B T D"], KVCache]:
         y, cache = self.attention(self.mixer_norm(x), cache, places, places)
         x += y
-        x += self.cross(self.cross_norm(x), heard)
+        x += self.cross(self.cross_norm(x), cross_cache)
         return x + self.mlp(self.feed_forward_norm(x)), cache
 
 
 class WhisperDecoder(nn.Module):
+    """Predicts the next token of a transcript from the encoder's output."""
+
     config: StackConfig
     vocab_size: int
     kv_dtype: str = "float32"
@@ -125,31 +139,36 @@ class WhisperDecoder(nn.Module):
         self.norm = LayerNorm()
 
     def remember(self, encoded: Float[Array, "B S D"]) -> list[KVCache]:
+        """Each layer's cross-attention keys and values, which all steps share."""
         return [layer.cross.remember(encoded) for layer in self.layer]
 
     def step(
         self,
         ids: Int[Array, "B T"],
-        heard: list[KVCache],
+        cross_caches: list[KVCache],
         caches: list[KVCache] | None = None,
         start: Int[Array, ""] | int = 0,
     ) -> tuple[Float[Array, "B V"], list[KVCache]]:
         """Read `ids` from position `start`. Returns the logits after the last of them."""
         places = jnp.broadcast_to(start + jnp.arange(ids.shape[1]), ids.shape)
-        x, after = self.embedding(ids) + self.position_table[places], []
+        x = self.embedding(ids) + self.position_table[places]
+        next_caches = []
         for index, layer in enumerate(self.layer):
-            x, cache = layer(x, heard[index], caches[index] if caches else None, places)
-            after.append(cache)
-        return self.embedding.logits(self.norm(x[:, -1])), after
+            x, cache = layer(x, cross_caches[index], caches[index] if caches else None, places)
+            next_caches.append(cache)
+        return self.embedding.logits(self.norm(x[:, -1])), next_caches
 
     def __call__(
         self, ids: Int[Array, "B T"], encoded: Float[Array, "B S D"]
     ) -> Float[Array, "B V"]:
-        return self.step(ids, self.remember(encoded))[0]
+        logits, _ = self.step(ids, self.remember(encoded))
+        return logits
 
 
 @dataclass(frozen=True)
 class ListenerConfig:
+    """The sizes of the encoder and of the MLP that projects its output."""
+
     encoder: EncoderConfig
     projector: MLPConfig
     out_width: int
@@ -164,7 +183,6 @@ class Listener(nn.Module):
     @nn.compact
     def __call__(self, audio: Float[Array, "B clip_samples"]) -> Float[Array, "B rows out"]:
         config = self.config
-        x = RMSNorm(config.norm_eps, name="norm")(
-            WhisperEncoder(config.encoder, 2, name="encoder")(audio)
-        )
+        x = WhisperEncoder(config.encoder, pooling=2, name="encoder")(audio)
+        x = RMSNorm(config.norm_eps, name="norm")(x)
         return MLP(config.projector, config.out_width, name="projector")(x)
