@@ -26,16 +26,19 @@ from modeling.ops.recurrences import (
 )
 from modeling.sequences import length_mask
 
-CHUNK, KEY_EPS = 64, 1e-6
+CHUNK = 64
+KEY_EPS = 1e-6
 
 State = Float[Array, "B G R P N"]
 
 
 class DeltaInputs(NamedTuple):
+    """The outputs of the mixer's input projections."""
+
     unmixed: Float[Array, "B T channels"]  # each group's query, key and values
     gate: Float[Array, "B T G*R*P"]
     step: Float[Array, "B T G*R"]
-    strength: Float[Array, "B T G*R"]
+    strength: Float[Array, "B T G*R"]  # of the correction: the paper's beta, before its sigmoid
 
 
 def recurrent_step(
@@ -46,6 +49,7 @@ def recurrent_step(
     strength: Float[Array, "B 1 G R"],
     log_decay: Float[Array, "B 1 G R"],
 ) -> tuple[State, Float[Array, "B 1 G R P"]]:
+    """Advance the state by one token. Returns it and the token's output."""
     state *= jnp.exp(log_decay[:, 0, ..., None, None])
     correction = strength[:, 0, ..., None] * (value[:, 0] - read_out(state, key))
     state += correction[..., None] * key[:, 0, :, None, None]
@@ -53,20 +57,24 @@ def recurrent_step(
 
 
 def unit_triangular_inverse(lower: Float[Array, "*stack T T"]) -> Float[Array, "*stack T T"]:
-    """Of the identity plus what lies below the diagonal, by joining ever larger diagonal blocks.
+    """The inverse of the identity plus the part of `lower` below its diagonal.
 
-    These are plain products, which are quicker than a library's solver and can be sharded.
+    It joins ever larger diagonal blocks by plain products, which are quicker than a library's
+    solver and can be sharded.
     """
     rows, columns = np.indices(lower.shape[-2:])
     # The highest bit in which a row and a column differ says at which doubling their blocks join.
     doublings = range((len(rows) - 1).bit_length())
-    joins = jnp.array([((rows ^ columns) >> n == 1) & (rows > columns) for n in doublings])
+    is_below = rows > columns
+    joins = jnp.array([is_below & ((rows ^ columns) >> bit == 1) for bit in doublings])
 
     def join(inverse: Array, is_joining: Array) -> tuple[Array, None]:
-        through = contract("...tu,...us->...ts", jnp.where(is_joining, lower, 0), inverse)
-        return inverse - contract("...tu,...us->...ts", inverse, through), None
+        product = contract("...tu,...us->...ts", jnp.where(is_joining, lower, 0), inverse)
+        return inverse - contract("...tu,...us->...ts", inverse, product), None
 
-    return jax.lax.scan(join, jnp.broadcast_to(jnp.eye(len(rows)), lower.shape), joins)[0]
+    identity = jnp.broadcast_to(jnp.eye(len(rows)), lower.shape)
+    inverse, _ = jax.lax.scan(join, identity, joins)
+    return inverse
 
 
 def chunked_scan(
@@ -77,41 +85,46 @@ def chunked_scan(
     strength: Float[Array, "B T G R"],
     log_decay: Float[Array, "B T G R"],
 ) -> tuple[State, Float[Array, "B T G R P"]]:
-    """Within a chunk each correction depends on the earlier ones: a triangular system."""
+    """Advance the state by many tokens. Returns it and their outputs.
+
+    Within a chunk each correction depends on the earlier ones, which makes a triangular system.
+    """
     batch, length = value.shape[:2]
     inputs = (query, key, value, strength, log_decay)
     query, key, value, strength, log_decay = (in_chunks(x, min(CHUNK, length)) for x in inputs)
     decays = decays_within(log_decay)
 
-    def against_keys(rows: Float[Array, "B chunks T G N"]) -> Float[Array, "B chunks G R T S"]:
+    def key_scores(rows: Float[Array, "B chunks T G N"]) -> Float[Array, "B chunks G R T S"]:
         return contract("bctgn,bcsgn->bcgts", rows, key)[:, :, :, None] * decays.between
 
     def by_head(x: Float[Array, "B chunks T G R X"]) -> Float[Array, "B chunks G R T X"]:
         return jnp.moveaxis(x, 2, -2)
 
-    def decayed(
-        rows: Float[Array, "B chunks T G N"], by: Array
+    def apply_decay(
+        rows: Float[Array, "B chunks T G N"], decay: Array
     ) -> Float[Array, "B chunks G R T N"]:
-        return by_head(rows[..., None, :] * by[..., None])
+        return by_head(rows[..., None, :] * decay[..., None])
 
     # Solved for both of its parts, so that the state that enters a chunk can be applied later.
     strength = by_head(strength[..., None])
-    parts = jnp.concatenate([by_head(value), decayed(key, decays.since_start)], axis=-1)
-    inverse = unit_triangular_inverse(strength * against_keys(key))
+    parts = jnp.concatenate([by_head(value), apply_decay(key, decays.since_start)], axis=-1)
+    inverse = unit_triangular_inverse(strength * key_scores(key))
     solved = contract("...ts,...sx->...tx", inverse, strength * parts)
-    fresh, recalled = jnp.split(solved, [value.shape[-1]], axis=-1)
+    from_values, from_keys = jnp.split(solved, [value.shape[-1]], axis=-1)
 
-    def through_chunk(state: State, chunk: tuple[Array, ...]) -> tuple[State, Array]:
-        fresh, recalled, reads, affinity, writes, kept = chunk
-        corrections = fresh - contract("bgrtn,bgrpn->bgrtp", recalled, state)
+    def advance_chunk(state: State, chunk: tuple[Array, ...]) -> tuple[State, Array]:
+        from_values, from_keys, reads, affinity, writes, chunk_decay = chunk
+        corrections = from_values - contract("bgrtn,bgrpn->bgrtp", from_keys, state)
         y = contract("bgrtn,bgrpn->bgrtp", reads, state)
         y += contract("bgrts,bgrsp->bgrtp", affinity, corrections)
         written = contract("bgrtp,bgrtn->bgrpn", corrections, writes)
-        return kept[..., None, None] * state + written, y
+        return chunk_decay[..., None, None] * state + written, y
 
-    reads, writes = decayed(query, decays.since_start), decayed(key, decays.until_end)
-    chunks = (fresh, recalled, reads, against_keys(query), writes, decays.since_start[:, :, -1])
-    state, y = jax.lax.scan(through_chunk, state, tuple(x.swapaxes(0, 1) for x in chunks))
+    reads = apply_decay(query, decays.since_start)
+    writes = apply_decay(key, decays.until_end)
+    affinity = key_scores(query)
+    chunks = (from_values, from_keys, reads, affinity, writes, decays.since_start[:, :, -1])
+    state, y = jax.lax.scan(advance_chunk, state, tuple(x.swapaxes(0, 1) for x in chunks))
     y = y.transpose(1, 0, 4, 2, 3, 5)
     return state, y.reshape(batch, -1, *y.shape[3:])[:, :length]
 
@@ -131,16 +144,18 @@ def gated_delta(
     config: DeltaConfig,
     dtype: str,
 ) -> tuple[Float[Array, "B T G*R*P"], RecurrentState]:
-    """All between the projections."""
+    """The mixer between its projections: convolution, recurrence, norm and gate."""
     batch, length, _ = x.unmixed.shape
     mixed, conv = short_convolution(x.unmixed, state.conv, n_valid, weights)
-    by_group, key_size = (batch, length, config.groups, -1), config.state_size
+    by_group = (batch, length, config.groups, -1)
+    key_size = config.state_size
     query, key, value = jnp.split(mixed.reshape(by_group), [key_size, 2 * key_size], axis=-1)
     log_decay = -jnp.exp(weights.log_rate) * jax.nn.softplus(x.step + weights.step_bias)
     strength = jax.nn.sigmoid(x.strength)
     # With no decay and no strength a step changes nothing, so padding leaves no trace.
     is_valid = length_mask(n_valid, length)[..., None]
-    ssm, y = (recurrent_step if length == 1 else chunked_scan)(
+    advance = recurrent_step if length == 1 else chunked_scan
+    ssm, y = advance(
         state.ssm.reshape(batch, config.groups, -1, *state.ssm.shape[2:]),
         _unit_length(query) * key_size**-0.5,
         _unit_length(key),

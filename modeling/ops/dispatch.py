@@ -29,6 +29,8 @@ class Backend:
 
 
 class Kernel(NamedTuple):
+    """A GPU kernel that can stand in for an operation."""
+
     run: Callable[..., Any]
     # Given `run`'s arguments, the name under which such a call is checked. None if it does not fit.
     variant: Callable[..., str | None]
@@ -49,11 +51,11 @@ class _Recording:
 
 
 class DoesNotFitError(Exception):
-    """A kernel found, while it was traced, that this call needs more than a block may have."""
+    """Raised while a kernel is traced, if this call needs more than a block may have."""
 
 
 # JAX's caches of traces are keyed on these.
-_chosen = jax.make_user_context(None)
+_backend = jax.make_user_context(None)
 _recording = jax.make_user_context(None)
 _is_strict = jax.make_user_context(False)
 
@@ -62,12 +64,14 @@ _warned_variants: set[str] = set()
 
 @contextmanager
 def using(backend: Backend | None) -> Iterator[None]:
-    with _chosen(backend):
+    """Trace the operations inside it for `backend`."""
+    with _backend(backend):
         yield
 
 
 def current_backend() -> Backend:
-    return _chosen.value or Backend(jax.default_backend())
+    """The backend of the innermost `using`, or JAX's default platform with no kernels."""
+    return _backend.value or Backend(jax.default_backend())
 
 
 @contextmanager
@@ -83,7 +87,7 @@ def recording_calls() -> Iterator[list[KernelCall]]:
 
 @contextmanager
 def requiring_kernels() -> Iterator[None]:
-    """Inside it, a kernel that cannot be lowered raises its error and is not replaced."""
+    """Make a kernel that cannot be lowered raise its error, rather than be replaced."""
     with _is_strict(True):
         yield
 
@@ -96,18 +100,19 @@ def operation(plain: Callable[P, T]) -> Callable[P, T]:
     module = plain.__module__.replace(".ops.", ".ops.gpu.")
 
     @cache  # so that layers of one shape are traced once
-    def differentiable(kernel: Kernel, **static: Any) -> Callable[..., T]:
+    def differentiable_kernel(kernel: Kernel, **static: Any) -> Callable[..., T]:
         return with_derivatives(partial(kernel.run, **static), partial(plain, **static))
 
     @cache  # so that a shape is tried once for each backend
-    def lowers(
+    def can_lower(
         backend: Backend, call: Callable[..., T], variant: str, structure: Any, *leaves: Any
     ) -> bool:
-        return _lowers(call, variant, jax.tree.unflatten(structure, leaves))
+        return _can_lower(call, variant, jax.tree.unflatten(structure, leaves))
 
     @wraps(plain)
     def run(*operands: P.args, **static: P.kwargs) -> T:
-        backend, recording = current_backend(), _recording.value
+        backend = current_backend()
+        recording = _recording.value
         if not (backend.kernels or recording) or not is_whole(operands) or is_on_host(operands):
             return plain(*operands, **static)
         kernel = getattr(import_module(module), plain.__name__)  # Pallas is slow to import
@@ -115,10 +120,10 @@ def operation(plain: Callable[P, T]) -> Callable[P, T]:
         if recording and variant:
             recording.calls.append(KernelCall(run, variant, _shapes_of(operands), static))
         elif variant in backend.kernels:
-            call = differentiable(kernel, **static)  # type: ignore[arg-type]
+            call = differentiable_kernel(kernel, **static)  # type: ignore[arg-type]
             leaves, structure = jax.tree.flatten(_shapes_of(operands))
-            is_trusted = backend.interpret or _is_strict.value
-            if is_trusted or lowers(backend, call, variant, structure, *leaves):
+            skips_check = backend.interpret or _is_strict.value
+            if skips_check or can_lower(backend, call, variant, structure, *leaves):
                 with suppress(DoesNotFitError):
                     return call(*operands)
         return plain(*operands, **static)
@@ -126,7 +131,7 @@ def operation(plain: Callable[P, T]) -> Callable[P, T]:
     return run
 
 
-def _lowers(call: Any, variant: str, shapes: tuple[Any, ...]) -> bool:
+def _can_lower(call: Any, variant: str, shapes: tuple[Any, ...]) -> bool:
     """Whether a jitted kernel can be lowered for a card. A variant's first failure is logged.
 
     JAX lowers a program only when all of it is traced, which is too late to choose another path.
@@ -148,24 +153,27 @@ def _lowers(call: Any, variant: str, shapes: tuple[Any, ...]) -> bool:
 
 
 def with_derivatives(kernel: Callable[..., T], plain: Callable[..., T]) -> Callable[..., T]:
-    """`kernel`, with the derivatives of `plain`."""
+    """A jitted function that computes `kernel` and has the derivatives of `plain`."""
     # The kernel runs outside the rule, since JAX cannot update an array in place inside one.
     attach = jax.custom_jvp(lambda result, operands: result)
 
     @partial(attach.defjvp, symbolic_zeros=True)
     def differentiate(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
-        leaves, structure = jax.tree.flatten(primals[1])
-        moving = {
+        _, operands = primals
+        _, operand_tangents = tangents
+        leaves, structure = jax.tree.flatten(operands)
+        nonzero_tangents = {
             index: tangent
-            for index, tangent in enumerate(jax.tree.leaves(tangents[1]))
+            for index, tangent in enumerate(jax.tree.leaves(operand_tangents))
             if not isinstance(tangent, SymbolicZero)
         }
+        varying_leaves = {index: leaves[index] for index in nonzero_tangents}
 
-        def of_moving(values: dict[int, jax.Array]) -> T:
-            own = [values.get(index, leaf) for index, leaf in enumerate(leaves)]
-            return plain(*jax.tree.unflatten(structure, own))
+        def run_plain(varying: dict[int, jax.Array]) -> T:
+            all_leaves = [varying.get(index, leaf) for index, leaf in enumerate(leaves)]
+            return plain(*jax.tree.unflatten(structure, all_leaves))
 
-        return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
+        return jax.jvp(run_plain, (varying_leaves,), (nonzero_tangents,))
 
     return jax.jit(lambda *operands: attach(kernel(*jax.lax.stop_gradient(operands)), operands))
 
@@ -176,11 +184,15 @@ def _shapes_of(operands: Any) -> Any:
 
 
 def is_whole(operands: Any) -> bool:
-    """The compiler cannot split a foreign call, so it would gather a sharded operand for one."""
+    """Whether no operand is sharded, or the call is inside `shard_map`.
+
+    The compiler cannot split a foreign call, so it would gather a sharded operand for one.
+    """
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands))
     return all(mesh.size <= 1 or mesh.are_all_axes_manual for mesh in meshes)
 
 
 def is_on_host(operands: Any) -> bool:
+    """Whether any operand has been offloaded to the host's memory."""
     spaces = (jax.typeof(leaf).memory_space for leaf in jax.tree.leaves(operands))
     return jax.memory.Space.Host in spaces

@@ -23,27 +23,31 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
 
 
 class Linear(NamedTuple):
+    """The parameters of a linear layer."""
+
     weight: Matrix
     bias: Float[Array, " O"] | None = None
 
 
 class Norm(struct.PyTreeNode):
-    """RMSNorm."""
+    """The parameters of an RMSNorm."""
 
     gain: Float[Array, " D"]
     eps: float = struct.field(pytree_node=False)
 
 
 def unit_rms(x: Float[Array, "*rows D"], eps: float) -> Float[Array, "*rows D"]:
+    """Scale the last axis to a root mean square of 1."""
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
 def normed(x: Float[Array, "*rows D"], norm: Norm | None) -> Float[Array, "*rows D"]:
+    """Apply an RMSNorm, if there is one."""
     return x if norm is None else unit_rms(x, norm.eps) * norm.gain
 
 
-def activated(parts: Sequence[Float[Array, "*rows F"]], activation: Activation) -> Array:
-    """Of the `up` projection, or of `gate` and `up`."""
+def activate(parts: Sequence[Float[Array, "*rows F"]], activation: Activation) -> Array:
+    """Apply the activation to the `up` projection, or to `gate` and then multiply by `up`."""
     first = ACTIVATIONS[activation](parts[0])
     return first * parts[1] if len(parts) > 1 else first
 
@@ -59,21 +63,23 @@ def project(
     x: Float[Array, "*rows I"], layers: Sequence[Linear], norm: Norm | None = None
 ) -> list[Float[Array, "*rows _"]]:
     """Each layer's output for one input, such as the queries, keys and values."""
-    x, weights = normed(x, norm), [layer.weight for layer in layers]
-    if _joins(weights):
+    x = normed(x, norm)
+    weights = [layer.weight for layer in layers]
+    if _should_concatenate(weights):
         ends = np.cumsum([weight.shape[0] for weight in weights])
-        outputs = jnp.split(matmul(x, jnp.concatenate(weights)), ends[:-1], axis=-1)  # type: ignore[arg-type]
+        joined = jnp.concatenate(weights)  # type: ignore[arg-type]
+        outputs = jnp.split(matmul(x, joined), ends[:-1], axis=-1)
     else:
         outputs = [matmul(x, weight) for weight in weights]
-    return [y if own.bias is None else y + own.bias for y, own in zip(outputs, layers, strict=True)]
+    return [_add_bias(y, layer) for y, layer in zip(outputs, layers, strict=True)]
 
 
 @operation
 def linear(
     x: Float[Array, "*rows I"], layer: Linear, residual: Float[Array, "*rows O"] | None = None
 ) -> Float[Array, "*rows O"]:
-    y = matmul(x, layer.weight)
-    y = y if layer.bias is None else y + layer.bias
+    """Apply a linear layer, and add the residual if there is one."""
+    y = _add_bias(matmul(x, layer.weight), layer)
     return y if residual is None else residual + y
 
 
@@ -87,7 +93,9 @@ def mlp(
     *,
     activation: Activation,
 ) -> Float[Array, "*rows O"]:
-    return linear(activated(project(x, inner, norm), activation), down, residual)
+    """A feed-forward network, with an optional norm before it and residual after it."""
+    hidden = activate(project(x, inner, norm), activation)
+    return linear(hidden, down, residual)
 
 
 @operation
@@ -101,14 +109,22 @@ def linear_then_mlp(
     *,
     activation: Activation,
 ) -> Float[Array, "*rows D"]:
-    """A transformer block from its attention's output on."""
+    """The end of a transformer block: its attention's output layer, and then its MLP."""
     y = linear(x, layer, residual)
     return mlp(y, inner, down, norm, y, activation=activation)
 
 
-def _joins(weights: Sequence[Matrix]) -> bool:
-    """On a GPU, XLA reads joined matrices where they lie. A CPU or a mesh would copy them."""
-    is_alike = all(isinstance(own, jax.Array) and own.dtype == weights[0].dtype for own in weights)  # type: ignore[union-attr]
-    return (
-        current_backend().platform == "gpu" and len(weights) > 1 and is_alike and is_whole(weights)
-    )
+def _add_bias(y: Float[Array, "*rows O"], layer: Linear) -> Float[Array, "*rows O"]:
+    return y if layer.bias is None else y + layer.bias
+
+
+def _should_concatenate(weights: Sequence[Matrix]) -> bool:
+    """Whether to multiply by `weights` as one matrix.
+
+    On a GPU, XLA reads concatenated matrices where they lie. A CPU or a mesh would copy them.
+    """
+    if current_backend().platform != "gpu" or len(weights) < 2:
+        return False
+    arrays = [weight for weight in weights if isinstance(weight, jax.Array)]
+    dtypes = {array.dtype for array in arrays}
+    return len(arrays) == len(weights) and len(dtypes) == 1 and is_whole(weights)

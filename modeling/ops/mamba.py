@@ -2,6 +2,7 @@
 
 Channels are ordered by group, so that a mesh can split the layer by whole groups.
 In the shapes below, G is groups, R heads per group, P the head size and N the state size.
+`write` and `read` are the paper's B and C.
 """
 
 import jax
@@ -30,15 +31,17 @@ def recurrent_step(
     write: Float[Array, "B 1 G N"],
     read: Float[Array, "B 1 G N"],
 ) -> tuple[Float[Array, "B G R P N"], Float[Array, "B 1 G R P"]]:
-    def by_head(own: Array) -> Array:
-        return jax.lax.collapse(jnp.broadcast_to(own, state.shape), 1, 3)
+    """Advance the state by one token. Returns it and the token's output."""
+
+    def by_head(factor: Array) -> Array:
+        return jax.lax.collapse(jnp.broadcast_to(factor, state.shape), 1, 3)
 
     # In its stored shape and behind a barrier, a CPU updates it in place and only once.
     added = by_head(x[:, 0, ..., None]) * by_head(write[:, 0, :, None, None])
-    after = by_head(jnp.exp(log_decay[:, 0, ..., None, None])) * by_head(state) + added
+    updated = by_head(jnp.exp(log_decay[:, 0, ..., None, None])) * by_head(state) + added
     if current_backend().platform == "cpu":
-        after = jax.lax.optimization_barrier(after)
-    state = after.reshape(state.shape)
+        updated = jax.lax.optimization_barrier(updated)
+    state = updated.reshape(state.shape)
     return state, read_out(state, read)[:, None]
 
 
@@ -50,7 +53,10 @@ def chunked_scan(
     read: Float[Array, "B T G N"],
     chunk: int,
 ) -> tuple[Float[Array, "B G R P N"], Float[Array, "B T G R P"]]:
-    """The recurrence as attention within chunks, with only the state carried between them."""
+    """Advance the state by many tokens. Returns it and their outputs.
+
+    The recurrence is computed as attention within chunks, with only the state carried between them.
+    """
     batch, length = x.shape[:2]
     x, log_decay, write, read = (
         in_chunks(a, min(chunk, length)) for a in (x, log_decay, write, read)
@@ -64,8 +70,9 @@ def chunked_scan(
         return decay[..., None, None] * state + added, state
 
     added = contract("bcsgrp,bcsgn->cbgrpn", x * until_end[..., None], write)
-    state, entering = jax.lax.scan(carry_over, state, (since_start[:, :, -1].swapaxes(0, 1), added))
-    y = within + contract("cbgrpn,bctgn->bctgrp", entering, read) * since_start[..., None]
+    chunk_decays = since_start[:, :, -1].swapaxes(0, 1)
+    state, start_states = jax.lax.scan(carry_over, state, (chunk_decays, added))
+    y = within + contract("cbgrpn,bctgn->bctgrp", start_states, read) * since_start[..., None]
     return state, y.reshape(batch, -1, *y.shape[3:])[:, :length]
 
 
@@ -81,8 +88,12 @@ def mamba(
     config: MambaConfig,
     dtype: str,
 ) -> tuple[Float[Array, "B T G*R*P"], RecurrentState]:
-    """All between the two projections. A group's features are its gate, x, B, C and steps."""
-    (batch, length, groups, _), inner = projected.shape, config.group_width
+    """The mixer between its two projections: convolution, recurrence, gate and norm.
+
+    A group's features in `projected` are its gate, x, B, C and steps.
+    """
+    batch, length, groups, _ = projected.shape
+    inner = config.group_width
     gate, unmixed, step = jnp.split(projected, [inner, inner + config.group_conv_width], axis=-1)
     mixed, conv = short_convolution(
         unmixed.reshape(batch, length, -1), state.conv, n_valid, weights
@@ -99,15 +110,14 @@ def mamba(
     log_decay = -step * jnp.exp(weights.log_rate.reshape(groups, -1))
 
     ssm = state.ssm.reshape(batch, groups, -1, *state.ssm.shape[2:])
-    driving = (x * step[..., None], log_decay, write, read)
+    inputs = (x * step[..., None], log_decay, write, read)
     if length == 1:
-        ssm, y = recurrent_step(ssm, *driving)
+        ssm, y = recurrent_step(ssm, *inputs)
     else:
-        ssm, y = chunked_scan(ssm, *driving, config.chunk)
+        ssm, y = chunked_scan(ssm, *inputs, config.chunk)
     y += skip.reshape(groups, -1, 1) * x
 
-    y = unit_rms(y.reshape(gate.shape) * jax.nn.silu(gate), norm.eps) * norm.gain.reshape(
-        groups, -1
-    )
-    after = RecurrentState(conv, ssm.reshape(state.ssm.shape))
-    return y.reshape(batch, length, -1).astype(dtype), after
+    gated = y.reshape(gate.shape) * jax.nn.silu(gate)
+    y = unit_rms(gated, norm.eps) * norm.gain.reshape(groups, -1)
+    next_state = RecurrentState(conv, ssm.reshape(state.ssm.shape))
+    return y.reshape(batch, length, -1).astype(dtype), next_state

@@ -29,7 +29,7 @@ MAX_VECTOR_ROWS = 4
 
 
 def precision() -> jax.lax.Precision:
-    """Of float32 products and convolutions."""
+    """The precision of float32 products and convolutions."""
     return jax.lax.Precision.HIGH if current_backend().tf32 else EXACT
 
 
@@ -51,7 +51,7 @@ def matmul(
 
 
 def row_block(outputs: int) -> int:
-    """`matmul_rows` reads whole blocks of this many rows."""
+    """The size of the blocks of rows that `matmul_rows` reads whole."""
     return math.gcd(outputs, 256)
 
 
@@ -62,18 +62,20 @@ def matmul_rows(
     is_by_row = not isinstance(weight, Quantized) or weight.block[0] == 1
     if isinstance(weight, Adapted) or not is_by_row or not is_whole(weight):
         return matmul(x, weight)
-    outputs, batch = weight.shape[0], jnp.arange(len(x))
+    outputs = weight.shape[0]
+    batch = jnp.arange(len(x))
     if current_backend().platform == "cpu":  # which would copy a slice, but reads a stack in place
         size = row_block(outputs)
         stack = jax.tree.map(lambda leaf: leaf.reshape(-1, size, leaf.shape[-1]), weight)
         blocks = jnp.arange(rows.start // size, rows.stop // size)
         tiles = matmul(jnp.broadcast_to(x, (len(blocks), *x.shape)), stack, blocks)
-        inside = tiles.swapaxes(0, 1).reshape(len(x), -1)
+        for_rows = tiles.swapaxes(0, 1).reshape(len(x), -1)
     else:
-        inside = matmul(x, weight[rows.start : rows.stop])
-    outside = matmul(x, weight[others.reshape(-1)]).reshape(len(x), *others.shape)[batch, batch]
-    whole = jnp.zeros((len(x), outputs)).at[batch[:, None], others].set(outside)
-    return whole.at[:, rows.start : rows.stop].set(inside)
+        for_rows = matmul(x, weight[rows.start : rows.stop])
+    all_pairs = matmul(x, weight[others.reshape(-1)]).reshape(len(x), *others.shape)
+    for_others = all_pairs[batch, batch]  # each row keeps the products with its ids alone
+    result = jnp.zeros((len(x), outputs)).at[batch[:, None], others].set(for_others)
+    return result.at[:, rows.start : rows.stop].set(for_rows)
 
 
 def cache_matmul(
@@ -93,6 +95,7 @@ def cache_matmul(
 
 
 def look_up(table: Matrix, ids: Int[Array, "*rows"]) -> Float[Array, "*rows I"]:
+    """The rows of an embedding table at `ids`, in float32."""
     if isinstance(table, Adapted):
         return look_up(table.base, ids) + matmul(table.up[ids], table.down.T)
     if isinstance(table, Quantized):
@@ -102,29 +105,46 @@ def look_up(table: Matrix, ids: Int[Array, "*rows"]) -> Float[Array, "*rows I"]:
 
 @jax.jit  # so that layers of one shape are traced once
 def _by_xla(rows: Rows, weight: Stored, expert_ids: ExpertIds) -> Float[Array, "*tiles R O"]:
+    """`matmul` by plain XLA operations."""
     if expert_ids is None:
         return _contract(rows, weight)
     if is_on_host(weight):
+        return _by_offloaded_experts(rows, weight, expert_ids)
 
-        def run(tile: tuple[Rows, Int[Array, ""]]) -> Array:
-            # Only the chosen matrix crosses to the device, and XLA can move a slice but no gather.
-            own = jax.tree.map(lambda a: jax.lax.dynamic_index_in_dim(a, tile[1], 0, False), weight)
-            return _contract(tile[0], jax.device_put(own, jax.memory.Space.Device))
-
-        return jax.lax.map(run, (rows, expert_ids))
-    if rows.shape[1] == 1 and current_backend().platform == "gpu":  # the gather fuses
-        return jax.checkpoint(lambda rows, weight: _contract(rows, weight[expert_ids]))(
-            rows, weight
-        )
-    together = max(MAX_GATHERED_WEIGHTS // (weight.shape[-2] * weight.shape[-1]), 1)
-    if len(rows) <= together:
+    def gather_and_contract(rows: Rows, weight: Stored) -> Array:
         return _contract(rows, weight[expert_ids])
-    # Without the checkpoint, a gradient would keep every tile's copy.
-    run_one = jax.checkpoint(lambda tile: _contract(tile[0], weight[tile[1]]))
-    return jax.lax.map(run_one, (rows, expert_ids), batch_size=together)
+
+    if rows.shape[1] == 1 and current_backend().platform == "gpu":  # the gather fuses
+        return jax.checkpoint(gather_and_contract)(rows, weight)
+    tiles_at_once = max(MAX_GATHERED_WEIGHTS // (weight.shape[-2] * weight.shape[-1]), 1)
+    if len(rows) <= tiles_at_once:
+        return gather_and_contract(rows, weight)
+
+    @jax.checkpoint  # or a gradient would keep every tile's copy
+    def run_tile(tile: tuple[Rows, Int[Array, ""]]) -> Array:
+        tile_rows, expert_id = tile
+        return _contract(tile_rows, weight[expert_id])
+
+    return jax.lax.map(run_tile, (rows, expert_ids), batch_size=tiles_at_once)
+
+
+def _by_offloaded_experts(
+    rows: Rows, stack: Stored, expert_ids: Int[Array, " tiles"]
+) -> Float[Array, "tiles R O"]:
+    """Multiply by a stack in the host's memory. Only the chosen matrices cross to the device."""
+
+    def run_tile(tile: tuple[Rows, Int[Array, ""]]) -> Array:
+        tile_rows, expert_id = tile
+        # XLA can move a slice, but no gather.
+        take_slice = partial(jax.lax.dynamic_index_in_dim, index=expert_id, keepdims=False)
+        matrix = jax.tree.map(take_slice, stack)
+        return _contract(tile_rows, jax.device_put(matrix, jax.memory.Space.Device))
+
+    return jax.lax.map(run_tile, (rows, expert_ids))
 
 
 def _contract(rows: Rows, weight: Stored) -> Float[Array, "*tiles R O"]:
+    """The einsum of `matmul`, in the form that each platform runs without copying the weight."""
     matrix = weight.expanded() if isinstance(weight, Quantized) else weight
     contract = partial(
         jnp.einsum, "...ri,...oi->...ro", precision=precision(), preferred_element_type=jnp.float32
@@ -138,16 +158,17 @@ def _contract(rows: Rows, weight: Stored) -> Float[Array, "*tiles R O"]:
     if rows.shape[-2] > 1 or matrix.dtype == jnp.float32:
         return contract(rows, matrix)
 
-    def doubled(rows: Rows, matrix: Array) -> Array:
+    def with_row_doubled(rows: Rows, matrix: Array) -> Array:
         # For a single row XLA's CPU backend first copies the whole weight to float32.
         return contract(jnp.concatenate([rows, rows], axis=-2), matrix)[..., :1, :]
 
-    return jax.lax.platform_dependent(rows, matrix, cpu=doubled, default=contract)
+    return jax.lax.platform_dependent(rows, matrix, cpu=with_row_doubled, default=contract)
 
 
 def _cache_by_xla(
     rows: Float[Array, "B KV R X"], cache: Float[Array, "B KV S D"], _: Any, mixes: bool
 ) -> Float[Array, "B KV R Y"]:
+    """`cache_matmul` by plain XLA operations, which read the whole cache."""
     spec = "bkrs,bksd->bkrd" if mixes else "bkrd,bksd->bkrs"
     contract = partial(jnp.einsum, spec, precision=EXACT, preferred_element_type=jnp.float32)
     rows = rows.astype(cache.dtype)
@@ -155,13 +176,14 @@ def _cache_by_xla(
         return contract(rows, cache)
 
     def row_by_row(rows: Array, cache: Array) -> Array:
-        each = jnp.split(rows, rows.shape[2], axis=2)
-        return jnp.concatenate([contract(row, cache) for row in each], axis=2)
+        single_rows = jnp.split(rows, rows.shape[2], axis=2)
+        return jnp.concatenate([contract(row, cache) for row in single_rows], axis=2)
 
     return jax.lax.platform_dependent(rows, cache, cpu=row_by_row, default=contract)
 
 
 def _on_cpu(kernel: Callable[..., Array], plain: Callable[..., Array]) -> Callable[..., Array]:
+    """A function that runs `kernel` on a CPU and `plain` elsewhere, with `plain`'s derivatives."""
     return with_derivatives(partial(jax.lax.platform_dependent, cpu=kernel, default=plain), plain)
 
 

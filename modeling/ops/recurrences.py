@@ -14,6 +14,8 @@ from modeling.sequences import take_window
 
 
 class RecurrentState(struct.PyTreeNode):
+    """The convolution's last inputs, and each head's state."""
+
     conv: Float[Array, "B kernel-1 channels"]
     ssm: Float[Array, "B heads P N"]
 
@@ -27,6 +29,8 @@ class RecurrentState(struct.PyTreeNode):
 
 
 class RecurrentWeights(NamedTuple):
+    """The parameters of the short convolution and of each head's decay."""
+
     conv: Float[Array, "channels taps"]
     conv_bias: Float[Array, " channels"] | None
     step_bias: Float[Array, " heads"]
@@ -35,13 +39,14 @@ class RecurrentWeights(NamedTuple):
 
 def short_convolution(
     x: Float[Array, "B T C"],
-    earlier: Float[Array, "B K-1 C"],
+    past_inputs: Float[Array, "B K-1 C"],
     n_valid: Int[Array, " B"],
     weights: RecurrentWeights,
 ) -> tuple[Float[Array, "B T C"], Float[Array, "B K-1 C"]]:
     """A causal depthwise convolution and SiLU. Also returns the inputs that the next call needs."""
-    length, taps = x.shape[1], weights.conv.shape[1]
-    rows = jnp.concatenate([earlier, x], axis=1)
+    length = x.shape[1]
+    taps = weights.conv.shape[1]
+    rows = jnp.concatenate([past_inputs, x], axis=1)
     mixed = sum(rows[:, tap : tap + length] * weights.conv[:, tap] for tap in range(taps))
     if weights.conv_bias is not None:
         mixed += weights.conv_bias
@@ -49,18 +54,22 @@ def short_convolution(
 
 
 def contract(spec: str, left: Array, right: Array | np.ndarray) -> Array:
+    """An einsum of two operands at full float32 precision."""
     return jnp.einsum(spec, left, right, precision=EXACT)
 
 
 def read_out(
-    state: Float[Array, "B G R P N"], by: Float[Array, "B 1 G N"]
+    state: Float[Array, "B G R P N"], query: Float[Array, "B 1 G N"]
 ) -> Float[Array, "B G R P"]:
+    """Each head's state times its group's query."""
     batch, groups, heads, size, _ = state.shape
-    entries, filled = state.reshape(batch, groups, heads * size, -1), jnp.full(batch, heads * size)
-    return cache_matmul(by.swapaxes(1, 2), entries, filled).reshape(state.shape[:-1])
+    entries = state.reshape(batch, groups, heads * size, -1)
+    filled = jnp.full(batch, heads * size)
+    return cache_matmul(query.swapaxes(1, 2), entries, filled).reshape(state.shape[:-1])
 
 
 def in_chunks(x: Float[Array, "B T ..."], chunk: int) -> Float[Array, "B chunks chunk ..."]:
+    """Split the time axis into chunks, padding the last one with zeros."""
     x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % chunk)] + [(0, 0)] * (x.ndim - 2))
     return x.reshape(len(x), -1, chunk, *x.shape[2:])
 
@@ -74,12 +83,14 @@ class Decays(NamedTuple):
 
 
 def decays_within(log_decay: Float[Array, "B chunks T G R"]) -> Decays:
-    until = np.tri(log_decay.shape[2], dtype=np.float32)
-    after = np.tril(until, -1)
+    """The decays within each chunk, from the logarithm of each step's."""
+    # Masks of where the column's step lies, seen from the row's.
+    at_or_before = np.tri(log_decay.shape[2], dtype=np.float32)
+    before = np.tril(at_or_before, -1)
     # Each span is summed by itself: a difference of running sums loses digits when decay is strong.
-    so_far = jnp.moveaxis(log_decay, 2, -1)[..., None, :] * until
+    masked = jnp.moveaxis(log_decay, 2, -1)[..., None, :] * at_or_before
     return Decays(
-        since_start=jnp.exp(contract("bcugr,tu->bctgr", log_decay, until)),
-        until_end=jnp.exp(contract("bcugr,us->bcsgr", log_decay, after)),
-        between=jnp.exp(contract("bcgrtu,us->bcgrts", so_far, after)) * until,
+        since_start=jnp.exp(contract("bcugr,tu->bctgr", log_decay, at_or_before)),
+        until_end=jnp.exp(contract("bcugr,us->bcsgr", log_decay, before)),
+        between=jnp.exp(contract("bcgrtu,us->bcgrts", masked, before)) * at_or_before,
     )

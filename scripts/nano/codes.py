@@ -18,9 +18,12 @@ SYMBOLS = (
     *(vowel + stress for vowel in VOWELS for stress in "01"),
 )
 SYMBOL_IDS = {name: index for index, name in enumerate(SYMBOLS)}
-PAUSE, FIRST_VOWEL = SYMBOL_IDS["pau"], SYMBOL_IDS["ax"]
+PAUSE = SYMBOL_IDS["pau"]
+FIRST_VOWEL = SYMBOL_IDS["ax"]
 
-SYMBOL_SLOTS, MAX_FRAMES = 64, 8
+SYMBOL_SLOTS = 64
+MAX_FRAMES = 8  # of one phone
+FRAMES_PER_SECOND = 50
 CODES = SYMBOL_SLOTS * MAX_FRAMES * 2
 OPENING_FRAMES = 2
 JITTERED_SHARE = 1 / 7
@@ -30,13 +33,18 @@ PerPhone = Int[np.ndarray, " phones"]
 
 
 def symbol(name: str, stressed: bool) -> int:
-    return SYMBOL_IDS[name + str(int(stressed)) if name in VOWELS else name]
+    """The id of a phone. Only vowels have a stressed and an unstressed form."""
+    if name in VOWELS:
+        name += "1" if stressed else "0"
+    return SYMBOL_IDS[name]
 
 
 def usual_durations(symbols: PerPhone, seconds: Sequence[float]) -> Int[np.ndarray, " symbols"]:
     """The teacher's median for each symbol, in frames, kept long enough to be heard."""
-    frames = np.asarray(seconds) * 50
-    medians = [np.median(frames[symbols == s]) if s in symbols else 5 for s in range(len(SYMBOLS))]
+    frames = np.asarray(seconds) * FRAMES_PER_SECOND
+    medians = np.full(len(SYMBOLS), 5.0)  # for a symbol that the teacher never said
+    for symbol_id in np.unique(symbols):
+        medians[symbol_id] = np.median(frames[symbols == symbol_id])
     usual = np.clip(np.round(medians), 3, 7).astype(int)
     easily_lost = [SYMBOL_IDS[name] for name in ("y", "l", "ae0")]
     usual[easily_lost] = np.maximum(usual[easily_lost], 4)
@@ -44,26 +52,30 @@ def usual_durations(symbols: PerPhone, seconds: Sequence[float]) -> Int[np.ndarr
     return usual
 
 
-def durations(
+def draw_durations(
     symbols: PerPhone, usual: Int[np.ndarray, " symbols"], rng: np.random.Generator
 ) -> PerPhone:
-    """Frames for each phone of an utterance that opens with a pause."""
-    pause = symbols == PAUSE
-    before_pause = np.zeros_like(pause)
+    """Draw the number of frames for each phone of an utterance that opens with a pause."""
+    is_pause = symbols == PAUSE
+    before_pause = np.zeros_like(is_pause)
     for distance in (1, 2, 3):
-        before_pause[:-distance] |= pause[distance:]
-    frames = usual[symbols] + before_pause * np.where(symbols >= FIRST_VOWEL, 2, 1)
-    jittered = (rng.random(len(symbols)) < JITTERED_SHARE) & ~pause
-    frames = np.minimum(frames + jittered * rng.choice((-1, 1), len(symbols)), MAX_FRAMES)
+        before_pause[:-distance] |= is_pause[distance:]
+    lengthening = np.where(symbols >= FIRST_VOWEL, 2, 1)
+    frames = usual[symbols] + np.where(before_pause, lengthening, 0)
+    is_jittered = (rng.random(len(symbols)) < JITTERED_SHARE) & ~is_pause
+    jitter = np.where(is_jittered, rng.choice((-1, 1), len(symbols)), 0)
+    frames = np.minimum(frames + jitter, MAX_FRAMES)
     frames[0] = OPENING_FRAMES
     return frames
 
 
-def spell(
+def to_codes(
     symbols: PerPhone, frames: PerPhone, ends_token: Bool[np.ndarray, " phones"]
 ) -> Int[np.ndarray, " T"]:
-    left = np.repeat(np.cumsum(frames), frames) - np.arange(frames.sum()) - 1
-    return np.repeat(symbols + SYMBOL_SLOTS * MAX_FRAMES * ends_token, frames) + SYMBOL_SLOTS * left
+    """The code of each frame, for phones that last so many `frames`."""
+    frames_left = np.repeat(np.cumsum(frames), frames) - np.arange(frames.sum()) - 1
+    last_codes = symbols + np.where(ends_token, SYMBOL_SLOTS * MAX_FRAMES, 0)
+    return np.repeat(last_codes, frames) + SYMBOL_SLOTS * frames_left
 
 
 def fields(codes: Int[np.ndarray, " T"]) -> tuple[Int[np.ndarray, " T"], ...]:

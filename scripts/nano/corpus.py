@@ -34,14 +34,17 @@ PREFERRED = {
 
 
 def parse_phones(arpabet: str) -> Phones:
+    """The symbol ids of a pronunciation in CMUdict's notation."""
     names = arpabet.lower().replace("ah0", "ax").split()
     return tuple(symbol(name.rstrip("012"), name[-1] in "12") for name in names)
 
 
 @cache
 def pronunciations() -> dict[str, Phones]:
+    """The usual pronunciation of each of CMUdict's plain words."""
     first = {word: " ".join(variants[0]) for word, variants in cmudict.dict().items()}
-    return {w: parse_phones(p) for w, p in (first | PREFERRED).items() if WORD.fullmatch(w)}
+    usual = first | PREFERRED
+    return {word: parse_phones(arpabet) for word, arpabet in usual.items() if WORD.fullmatch(word)}
 
 
 @cache
@@ -54,10 +57,10 @@ def sentences() -> tuple[list[str], list[str]]:
             examples += re.findall(r'"([^"]+)"', gloss)
             definitions.append(gloss.split(";")[0].strip())
 
-    def plain(texts: list[str]) -> list[str]:
+    def keep_plain(texts: list[str]) -> list[str]:
         return [text for text in texts if re.fullmatch(r"[A-Za-z][A-Za-z ,'?!.-]{8,160}", text)]
 
-    return plain(examples), plain(definitions)
+    return keep_plain(examples), keep_plain(definitions)
 
 
 @cache

@@ -32,18 +32,25 @@ CONFIG: dict[str, Any] = {
     "codebook_size": codes.CODES,
     "token_embed_dim": 10,
 }
-UNSCORED_FRAMES, NEAR_FRAMES, MAX_JUMP = 4, 20, 700
+UNSCORED_FRAMES = 4  # at each end of a row
+NEAR_FRAMES = 20  # attention that reaches further back is penalised
+MAX_JUMP = 700  # in position, between utterances
+PRE_EMPHASIS = 0.9
 SPECTRA = ((128, 24), (320, 64), (640, None))  # a window, and its mel bands
 
 
 class DecoderBatch(NamedTuple):
+    """Stretches of the recording, and the weight of the spectral loss at this step."""
+
     codes: Int[np.ndarray, "B T 1"]
     positions: Int[np.ndarray, "B T"]
     samples: Float[np.ndarray, "B T*hop"]
     spectral_weight: float
 
 
-class Decoder:
+class TrainableSpeechDecoder:
+    """Audex's speech decoder in the form that is trained, with its batches and its loss."""
+
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._module = CausalDecoder(speech_decoder.read_config(ConfigFile(CONFIG)))
@@ -55,60 +62,74 @@ class Decoder:
         params = nn.unbox(jax.jit(self._module.init)(key, jnp.zeros((1, 1, 1), int))["params"])
         return params | {"head": {MATRIX: 0.1 * params["head"][MATRIX]}}
 
-    def tables(self, params: Params) -> Params:
+    def export_params(self, params: Params) -> Params:
         """The parameters of an ordinary `CausalDecoder`."""
         return params | {"head": {MATRIX: self._components @ params["head"][MATRIX]}}
 
     def batch(self, step: int, progress: float, rng: np.random.Generator) -> DecoderBatch:
-        rows, length = (3, 384) if step % 6 == 5 else (12, 96)
+        """Draw random stretches of the recording. Every sixth batch has a few long ones."""
+        is_long = step % 6 == 5
+        rows = 3 if is_long else 12
+        length = 384 if is_long else 96
         recording = self._recording
-        at = rng.integers(len(recording.codes) - length, size=(rows, 1)) + np.arange(length)
+        starts = rng.integers(len(recording.codes) - length, size=(rows, 1))
+        frames = starts + np.arange(length)
         # Jumps between utterances teach it the distances that long inputs bring.
-        new_utterance = np.diff(recording.utterance[at], prepend=-1) != 0
-        positions = np.cumsum(1 + new_utterance * rng.integers(MAX_JUMP, size=at.shape), axis=1)
-        samples = recording.samples[at].reshape(rows, -1).astype(np.float32)
+        starts_utterance = np.diff(recording.utterance[frames], prepend=-1) != 0
+        jumps = np.where(starts_utterance, rng.integers(MAX_JUMP, size=frames.shape), 0)
+        samples = recording.samples[frames].reshape(rows, -1).astype(np.float32)
         return DecoderBatch(
-            recording.codes[at][..., None], positions, samples, 0.3 * (progress > 0.4)
+            codes=recording.codes[frames][..., None],
+            positions=np.cumsum(1 + jumps, axis=1),
+            samples=samples,
+            spectral_weight=0.3 if progress > 0.4 else 0.0,
         )
 
     def loss(self, params: Params, batch: DecoderBatch) -> tuple[Float[Array, ""], Metrics]:
+        """The errors of the waveform and of its spectra, with a penalty on distant attention."""
+        variables = {"params": self.export_params(params)}
         samples, recorded = self._module.apply(
-            {"params": self.tables(params)}, batch.codes, batch.positions, mutable="intermediates"
+            variables, batch.codes, batch.positions, mutable="intermediates"
         )
-        scored = np.s_[:, UNSCORED_FRAMES * HOP : -UNSCORED_FRAMES * HOP]
-        made, wanted = (
-            x[scored][:, 1:] - 0.9 * x[scored][:, :-1] for x in (samples, batch.samples)
-        )
-        waveform = jnp.abs(made - wanted).mean() / jnp.abs(wanted).mean()
-        spectral = sum(_spectral_error(made, wanted, *sizes) for sizes in SPECTRA) / len(SPECTRA)
+        predicted, target = _scored_signal(samples), _scored_signal(batch.samples)
+        waveform = jnp.abs(predicted - target).mean() / jnp.abs(target).mean()
+        spectral_errors = (_spectral_error(predicted, target, *sizes) for sizes in SPECTRA)
+        spectral = sum(spectral_errors) / len(SPECTRA)
 
         is_far = np.tri(batch.codes.shape[1], k=-NEAR_FRAMES - 1, dtype=np.float32)
         layers = recorded["intermediates"]["backbone"].values()
-        far = sum((layer["attention"]["attention"][0] * is_far).sum(-1).mean() for layer in layers)
-        loss = waveform + batch.spectral_weight * spectral + 0.3 * far / len(layers)
-        return loss, {
-            "waveform": waveform,
-            "spectral": jnp.asarray(spectral),
-            "far": jnp.asarray(far),
-        }
+        maps = [layer["attention"]["attention"][0] for layer in layers]
+        far = sum((weights * is_far).sum(-1).mean() for weights in maps)
+        loss = waveform + batch.spectral_weight * spectral + 0.3 * far / len(maps)
+        metrics = {"waveform": waveform, "spectral": jnp.asarray(spectral), "far": jnp.asarray(far)}
+        return loss, metrics
+
+
+def _scored_signal(samples: Any) -> Float[Array, "B S"]:
+    """The samples without the frames at each end, after pre-emphasis."""
+    margin = UNSCORED_FRAMES * HOP
+    inner = samples[:, margin:-margin]
+    return inner[:, 1:] - PRE_EMPHASIS * inner[:, :-1]
 
 
 def _spectral_error(
-    made: Float[Array, "B S"], wanted: Float[Array, "B S"], window: int, mels: int | None
+    predicted: Float[Array, "B S"], target: Float[Array, "B S"], window: int, mels: int | None
 ) -> Float[Array, ""]:
+    """The error of the log and the root magnitudes of an STFT, in `mels` bands if given."""
     bins = np.arange(window // 2 + 1)
-    turns = 2 * np.pi * np.arange(window)[:, None] * bins / window
-    basis = np.hanning(window)[:, None] * np.hstack([np.cos(turns), np.sin(turns)]) / window**0.5
+    angles = 2 * np.pi * np.arange(window)[:, None] * bins / window
+    basis = np.hanning(window)[:, None] * np.hstack([np.cos(angles), np.sin(angles)]) / window**0.5
 
     def magnitude(x: Float[Array, "B S"]) -> Float[Array, "B steps bands"]:
         halves = x[:, : x.shape[1] // window * window].reshape(len(x), -1, window // 2)
         frames = jnp.concatenate([halves[:, :-1], halves[:, 1:]], axis=-1)
         real, imaginary = jnp.split(frames @ basis.astype(np.float32), 2, axis=-1)
         power = real**2 + imaginary**2
-        return jnp.sqrt(
-            (power @ mel_filters(window, mels, SAMPLE_RATE).T * 100 if mels else power) + 1e-7
-        )
+        if mels:
+            power = power @ mel_filters(window, mels, SAMPLE_RATE).T * 100
+        return jnp.sqrt(power + 1e-7)
 
-    got, want = magnitude(made), magnitude(wanted)
-    root_error = jnp.abs(jnp.sqrt(got) - jnp.sqrt(want)).mean() / jnp.sqrt(want).mean()
-    return jnp.abs(jnp.log(got / want)).mean() + root_error
+    predicted, target = magnitude(predicted), magnitude(target)
+    root_error = jnp.abs(jnp.sqrt(predicted) - jnp.sqrt(target)).mean() / jnp.sqrt(target).mean()
+    log_error = jnp.abs(jnp.log(predicted / target)).mean()
+    return log_error + root_error

@@ -17,47 +17,66 @@ from modeling.weights import Params
 from scripts.nano import decoder, thinker
 
 PIECE_CHARS = 160  # about 600 frames, well within the rows that it was trained on
-PRECISE = ("A_log", ".D", "dt_bias", "e_score_correction_bias")
+FLOAT32_SUFFIXES = ("A_log", ".D", "dt_bias", "e_score_correction_bias")
 
 
 def export(out: Path, tokenizer: Tokenizer, thinker_params: Params, decoder_params: Params) -> None:
-    thinker_folder, decoder_folder = out / THINKER_ONLY, out / speech_decoder.FOLDER
+    """Write the configs, the tokenizer and the weights of both networks under `out`."""
+    thinker_folder = out / THINKER_ONLY
+    decoder_folder = out / speech_decoder.FOLDER
     for folder in (thinker_folder, decoder_folder):
         folder.mkdir(parents=True, exist_ok=True)
     manifest = {"model_type": "nemotron_labs_audex", "audex_jax": {"piece_chars": PIECE_CHARS}}
     write_json(out / "config.json", manifest)
     write_json(decoder_folder / "config.json", decoder.CONFIG)
     write_json(thinker_folder / "config.json", thinker.CONFIG)
-    eos = [tokenizer.token_to_id(token) for token in ("</s>", "<|im_end|>")]
-    special_ids = {key: thinker.CONFIG[key] for key in ("bos_token_id", "pad_token_id")}
-    write_json(thinker_folder / "generation_config.json", special_ids | {"eos_token_id": eos})
-    write_whole(thinker_folder / "tokenizer.json", tokenizer.to_str())
-    named = {"bos_token": "<s>", "eos_token": "<|im_end|>", "unk_token": template.UNKNOWN}
-    write_json(
-        thinker_folder / "tokenizer_config.json",
-        named | {"tokenizer_class": "PreTrainedTokenizerFast"},
-    )
+    _write_tokenizer(thinker_folder, tokenizer)
 
     family = Audex.open(Repository(out, out.name), Parts())
-    tensors = _rounded(family.network("lm").stored_tensors(thinker_params))
-    write_whole(thinker_folder / SINGLE_FILE, save(tensors, {"format": "pt"}))
-    size = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
-    write_json(
-        thinker_folder / INDEX,
-        {"metadata": size, "weight_map": dict.fromkeys(tensors, SINGLE_FILE)},
-    )
-
-    tensors = family.network("codec").stored_tensors(decoder_params)
-    # Upstream's class expects this tensor, though only its own training uses it.
-    shape = (decoder.CONFIG["hidden_dim"], decoder.CONFIG["hop_length"])
-    tensors["module.wav_proj.weight"] = np.zeros(shape, np.float32)
-    write_whole(decoder_folder / SINGLE_FILE, save(_rounded(tensors), {"format": "pt"}))
+    _write_thinker(thinker_folder, family.network("lm").stored_tensors(thinker_params))
+    _write_decoder(decoder_folder, family.network("codec").stored_tensors(decoder_params))
 
 
-def _rounded(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {
-        name: np.ascontiguousarray(
-            tensor if name.endswith(PRECISE) else tensor.astype(jnp.bfloat16)
-        )
-        for name, tensor in tensors.items()
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
+    """Write the tokenizer, and the two configs that name its special tokens."""
+    generation_config = {
+        "bos_token_id": thinker.CONFIG["bos_token_id"],
+        "pad_token_id": thinker.CONFIG["pad_token_id"],
+        "eos_token_id": [tokenizer.token_to_id(token) for token in ("</s>", "<|im_end|>")],
     }
+    tokenizer_config = {
+        "bos_token": "<s>",
+        "eos_token": "<|im_end|>",
+        "unk_token": template.UNKNOWN,
+        "tokenizer_class": "PreTrainedTokenizerFast",
+    }
+    write_json(folder / "generation_config.json", generation_config)
+    write_whole(folder / "tokenizer.json", tokenizer.to_str())
+    write_json(folder / "tokenizer_config.json", tokenizer_config)
+
+
+def _write_thinker(folder: Path, tensors: dict[str, np.ndarray]) -> None:
+    tensors = _to_bfloat16(tensors)
+    write_whole(folder / SINGLE_FILE, save(tensors, {"format": "pt"}))
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+        "weight_map": dict.fromkeys(tensors, SINGLE_FILE),
+    }
+    write_json(folder / INDEX, index)
+
+
+def _write_decoder(folder: Path, tensors: dict[str, np.ndarray]) -> None:
+    # Upstream's class expects this tensor, though only upstream's training uses it.
+    shape = (decoder.CONFIG["hidden_dim"], decoder.CONFIG["hop_length"])
+    tensors = tensors | {"module.wav_proj.weight": np.zeros(shape, np.float32)}
+    write_whole(folder / SINGLE_FILE, save(_to_bfloat16(tensors), {"format": "pt"}))
+
+
+def _to_bfloat16(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Round all tensors but the few that stay in float32."""
+    rounded = {}
+    for name, tensor in tensors.items():
+        if not name.endswith(FLOAT32_SUFFIXES):
+            tensor = tensor.astype(jnp.bfloat16)
+        rounded[name] = np.ascontiguousarray(tensor)
+    return rounded

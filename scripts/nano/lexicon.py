@@ -4,6 +4,7 @@ import math
 import re
 import string
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
@@ -16,19 +17,37 @@ from scripts.nano.normalizer import build_normalizer
 
 VOCAB_SIZE = 34_816  # 512 bytes a token, in the embedding and the head together
 TEXT_TOKENS = VOCAB_SIZE - CODES
-PIECES, ALWAYS_WHOLE, MAX_PHONES = 3_000, 2_000, 16
+PIECES = 3_000
+ALWAYS_WHOLE = 2_000  # so many of the commonest words are tokens, even if their pieces would do
+MAX_PHONES = 16  # of one token
 MARKERS = (
-    *(template.UNKNOWN, "<s>", "</s>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"),
-    *(template.SYSTEM, template.SPEAK, template.ASSISTANT),
-    *(template.SPEECH_START, template.SPEECH_END),
+    template.UNKNOWN,
+    "<s>",
+    "</s>",
+    "<|im_start|>",
+    "<|im_end|>",
+    "<think>",
+    "</think>",
+    template.SYSTEM,
+    template.SPEAK,
+    template.ASSISTANT,
+    template.SPEECH_START,
+    template.SPEECH_END,
 )
 SMALL_NUMBERS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
     "fifteen sixteen seventeen eighteen nineteen"
 )
 TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-ORDINALS = {"one": "first", "two": "second", "three": "third", "five": "fifth"}
-ORDINALS |= {"eight": "eighth", "nine": "ninth", "twelve": "twelfth"}
+ORDINALS = {
+    "one": "first",
+    "two": "second",
+    "three": "third",
+    "five": "fifth",
+    "eight": "eighth",
+    "nine": "ninth",
+    "twelve": "twelfth",
+}
 INITIALISMS = "ai api ceo cia cpu diy dna eu faq fbi gpu id iq ok ufo url usa usb vip"
 ENDINGS = {
     "s": ("S", "Z", "IH0 Z", "AH0 Z"),
@@ -36,13 +55,16 @@ ENDINGS = {
 }
 
 Alignment = tuple[Phones, ...]  # the phones of each letter
+LetterCounts = Counter[tuple[str, Phones]]  # how often each letter stands for some phones
 
 
 @dataclass(frozen=True)
 class Lexicon:
+    """The text tokens with their phones, and which words they pronounce correctly."""
+
     tokens: dict[str, Phones]  # in the order of their ids; `##` marks a word's later pieces
     free_tokens: int  # this many leading tokens also learn a vector of their own
-    covered: list[str]
+    covered: list[str]  # words whose tokens give their true phones, commonest first
     uncovered: list[str]
     alignments: dict[str, Alignment]
 
@@ -51,80 +73,106 @@ class Lexicon:
         pieces = split(word, self.tokens)
         if word not in self.alignments or len(pieces) == 1:
             return [(piece, self.tokens[piece]) for piece in pieces]
-        truth = corpus.pronunciations()[word]
-        if said := said_rightly(pieces, self.tokens, truth):
-            return list(zip(pieces, said, strict=True))
-        letters = iter(self.alignments[word])
-        return [(p, sum((next(letters) for _ in p.removeprefix("##")), ())) for p in pieces]
+        true_phones = corpus.pronunciations()[word]
+        if piece_phones := match_pronunciation(pieces, self.tokens, true_phones):
+            return list(zip(pieces, piece_phones, strict=True))
+        # Each piece gets the phones that are aligned with its letters.
+        pairs = []
+        start = 0
+        for piece in pieces:
+            end = start + len(piece.removeprefix("##"))
+            pairs.append((piece, _join(self.alignments[word][start:end])))
+            start = end
+        return pairs
+
+
+def _join(parts: Iterable[Phones]) -> Phones:
+    return sum(parts, ())
 
 
 def split(word: str, tokens: dict[str, Phones]) -> list[str]:
-    """WordPiece's rule: the longest known piece, again and again."""
+    """Split a word by WordPiece's rule: take the longest known piece, again and again."""
     pieces: list[str] = []
     while word:
         mark = "##" if pieces else ""
-        size = next(n for n in range(len(word), 0, -1) if mark + word[:n] in tokens)
+        size = max(size for size in range(1, len(word) + 1) if mark + word[:size] in tokens)
         pieces.append(mark + word[:size])
         word = word[size:]
     return pieces
 
 
-def said_rightly(
-    pieces: list[str], tokens: dict[str, Phones], truth: Phones
+def match_pronunciation(
+    pieces: list[str], tokens: dict[str, Phones], true_phones: Phones
 ) -> list[Phones] | None:
-    """Each piece's phones, if together they say `truth`. A regular ending may take any form."""
-    said = [tokens[piece] for piece in pieces]
-    stem = sum(said[:-1], ())
-    endings = [said[-1]]
+    """Each piece's phones if together they make `true_phones`, and otherwise None.
+
+    A regular ending may take any of its forms.
+    """
+    *stem, usual_ending = (tokens[piece] for piece in pieces)
+    endings = [usual_ending]
     if re.fullmatch(r"##(e?[sd]|'s)", pieces[-1]):
         endings += map(corpus.parse_phones, ENDINGS[pieces[-1][-1]])
-    return next(([*said[:-1], end] for end in endings if stem + end == truth), None)
+    for ending in endings:
+        if _join(stem) + ending == true_phones:
+            return [*stem, ending]
+    return None
 
 
 def align(words: dict[str, Phones]) -> dict[str, Alignment]:
     """Give each letter none, one or two of its word's phones, by Viterbi counting."""
-    counts: Counter[tuple[str, Phones]] = Counter()
+    counts: LetterCounts = Counter()
     for word, phones in words.items():
         if len(word) == len(phones):
             counts.update(zip(word, ((phone,) for phone in phones), strict=True))
     for letter in string.ascii_lowercase + "'":
         counts[letter, ()] = 300
 
+    for _ in range(2):
+        alignments = _best_alignments(words, counts)
+        counts = Counter()
+        for word, alignment in alignments.items():
+            counts.update(zip(word, alignment, strict=True))
+    return alignments
+
+
+def _best_alignments(words: dict[str, Phones], counts: LetterCounts) -> dict[str, Alignment]:
+    """The likeliest alignment under `counts`, for each word that has one."""
+
     @cache
     def cost(letter: str, phones: Phones) -> float:
         return -math.log(counts[letter, phones] + 0.1)
 
-    def best(word: str, phones: Phones) -> Alignment | None:
+    alignments = {}
+    for word, phones in words.items():
+        # For each number of phones used, the cheapest path through the letters so far.
         paths: dict[int, tuple[float, Alignment]] = {0: (0.0, ())}
         for letter in word:
             longer: dict[int, tuple[float, Alignment]] = {}
             for used, (total, path) in paths.items():
                 for end in range(used, min(used + 2, len(phones)) + 1):
-                    option = total + cost(letter, phones[used:end])
-                    if end not in longer or option < longer[end][0]:
-                        longer[end] = (option, (*path, phones[used:end]))
+                    new_total = total + cost(letter, phones[used:end])
+                    if end not in longer or new_total < longer[end][0]:
+                        longer[end] = (new_total, (*path, phones[used:end]))
             paths = longer
-        return paths[len(phones)][1] if len(phones) in paths else None
-
-    for _ in range(2):
-        found = {word: path for word, phones in words.items() if (path := best(word, phones))}
-        counts = Counter(pair for w, path in found.items() for pair in zip(w, path, strict=True))
-        cost.cache_clear()
-    return found
+        if len(phones) in paths:
+            _, alignments[word] = paths[len(phones)]
+    return alignments
 
 
 def common_pieces(alignments: dict[str, Alignment], words: list[str]) -> dict[str, Phones]:
     """The commonest runs of one to five letters, each with its commonest pronunciation."""
-    heard: defaultdict[str, Counter[Phones]] = defaultdict(Counter)
+    counts: defaultdict[str, Counter[Phones]] = defaultdict(Counter)
     for word in words:
         for start in range(len(word)):
             for end in range(start + 1, min(start + 5, len(word)) + 1):
-                if phones := sum(alignments[word][start:end], ()):
-                    heard["##" * (start > 0) + word[start:end]][phones] += 1
+                if phones := _join(alignments[word][start:end]):
+                    mark = "##" if start > 0 else ""
+                    counts[mark + word[start:end]][phones] += 1
     letters = [mark + letter for mark in ("", "##") for letter in string.ascii_lowercase]
-    ranked = sorted(heard, key=lambda piece: -heard[piece].total())
-    kept = dict.fromkeys(letters + ranked[: PIECES - len(letters)])
-    pieces = {piece: heard[piece].most_common(1)[0][0] for piece in kept}
+    ranked = sorted(counts, key=lambda piece: -counts[piece].total())
+    pieces = {}
+    for piece in letters + ranked[: PIECES - len(letters)]:
+        pieces[piece], _ = counts[piece].most_common(1)[0]
     return pieces | {"##'": (), "##_": (), "##'s": corpus.parse_phones("Z")}
 
 
@@ -133,57 +181,83 @@ def spoken_symbols() -> dict[str, Phones]:
     words = corpus.pronunciations()
 
     def say(names: list[str]) -> Phones:
-        return sum((words[name] for name in names), ())
+        return _join(words[name] for name in names)
 
-    small, tens = SMALL_NUMBERS.split(), TENS.split()
     tokens = {"00": words["hundred"], "00s": words["hundreds"], "th": corpus.parse_phones("TH")}
     tokens |= {short: words[short] for short in ("mr", "etc")}  # too few letters to align
-    for n in range(100):
-        names = [small[n]] if n < 20 else [tens[n // 10 - 2]] + [small[n % 10]] * (n % 10 > 0)
-        tokens[str(n)] = say(names)
-        if n:
+    for number in range(100):
+        names = _number_words(number)
+        tokens[str(number)] = say(names)
+        if number:
             ordinal = ORDINALS.get(names[-1], re.sub("y$", "ie", names[-1]) + "th")
-            tokens[f"{n}{ordinal[-2:]}"] = say([*names[:-1], ordinal])
-        if 0 < n < 10:
-            tokens[f"0{n}"] = say(["oh", *names])
-        if n and n % 10 == 0:
-            tokens[f"{n}s"] = say(names) + corpus.parse_phones("Z")
+            tokens[f"{number}{ordinal[-2:]}"] = say([*names[:-1], ordinal])
+        if 0 < number < 10:
+            tokens[f"0{number}"] = say(["oh", *names])
+        if number and number % 10 == 0:
+            tokens[f"{number}s"] = say(names) + corpus.parse_phones("Z")
     letters = {letter: words[letter] for letter in string.ascii_lowercase}
     letters["a"] = corpus.parse_phones("EY1")
     tokens |= {f"{letter}_": name for letter, name in letters.items()}
-    return tokens | {w: sum((letters[letter] for letter in w), ()) for w in INITIALISMS.split()}
+    for initialism in INITIALISMS.split():
+        tokens[initialism] = _join(letters[letter] for letter in initialism)
+    return tokens
+
+
+def _number_words(number: int) -> list[str]:
+    """The one or two words of a number below 100."""
+    small_numbers = SMALL_NUMBERS.split()
+    if number < 20:
+        return [small_numbers[number]]
+    tens, units = divmod(number, 10)
+    words = [TENS.split()[tens - 2]]
+    if units:
+        words.append(small_numbers[units])
+    return words
 
 
 def build_lexicon() -> Lexicon:
-    truths, symbols = corpus.pronunciations(), spoken_symbols()
-    alignments = align({w: p for w, p in truths.items() if len(w) > 1 and w not in symbols})
+    """Choose the tokens: common pieces and words, then words that their pieces mispronounce."""
+    pronunciations = corpus.pronunciations()
+    symbols = spoken_symbols()
+    to_align = {
+        word: phones
+        for word, phones in pronunciations.items()
+        if len(word) > 1 and word not in symbols
+    }
+    alignments = align(to_align)
     ranked = [word for word in corpus.ranked_words() if word in alignments]
     free: dict[str, Phones] = dict.fromkeys(MARKERS, ()) | {".": (PAUSE,), ",": (PAUSE,)}
     free |= common_pieces(alignments, ranked)
-    base = free | symbols | {word: truths[word] for word in ["a", "i", *ranked[:ALWAYS_WHOLE]]}
+    whole_words = {word: pronunciations[word] for word in ["a", "i", *ranked[:ALWAYS_WHOLE]]}
+    base = free | symbols | whole_words
 
-    def covering(count: int) -> dict[str, Phones]:
+    def is_covered(word: str, tokens: dict[str, Phones]) -> bool:
+        return match_pronunciation(split(word, tokens), tokens, pronunciations[word]) is not None
+
+    def tokens_covering(words: list[str]) -> dict[str, Phones]:
         tokens = dict(base)
-        for word in sorted(ranked[:count], key=len):
-            is_wrong = not said_rightly(split(word, tokens), tokens, truths[word])
-            if is_wrong and len(truths[word]) <= MAX_PHONES:
-                tokens[word] = truths[word]
+        for word in sorted(words, key=len):
+            if not is_covered(word, tokens) and len(pronunciations[word]) <= MAX_PHONES:
+                tokens[word] = pronunciations[word]
         return tokens
 
+    # Give up the rarest words until the tokens fit the vocabulary.
     count = len(ranked)
-    while (excess := len(tokens := covering(count)) - TEXT_TOKENS) > 0:
-        count -= excess
-    is_covered = {w: bool(said_rightly(split(w, tokens), tokens, truths[w])) for w in alignments}
+    tokens = tokens_covering(ranked)
+    while len(tokens) > TEXT_TOKENS:
+        count -= len(tokens) - TEXT_TOKENS
+        tokens = tokens_covering(ranked[:count])
     return Lexicon(
         tokens=tokens,
         free_tokens=len(free),
-        covered=[word for word in ranked if is_covered[word]],
-        uncovered=[word for word in alignments if not is_covered[word]],
+        covered=[word for word in ranked if is_covered(word, tokens)],
+        uncovered=[word for word in alignments if not is_covered(word, tokens)],
         alignments=alignments,
     )
 
 
 def build_tokenizer(lexicon: Lexicon) -> Tokenizer:
+    """Build a WordPiece tokenizer of the lexicon's tokens, followed by the speech codes."""
     vocab = {token: index for index, token in enumerate(lexicon.tokens)}
     tokenizer = Tokenizer(
         models.WordPiece(vocab, unk_token=template.UNKNOWN, max_input_chars_per_word=1000)

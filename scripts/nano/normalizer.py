@@ -66,15 +66,15 @@ PLAIN_RULES = (
 
 
 def build_normalizer() -> normalizers.Normalizer:
-    def replacing(rules: tuple[tuple[str, str], ...]) -> list[normalizers.Normalizer]:
+    def replacements(rules: tuple[tuple[str, str], ...]) -> list[normalizers.Normalizer]:
         return [normalizers.Replace(Regex(pattern), text) for pattern, text in rules]
 
     return normalizers.Sequence(
         [
             normalizers.NFD(),
             normalizers.StripAccents(),
-            *replacing(CASED_RULES),
+            *replacements(CASED_RULES),
             normalizers.Lowercase(),
-            *replacing(NUMBER_RULES + PLAIN_RULES),
+            *replacements(NUMBER_RULES + PLAIN_RULES),
         ]
     )

@@ -10,10 +10,14 @@ from modeling.weights import MATRIX, Params
 def muon_and_adam(
     muon_rate: float, adam_rate: float, decay: float, *, steps: int, steady_share: float
 ) -> optax.GradientTransformation:
-    """Rates warm up for 40 steps, hold until `steady_share` of the run, then fall to 1%."""
-    steady = int(steps * steady_share)
-    warm_up, fall = optax.linear_schedule(0, 1, 40), optax.linear_schedule(1, 0.01, steps - steady)
-    share = optax.join_schedules([warm_up, fall], [steady])
+    """Build the optimiser, with gradient clipping and a schedule.
+
+    The rates warm up for 40 steps, hold until `steady_share` of the run, and then fall to 1%.
+    """
+    steady_steps = int(steps * steady_share)
+    warm_up = optax.linear_schedule(0, 1, 40)
+    fall = optax.linear_schedule(1, 0.01, steps - steady_steps)
+    schedule = optax.join_schedules([warm_up, fall], [steady_steps])
 
     def layer_matrices(params: Params) -> Params:
         def dimensions(path: jax.tree_util.KeyPath, leaf: jax.Array) -> MuonDimensionNumbers | None:
@@ -24,9 +28,9 @@ def muon_and_adam(
         return jax.tree.map_with_path(dimensions, params)
 
     muon = optax.contrib.muon(
-        lambda step: muon_rate * share(step),
+        lambda step: muon_rate * schedule(step),
         weight_decay=decay,
-        adam_learning_rate=lambda step: adam_rate * share(step),
+        adam_learning_rate=lambda step: adam_rate * schedule(step),
         adam_b2=0.98,
         muon_weight_dimension_numbers=layer_matrices,
     )

@@ -19,7 +19,9 @@ from scripts.nano import codes
 from scripts.nano.lexicon import MARKERS, MAX_PHONES, VOCAB_SIZE, Lexicon
 from scripts.nano.rows import END, TEXT, RowBatch
 
-WIDTH, PHONE_WIDTH, LAST_PHONES = 128, 16, 3
+WIDTH = 128
+PHONE_WIDTH = 16
+LAST_PHONES = 3  # a token's embedding also reads so many phones from its end
 CONFIG: dict[str, Any] = {
     "architectures": ["NemotronHForCausalLM"],
     "model_type": "nemotron_h",
@@ -56,7 +58,7 @@ CONFIG: dict[str, Any] = {
 
 
 def curriculum(progress: float, rng: np.random.Generator) -> tuple[Any, Any]:
-    """A row length and a speed-up. Fast speech fits more words in a batch, so it comes first."""
+    """Draw a row length and a speed-up. Fast speech fits more words in a batch, so it is first."""
     if progress < 0.22:
         return rng.choice((64, 128, 256)), rng.choice((8, 3))
     if progress < 0.32:
@@ -67,24 +69,33 @@ def curriculum(progress: float, rng: np.random.Generator) -> tuple[Any, Any]:
 
 
 def echo_curriculum(progress: float, rng: np.random.Generator) -> tuple[Any, Any]:
+    """Draw a row length and a speed-up, for the stage whose texts repeat words."""
     if progress < 0.8 and rng.random() < 0.6:
         return rng.choice((128, 256), p=(0.4, 0.6)), 3
     return rng.choice((128, 256, 512, 768), p=(0.05, 0.3, 0.45, 0.2)), 1
 
 
 class Thinker:
+    """The language model in the form that is trained, with its loss."""
+
     def __init__(self, lexicon: Lexicon) -> None:
         self._backbone = Backbone(read_architecture(ConfigFile(CONFIG)).config.backbone)
-        self._free_tokens, self._text_tokens = lexicon.free_tokens, len(lexicon.tokens)
+        self._free_tokens = lexicon.free_tokens
+        self._text_tokens = len(lexicon.tokens)
 
         def slots(phones: codes.Phones) -> list[int]:
             blank = (len(codes.SYMBOLS),)
-            first, last = phones + blank * MAX_PHONES, phones[::-1] + blank * LAST_PHONES
+            first = phones + blank * MAX_PHONES
+            last = phones[::-1] + blank * LAST_PHONES
             return [*first[:MAX_PHONES], *last[:LAST_PHONES]]
+
+        def form(token: str, phones: codes.Phones) -> int:
+            """An id for the number of a token's phones, and for whether it continues a word."""
+            return 2 * len(phones) + int(token.startswith("##"))
 
         tokens = lexicon.tokens.items()
         self._phones = jnp.array([slots(phones) for _, phones in tokens])
-        self._forms = jnp.array([2 * len(phones) + t.startswith("##") for t, phones in tokens])
+        self._forms = jnp.array([form(token, phones) for token, phones in tokens])
 
     def init(self, key: Array) -> Params:
         tables = {  # rows, width and scale
@@ -97,10 +108,10 @@ class Thinker:
             "class_out": (TEXT + 1, WIDTH, 0.01),
         }
         key, *keys = jax.random.split(key, len(tables) + 1)
-        params = {
-            name: scale * jax.random.normal(k, (rows, width))
-            for k, (name, (rows, width, scale)) in zip(keys, tables.items(), strict=True)
-        }
+        params = {}
+        for name, table_key in zip(tables, keys, strict=True):
+            rows, width, scale = tables[name]
+            params[name] = scale * jax.random.normal(table_key, (rows, width))
         params["phone"] = params["phone"].at[-1].set(0)
         params["free"] = params["free"].at[: len(MARKERS) + 2].multiply(12)  # they have no phones
         backbone = jax.jit(self._backbone.init)(key, jnp.zeros((1, 1, WIDTH)))["params"]
@@ -109,37 +120,31 @@ class Thinker:
     def loss(
         self, params: Params, batch: RowBatch, attention_weight: float
     ) -> tuple[Float[Array, ""], Metrics]:
+        """The NLL for each phone, plus a loss that guides attention along the text."""
         (hidden, _), recorded = self._backbone.apply(
             {"params": params["backbone"]}, self._embed(params, batch.ids), mutable="intermediates"
         )
         # Every text token has the same row in the head, so they are one class with their mass.
-        text_mass = np.log(VOCAB_SIZE - codes.CODES - 1) * (np.arange(TEXT + 1) == TEXT)
+        text_mass = np.where(np.arange(TEXT + 1) == TEXT, np.log(VOCAB_SIZE - codes.CODES - 1), 0)
         logits = matmul(hidden, self._class_rows(params)) + text_mass
-        right = jnp.take_along_axis(logits, batch.target[..., None], axis=-1)[..., 0]
-        aimed = (1 - batch.smoothing) * right + batch.smoothing * logits.mean(-1)
-        nll = jax.nn.logsumexp(logits, axis=-1) - aimed
+        target_logit = jnp.take_along_axis(logits, batch.target[..., None], axis=-1)[..., 0]
+        smoothed = (1 - batch.smoothing) * target_logit + batch.smoothing * logits.mean(-1)
+        nll = jax.nn.logsumexp(logits, axis=-1) - smoothed
 
         has_text = batch.weight == 1
-        layers = sorted(recorded["intermediates"].items())
-        maps = [layer["attention"]["attention"][0] for _, layer in layers if "attention" in layer]
-        astray = jnp.zeros(())
-        for weights, second_aim in zip(maps, (1, 2), strict=True):
-            aims = batch.aims[..., (0, second_aim, 0)].swapaxes(1, 2)
-            on_target = jnp.take_along_axis(weights[:, :3], aims[..., None], axis=-1)[..., 0]
-            astray += jnp.sum(-jnp.log(on_target + 1e-6).mean(1) * has_text) / has_text.sum().clip(
-                1
-            )
+        attention_loss = _attention_loss(recorded["intermediates"], batch, has_text)
 
         symbols = jnp.stack([logits.argmax(-1), batch.target]) % codes.SYMBOL_SLOTS
         wrong = jnp.sum((symbols[0] != symbols[1]) & has_text & (batch.target != END))
         phones = batch.phones.sum()
-        loss = jnp.sum(nll * batch.weight) / phones + attention_weight * astray
-        return loss, {"attention": astray, "wrong_phones": wrong / phones}
+        loss = jnp.sum(nll * batch.weight) / phones + attention_weight * attention_loss
+        return loss, {"attention": attention_loss, "wrong_phones": wrong / phones}
 
-    def tables(self, params: Params) -> Params:
+    def export_params(self, params: Params) -> Params:
         """The parameters of an ordinary `LanguageModel`."""
         classes = np.full(VOCAB_SIZE, TEXT)
-        classes[self._text_tokens :][: codes.CODES] = np.arange(codes.CODES)
+        first_code = self._text_tokens
+        classes[first_code : first_code + codes.CODES] = np.arange(codes.CODES)
         classes[MARKERS.index(template.SPEECH_END)] = END
         return {
             "embedding": {MATRIX: self._embed(params, np.arange(VOCAB_SIZE))},
@@ -148,6 +153,7 @@ class Thinker:
         }
 
     def _embed(self, params: Params, ids: Int[np.ndarray, "*rows"]) -> Float[Array, "*rows D"]:
+        """Embed a text token from its phones, and a speech code from its fields."""
         token = jnp.minimum(ids, self._text_tokens - 1)
         spelling = params["phone"][self._phones[token]].reshape(*ids.shape, -1)
         text = matmul(spelling, params["spelling"]) + params["form"][self._forms[token]]
@@ -157,7 +163,27 @@ class Thinker:
         return jnp.where(is_text, text, _by_field(params["code_in"])[code])
 
     def _class_rows(self, params: Params) -> Float[Array, "classes D"]:
+        """The head's row for each code, for the end of speech, and for all text tokens."""
         return params["class_out"].at[: codes.CODES].add(_by_field(params["code_out"]))
+
+
+def _attention_loss(
+    intermediates: dict[str, Any], batch: RowBatch, has_text: Any
+) -> Float[Array, ""]:
+    """The NLL of the text positions that the first three heads should attend to.
+
+    Heads 0 and 2 follow the token being spoken. Head 1 follows the previous frame's token in the
+    first attention layer, and the next token in the second.
+    """
+    layers = [intermediates[name] for name in sorted(intermediates)]
+    maps = [layer["attention"]["attention"][0] for layer in layers if "attention" in layer]
+    loss = jnp.zeros(())
+    for weights, second_target in zip(maps, (1, 2), strict=True):
+        targets = batch.attention_targets[..., (0, second_target, 0)].swapaxes(1, 2)
+        on_target = jnp.take_along_axis(weights[:, :3], targets[..., None], axis=-1)[..., 0]
+        nll = -jnp.log(on_target + 1e-6).mean(1)
+        loss += jnp.sum(nll * has_text) / has_text.sum().clip(1)
+    return loss
 
 
 def _by_field(table: Float[Array, "fields D"]) -> Float[Array, "codes D"]:

@@ -45,13 +45,13 @@ def no_races(capsys):
 
 def traced(call, operands, backend):
     with using(backend):
-        return jax.jit(lambda *own: call(*own)).trace(*operands)
+        return jax.jit(lambda *arguments: call(*arguments)).trace(*operands)
 
 
 def check(trial):
     kernel, plain = (traced(*trial[:2], backend) for backend in (INTERPRETED, Backend("gpu")))
     assert "mpmd_map" in str(kernel.jaxpr), "no kernel took the call"
-    got, want = (own.lower().compile()(*trial.operands) for own in (kernel, plain))
+    got, want = (program.lower().compile()(*trial.operands) for program in (kernel, plain))
     assert trial.error(got, want) <= trial.tolerance
     return got
 
@@ -108,12 +108,12 @@ def test_a_feed_forward_with_its_norm_and_residual(form, config):
     check(trials.feed_forward(form, 5, 56, config))
 
 
-def force_tiling(monkeypatch, is_wanted):
+def force_tiling(monkeypatch, is_allowed):
     """Small products would never get the tilings that large ones do."""
     from modeling.ops.gpu import tiling
 
     fitting = tiling._fitting_tilings
-    monkeypatch.setattr(tiling, "_fitting_tilings", lambda work: filter(is_wanted, fitting(work)))
+    monkeypatch.setattr(tiling, "_fitting_tilings", lambda work: filter(is_allowed, fitting(work)))
 
 
 @pytest.mark.parametrize(
@@ -303,5 +303,5 @@ def test_a_kernel_has_the_plain_definitions_gradients():
     gradient = jax.grad(lambda *operands: jnp.sum(trial.call(*operands) ** 2), (0, 1, 2))
     by_x, *_ = check(trial._replace(call=gradient))
     nudged = [(trial.operands[0].at[1, 3].add(by), *trial.operands[1:]) for by in (1e-2, -1e-2)]
-    up, down = (jnp.sum(trial.call(*own[:4], trial.operands[4]) ** 2) for own in nudged)
+    up, down = (jnp.sum(trial.call(*operands[:4], trial.operands[4]) ** 2) for operands in nudged)
     assert relative_error(by_x[1, 3], (up - down) / 2e-2) < 1e-2

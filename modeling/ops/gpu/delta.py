@@ -27,42 +27,57 @@ def _step(
     config: DeltaConfig,
     dtype: str,
 ) -> tuple[Float[Array, "B 1 G*R*P"], RecurrentState]:
-    keys, values, channels = config.state_size, config.head_dim, config.group_conv_width
+    """The kernel of `gated_delta`, for one token."""
+    key_size = config.state_size
+    value_size = config.head_dim
+    channels = config.group_conv_width
 
     def unmixed(inputs: Any, row: Index, group: Index) -> Ref:
-        return inputs[0].unmixed.at[row, 0, pl.ds(group * channels, channels)]
+        x, _ = inputs
+        return x.unmixed.at[row, 0, pl.ds(group * channels, channels)]
 
     def update(
         block: RecurrenceBlock, inputs: Any, state: Array, is_valid: Array
     ) -> tuple[Array, Array]:
-        x, layout, at = inputs[0], block.layout, (block.row, 0, block.head)
+        x, _ = inputs
+        layout = block.layout
+        head = (block.row, 0, block.head)
 
         def unit_length(offset: int) -> Float[Array, "size N"]:
-            own = block.mixed_keys(offset)
-            return each_column(
-                own * jax.lax.rsqrt(jnp.sum(own * own) + KEY_EPS), block.size, layout
-            )
+            vector = block.mixed_keys(offset)
+            vector *= jax.lax.rsqrt(jnp.sum(vector * vector) + KEY_EPS)
+            return each_column(vector, block.size, layout)
 
-        query, key, value = (
-            unit_length(0) * keys**-0.5,
-            unit_length(keys),
-            block.mixed_values(2 * keys),
-        )
-        state *= block.decay(jnp.where(is_valid, block.step(x.step[at]), 0))
-        strength = jnp.where(is_valid, jax.nn.sigmoid(x.strength[at]), 0)
-        state += each_row(strength * (value - jnp.sum(state * key, axis=1)), keys, layout) * key
+        query = unit_length(0) * key_size**-0.5
+        key = unit_length(key_size)
+        value = block.mixed_values(2 * key_size)
+        state *= block.decay(jnp.where(is_valid, block.step(x.step[head]), 0))
+        strength = jnp.where(is_valid, jax.nn.sigmoid(x.strength[head]), 0)
+        correction = strength * (value - jnp.sum(state * key, axis=1))
+        state += each_row(correction, key_size, layout) * key
         return state, jnp.sum(state * query, axis=1)
 
     def finish(row: Index, group: Index, inputs: Any, y: Ref, out: Ref) -> None:
         x, norm = inputs
-        for start in range(0, config.group_width, values):
-            gate = load(x.gate.at[row, 0, pl.ds(group * config.group_width + start, values)])
-            head = load(y.at[pl.ds(start, values)])
-            head = head * jax.lax.rsqrt(jnp.sum(head * head) / values + norm.eps) * load(norm.gain)
-            store(out.at[pl.ds(start, values)], (head * jax.nn.silu(gate)).astype(dtype))
+        for start in range(0, config.group_width, value_size):
+            gate = load(x.gate.at[row, 0, pl.ds(group * config.group_width + start, value_size)])
+            head = load(y.at[pl.ds(start, value_size)])
+            head = (
+                head * jax.lax.rsqrt(jnp.sum(head * head) / value_size + norm.eps) * load(norm.gain)
+            )
+            store(out.at[pl.ds(start, value_size)], (head * jax.nn.silu(gate)).astype(dtype))
 
     return recurrent_step(
-        "delta", update, finish, unmixed, (x, norm), state, n_valid, weights, config, dtype
+        "delta",
+        update=update,
+        finish=finish,
+        unmixed=unmixed,
+        inputs=(x, norm),
+        state=state,
+        n_valid=n_valid,
+        weights=weights,
+        config=config,
+        dtype=dtype,
     )
 
 

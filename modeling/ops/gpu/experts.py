@@ -18,15 +18,15 @@ from jaxtyping import Array, Float, Int
 from modeling.config import Activation, MoEConfig
 from modeling.ops.dispatch import Kernel
 from modeling.ops.experts import Experts, weighted_sum
-from modeling.ops.gpu.launching import Index, Ref, array_of, launch, padded, round_up
+from modeling.ops.gpu.launching import Index, Ref, array_of, launch, pad_to, round_up
 from modeling.ops.gpu.matmul import activated, barriers_for, multiply, through_shared
 from modeling.ops.gpu.operands import (
     COLUMN_STEP,
     MMA_ROWS,
     ROW_STEP,
     common_format,
-    tiled,
-    unpacking_order,
+    pad_weight,
+    to_unpacking_order,
 )
 from modeling.ops.gpu.registers import (
     THREADS,
@@ -61,16 +61,19 @@ class Groups(NamedTuple):
 
     @property
     def is_by_pair(self) -> bool:
-        """Whether an expert's first pair stands for its group, which makes for fewer groups."""
+        """Whether there is a group for each pair and not for each expert, which can be fewer.
+
+        An expert's first pair then stands for all its pairs, and the others' groups are empty.
+        """
         return self.pairs <= self.experts or self.tokens == 1
 
     @property
-    def total(self) -> int:
+    def num_groups(self) -> int:
         return self.pairs if self.is_by_pair else self.experts
 
     @property
     def rows(self) -> int:
-        """Of all the groups, with the gaps between them."""
+        """The rows of all the groups, with the gaps between them."""
         return self.first_row(self.experts, self.pairs)
 
     def first_row(self, expert: Index, earlier_pairs: Index) -> Index:
@@ -83,7 +86,7 @@ class Groups(NamedTuple):
         return (earlier_pairs + (ROW_STEP - 1) * (expert + 1)) & -ROW_STEP
 
     def tile_rows(self, dtype: Any) -> int:
-        """The height of a tile, which holds every token of a few, or twice an expert's share."""
+        """The height of a tile: all the tokens if they are few, or twice an expert's share."""
         share = self.pairs // self.all_experts
         if share > MAX_SHORT_SHARE and dtype == jnp.bfloat16:
             return 2 * MMA_ROWS
@@ -91,8 +94,8 @@ class Groups(NamedTuple):
 
     def expected_tiles(self, rows: int) -> int:
         """How many tiles of `rows` there are if the tokens choose at random."""
-        chosen = self.experts * (1 - (1 - self.k / self.all_experts) ** self.tokens)
-        return math.ceil(max(chosen, self.pairs * self.experts / self.all_experts / rows))
+        active_experts = self.experts * (1 - (1 - self.k / self.all_experts) ** self.tokens)
+        return math.ceil(max(active_experts, self.pairs * self.experts / self.all_experts / rows))
 
 
 def _run_experts(
@@ -103,68 +106,87 @@ def _run_experts(
     *,
     config: MoEConfig,
 ) -> Float[Array, "N D"]:
-    (tokens, width), ids = x.shape, top_k_ids.reshape(-1)
+    """The kernel of `run_experts`: a sort, the inner projections, and the down projection."""
+    tokens, width = x.shape
+    ids = top_k_ids.reshape(-1)
     groups = Groups(tokens, top_k_ids.shape[1], experts.count, config.experts)
     outer, hidden = (round_up(size, COLUMN_STEP) for size in experts.down.shape[1:])
-    inner = [tiled(stack, hidden, outer) for stack in experts.inner]
-    down = tiled(experts.down, outer, hidden)
+    inner = [pad_weight(stack, hidden, outer) for stack in experts.inner]
+    down = pad_weight(experts.down, outer, hidden)
 
-    x, places, table = unpacking_order(padded(x, outer), inner[0]), None, ids
-    if tokens > 1:  # a lone token's experts all differ, and all read its one row
-        x, places, table = _sorted_by_expert(x, ids, groups, down.dtype)
-    x = _grouped(x, inner, table, groups, config.expert.activation, down.dtype)
-    y = _grouped(unpacking_order(x, down), [down], table, groups, None, jnp.float32)[:, :width]
+    x = to_unpacking_order(pad_to(x, outer), inner[0])
+    if tokens > 1:
+        x, places, table = _sort_by_expert(x, ids, groups, down.dtype)
+    else:  # a lone token's experts all differ, and all read its one row
+        places = None
+        table = ids
+    x = _grouped_matmul(x, inner, table, groups, config.expert.activation, down.dtype)
+    x = to_unpacking_order(x, down)
+    y = _grouped_matmul(x, [down], table, groups, activation=None, dtype=jnp.float32)[:, :width]
     y = y[None, ::ROW_STEP] if places is None else y[places.reshape(top_k_ids.shape)]
-    return weighted_sum(y, routing_weights, (top_k_ids >= 0) & (top_k_ids < experts.count))
+    is_local = (top_k_ids >= 0) & (top_k_ids < experts.count)
+    return weighted_sum(y, routing_weights, is_local)
 
 
-def _sorted_by_expert(
+def _sort_by_expert(
     x: Float[Array, "N D"], ids: Int[Array, " pairs"], groups: Groups, dtype: Any
 ) -> tuple[Float[Array, "rows D"], Int[Array, " pairs"], Int[Array, "groups 3"]]:
-    """A row for each pair, where each pair's row is, and each group's expert, start and size."""
+    """Group the tokens by expert.
+
+    Returns a row of `x` for each pair, the index of each pair's row, and a table of each group's
+    expert, first row and size.
+    """
     if held_values(1, len(ids)) > MAX_RAGGED_IDS:
-        ids = padded(ids, round_up(len(ids), THREADS), value=groups.experts)
+        ids = pad_to(ids, round_up(len(ids), THREADS), value=groups.experts)
     block_pairs = 1 if groups.pairs <= MAX_SORTING_BLOCKS else groups.k
 
     def body(x: Ref, ids: Ref, rows: Ref, places: Ref, table: Ref) -> None:
         first_pair = jax.lax.axis_index("pairs") * block_pairs
-        row, all_ids = load(x.at[jax.lax.div(first_pair, groups.k)]).astype(dtype), load(ids)
+        token = jax.lax.div(first_pair, groups.k)
+        row = load(x.at[token]).astype(dtype)
+        all_ids = load(ids)
         index = indices(ids.shape, 0, vector_layout(*ids.shape))
 
         def start_and_count(expert: Index, end: Index) -> tuple[Index, Index]:
             """The expert's first row, and how many of the pairs before `end` chose it."""
             is_same = (all_ids == expert) & (index < end)
-            both = jnp.where(all_ids < expert, 1 << COUNT_BITS, is_same.astype(jnp.int32)).sum()
-            return groups.first_row(expert, both >> COUNT_BITS), both & ((1 << COUNT_BITS) - 1)
+            packed_counts = jnp.where(
+                all_ids < expert, 1 << COUNT_BITS, is_same.astype(jnp.int32)
+            ).sum()
+            start = groups.first_row(expert, earlier_pairs=packed_counts >> COUNT_BITS)
+            return start, packed_counts & ((1 << COUNT_BITS) - 1)
 
         @pl.loop(0, block_pairs)
-        def _(rank: Index) -> None:
-            pair = first_pair + rank
+        def _(offset: Index) -> None:
+            pair = first_pair + offset
             expert = ids[pair]
-            is_held = (expert >= 0) & (expert < groups.experts)
-            start, turn = start_and_count(expert, pair)
-            places[pair] = jnp.where(is_held, start + turn, 0)
-            pl.when(is_held)(lambda: store(rows.at[start + turn], row))
+            is_local = (expert >= 0) & (expert < groups.experts)
+            start, rank = start_and_count(expert, pair)
+            places[pair] = jnp.where(is_local, start + rank, 0)
 
-            @pl.when(pair < groups.total)
+            @pl.when(is_local)
             def _() -> None:
-                listed = expert if groups.is_by_pair else pair
-                first, size = start_and_count(listed, groups.pairs)
+                store(rows.at[start + rank], row)
+
+            @pl.when(pair < groups.num_groups)  # the first pairs also fill in a group's entry
+            def _() -> None:
+                group_expert = expert if groups.is_by_pair else pair
+                first, size = start_and_count(group_expert, groups.pairs)
                 if groups.is_by_pair:
-                    size = jnp.where(is_held & (turn == 0), size, 0)
-                for column, value in enumerate((listed, first, size)):
+                    size = jnp.where(is_local & (rank == 0), size, 0)
+                for column, value in enumerate((group_expert, first, size)):
                     table[pair, column] = value
 
     outputs = (
         array_of(groups.rows, x.shape[1], dtype=dtype),
         array_of(groups.pairs, dtype=jnp.int32),
-        array_of(groups.total, 3, dtype=jnp.int32),
+        array_of(groups.num_groups, 3, dtype=jnp.int32),
     )
     grid = {"pairs": groups.pairs // block_pairs}
     return launch(body, "sort_by_expert", grid, outputs)(x, ids)
 
 
-def _grouped(
+def _grouped_matmul(
     x: Float[Array, "rows I"],
     stacks: Sequence[Stored],
     table: Int[Array, "groups 3"] | Int[Array, " K"],
@@ -172,11 +194,17 @@ def _grouped(
     activation: Activation | None,
     dtype: Any,
 ) -> Float[Array, "rows O"]:
-    """Each group's rows through its expert. For a lone token, `table` is just its ids."""
-    rows, is_one_row = groups.tile_rows(stacks[0].dtype), len(x) == 1
-    stages_x = is_one_row or x.dtype != jnp.bfloat16
-    row_tiles = {rows: groups.expected_tiles(rows)}
-    work = Product(x.dtype, stages_x, stacks, len(stacks), row_tiles, is_grouped=True)
+    """Multiply each group's rows by its expert. For a lone token, `table` is just its ids."""
+    rows = groups.tile_rows(stacks[0].dtype)
+    is_one_row = len(x) == 1
+    work = Product(
+        x_dtype=x.dtype,
+        stages_x=is_one_row or x.dtype != jnp.bfloat16,
+        weights=stacks,
+        count=len(stacks),
+        row_tiles={rows: groups.expected_tiles(rows)},
+        is_grouped=True,
+    )
     tiling = best_tiling(work)
     outputs = tiling.weight.rows
 
@@ -184,7 +212,8 @@ def _grouped(
         group = jax.lax.axis_index("group")
         first_output = pl.multiple_of(jax.lax.axis_index("outputs") * outputs, ROW_STEP)
         if groups.tokens == 1:
-            expert, start = table[group], ROW_STEP * group
+            expert = table[group]
+            start = ROW_STEP * group
             size = ((expert >= 0) & (expert < groups.experts)).astype(jnp.int32)
         else:
             expert, start, size = (table[group, column] for column in range(3))
@@ -200,7 +229,8 @@ def _grouped(
             def write(copies: Sequence[Ref]) -> None:
                 @pl.loop(0, jax.lax.div(filled_rows + ROW_STEP - 1, ROW_STEP))
                 def _(strip: Index) -> None:
-                    row, layout = strip * ROW_STEP, layout_of(ROW_STEP, outputs, 4)
+                    row = strip * ROW_STEP
+                    layout = layout_of(ROW_STEP, outputs, 4)
                     parts = [load(copy.at[pl.ds(row, ROW_STEP)], layout) for copy in copies]
                     place = pl.ds(first_row + row, ROW_STEP), pl.ds(first_output, outputs)
                     store(out.at[place], activated(parts, activation).astype(dtype))
@@ -208,9 +238,10 @@ def _grouped(
             through_shared(sums, write)
             plgpu.commit_smem()  # the next tile's loads land where the sums just lay
 
-    grid = {"group": groups.total, "outputs": pl.cdiv(stacks[0].shape[1], outputs)}
+    grid = {"group": groups.num_groups, "outputs": pl.cdiv(stacks[0].shape[1], outputs)}
     out = array_of(groups.rows, grid["outputs"] * outputs, dtype=dtype)
-    return launch(body, "experts", grid, out, {"barriers": barriers_for(tiling)})(x, stacks, table)
+    run = launch(body, "experts", grid, out, {"barriers": barriers_for(tiling)})
+    return run(x, stacks, table)
 
 
 def _variant(x: Array, experts: Experts, top_k_ids: Array, *_: Any, **__: Any) -> str | None:

@@ -28,11 +28,15 @@ def launch(
     outputs: Any,
     scratch: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """A block is one warpgroup. `body` gets the inputs, the outputs, and the scratch by name."""
+    """Make a kernel of `body`, in which each block is one warpgroup.
+
+    `body` gets the inputs, the outputs, and the scratch by name. Raises `DoesNotFitError` if the
+    scratch needs more shared memory than a block has.
+    """
     if shared_bytes(scratch) > MAX_SHARED_BYTES:
         raise DoesNotFitError(name)
     if current_backend().interpret and jax.sharding.get_abstract_mesh().size > 1:
-        _mend_interpreter()
+        _patch_interpreter()
     return plgpu.kernel(
         body,
         out_type=outputs,
@@ -47,16 +51,20 @@ def launch(
 
 
 def shared_bytes(scratch: Any) -> int:
-    buffers = (own for own in jax.tree.leaves(scratch) if hasattr(own, "dtype"))
-    return sum(math.prod(own.shape) * jnp.dtype(own.dtype).itemsize for own in buffers)
+    """The size of the buffers in `scratch`, without its barriers."""
+    buffers = (buffer for buffer in jax.tree.leaves(scratch) if hasattr(buffer, "dtype"))
+    return sum(math.prod(buffer.shape) * jnp.dtype(buffer.dtype).itemsize for buffer in buffers)
 
 
 @cache
-def _mend_interpreter() -> None:
-    """JAX resets and inspects every device's state when the first one ends a block or a kernel."""
+def _patch_interpreter() -> None:
+    """Make the interpreter wait for all devices at the end of a block or a kernel.
+
+    JAX resets and inspects every device's state as soon as the first one gets there.
+    """
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
-    def in_step(callback: Callable[..., Any]) -> Callable[..., Any]:
+    def synchronize(callback: Callable[..., Any]) -> Callable[..., Any]:
         def when_all_have_ended(token: Any) -> Any:
             barrier = gpu_callbacks._get_shared_memory().barrier  # noqa: SLF001
             barrier.wait()
@@ -67,12 +75,15 @@ def _mend_interpreter() -> None:
         return when_all_have_ended
 
     for name in ("cluster_finished", "_assert_no_barriers_allocated"):
-        setattr(gpu_callbacks, name, in_step(getattr(gpu_callbacks, name)))
+        setattr(gpu_callbacks, name, synchronize(getattr(gpu_callbacks, name)))
 
 
 def prefetch(steps: Index, barriers: Ref, fetch: Callable[[Index, Index], None]) -> None:
     """Start the first loads of `pipelined`."""
-    pl.loop(0, jnp.minimum(barriers.shape[0], steps))(lambda step: fetch(step, step))
+
+    @pl.loop(0, jnp.minimum(barriers.shape[0], steps))
+    def _(step: Index) -> None:
+        fetch(step, step)
 
 
 def pipelined(
@@ -90,16 +101,22 @@ def pipelined(
     stages = barriers.shape[0]
 
     def advance(step: Index, carry: T) -> T:
-        slot, ahead = jax.lax.rem(step, stages), step + stages - lag
+        slot = jax.lax.rem(step, stages)
+        next_step = step + stages - lag
         plgpu.barrier_wait(barriers.at[slot])
         carry = consume(step, slot, carry)
-        pl.when((step >= lag) & (ahead < steps))(lambda: fetch(ahead, jax.lax.rem(ahead, stages)))
+
+        @pl.when((step >= lag) & (next_step < steps))
+        def _() -> None:
+            fetch(next_step, jax.lax.rem(next_step, stages))
+
         return carry
 
     return jax.lax.fori_loop(0, steps, advance, carry)
 
 
 def array_of(*shape: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
+    """The type of a kernel's output."""
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
@@ -107,8 +124,8 @@ def round_up(size: int, step: int) -> int:
     return size + -size % step
 
 
-def padded(array: Array, *sizes: int, value: float = 0) -> Array:
-    """With its last axes grown to `sizes`."""
+def pad_to(array: Array, *sizes: int, value: float = 0) -> Array:
+    """Pad the last axes of `array` at their ends, to `sizes`."""
     shape = (*array.shape[: -len(sizes)], *sizes)
     widths = [(0, new - old) for old, new in zip(array.shape, shape, strict=True)]
     return array if shape == array.shape else jnp.pad(array, widths, constant_values=value)

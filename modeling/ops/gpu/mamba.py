@@ -27,24 +27,27 @@ def _step(
     config: MambaConfig,
     dtype: str,
 ) -> tuple[Float[Array, "B 1 G*R*P"], RecurrentState]:
-    inner, keys = config.group_width, config.state_size
+    """The kernel of `mamba`, for one token."""
+    inner = config.group_width
+    state_size = config.state_size
 
     def unmixed(inputs: Any, row: Index, group: Index) -> Ref:
-        return inputs[0].at[row, 0, group, pl.ds(inner, config.group_conv_width)]
+        projected, _, _ = inputs
+        return projected.at[row, 0, group, pl.ds(inner, config.group_conv_width)]
 
     def update(
         block: RecurrenceBlock, inputs: Any, state: Array, is_valid: Array
     ) -> tuple[Array, Array]:
-        (projected, skip, _), layout = inputs, block.layout
-        x, write, read = (
-            block.mixed_values(0),
-            block.mixed_keys(inner),
-            block.mixed_keys(inner + keys),
-        )
-        logit = projected[block.row, 0, block.group, inner + config.group_conv_width + block.member]
+        projected, skip, _ = inputs
+        layout = block.layout
+        x = block.mixed_values(0)
+        write = block.mixed_keys(inner)
+        read = block.mixed_keys(inner + state_size)
+        step_column = inner + config.group_conv_width + block.head_in_group
+        logit = projected[block.row, 0, block.group, step_column]
         step = jnp.where(is_valid, jnp.clip(block.step(logit), *config.step_limits), 0)
         state *= block.decay(step)
-        state += each_row(x * step, keys, layout) * each_column(write, block.size, layout)
+        state += each_row(x * step, state_size, layout) * each_column(write, block.size, layout)
         y = jnp.sum(state * each_column(read, block.size, layout), axis=1)
         return state, y + skip[block.head] * x
 
@@ -55,9 +58,17 @@ def _step(
         scale = jax.lax.rsqrt(jnp.sum(gated * gated) / inner + norm.eps)
         store(out, (gated * scale * gain).astype(dtype))
 
-    inputs = (projected, skip, norm)
     return recurrent_step(
-        "mamba", update, finish, unmixed, inputs, state, n_valid, weights, config, dtype
+        "mamba",
+        update=update,
+        finish=finish,
+        unmixed=unmixed,
+        inputs=(projected, skip, norm),
+        state=state,
+        n_valid=n_valid,
+        weights=weights,
+        config=config,
+        dtype=dtype,
     )
 
 

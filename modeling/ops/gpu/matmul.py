@@ -16,16 +16,27 @@ from jaxtyping import Array, Float
 
 from modeling.config import Activation
 from modeling.ops.gpu.launching import Index, Ref, pipelined, prefetch
-from modeling.ops.gpu.operands import COLUMN_STEP, codes_of, dequantized, multiply_add, transposed
+from modeling.ops.gpu.operands import (
+    COLUMN_STEP,
+    TileBuffers,
+    codes_of,
+    dequantize_tile,
+    multiply_add,
+    transpose_terms,
+)
 from modeling.ops.gpu.registers import Layout, layout_of, load, store
 from modeling.ops.gpu.tiling import Tiling
 from modeling.quantized import Quantized
 
 T = TypeVar("T")
-Prepare = Callable[[Float[Array, "rows columns"], Index, Layout], Float[Array, "rows columns"]]
+# From a tile of `x`, its step and its layout to the tile that is multiplied.
+TileTransform = Callable[
+    [Float[Array, "rows columns"], Index, Layout], Float[Array, "rows columns"]
+]
 
 
 def barriers_for(tiling: Tiling) -> Any:
+    """The barriers that `multiply` needs: one for each stage, awaiting `x` and each weight."""
     return plgpu.Barrier(num_arrivals=1 + tiling.count, num_barriers=tiling.stages)
 
 
@@ -36,64 +47,71 @@ def multiply(
     first_output: Index,
     barriers: Ref,
     first_step: Index = 0,
-    prepare: Callable[[], Prepare] | None = None,
+    prepare: Callable[[], TileTransform] | None = None,
 ) -> list[Float[Array, "window outputs"]]:
     """`x` times the tile of each weight, in the tensor cores' layout and with all their rows.
 
-    `prepare` runs while the first loads are in flight, and gives what to do to a staged `x`.
-    The tiles' shared memory is free again afterwards.
+    `prepare` runs while the first loads are in flight, and returns a transform for each staged
+    tile of `x`. The tiles' shared memory is free again afterwards.
     """
-    columns, outputs = tiling.x.columns, pl.ds(first_output, tiling.weight.rows)
+    columns = tiling.x.columns
+    outputs = pl.ds(first_output, tiling.weight.rows)
 
-    def accumulate(inputs: Any, matrices: Sequence[Any], totals: Sequence[Ref]) -> list[Array]:
+    def accumulate(
+        x_buffers: TileBuffers, weight_buffers: Sequence[TileBuffers], totals: Sequence[Ref]
+    ) -> list[Array]:
         def fetch(step: Index, slot: Index) -> None:
-            size = tiling.weight.staged_from[0] if tiling.weight.staged_from else columns
-            for weight, buffers in zip(weights, matrices, strict=True):
+            size = tiling.weight.staged_from.columns if tiling.weight.staged_from else columns
+            for weight, buffers in zip(weights, weight_buffers, strict=True):
                 source = codes_of(weight).at[outputs, pl.ds((first_step + step) * size, size)]
                 tiling.weight.fetch(source, buffers, slot, barriers.at[slot])
             source = x.at[:, pl.ds((first_step + step) * columns, columns)]
-            tiling.x.fetch(source, inputs, slot, barriers.at[slot])
+            tiling.x.fetch(source, x_buffers, slot, barriers.at[slot])
 
-        def stage_inputs(step: Index, slot: Index) -> None:
+        def stage_x(step: Index, slot: Index) -> None:
             layout = layout_of(tiling.x.rows, COLUMN_STEP, 16 // x.dtype.itemsize)
-            values = load(inputs[0].at[slot], layout)
-            tiling.x.stage(inputs, step, change(values, step, layout) if change else values)
+            values = load(x_buffers.landing.at[slot], layout)
+            if transform:
+                values = transform(values, step, layout)
+            tiling.x.stage(x_buffers, step, values)
 
         def stage_weights(step: Index, slot: Index) -> None:
-            for weight, buffers in zip(weights, matrices, strict=True):
-                landed = buffers[0].at[slot]
+            for weight, buffers in zip(weights, weight_buffers, strict=True):
+                landed = buffers.landing.at[slot]
                 if isinstance(weight, Quantized):
                     first_column = (first_step + step) * columns
-                    values = dequantized(landed, weight, first_output, first_column)
+                    values = dequantize_tile(landed, weight, first_output, first_column)
                 else:
                     values = load(landed, layout_of(tiling.weight.rows, COLUMN_STEP, 4))
                 tiling.weight.stage(buffers, step, values)
 
         def consume(step: Index, slot: Index, _: None) -> None:
             if tiling.x.staged_from:
-                stage_inputs(step, slot)
+                stage_x(step, slot)
             if tiling.weight.staged_from:
                 stage_weights(step, slot)
             if tiling.x.staged_from or tiling.weight.staged_from:
                 plgpu.commit_smem()
-            left = tiling.x.operand(inputs, step, slot)
-            running = sum(
-                multiply_add(total, left, transposed(tiling.weight.operand(buffers, step, slot)))
-                for total, buffers in zip(totals, matrices, strict=True)
-            )
-            plgpu.wgmma_wait(running)
+            left = tiling.x.operand(x_buffers, step, slot)
+            started = 0
+            for total, buffers in zip(totals, weight_buffers, strict=True):
+                right = transpose_terms(tiling.weight.operand(buffers, step, slot))
+                started += multiply_add(total, left, right)
+            plgpu.wgmma_wait(started)  # for the previous step's products, while this one's run on
 
         prefetch(tiling.steps, barriers, fetch)
-        change = prepare and prepare()
+        transform = prepare() if prepare else None
         pipelined(tiling.steps, barriers, fetch, consume, None)
         return [total[...] for total in totals]
 
-    def with_tiles(inputs: Any, matrices: Sequence[Any]) -> list[Array]:
+    def with_accumulators(
+        x_buffers: TileBuffers, weight_buffers: Sequence[TileBuffers]
+    ) -> list[Array]:
         totals = [plgpu.ACC(tiling.sums_shape, jnp.float32) for _ in weights]
-        return pl.run_scoped(partial(accumulate, inputs, matrices), totals)
+        return pl.run_scoped(partial(accumulate, x_buffers, weight_buffers), totals)
 
-    matrices = [tiling.weight.scratch(tiling.stages) for _ in weights]
-    return pl.run_scoped(with_tiles, tiling.x.scratch(tiling.stages), matrices)
+    weight_buffers = [tiling.weight.scratch(tiling.stages) for _ in weights]
+    return pl.run_scoped(with_accumulators, tiling.x.scratch(tiling.stages), weight_buffers)
 
 
 def through_shared(matrices: Any, use: Callable[[Any], T]) -> T:

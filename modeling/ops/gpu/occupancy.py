@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 THREADS = 128  # in each of our blocks
 MULTIPROCESSORS = 132
-SM_SHARED_BYTES, SM_REGISTERS, SM_THREADS = 228 * 1024, 65_536, 2048
+SM_SHARED_BYTES = 228 * 1024
+SM_REGISTERS = 65_536
+SM_THREADS = 2048
 RESERVED_SHARED_BYTES = 1024  # the driver takes so much for each block
 REGISTER_STEP = 8  # a thread's registers are allotted in eights
 
@@ -21,7 +23,8 @@ SM_BYTES_A_SECOND = 0.6 * 64 / CYCLE_SECONDS  # an SM is taken to fill 60% of it
 LOAD_SECONDS = 0.85e-6  # while the memory is busy. Its full rate then needs 19 KB in flight an SM
 # Integer and conversion units are half a warp wide, so their instructions take two cycles and
 # float32's take one. A warp that is alone on its scheduler also waits for its own results.
-SHARED_ISSUE_CYCLES, LONE_ISSUE_CYCLES = 1.5, 2.0
+SHARED_ISSUE_CYCLES = 1.5
+LONE_ISSUE_CYCLES = 2.0
 
 
 class BlockCost(NamedTuple):
@@ -55,19 +58,23 @@ def grid_seconds(blocks: int, resident: int, cost: BlockCost) -> float:
     """The modelled time of `blocks` that run in waves, `resident` of them on each SM."""
 
     def wave_seconds(count: int, is_first: bool) -> float:
-        sharing = math.ceil(count / MULTIPROCESSORS)
+        blocks_per_sm = math.ceil(count / MULTIPROCESSORS)
         busy = max(
             count * cost.memory_bytes / BYTES_A_SECOND,
             count * cost.moved_bytes / L2_BYTES_A_SECOND,
-            sharing * cost.moved_bytes / SM_BYTES_A_SECOND,
-            sharing * cost.busy_cycles * CYCLE_SECONDS,
+            blocks_per_sm * cost.moved_bytes / SM_BYTES_A_SECOND,
+            blocks_per_sm * cost.busy_cycles * CYCLE_SECONDS,
         )
         if is_first or resident == 1:  # no other block is streaming while these start
             return cost.serial_seconds + max(busy, cost.stream_seconds)
         return max(busy, cost.serial_seconds + cost.stream_seconds)
 
-    size = MULTIPROCESSORS * resident
-    first = min(blocks, size)
-    whole, rest = divmod(blocks - first, size)
-    seconds = wave_seconds(first, is_first=True) + whole * wave_seconds(size, is_first=False)
-    return seconds + wave_seconds(rest, is_first=False) if rest else seconds
+    wave_size = MULTIPROCESSORS * resident
+    first_wave = min(blocks, wave_size)
+    full_waves, last_wave = divmod(blocks - first_wave, wave_size)
+    seconds = wave_seconds(first_wave, is_first=True) + full_waves * wave_seconds(
+        wave_size, is_first=False
+    )
+    if last_wave:
+        seconds += wave_seconds(last_wave, is_first=False)
+    return seconds

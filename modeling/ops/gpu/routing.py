@@ -13,6 +13,8 @@ from modeling.config import MoEConfig
 from modeling.ops.dispatch import Kernel
 from modeling.ops.gpu.launching import Ref, array_of, launch
 from modeling.ops.gpu.registers import (
+    LANES,
+    THREADS,
     each_column,
     filled,
     indices,
@@ -24,31 +26,38 @@ from modeling.ops.gpu.registers import (
 from modeling.ops.linear import Norm
 
 MAX_TOKENS = 32  # each reads the whole router from the L2 cache, so for more XLA is faster
-MAX_BLOCK_EXPERTS, MAX_EXPERTS, MAX_WIDTH = 4, 512, 4096
+MAX_BLOCK_EXPERTS = 4
+MAX_EXPERTS = 512
+MAX_WIDTH = 4096
 
 
 def _router_logits(
     x: Float[Array, "N D"], routers: Sequence[Float[Array, "_ D"]], norm: Norm | None, *, dtype: str
 ) -> tuple[Float[Array, "N D"], list[Float[Array, "N _"]]]:
-    (tokens, width), experts = x.shape, len(routers[0])
+    """The kernel of `router_logits`. A block takes one token and a few experts."""
+    tokens, width = x.shape
+    experts = len(routers[0])
     size = math.gcd(experts, MAX_BLOCK_EXPERTS) if tokens >= MAX_BLOCK_EXPERTS else 1
     layout = layout_of(1, width)
 
     def body(x: Ref, routers: Any, norm: Any, normed: Ref, *logits: Ref) -> None:
         token, block = jax.lax.axis_index("token"), jax.lax.axis_index("experts")
-        own = pl.ds(block * size, size)
-        rows, row = load(routers[0].at[own], layout), load(x.at[token])
+        block_experts = pl.ds(block * size, size)
+        router_rows = load(routers[0].at[block_experts], layout)
+        row = load(x.at[token])
         if norm:
             row = row * jax.lax.rsqrt(jnp.sum(row * row) / width + norm.eps) * load(norm.gain)
-        store(logits[0].at[token, own], jnp.sum(rows * each_column(row, size, layout), axis=1))
+        out = logits[0].at[token, block_experts]
+        store(out, jnp.sum(router_rows * each_column(row, size, layout), axis=1))
 
         @pl.when(block == 0)
         def _() -> None:
             store(normed.at[token], row.astype(dtype))
-            for router, out in zip(routers[1:], logits[1:], strict=True):
-                out[token, 0] = jnp.sum(load(router.at[0]) * row)
+            for gate, gate_logits in zip(routers[1:], logits[1:], strict=True):
+                gate_logits[token, 0] = jnp.sum(load(gate.at[0]) * row)
 
-    outputs = [array_of(*x.shape, dtype=dtype), *(array_of(tokens, len(own)) for own in routers)]
+    outputs = [array_of(*x.shape, dtype=dtype)]
+    outputs += [array_of(tokens, len(router)) for router in routers]
     grid = {"token": tokens, "experts": experts // size}
     normed, *logits = launch(body, "router_logits", grid, outputs)(x, routers, norm)
     return normed, logits
@@ -57,7 +66,9 @@ def _router_logits(
 def _choose_experts(
     logits: Float[Array, "N E"], bias: Float[Array, " E"] | None, *, config: MoEConfig
 ) -> tuple[Int[Array, "N K"], Float[Array, "N K"]]:
-    (tokens, experts), k = logits.shape, config.chosen
+    """The kernel of `choose_experts`. A block takes one token, and finds its best k in turn."""
+    tokens, experts = logits.shape
+    k = config.chosen
     by_expert, by_rank = warp_layout(experts), warp_layout(k)
 
     def body(logits: Ref, bias: Ref, top_k_ids: Ref, routing_weights: Ref) -> None:
@@ -68,14 +79,16 @@ def _choose_experts(
         else:
             scores = jnp.exp(scores - scores.max())
             scores /= scores.sum()
-        merit = scores if bias is None else scores + load(bias, by_expert)
-        expert, ranks = indices((experts,), 0, by_expert), indices((k,), 0, by_rank)
-        ids, weights = filled((k,), 0, by_rank), filled((k,), 0.0, by_rank)
+        choice_scores = scores if bias is None else scores + load(bias, by_expert)
+        expert = indices((experts,), 0, by_expert)
+        ranks = indices((k,), 0, by_rank)
+        ids = filled((k,), 0, by_rank)
+        weights = filled((k,), 0.0, by_rank)
         for rank in range(k):
-            best = jnp.where(merit == merit.max(), expert, experts - 1).min()
+            best = jnp.where(choice_scores == choice_scores.max(), expert, experts - 1).min()
             ids = jnp.where(ranks == rank, best, ids)
             weights = jnp.where(ranks == rank, jnp.where(expert == best, scores, 0).sum(), weights)
-            merit = jnp.where(expert == best, -jnp.inf, merit)
+            choice_scores = jnp.where(expert == best, -jnp.inf, choice_scores)
         if config.normalise:
             weights /= weights.sum() + 1e-20
         store(top_k_ids.at[token], ids)
@@ -85,18 +98,19 @@ def _choose_experts(
     return launch(body, "choose_experts", {"token": tokens}, outputs)(logits, bias)
 
 
-def _fits_registers(size: int, most: int, threads: int) -> bool:
-    return size // math.gcd(size, threads) <= most // threads
+def _fits_registers(size: int, max_size: int, threads: int) -> bool:
+    """Whether a thread holds no more of a vector than it would of one of `max_size`."""
+    return size // math.gcd(size, threads) <= max_size // threads
 
 
 def _logits_variant(x: Array, routers: Sequence[Array], *_: Any, **__: Any) -> str | None:
-    is_simple = all(len(own) == 1 for own in routers[1:])
-    fits = 0 < len(x) <= MAX_TOKENS and _fits_registers(x.shape[1], MAX_WIDTH, 128)
-    return "router" if is_simple and fits else None
+    has_scalar_gates = all(len(gate) == 1 for gate in routers[1:])
+    fits = 0 < len(x) <= MAX_TOKENS and _fits_registers(x.shape[1], MAX_WIDTH, THREADS)
+    return "router" if has_scalar_gates and fits else None
 
 
 def _choice_variant(logits: Array, bias: Any, *, config: MoEConfig) -> str | None:
-    fits = _fits_registers(config.experts, MAX_EXPERTS, 32)
+    fits = _fits_registers(config.experts, MAX_EXPERTS, LANES)
     return "router" if fits and config.chosen_groups == config.groups else None
 
 
