@@ -1,33 +1,27 @@
-"""The tensors of a checkpoint, read one at a time from safetensors files."""
+"""A checkpoint's tensors by name, whichever files hold them."""
 
-import json
 from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol
+from typing import Protocol
 
-import ml_dtypes
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
+from audex_jax.checkpoint.formats.safetensors_file import TYPES as TYPES
+from audex_jax.checkpoint.formats.safetensors_file import SafeTensorsFile
 from audex_jax.checkpoint.hub.repository import Repository
-from audex_jax.checkpoint.loading.host_arrays import allocate
 from audex_jax.checkpoint.names import Shape
 from audex_jax.common.errors import CheckpointError
 
-INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
-FLOATS, FP8 = ("F32", "BF16", "F16", "F64"), "F8_E4M3"
-TYPES: dict[str, Any] = {
-    **{"BF16": ml_dtypes.bfloat16, FP8: ml_dtypes.float8_e4m3fn, "BOOL": np.bool_},
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 
 
 class Tensors(Protocol):
+    """Named tensors that are read one at a time."""
+
     @property
-    def origin(self) -> str: ...
+    def origin(self) -> str:
+        """What an error calls these tensors."""
 
     @property
     def names(self) -> Collection[str]: ...
@@ -43,57 +37,11 @@ class Tensors(Protocol):
         """The tensor's file, and its name there."""
 
 
-class SafeTensorsFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            self.handle = safe_open(path, framework="numpy")
-        except (SafetensorError, OSError) as error:
-            with path.open("rb") as file:
-                is_pointer = file.read(23) == b"version https://git-lfs"
-            fault = (
-                "a Git LFS pointer; run `git lfs pull`" if is_pointer else "truncated or damaged"
-            )
-            raise CheckpointError(f"{path} is {fault} ({error})") from None
-
-    @property
-    def names(self) -> list[str]:
-        return list(self.handle.keys())
-
-    def read(self, name: str) -> np.ndarray:
-        # The library has checked the offsets. Its own reader maps the file, which would count
-        # against the process's memory, and cannot give NumPy FP8.
-        offset, shape, dtype = self._entry(name)
-        values = allocate(shape, dtype)
-        with self.path.open("rb") as file:
-            file.seek(offset)
-            if file.readinto(values.reshape(-1).view(np.uint8).data) != values.nbytes:
-                raise CheckpointError(f"{self.path} was truncated while it was being read")
-        return values
-
-    def mapped(self, name: str) -> np.ndarray:
-        """The tensor, of which only what is used gets read."""
-        offset, shape, dtype = self._entry(name)
-        return np.asarray(np.memmap(self.path, dtype, "r", offset, shape or 1)).reshape(shape)
-
-    def _entry(self, name: str) -> tuple[int, Shape, Any]:
-        start, header = self._header
-        if (kind := header[name]["dtype"]) not in TYPES:
-            raise CheckpointError(f"{self.path}: tensor {name} is of the unknown type {kind}")
-        return start + header[name]["data_offsets"][0], tuple(header[name]["shape"]), TYPES[kind]
-
-    @cached_property
-    def _header(self) -> tuple[int, Any]:
-        with self.path.open("rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            return 8 + size, json.loads(file.read(size))
-
-
 class SafeTensors:
     """The tensors of `file`, or those that a folder's index lists, or of its `model.safetensors`.
 
     A shard that is not in the folder is looked for in each of `siblings`. A shard is fetched and
-    opened only when one of its tensors is wanted.
+    opened only when one of its tensors is needed.
     """
 
     def __init__(
@@ -103,85 +51,94 @@ class SafeTensors:
         siblings: Iterable[str] = (),
         file: str | None = None,
     ) -> None:
-        self._repository, self._folders = repository, (folder, *siblings)
-        self._files: dict[str, SafeTensorsFile] = {}
         self.origin = str(PurePosixPath(repository.name, folder, file or ""))
-        index = str(PurePosixPath(folder, INDEX))
-        self._shards: Mapping[str, str]
-        if file is None and repository.has(index):
-            weight_map = repository.config(index).section("weight_map")
-            self._shards = {name: weight_map.get(name, str) for name in weight_map.fields}
-        else:
-            file = file or SINGLE_FILE
-            self._shards = dict.fromkeys(self._open(file).names, file)
+        self._repository = repository
+        self._folders = (folder, *siblings)
+        self._open_shards: dict[str, SafeTensorsFile] = {}
+        self._weight_map = self._read_weight_map(folder, file)
 
     @property
     def names(self) -> Collection[str]:
-        return self._shards.keys()
+        return self._weight_map.keys()
 
     def shape(self, name: str) -> Shape:
-        return tuple(self._entry(name).get_shape())
+        return self._shard_with(name).shape(name)
 
     def kind(self, name: str) -> str:
-        return self._entry(name).get_dtype()
+        return self._shard_with(name).kind(name)
 
     def read(self, name: str) -> np.ndarray:
-        return self._open(self._shards[name]).read(name)
+        return self._shard_with(name).read(name)
 
-    def mapped(self, name: str) -> np.ndarray:
-        return self._open(self._shards[name]).mapped(name)
+    def memory_map(self, name: str) -> np.ndarray:
+        """The tensor as a view of its file, of which only what is used gets read."""
+        return self._shard_with(name).memory_map(name)
 
     def place(self, name: str) -> tuple[Path, str]:
-        return self._open(self._shards[name]).path, name
+        return self._open_shard(self._weight_map[name]).path, name
 
     def check_room(self, names: Iterable[str]) -> None:
         """Fail now if the disk cannot hold all the shards of these tensors."""
-        shards = {self._shards[name] for name in names if name in self._shards}
-        self._repository.check_room(map(self._file_of, shards))
+        shards = {self._weight_map[name] for name in names if name in self._weight_map}
+        self._repository.check_room([self._find_shard(shard) for shard in shards])
 
-    def _entry(self, name: str) -> Any:
-        try:
-            return self._open(self._shards[name]).handle.get_slice(name)
-        except SafetensorError:
-            raise CheckpointError(
-                f"{self.origin}: tensor {name} is missing from {self._shards[name]}"
-            ) from None
+    def _read_weight_map(self, folder: str, file: str | None) -> dict[str, str]:
+        """The name of the shard that holds each tensor."""
+        index = str(PurePosixPath(folder, INDEX))
+        if file is None and self._repository.has(index):
+            weight_map = self._repository.config(index).section("weight_map")
+            return {name: weight_map.get(name, str) for name in weight_map.fields}
+        only_shard = file or SINGLE_FILE
+        return dict.fromkeys(self._open_shard(only_shard).names, only_shard)
 
-    def _open(self, shard: str) -> SafeTensorsFile:
-        if shard not in self._files:
-            self._files[shard] = SafeTensorsFile(self._repository.file(self._file_of(shard)))
-        return self._files[shard]
+    def _shard_with(self, name: str) -> SafeTensorsFile:
+        shard = self._weight_map[name]
+        file = self._open_shard(shard)
+        if not file.has(name):
+            raise CheckpointError(f"{self.origin}: tensor {name} is missing from {shard}")
+        return file
 
-    def _file_of(self, shard: str) -> str:
-        places = [str(PurePosixPath(folder, shard)) for folder in self._folders]
-        return next(filter(self._repository.has, places), places[-1])
+    def _open_shard(self, shard: str) -> SafeTensorsFile:
+        if shard not in self._open_shards:
+            path = self._repository.file(self._find_shard(shard))
+            self._open_shards[shard] = SafeTensorsFile(path)
+        return self._open_shards[shard]
+
+    def _find_shard(self, shard: str) -> str:
+        """The shard's path in the first folder that has it, or else in the last, for the error."""
+        candidates = [str(PurePosixPath(folder, shard)) for folder in self._folders]
+        for candidate in candidates:
+            if self._repository.has(candidate):
+                return candidate
+        return candidates[-1]
 
 
-class Combined:
+class CombinedTensors:
     """Several sets of tensors as one, in which `part/name` is the tensor `name` of that part."""
 
     def __init__(self, origin: str, parts: Mapping[str, Tensors]) -> None:
         self.origin = origin
-        self._places = {
-            f"{key}/{name}": (part, name) for key, part in parts.items() for name in part.names
-        }
+        self._owners: dict[str, tuple[Tensors, str]] = {}
+        for prefix, part in parts.items():
+            for inner_name in part.names:
+                self._owners[f"{prefix}/{inner_name}"] = (part, inner_name)
 
     @property
     def names(self) -> Collection[str]:
-        return self._places.keys()
+        return self._owners.keys()
 
     def shape(self, name: str) -> Shape:
-        part, own = self._places[name]
-        return part.shape(own)
+        part, inner_name = self._owners[name]
+        return part.shape(inner_name)
 
     def kind(self, name: str) -> str:
-        part, own = self._places[name]
-        return part.kind(own)
+        part, inner_name = self._owners[name]
+        return part.kind(inner_name)
 
     def read(self, name: str) -> np.ndarray:
-        part, own = self._places[name]
-        return part.read(own)
+        part, inner_name = self._owners[name]
+        return part.read(inner_name)
 
     def place(self, name: str) -> tuple[Path, str]:
-        part, own = self._places[name]
-        return part.place(own)
+        part, inner_name = self._owners[name]
+        return part.place(inner_name)

@@ -17,7 +17,7 @@ def in_background(function: Callable[[], T]) -> Future[T]:
 
     def run() -> None:
         try:
-            with jax.default_device(default_device):  # each thread has a setting of its own
+            with jax.default_device(default_device):  # the setting is per thread
                 future.set_result(function())
         except BaseException as error:
             future.set_exception(error)

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 
 def content_digest(tree: PyTree) -> str:
+    """A digest of the types, shapes and values of a tree's arrays."""
     digest = hashlib.sha256()
     for leaf in map(np.ascontiguousarray, jax.tree.leaves(tree)):
         digest.update(f"{leaf.dtype}{leaf.shape}".encode())
@@ -22,6 +23,7 @@ def content_digest(tree: PyTree) -> str:
 
 
 def size_in_bytes(tree: PyTree) -> int:
+    """The total size of a tree's arrays, which need hold no values."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 

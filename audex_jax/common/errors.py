@@ -33,7 +33,7 @@ class TrainingError(AudexError):
 
 @contextmanager
 def located(origin: str) -> Iterator[None]:
-    """Say where the input came from that an error in the block is about."""
+    """Prefix an `InputError` from the block with `origin`, such as a file and a line."""
     try:
         yield
     except InputError as error:

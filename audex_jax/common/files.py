@@ -15,12 +15,13 @@ from audex_jax.common.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
-UNFINISHED = ".unfinished-save"
+UNFINISHED_SUFFIX = ".unfinished-save"
 PARTIAL_NAME = re.compile(r"\.[0-9a-f]+\.partial")
 
 
 @contextmanager
 def reading(path: StrPath) -> Iterator[None]:
+    """Turn a failure to read in the block into an `InputError` that names `path`."""
     try:
         yield
     except InputError:
@@ -31,7 +32,10 @@ def reading(path: StrPath) -> Iterator[None]:
 
 @contextmanager
 def writing(path: StrPath) -> Iterator[None]:
-    """A full disk's error does not name the file."""
+    """Turn a failure to write in the block into an `InputError` that names `path`.
+
+    The system's error for a full disk does not name the file.
+    """
     try:
         yield
     except OSError as error:
@@ -57,7 +61,8 @@ def check_resumable(
 ) -> None:
     """Refuse to add to work that was begun under another `identity`."""
     as_stored = json.loads(json.dumps(identity))
-    if changed := [name for name, value in as_stored.items() if earlier.get(name) != value]:
+    changed = [name for name, value in as_stored.items() if earlier.get(name) != value]
+    if changed:
         raise InputError(
             f"{folder} holds {work} from other settings (different {', '.join(changed)}); "
             "choose another folder"
@@ -77,19 +82,19 @@ def write_whole(path: StrPath, content: bytes | str) -> Path:
     """Replace `path` in one move, so that a failure leaves the old file as it was."""
     check_writable(path)
     data = content.encode() if isinstance(content, str) else content
-    given = Path(path).expanduser()
-    target = given.resolve()
+    file = Path(path).expanduser()
+    target = file.resolve()  # so that a symbolic link is written through, and not replaced
     partial = target.with_name(f".{secrets.token_hex(6)}.partial")
     with writing(path):
-        if given.exists() and not given.is_file():  # a pipe or a device cannot be replaced
-            given.write_bytes(data)
-            return given
+        if file.exists() and not file.is_file():  # a pipe or a device cannot be replaced
+            file.write_bytes(data)
+            return file
         try:
             partial.write_bytes(data)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
-    return given
+    return file
 
 
 @contextmanager
@@ -117,12 +122,17 @@ def check_holds_no_other_files(folder: Path) -> None:
 def remove_partial_files(folder: Path) -> None:
     """Delete what killed writes left in a folder of ours. The caller must hold its lock."""
     for path in list(folder.rglob(".*.partial")):
-        if PARTIAL_NAME.fullmatch(path.name):
-            with writing(path):
-                (shutil.rmtree if path.is_dir() else os.unlink)(path)
+        if not PARTIAL_NAME.fullmatch(path.name):
+            continue
+        with writing(path):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
 
 def check_outside(path: StrPath, model: Path | None) -> Path:
+    """Refuse a `path` inside the folder `model`, and return it resolved."""
     target = Path(path).expanduser().resolve()
     if model and target.is_relative_to(model.resolve()):
         raise InputError(f"cannot write {path}: it is in the model's own folder")
@@ -130,7 +140,7 @@ def check_outside(path: StrPath, model: Path | None) -> Path:
 
 
 def check_new_folder(path: StrPath, outside: Path | None = None) -> Path:
-    """The full path of a folder that can be written without touching anything that exists."""
+    """Refuse a `path` that holds anything or lies within `outside`, and return it resolved."""
     target = check_outside(path, outside)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"cannot write {path}: it exists and is not an empty folder")
@@ -141,28 +151,32 @@ def check_new_folder(path: StrPath, outside: Path | None = None) -> Path:
 def new_folder(
     path: StrPath, outside: Path | None = None, is_shared: bool = False
 ) -> Iterator[Path]:
-    """A folder to fill, which appears at `path` only once it is whole. Hosts may share one.
+    """Yield a folder to fill, which appears at `path` only once it is whole.
 
+    With `is_shared` all hosts fill the same folder, and the first one makes and moves it.
     What a killed save leaves is in plain sight, and the next save to `path` clears it.
     """
     target = check_new_folder(path, outside)
-    unfinished = target.with_name(target.name + UNFINISHED)
+    unfinished = target.with_name(target.name + UNFINISHED_SUFFIX)
+    staging = unfinished / target.name
     is_writer = not is_shared or hosts.is_leader()
-    in_step = hosts.together if is_shared else nullcontext
+    synchronised = hosts.together if is_shared else nullcontext
+    # The lock is released before the folder that holds its file is deleted.
     with writing(path), ExitStack() as cleanup, ExitStack() as lock:
-        with in_step():
+        with synchronised():
             if is_writer:
                 lock.enter_context(locked_folder(unfinished, "save"))
                 cleanup.callback(shutil.rmtree, unfinished, ignore_errors=True)
-                shutil.rmtree(unfinished / target.name, ignore_errors=True)
-                (unfinished / target.name).mkdir()
-        yield unfinished / target.name
-        with in_step():
+                shutil.rmtree(staging, ignore_errors=True)
+                staging.mkdir()
+        yield staging
+        with synchronised():
             if is_writer:
-                (unfinished / target.name).replace(target)
+                staging.replace(target)
 
 
 def write_json(path: StrPath, value: Any) -> Path:
+    """Write `value` as strict JSON, whole or not at all."""
     text = json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False)
     return write_whole(path, text + "\n")
 

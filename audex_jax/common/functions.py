@@ -17,8 +17,12 @@ _tokens: dict[int, str] = {}  # by the id of an object that is alive
 
 
 def name_of(function: Any) -> str:
-    names = (getattr(function, attribute, None) for attribute in ("name", "__name__"))
-    return next((name for name in names if isinstance(name, str)), type(function).__name__)
+    """The attribute `name` or `__name__`, or else the name of the object's class."""
+    for attribute in ("name", "__name__"):
+        name = getattr(function, attribute, None)
+        if isinstance(name, str):
+            return name
+    return type(function).__name__
 
 
 def revision_of(function: Any) -> str | None:
@@ -29,24 +33,28 @@ def revision_of(function: Any) -> str | None:
     if isinstance(function, partial):
         revision = revision or revision_of(function.func)
         call = (name_of(function.func), function.args, function.keywords)
-        return revision and f"{revision} of {call}"
+        return f"{revision} of {call}" if revision else None
     if inspect.ismethod(function):
         revision = revision or revision_of(function.__self__)
-        return revision and f"{revision} of {name_of(function.__self__)}"
+        return f"{revision} of {name_of(function.__self__)}" if revision else None
     return revision or None
 
 
 def identity_of(function: Function) -> str:
-    """Its name and revision. Without a revision, it equals only itself, within this process."""
+    """A key made of the function's name and revision.
+
+    Without a revision, the key matches only this very function, within this process.
+    """
     owner = getattr(function, "__self__", function)  # a bound method is new at each access
     return f"{name_of(function)} {revision_of(function) or _token_of(owner)}"
 
 
 def _token_of(value: object) -> str:
     """A random name that lasts as long as `value`. Its `id` would pass to a later object."""
-    token = _tokens.get(id(value), secrets.token_hex(8))
-    with suppress(TypeError):  # not every object can be watched
-        if id(value) not in _tokens:
-            weakref.finalize(value, _tokens.pop, id(value))
-            _tokens[id(value)] = token
+    if id(value) in _tokens:
+        return _tokens[id(value)]
+    token = secrets.token_hex(8)
+    with suppress(TypeError):  # an object that has no weak references gets a new token each time
+        weakref.finalize(value, _tokens.pop, id(value))
+        _tokens[id(value)] = token
     return token

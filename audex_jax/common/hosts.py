@@ -14,8 +14,15 @@ from audex_jax.common.errors import AudexError, InputError
 
 HEARTBEAT_SECONDS = 30
 JAX_THAT_HANGS_ACROSS_CPUS = "0.12.1"  # in Gloo's collectives, which GPUs do not use
-LOOPBACK = ("localhost:", "127.", "[::1]:")
-LOST_PEER = ("gloo", "nccl", "heartbeat", "connection closed", "connection reset", "coordination")
+LOOPBACK_PREFIXES = ("localhost:", "127.", "[::1]:")
+LOST_PEER_WORDS = (
+    "gloo",
+    "nccl",
+    "heartbeat",
+    "connection closed",
+    "connection reset",
+    "coordination",
+)
 
 
 class HostError(AudexError):
@@ -23,6 +30,7 @@ class HostError(AudexError):
 
 
 def join(coordinator: str | None, count: int | None, index: int | None) -> None:
+    """Join `count` hosts as number `index`. It does nothing if all three are None."""
     if coordinator is None and count is None and index is None:
         return
     if coordinator is None or count is None or index is None:
@@ -31,42 +39,51 @@ def join(coordinator: str | None, count: int | None, index: int | None) -> None:
         raise InputError(f"--host-index should be from 0 to {count - 1}, not {index}")
     if not coordinator.rpartition(":")[2].isdecimal():
         raise InputError(f"--coordinator should be like node1:1234, not {coordinator!r:.40}")
+    is_loopback = coordinator.startswith(LOOPBACK_PREFIXES)
     jax.distributed.initialize(
-        coordinator,
-        count,
-        index,
+        coordinator_address=coordinator,
+        num_processes=count,
+        process_id=index,
         cluster_detection_method="deactivate",
-        coordinator_bind_address=coordinator if coordinator.startswith(LOOPBACK) else None,
+        coordinator_bind_address=coordinator if is_loopback else None,
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
     )
 
 
 def join_slurm(devices_wanted: int) -> None:
     """Join the other tasks of an `srun`, if this one's devices are too few."""
-    environment = os.environ
-    tasks = int(environment.get("SLURM_STEP_NUM_TASKS") or 1)
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
     if tasks == 1 or jax.distributed.is_initialized():
         return
+    local_devices = _count_local_devices()
+    if devices_wanted <= local_devices:
+        return
+    # JAX would give each task one card, even if it is alone on its node.
+    is_alone = int(os.environ.get("SLURM_STEP_NUM_NODES") or 0) == tasks
+    device_ids = list(range(local_devices)) if is_alone or local_devices == 1 else None
+    try:
+        jax.distributed.initialize(
+            local_device_ids=device_ids, heartbeat_timeout_seconds=HEARTBEAT_SECONDS
+        )
+    except RuntimeError as error:
+        raise InputError(f"cannot join the other SLURM tasks: {error}") from None
+
+
+def _count_local_devices() -> int:
+    """The devices that the environment gives this process."""
     # Asking JAX for its devices would start it, after which it cannot join.
-    visible = environment.get("CUDA_VISIBLE_DEVICES")
-    own = len(visible.split(",")) if visible else int(environment.get("JAX_NUM_CPU_DEVICES") or 1)
-    if devices_wanted > own:
-        # JAX would give each task one card, even if it is alone on its node.
-        is_alone = int(environment.get("SLURM_STEP_NUM_NODES") or 0) == tasks
-        try:
-            jax.distributed.initialize(
-                local_device_ids=list(range(own)) if is_alone or own == 1 else None,
-                heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
-            )
-        except RuntimeError as error:
-            raise InputError(f"cannot join the other SLURM tasks: {error}") from None
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return len(visible.split(","))
+    return int(os.environ.get("JAX_NUM_CPU_DEVICES") or 1)
 
 
 def is_leader() -> bool:
+    """Whether this is the host that writes."""
     return jax.process_index() == 0
 
 
 def spans_hosts(mesh: object) -> bool:
+    """Whether `mesh` has devices of another host."""
     return isinstance(mesh, Mesh) and len(mesh.local_devices) < mesh.size
 
 
@@ -88,19 +105,21 @@ def gathered(value: Any) -> np.ndarray:
 
 
 def meet(at: str) -> None:
+    """Wait until every host has reached the barrier named `at`."""
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices(at)
 
 
 @contextmanager
 def together() -> Iterator[None]:
-    """An error on one host stops them all here, so that none is left waiting."""
+    """Raise on every host if the block raises on any, so that none is left waiting."""
     try:
         yield
     except Exception:
         gathered(True)
         raise
-    if (failed := gathered(False)).any():
+    failed = gathered(False)
+    if failed.any():
         raise HostError(f"host {failed.argmax()} has stopped with an error; see its output")
 
 
@@ -110,8 +129,8 @@ def watching() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        is_lost = any(word in str(error).lower() for word in LOST_PEER)
-        if isinstance(error, AudexError) or not (is_lost and jax.distributed.is_initialized()):
+        is_lost = any(word in str(error).lower() for word in LOST_PEER_WORDS)
+        if isinstance(error, AudexError) or not is_lost or not jax.distributed.is_initialized():
             raise
         raise HostError(
             "another host has stopped or cannot be reached; start them all again to resume "

@@ -2,10 +2,12 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 PACKAGES = ("audex_jax", "eval", "modeling", "sampling")
 SOURCE_SUFFIXES = (".py", ".cc", ".h")
@@ -13,12 +15,31 @@ SOURCE_SUFFIXES = (".py", ".cc", ".h")
 LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "tokenizers", "soxr", "sentencex", "budoux")
 
 
+class _SourceFile(NamedTuple):
+    """A file, with the two facts from which Python itself tells that a module has been edited."""
+
+    path: Path
+    modified_ns: int
+    size: int
+
+
 def _source_on_disk() -> str:
+    """A digest of the packages' source files as they are at this moment."""
     root = Path(__file__).parents[2]
-    files = (file for package in PACKAGES for file in (root / package).rglob("[!.]*"))
+    files = []
+    for package in PACKAGES:
+        for path in (root / package).rglob("[!.]*"):
+            if path.suffix in SOURCE_SUFFIXES:
+                status = path.stat()
+                files.append(_SourceFile(path, status.st_mtime_ns, status.st_size))
+    return _digest_files(tuple(sorted(files)))
+
+
+@lru_cache(maxsize=1)  # so that the files are read again only after one has changed
+def _digest_files(files: tuple[_SourceFile, ...]) -> str:
     digest = hashlib.sha256()
-    for file in sorted(file for file in files if file.suffix in SOURCE_SUFFIXES):
-        digest.update(file.read_bytes())
+    for file in files:
+        digest.update(file.path.read_bytes())
     return digest.hexdigest()[:16]
 
 
@@ -35,9 +56,12 @@ def source_digest() -> str:
 
 
 def installed(packages: Sequence[str]) -> dict[str, str]:
-    """The version of each that is installed."""
-    found = ((name, next(iter(metadata.distributions(name=name)), None)) for name in packages)
-    return {name: distribution.version for name, distribution in found if distribution}
+    """The version of each of `packages` that is installed."""
+    versions = {}
+    for name in packages:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
 
 
 @cache  # an upgrade does not reach a process that has already imported them
@@ -71,12 +95,20 @@ class Provenance:
         if earlier is None:
             return ["an earlier release, which did not record what made them"]
         changes = ["other source code"] if earlier.source != self.source else []
-        before, now = earlier._settings(), self._settings()  # noqa: SLF001
+        before = _circumstances(earlier)
+        now = _circumstances(self)
         for name in before | now:
             if before.get(name) != now.get(name):
                 changes.append(f"{name} {before.get(name)} (now {now.get(name)})")
         return changes
 
-    def _settings(self) -> dict[str, object]:
-        names = ("dtype", "kernels", "device", "max_context")
-        return {name: getattr(self, name) for name in names} | self.versions
+
+def _circumstances(provenance: Provenance) -> dict[str, object]:
+    """The settings and library versions that a change is reported by, each under its name."""
+    return {
+        "dtype": provenance.dtype,
+        "kernels": provenance.kernels,
+        "device": provenance.device,
+        "max_context": provenance.max_context,
+        **provenance.versions,
+    }

@@ -7,11 +7,12 @@ from modeling.axes import RULES
 
 
 def bucket(size: int, least: int = 1) -> int:
-    """The next power of two."""
+    """`size` rounded up to a power of two, or `least` if that is more."""
     return max(1 << (size - 1).bit_length(), least)
 
 
 def round_up(size: int, step: int) -> int:
+    """`size` rounded up to a multiple of `step`."""
     return size + -size % step
 
 
@@ -22,11 +23,12 @@ def widest_batch(most: int, item_bytes: float, budget: float) -> int:
 
 
 def data_shards(mesh: Mesh | None) -> int:
+    """Into how many shards the mesh divides a batch."""
     return mesh.shape[RULES["slots"]] if mesh else 1
 
 
 def slots_for(count: int, mesh: Mesh | None) -> int:
-    """Enough for `count` requests, with the same number on each `data` shard."""
+    """Enough slots for `count` requests, with the same number on each `data` shard."""
     return round_up(count, data_shards(mesh))
 
 
@@ -39,4 +41,5 @@ def padded(array: np.ndarray, size: int, axis: int = 0) -> np.ndarray:
 
 
 def padded_to_multiple(array: np.ndarray, step: int) -> np.ndarray:
+    """A copy with zeros after the end of the first axis, up to a multiple of `step`."""
     return padded(array, round_up(len(array), step))

@@ -14,12 +14,13 @@ from audex_jax.common.waits import say_later
 Stage = Literal["reference", "prefill", "decode", "codec"]
 
 # The starts of the names of events in `jax.monitoring`.
-EVENTS, COMPILE_EVENTS = "/audex_jax/", "/jax/core/compile/"
+EVENTS = "/audex_jax/"
+COMPILE_EVENTS = "/jax/core/compile/"
 
 
 @dataclass
 class Timing:
-    """Seconds. Requests that share a step share its time equally."""
+    """The seconds spent in each stage. Requests that share a step share its time equally."""
 
     reference: float = 0.0
     prefill: float = 0.0
@@ -58,25 +59,27 @@ class _Compiling:
         self.spans.append((start_time, end_time))
 
 
-class _Watching(threading.local):
+class _TimedBlock(threading.local):
+    """The timed block that this thread is in, if any."""
+
     compiling: _Compiling | None = None
 
 
-_watching = _Watching()
+_current = _TimedBlock()
 
 
-def _note_start(event: str, value: float, **kwargs: str | int) -> None:
-    if _watching.compiling and event.startswith(COMPILE_EVENTS):
-        _watching.compiling.begin()
+def _on_event_start(event: str, value: float, **kwargs: str | int) -> None:
+    if _current.compiling and event.startswith(COMPILE_EVENTS):
+        _current.compiling.begin()
 
 
-def _note_span(event: str, start_time: float, end_time: float, **kwargs: str | int) -> None:
-    if _watching.compiling and event.startswith(COMPILE_EVENTS):
-        _watching.compiling.end(start_time, end_time)
+def _on_event_end(event: str, start_time: float, end_time: float, **kwargs: str | int) -> None:
+    if _current.compiling and event.startswith(COMPILE_EVENTS):
+        _current.compiling.end(start_time, end_time)
 
 
-jax.monitoring.register_scalar_listener(_note_start)
-jax.monitoring.register_event_time_span_listener(_note_span)
+jax.monitoring.register_scalar_listener(_on_event_start)
+jax.monitoring.register_event_time_span_listener(_on_event_end)
 
 
 @contextmanager
@@ -91,18 +94,22 @@ def reported(phase: str) -> Iterator[None]:
 
 @contextmanager
 def timed(stage: Stage, *timings: Timing) -> Iterator[None]:
-    """Charge the block to `stage`, less the time spent tracing, compiling or reading the cache."""
-    _watching.compiling = compiling = _Compiling(stage)
+    """Add the block's time to `stage`, shared equally among `timings`.
+
+    Time spent tracing, compiling or reading the compilation cache is added to `compile` instead.
+    """
+    compiling = _Compiling(stage)
+    _current.compiling = compiling
     start = time.perf_counter()
     try:
         with reported(f"speech/{stage}"):
             yield
     finally:
-        _watching.compiling = None
+        _current.compiling = None
         if compiling.notice:
             compiling.notice.cancel()
         compile_seconds = sum(end - begin for begin, end in compiling.spans)
-        working = max(time.perf_counter() - start - compile_seconds, 0.0)
+        stage_seconds = max(time.perf_counter() - start - compile_seconds, 0.0)
         for timing in timings:
-            setattr(timing, stage, getattr(timing, stage) + working / len(timings))
+            setattr(timing, stage, getattr(timing, stage) + stage_seconds / len(timings))
             timing.compile += compile_seconds / len(timings)

@@ -6,7 +6,7 @@ from audex_jax.checkpoint.names import NameTable, Source, convolutions, linears,
 from modeling.models.hubert import HubertConfig
 from modeling.models.wavlm import XVectorConfig
 
-# The two spellings of torch's weight normalisation.
+# The two spellings of torch's weight normalisation: the lengths, and then the directions.
 PARAMETRIZED = ("parametrizations.weight.original0", "parametrizations.weight.original1")
 LEGACY = ("weight_g", "weight_v")
 
@@ -14,7 +14,7 @@ LEGACY = ("weight_g", "weight_v")
 def hubert_names(
     config: HubertConfig, prefix: str, weight_norm: tuple[str, str] = PARAMETRIZED
 ) -> NameTable:
-    convs = {f"conv_{n}": f"{n}.conv" for n in range(len(config.taps))}
+    convs = {f"conv_{index}": f"{index}.conv" for index in range(len(config.taps))}
     position = f"{prefix}encoder.pos_conv_embed.conv."
     lengths, directions = (position + name for name in weight_norm)
     table = {
@@ -29,33 +29,37 @@ def hubert_names(
         at = f"{prefix}encoder.layers.{index}."
         mlp = linears(f"{at}feed_forward.", up="intermediate_dense", down="output_dense")
         layer = norms(at, mixer_norm="layer_norm", feed_forward_norm="final_layer_norm")
-        layer |= under("attention", attention_names(f"{at}attention.")) | under("mlp", mlp)
+        layer |= under("attention", attention_names(f"{at}attention."))
+        layer |= under("mlp", mlp)
         table |= under(f"layer_{index}", layer)
     return table
 
 
 def read_xvector(file: ConfigFile) -> XVectorConfig:
+    """Read the config of transformers' `WavLMForXVector`."""
     file.choice("model_type", ("wavlm",))
     file.choice("feat_extract_norm", ("group",), "group")
     encoder = HubertConfig(
-        file.size("hidden_size"),
-        file.size("num_hidden_layers", high=256),
-        file.size("num_attention_heads"),
-        file.size("intermediate_size"),
-        file.sizes("conv_dim")[0],
-        file.sizes("conv_kernel"),
-        file.sizes("conv_stride"),
-        file.size("num_conv_pos_embeddings"),
-        file.size("num_conv_pos_embedding_groups"),
+        hidden_size=file.size("hidden_size"),
+        num_layers=file.size("num_hidden_layers", high=256),
+        heads=file.size("num_attention_heads"),
+        mlp_width=file.size("intermediate_size"),
+        channels=file.sizes("conv_dim")[0],
+        taps=file.sizes("conv_kernel"),
+        strides=file.sizes("conv_stride"),
+        position_taps=file.size("num_conv_pos_embeddings"),
+        position_groups=file.size("num_conv_pos_embedding_groups"),
     )
-    layers = (file.sizes(f"tdnn_{name}") for name in ("dim", "kernel", "dilation"))
+    widths = file.sizes("tdnn_dim")
+    taps = file.sizes("tdnn_kernel")
+    dilations = file.sizes("tdnn_dilation")
     return XVectorConfig(
-        encoder,
-        file.size("num_buckets"),
-        file.size("max_bucket_distance"),
-        file.flag("use_weighted_layer_sum"),
-        tuple(zip(*layers, strict=True)),
-        file.size("xvector_output_dim"),
+        encoder=encoder,
+        buckets=file.size("num_buckets"),
+        max_distance=file.size("max_bucket_distance"),
+        weighs_layers=file.flag("use_weighted_layer_sum"),
+        tdnn=tuple(zip(widths, taps, dilations, strict=True)),
+        embedding_size=file.size("xvector_output_dim"),
     )
 
 
@@ -65,7 +69,7 @@ def xvector_names(config: XVectorConfig, weight_norm: tuple[str, str]) -> NameTa
         at = f"wavlm.encoder.layers.{index}.attention."
         table |= under(f"gate_{index}", linears(at, linear="gru_rel_pos_linear"))
         table[f"gate_{index}/gain"] = Source(
-            f"{at}gru_rel_pos_const", (1, config.encoder.heads, 1, 1)
+            f"{at}gru_rel_pos_const", shape=(1, config.encoder.heads, 1, 1)
         )
     tdnn = {f"tdnn_{index}": f"tdnn.{index}.kernel" for index in range(len(config.tdnn))}
     return table | {

@@ -25,8 +25,15 @@ from modeling.config import (
 )
 
 MAX_CHUNK = 64  # any tiling gives the same result, and a chunk's cost grows with its square
-LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*"}
-LETTERS |= {"moe": "E", "mlp": "-"}
+# From a name in `layers_block_type` to its symbol in `hybrid_override_pattern`.
+LAYER_SYMBOLS = {
+    "linear_attention": "M",
+    "mamba": "M",
+    "full_attention": "*",
+    "attention": "*",
+    "moe": "E",
+    "mlp": "-",
+}
 
 
 def read_backbone(file: ConfigFile) -> BackboneConfig:
@@ -38,16 +45,16 @@ def read_backbone(file: ConfigFile) -> BackboneConfig:
     }
     if "layers_block_type" in file:
         kinds = map(str, file.get("layers_block_type", list))
-        pattern = [LETTERS.get(kind, kind) for kind in kinds]
+        pattern = [LAYER_SYMBOLS.get(kind, kind) for kind in kinds]
     else:
         pattern = list(file.get("hybrid_override_pattern", str))
     if unknown := set(pattern) - set(readers):
         file.refuse(f"unknown kind of layer {min(unknown)!r}")
     if not 0 < len(pattern) <= llama.MAX_LAYERS:
         file.refuse(f"{len(pattern)} layers are listed")
-    layers = tuple(readers[letter]() for letter in pattern)
+    layers = tuple(readers[symbol]() for symbol in pattern)
     return BackboneConfig(
-        file.size("hidden_size"), layers, file.positive("layer_norm_epsilon", 1e-5)
+        file.size("hidden_size"), layers, norm_eps=file.positive("layer_norm_epsilon", 1e-5)
     )
 
 
@@ -76,15 +83,16 @@ def _read_mamba(file: ConfigFile) -> MambaConfig:
     return config
 
 
-def _read_mlp(file: ConfigFile, width: str) -> MLPConfig:
+def _read_mlp(file: ConfigFile, size_key: str) -> MLPConfig:
     activation = llama.read_activation(file, "mlp_hidden_act", "relu2")
-    return MLPConfig(file.size(width), activation, gated=False, bias=file.flag("mlp_bias"))
+    return MLPConfig(file.size(size_key), activation, gated=False, bias=file.flag("mlp_bias"))
 
 
 def _read_moe(file: ConfigFile) -> MoEConfig:
     if "moe_latent_size" in file:
         file.refuse("moe_latent_size is not supported")
-    experts, groups = file.size("n_routed_experts", high=4096), file.size("n_group", 1)
+    experts = file.size("n_routed_experts", high=4096)
+    groups = file.size("n_group", 1)
     file.require_divides(groups, experts, "n_routed_experts and n_group")
     return MoEConfig(
         experts=experts,
@@ -99,6 +107,7 @@ def _read_moe(file: ConfigFile) -> MoEConfig:
 
 
 def names(config: BackboneConfig) -> NameTable:
+    """The names of a whole language model."""
     table = norms("backbone.", norm="norm_f")
     for index, layer in enumerate(config.layers):
         at = f"backbone.layers.{index}."
@@ -120,6 +129,7 @@ def names(config: BackboneConfig) -> NameTable:
 
 
 def _mamba_names(config: MambaConfig, prefix: str) -> NameTable:
+    # The input projection stores z, x, B, C and dt one above the other. x, B and C are convolved.
     convolved = (config.group_width, config.state_size, config.state_size)
     conv_rows = by_group(config.groups, *convolved)
     in_rows = by_group(config.groups, config.group_width, *convolved, config.heads_per_group)
@@ -127,7 +137,7 @@ def _mamba_names(config: MambaConfig, prefix: str) -> NameTable:
         "in/weight": Source(f"{prefix}in_proj.weight", rows=in_rows),
         "in/bias": Source(f"{prefix}in_proj.bias", rows=in_rows),
         "conv": Source(
-            f"{prefix}conv1d.weight", (len(conv_rows), 1, config.conv_kernel), conv_rows
+            f"{prefix}conv1d.weight", shape=(len(conv_rows), 1, config.conv_kernel), rows=conv_rows
         ),
         "conv_bias": Source(f"{prefix}conv1d.bias", rows=conv_rows),
         "step_bias": Source(f"{prefix}dt_bias"),

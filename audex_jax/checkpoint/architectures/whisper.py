@@ -6,6 +6,7 @@ from modeling.models.whisper import EncoderConfig, StackConfig
 
 
 def read_stack(file: ConfigFile, side: str, positions: str) -> StackConfig:
+    """Read the `side` encoder or decoder. `positions` is the key of its greatest length."""
     file.choice("activation_function", ("gelu",), "gelu")
     stack = StackConfig(
         hidden_size=file.size("d_model"),

@@ -1,4 +1,8 @@
-"""A tree of parameters as an orbax checkpoint, whatever the mesh that wrote or reads it."""
+"""A tree of parameters as an orbax checkpoint, whatever the mesh that wrote or reads it.
+
+Each parameter is saved as one array, or as several if it is quantized. Beside the checkpoint,
+`contents.json` describes them all. Orbax is slow to import, so it is imported where it is used.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -21,81 +25,104 @@ from modeling.weights import Params
 
 ShardingOf = Callable[[str, tuple[int, ...]], Any]  # from a path and a shape
 
-ARRAYS, CONTENTS = "orbax", "contents.json"
-BYTES_AT_A_TIME, CHUNK_BYTES = 2**26, 2**24
+ARRAYS_FOLDER = "orbax"
+CONTENTS = "contents.json"
+BYTES_AT_A_TIME = 2**26
+CHUNK_BYTES = 2**24
 
 
 def write_orbax_params(folder: Path, params: Params) -> None:
-    import orbax.checkpoint as ocp  # slow to import
+    """Save `params` in `folder`, for `OrbaxParams` to read. Every host must call it."""
+    import orbax.checkpoint as ocp
 
     flat = flatten_dict(params, sep="/")
-    arrays = _nested(flat)
-    chunks = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES), arrays)
+    arrays = unflatten_dict({path: _arrays_of(value) for path, value in flat.items()}, sep="/")
+    save_args = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES), arrays)
+    request = ocp.args.PyTreeSave(arrays, save_args=save_args)
     with ocp.PyTreeCheckpointer() as checkpointer:
-        checkpointer.save(folder.resolve() / ARRAYS, ocp.args.PyTreeSave(arrays, save_args=chunks))
+        checkpointer.save(folder.resolve() / ARRAYS_FOLDER, request)
     if is_leader():
-        write_json(folder / CONTENTS, {path: _described(value) for path, value in flat.items()})
+        write_json(folder / CONTENTS, {path: _form_to_json(value) for path, value in flat.items()})
 
 
 class OrbaxParams:
+    """The parameters saved in a folder. `forms` has their shapes and types, by path."""
+
     def __init__(self, folder: Path) -> None:
-        self.origin, self._arrays = str(folder), folder.resolve() / ARRAYS
+        self.origin = str(folder)
+        self._arrays_folder = folder.resolve() / ARRAYS_FOLDER
         try:
             contents = read_json(folder / CONTENTS)
-            self.forms = {path: _form(fields) for path, fields in contents.items()}
+            self.forms = {path: _form_from_json(fields) for path, fields in contents.items()}
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise CheckpointError(f"{folder / CONTENTS} is damaged: {error}") from None
 
     @property
     def digest(self) -> str:
-        """Tells one save from another without reading it, since orbax names its files at random."""
-        names = sorted(file.name for file in self._arrays.rglob("d/[!.]*"))
+        """A digest that tells one save from another."""
+        # Orbax names its data files at random, so they need not be read.
+        names = sorted(file.name for file in self._arrays_folder.rglob("d/[!.]*"))
         return hashlib.sha256(" ".join(names).encode()).hexdigest()[:16]
 
     def read(self, sharding_of: ShardingOf | None = None) -> Iterator[tuple[str, Any]]:
-        """Each path with its value, the largest first and a few at a time.
+        """Yield each path with its value, the largest first and a few at a time.
 
-        Values are on the host. With `sharding_of`, each host reads its own shards to its devices.
+        Values are on the host. With `sharding_of`, each host reads its shards onto its devices.
         """
         group: dict[str, Any] = {}
-        for path, form in sorted(self.forms.items(), key=lambda item: -size_in_bytes(item[1])):
-            group[path] = form
+        for path in sorted(self.forms, key=lambda path: -size_in_bytes(self.forms[path])):
+            group[path] = self.forms[path]
             if size_in_bytes(group) >= BYTES_AT_A_TIME:
-                yield from self._read(group, sharding_of)
+                yield from self._read_group(group, sharding_of)
                 group = {}
         if group:
-            yield from self._read(group, sharding_of)
+            yield from self._read_group(group, sharding_of)
 
-    def _key(self, path: str, part: str) -> str:
-        return f"{path}/{part}"
+    def _read_group(
+        self, forms: dict[str, Any], sharding_of: ShardingOf | None
+    ) -> Iterator[tuple[str, Any]]:
+        item, restore_args = self._restore_request(forms, sharding_of)
+        with _reporting_damage(self._arrays_folder):
+            restored = flatten_dict(self._restore(item, restore_args), sep="/")
+            for path, form in forms.items():
+                arrays = {}
+                for name, expected in _arrays_of(form).items():
+                    arrays[name] = restored.pop(self._key(path, name))
+                    if arrays[name].shape != expected.shape:
+                        raise ValueError(f"{path} has another shape than {CONTENTS} says")
+                value = form.replace(**arrays) if isinstance(form, Quantized) else arrays["values"]
+                yield path, value
 
-    def _restored(self, item: Any, restore_args: Any) -> Any:
+    def _restore_request(
+        self, forms: dict[str, Any], sharding_of: ShardingOf | None
+    ) -> tuple[Any, Any]:
+        """Orbax's `item` and `restore_args` for these parameters."""
+        import orbax.checkpoint as ocp
+
+        item = {}
+        restore_args = {}
+        for path, form in forms.items():
+            for name, array in _arrays_of(form).items():
+                key = self._key(path, name)
+                item[key] = array
+                if sharding_of:
+                    sharding = sharding_of(path, array.shape)
+                    restore_args[key] = ocp.ArrayRestoreArgs(sharding=sharding)
+                else:
+                    restore_args[key] = ocp.RestoreArgs(restore_type=np.ndarray)
+        return unflatten_dict(item, sep="/"), unflatten_dict(restore_args, sep="/")
+
+    def _key(self, path: str, array_name: str) -> str:
+        """The path of one of a parameter's arrays within the checkpoint."""
+        return f"{path}/{array_name}"
+
+    def _restore(self, item: Any, restore_args: Any) -> Any:
         import orbax.checkpoint as ocp
 
         is_partial = isinstance(item, dict)
         request = ocp.args.PyTreeRestore(item, restore_args, partial_restore=is_partial)
         with ocp.PyTreeCheckpointer() as checkpointer:
-            return checkpointer.restore(self._arrays, request)
-
-    def _read(self, forms: dict[str, Any], sharding_of: ShardingOf | None) -> Iterator[Any]:
-        import orbax.checkpoint as ocp
-
-        wanted, how = {}, {}
-        for path, form in forms.items():
-            for name, part in _parts(form).items():
-                wanted[key := self._key(path, name)] = part
-                how[key] = ocp.RestoreArgs(restore_type=np.ndarray)
-                if sharding_of:
-                    how[key] = ocp.ArrayRestoreArgs(sharding=sharding_of(path, part.shape))
-        item, restore_args = (unflatten_dict(own, sep="/") for own in (wanted, how))
-        with _blaming(self._arrays):
-            flat = flatten_dict(self._restored(item, restore_args), sep="/")
-            for path, form in forms.items():
-                parts = {name: flat.pop(self._key(path, name)) for name in _parts(form)}
-                if any(parts[name].shape != part.shape for name, part in _parts(form).items()):
-                    raise ValueError(f"{path} has another shape than {CONTENTS} says")
-                value = form.replace(**parts) if isinstance(form, Quantized) else parts["values"]
-                yield path, value
+            return checkpointer.restore(self._arrays_folder, request)
 
 
 class TrainingCheckpointParams(OrbaxParams):
@@ -105,22 +132,29 @@ class TrainingCheckpointParams(OrbaxParams):
         import orbax.checkpoint as ocp
         from etils import epath
 
-        self.origin, self._arrays = str(folder), folder / "default"
-        with _blaming(self._arrays):
-            params, state = ocp.PyTreeCheckpointHandler().metadata(epath.Path(self._arrays)).tree
-            listed = flatten_dict(params, sep="/").items()
-        self._unread = jax.tree.map(lambda _: ocp.PLACEHOLDER, state)
-        self.forms = {path: jax.ShapeDtypeStruct(own.shape, own.dtype) for path, own in listed}
+        self.origin = str(folder)
+        self._arrays_folder = folder / "default"
+        with _reporting_damage(self._arrays_folder):
+            metadata = ocp.PyTreeCheckpointHandler().metadata(epath.Path(self._arrays_folder))
+            params, optimiser_state = metadata.tree
+            flat = flatten_dict(params, sep="/")
+        self._skipped_state = jax.tree.map(lambda _: ocp.PLACEHOLDER, optimiser_state)
+        self.forms = {
+            path: jax.ShapeDtypeStruct(array.shape, array.dtype) for path, array in flat.items()
+        }
 
-    def _key(self, path: str, part: str) -> str:
+    def _key(self, path: str, array_name: str) -> str:
         return path
 
-    def _restored(self, item: Any, restore_args: Any) -> Any:
-        return super()._restored([item, self._unread], [restore_args, self._unread])[0]
+    def _restore(self, item: Any, restore_args: Any) -> Any:
+        skipped = self._skipped_state
+        params, _ = super()._restore([item, skipped], [restore_args, skipped])
+        return params
 
 
 @contextmanager
-def _blaming(folder: Path) -> Iterator[None]:
+def _reporting_damage(folder: Path) -> Iterator[None]:
+    """Turn any error in the block into a `CheckpointError` that names `folder`."""
     try:
         yield
     except Exception as error:  # orbax and its storage layer raise many kinds
@@ -128,31 +162,35 @@ def _blaming(folder: Path) -> Iterator[None]:
         raise CheckpointError(f"{folder} is damaged: {reason}") from None
 
 
-def _parts(value: Any) -> dict[str, Any]:
+def _arrays_of(value: Any) -> dict[str, Any]:
+    """The arrays that a parameter is saved as, by name."""
     if not isinstance(value, Quantized):
         return {"values": value}
-    parts = {"codes": value.codes, "scales": value.scales, "minimums": value.minimums}
-    return {name: part for name, part in parts.items() if part is not None}
+    arrays = {"codes": value.codes, "scales": value.scales}
+    if value.minimums is not None:
+        arrays["minimums"] = value.minimums
+    return arrays
 
 
-def _nested(flat: dict[str, Any]) -> dict[str, Any]:
-    return unflatten_dict({path: _parts(value) for path, value in flat.items()}, sep="/")
-
-
-def _described(value: Any) -> dict[str, Any]:
-    arrays = {name: [part.dtype.name, part.shape] for name, part in _parts(value).items()}
+def _form_to_json(value: Any) -> dict[str, Any]:
+    arrays = {name: [array.dtype.name, array.shape] for name, array in _arrays_of(value).items()}
     if not isinstance(value, Quantized):
         return {"arrays": arrays}
     return {"arrays": arrays, "block": value.block, "dtype": value.dtype}
 
 
-def _form(fields: dict[str, Any]) -> Any:
-    parts: dict[str, Any] = {
+def _form_from_json(fields: dict[str, Any]) -> Any:
+    arrays: dict[str, Any] = {
         name: jax.ShapeDtypeStruct(tuple(shape), jnp.dtype(dtype))
         for name, (dtype, shape) in fields["arrays"].items()
     }
     if "block" not in fields:
-        return parts["values"]
+        return arrays["values"]
     rows, columns = fields["block"]
-    codes, scales, minimums = parts["codes"], parts["scales"], parts.get("minimums")
-    return Quantized(codes, scales, minimums, (rows, columns), fields["dtype"])
+    return Quantized(
+        codes=arrays["codes"],
+        scales=arrays["scales"],
+        minimums=arrays.get("minimums"),
+        block=(rows, columns),
+        dtype=fields["dtype"],
+    )

@@ -33,11 +33,13 @@ STORAGE_TYPES = {  # safetensors' name for each, and NumPy's
     "BoolStorage": ("BOOL", np.bool_),
 }
 MAX_PICKLE_BYTES = 2**24
-MAX_TUPLE_RUN = 32  # hashing a deeply nested tuple would overflow the interpreter's stack
+MAX_TUPLE_DEPTH = 32  # hashing a deeply nested tuple would overflow the interpreter's stack
 
 
 @dataclass(frozen=True)
 class _Storage:
+    """A flat array of values, which is one member of the zip archive."""
+
     member: str
     kind: str
     dtype: np.dtype
@@ -46,35 +48,53 @@ class _Storage:
 
 @dataclass(frozen=True)
 class _Tensor:
+    """A strided view of a storage."""
+
     storage: _Storage
     offset: int
     shape: Shape
     strides: Shape
 
-    def check(self) -> None:
-        if not all(type(n) is int and n >= 0 for n in (self.offset, *self.shape, *self.strides)):
+    def validate(self) -> None:
+        numbers = (self.offset, *self.shape, *self.strides)
+        if not all(type(number) is int and number >= 0 for number in numbers):
             raise ValueError("a tensor has a size that is not a whole number")
-        reach = sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+        axes = zip(self.shape, self.strides, strict=True)
+        last_index = self.offset + sum((length - 1) * stride for length, stride in axes)
         size = math.prod(self.shape)
-        if size and max(self.offset + reach + 1, size) > self.storage.count:
+        if size and max(last_index + 1, size) > self.storage.count:
             raise ValueError("a tensor reaches past its storage")
 
 
+def _validate_opcodes(data: bytes) -> None:
+    """Refuse a pickle that could exhaust the memory or the stack while it is loaded.
+
+    The unpickler allocates whatever a length or an index claims, so these are walked first.
+    """
+    tuple_depth = 0  # tuples that are built in a row, with only memo opcodes between them
+    for opcode, argument, _ in pickletools.genops(data):
+        is_memo = "PUT" in opcode.name or opcode.name == "MEMOIZE"
+        if opcode.name.startswith("TUPLE"):
+            tuple_depth += 1
+        elif not is_memo:
+            tuple_depth = 0
+        if (is_memo or opcode.name == "FRAME") and (argument or 0) > len(data):
+            raise ValueError("its pickle is damaged")
+        if tuple_depth > MAX_TUPLE_DEPTH or opcode.name.startswith("EXT"):
+            raise ValueError("its pickle holds more than tensors and plain containers")
+
+
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that builds only `_Tensor`, `_Storage` and plain containers."""
+
     def __init__(self, archive: zipfile.ZipFile, member: str) -> None:
         if archive.getinfo(member).file_size > MAX_PICKLE_BYTES:
             raise ValueError("its pickle is too large")
-        data, tuple_run = archive.read(member), 0
-        # The unpickler allocates whatever a length or an index claims, so these are walked first.
-        for opcode, argument, _ in pickletools.genops(data):
-            is_memo = "PUT" in opcode.name or opcode.name == "MEMOIZE"
-            tuple_run = tuple_run + 1 if opcode.name.startswith("TUPLE") else tuple_run * is_memo
-            if (is_memo or opcode.name == "FRAME") and (argument or 0) > len(data):
-                raise ValueError("its pickle is damaged")
-            if tuple_run > MAX_TUPLE_RUN or opcode.name.startswith("EXT"):
-                raise ValueError("its pickle holds more than tensors and plain containers")
+        data = archive.read(member)
+        _validate_opcodes(data)
         super().__init__(io.BytesIO(data))
-        self._archive, self._folder = archive, member.removesuffix("data.pkl")
+        self._archive = archive
+        self._folder = member.removesuffix("data.pkl")
 
     def find_class(self, module: str, name: str) -> Any:
         # Each stand-in is made afresh, since a pickle can also set attributes on what it names.
@@ -95,38 +115,48 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, key: Any) -> _Storage:
         _, storage_type, name, _, _ = key
-        member, (kind, element) = f"{self._folder}data/{name}", STORAGE_TYPES[storage_type]
-        dtype = np.dtype(element)
-        return _Storage(
-            member, kind, dtype, self._archive.getinfo(member).file_size // dtype.itemsize
-        )
+        member = f"{self._folder}data/{name}"
+        kind, element_type = STORAGE_TYPES[storage_type]
+        dtype = np.dtype(element_type)
+        count = self._archive.getinfo(member).file_size // dtype.itemsize
+        return _Storage(member, kind, dtype, count)
+
+
+def _load_state_dict(path: Path) -> dict[Any, Any]:
+    """Unpickle the state dict. The tensors' values stay in the file."""
+    with zipfile.ZipFile(path) as archive:
+        unpacked_bytes = sum(member.file_size for member in archive.infolist())
+        if unpacked_bytes > 4 * path.stat().st_size + 2**20:
+            raise ValueError("it unpacks to far more than its size")
+        pickles = [name for name in archive.namelist() if name.endswith("data.pkl")]
+        if not pickles:
+            raise ValueError("it holds no data.pkl")
+        content = dict(_Unpickler(archive, pickles[0]).load())
+    return dict(content.get("state_dict", content))
 
 
 class TorchFile:
     """The tensors of a state dict, which may be wrapped as `{"state_dict": ..., ...}`."""
 
     def __init__(self, path: Path, prefix: str = "") -> None:
-        """`prefix` is taken off the names that have it."""
-        self.origin, self._path = str(path), path
+        """Open the file. `prefix` is taken off the names that have it."""
+        self.origin = str(path)
+        self._path = path
         try:
-            with zipfile.ZipFile(path) as archive:
-                unpacked = sum(member.file_size for member in archive.infolist())
-                if unpacked > 4 * path.stat().st_size + 2**20:
-                    raise ValueError("it unpacks to far more than its size")
-                member = next(name for name in archive.namelist() if name.endswith("data.pkl"))
-                content = dict(_Unpickler(archive, member).load())
-            state = dict(content.get("state_dict", content))
             self._tensors = {
-                str(k).removeprefix(prefix): v for k, v in state.items() if isinstance(v, _Tensor)
+                str(name).removeprefix(prefix): value
+                for name, value in _load_state_dict(path).items()
+                if isinstance(value, _Tensor)
             }
             for tensor in self._tensors.values():
-                tensor.check()
+                tensor.validate()
         except zipfile.BadZipFile:
             raise CheckpointError(
                 f"{path} is truncated, or is not a file of torch 1.6 or later"
             ) from None
         except Exception as error:  # a damaged pickle can raise nearly anything
-            raise CheckpointError(f"cannot read {path}: {error or type(error).__name__}") from None
+            reason = str(error) or type(error).__name__
+            raise CheckpointError(f"cannot read {path}: {reason}") from None
 
     @property
     def names(self) -> Collection[str]:
@@ -143,11 +173,13 @@ class TorchFile:
         try:
             with zipfile.ZipFile(self._path) as archive:
                 values = np.frombuffer(archive.read(tensor.storage.member), tensor.storage.dtype)
-            strides = [step * values.itemsize for step in tensor.strides]
             # This constructor checks the view against the bytes that were really read.
-            raw = values.view(np.uint8)
             view = np.ndarray(
-                tensor.shape, values.dtype, raw, tensor.offset * values.itemsize, strides
+                tensor.shape,
+                values.dtype,
+                buffer=values.view(np.uint8),
+                offset=tensor.offset * values.itemsize,
+                strides=[stride * values.itemsize for stride in tensor.strides],
             )
         except Exception as error:
             raise CheckpointError(f"{self.origin}: tensor {name} is damaged ({error})") from None

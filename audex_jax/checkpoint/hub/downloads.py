@@ -1,24 +1,34 @@
-"""The Hugging Face hub: what a commit holds, its files, and why either could not be had."""
+"""Listing a commit on the Hugging Face hub, and downloading its files.
 
-import errno
+huggingface_hub does the transfers, the retries, the cache of files and the offline mode. The list
+of a commit's files is requested and cached here, because the library's ways fall short:
+
+- `model_info` and `resolve_revision` give up at once on a rate limit.
+- `list_repo_tree` and `snapshot_download` have no timeout, so a silent network would hold up a
+  model that is wholly cached.
+- Only `snapshot_download` fills the library's cache of trees. We fetch one file at a time, since
+  a config or an index says which file is needed next.
+"""
+
 import json
 import shutil
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
+from audex_jax.checkpoint.hub.errors import explain_failure
 from audex_jax.common.errors import CheckpointError
 from audex_jax.common.files import write_json
 
-TIMEOUT_SECONDS, RETRIES = 15, 5
-SHORT_COMMIT = 7
-PASSING_STATUSES = (429, 500, 502, 503, 504)
+TIMEOUT_SECONDS = 15
+MAX_RETRIES = 5
+RETRIED_STATUSES = (429, 500, 502, 503, 504)
+SHORT_HASH_LENGTH = 7
 
 
 class Snapshot(NamedTuple):
@@ -28,98 +38,94 @@ class Snapshot(NamedTuple):
     sizes: dict[str, int] | None  # None if another program filled the cache
 
 
-def resolve(name: str, revision: str, waits: bool) -> Snapshot:
-    """Ask the hub. `model_info` would not wait out a rate limit."""
+def fetch_snapshot(repo_id: str, revision: str, *, retry: bool) -> Snapshot:
+    """Ask the hub for the commit and the files of `revision`, and cache its answer."""
     response = http_backoff(
         "GET",
-        f"{constants.ENDPOINT}/api/models/{name}/revision/{quote(revision, safe='')}",
+        f"{constants.ENDPOINT}/api/models/{repo_id}/revision/{quote(revision, safe='')}",
         params={"blobs": True},
         headers=build_hf_headers(),
         timeout=TIMEOUT_SECONDS,
-        max_retries=RETRIES * waits,
+        max_retries=MAX_RETRIES if retry else 0,
         retry_on_exceptions=(),  # a missing network is reported at once
-        retry_on_status_codes=PASSING_STATUSES,
+        retry_on_status_codes=RETRIED_STATUSES,
     )
     hf_raise_for_status(response)
     info = response.json()
+    commit = info["sha"]
     sizes = {file["rfilename"]: file.get("size") or 0 for file in info["siblings"]}
     with suppress(OSError, ValueError):  # a shared cache may be read-only
-        _listing(name, revision).parent.mkdir(parents=True, exist_ok=True)
-        for known_as in {revision, info["sha"]}:
-            write_json(_listing(name, known_as), {"commit": info["sha"], "sizes": sizes})
-    return Snapshot(_cache(name) / "snapshots" / info["sha"], sizes)
+        for alias in {revision, commit}:
+            listing = _listing_file(repo_id, alias)
+            listing.parent.mkdir(parents=True, exist_ok=True)
+            write_json(listing, {"commit": commit, "sizes": sizes})
+    return Snapshot(_snapshots_folder(repo_id) / commit, sizes)
 
 
-def cached(name: str, revision: str) -> Snapshot | None:
-    """What `revision` was when the hub last answered."""
+def find_cached_snapshot(repo_id: str, revision: str) -> Snapshot | None:
+    """The snapshot that `revision` named when the hub last answered, if the cache has it."""
     with suppress(OSError, ValueError):
-        kept = json.loads(_listing(name, revision).read_bytes())
-        if (folder := _cache(name) / "snapshots" / kept["commit"]).is_dir():
-            return Snapshot(folder, kept["sizes"])
-    with suppress(OSError):
-        revision = (_cache(name) / "refs" / revision).read_text()
-    folders = (_cache(name) / "snapshots").glob("*") if len(revision) >= SHORT_COMMIT else ()
-    return next((Snapshot(own, None) for own in folders if own.name.startswith(revision)), None)
+        listing = json.loads(_listing_file(repo_id, revision).read_bytes())
+        folder = _snapshots_folder(repo_id) / listing["commit"]
+        if folder.is_dir():
+            return Snapshot(folder, listing["sizes"])
+    unlisted = _find_unlisted_folder(repo_id, revision)
+    return Snapshot(unlisted, sizes=None) if unlisted else None
 
 
-def is_known_absent(name: str, file: str, commit: str | None) -> bool:
-    return not isinstance(try_to_load_from_cache(name, file, revision=commit), str | None)
+def is_known_absent(repo_id: str, file: str, commit: str | None) -> bool:
+    """Whether the cache has recorded that the commit has no such file."""
+    # The result is a path, None for "not known", or a private marker for "known to be absent".
+    result = try_to_load_from_cache(repo_id, file, revision=commit)
+    return result is not None and not isinstance(result, str)
 
 
-def check_room(name: str, needed: int) -> None:
-    cache = _cache(name).absolute()
-    free = shutil.disk_usage(next(own for own in (cache, *cache.parents) if own.exists())).free
-    if needed > free:
+def check_disk_space(repo_id: str, needed_bytes: int) -> None:
+    """Raise unless the cache's disk can take that much more."""
+    cache = _cache_folder(repo_id).absolute()
+    existing = cache
+    while not existing.exists():
+        existing = existing.parent
+    free_bytes = shutil.disk_usage(existing).free
+    if needed_bytes > free_bytes:
         raise CheckpointError(
-            f"{name} needs {needed / 1e6:,.0f} MB more disk space in {cache.parent}, which has "
-            f"{free / 1e6:,.0f} MB free; make room, or set HF_HOME to a larger disk"
+            f"{repo_id} needs {needed_bytes / 1e6:,.0f} MB more disk space in {cache.parent}, "
+            f"which has {free_bytes / 1e6:,.0f} MB free; "
+            "make room, or set HF_HOME to a larger disk"
         )
 
 
-def download(name: str, file: str, commit: str | None) -> Path:
-    """The library retries, and goes on where a connection broke."""
+def download(repo_id: str, file: str, commit: str | None) -> Path:
+    """Download a file into the cache. The library retries, and resumes a broken transfer."""
     try:
-        return Path(hf_hub_download(name, file, revision=commit))
-    except Exception as error:  # each HTTP client that the library has used raises its own
-        raise explained(f"{name}/{file}", error) from None
+        return Path(hf_hub_download(repo_id, file, revision=commit))
+    except Exception as error:  # the library's versions use different HTTP clients
+        raise explain_failure(f"{repo_id}/{file}", error) from None
 
 
-def status_of(error: BaseException) -> int | None:
-    responses = (getattr(cause, "response", None) for cause in _causes(error))
-    return next((response.status_code for response in responses if response is not None), None)
-
-
-def explained(what: str, error: BaseException) -> CheckpointError:
-    status, cache = status_of(error), constants.HF_HUB_CACHE
-    numbers = {getattr(cause, "errno", None) for cause in _causes(error)}
-    said = str(error).partition("\n")[0] or type(error).__name__
-    if status in (401, 403, 404):
-        return CheckpointError(
-            f"{what} is not a folder, and the hub answers {status}: check the name and revision, "
-            "or accept the model's licence and run `hf auth login`"
+def _find_unlisted_folder(repo_id: str, revision: str) -> Path | None:
+    """The folder into which another program has downloaded files of `revision`."""
+    with suppress(OSError, ValueError):
+        # Ignoring every file makes the library accept a partial download.
+        folder = snapshot_download(
+            repo_id, revision=revision, local_files_only=True, ignore_patterns="*"
         )
-    if status == 429:
-        reason = "the hub's rate limit is reached (429); wait, or raise it with `hf auth login`"
-    elif status:
-        reason = f"the hub answers {status}; try again later"
-    elif numbers & {errno.ENOSPC, errno.EDQUOT} or "No space left" in said:  # Xet gives no errno
-        reason = f"there is no disk space left in {cache}; make room, or set HF_HOME"
-    elif numbers & {errno.EACCES, errno.EROFS, errno.ENOTDIR}:
-        reason = f"{cache} cannot be written; set HF_HOME to a folder of your own"
-    else:
-        reason = f"no network, or the hub is unreachable ({said})"
-    return CheckpointError(f"cannot download {what}: {reason}")
+        return Path(folder)
+    # The library knows branches, tags and whole hashes. A pin may be the start of a hash.
+    if len(revision) >= SHORT_HASH_LENGTH:
+        for snapshot in _snapshots_folder(repo_id).glob("*"):
+            if snapshot.name.startswith(revision):
+                return snapshot
+    return None
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
+def _cache_folder(repo_id: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model"))
 
 
-def _cache(name: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+def _snapshots_folder(repo_id: str) -> Path:
+    return _cache_folder(repo_id) / "snapshots"
 
 
-def _listing(name: str, revision: str) -> Path:
-    return _cache(name) / "listings" / f"{quote(revision, safe='')}.json"
+def _listing_file(repo_id: str, revision: str) -> Path:
+    return _cache_folder(repo_id) / "listings" / f"{quote(revision, safe='')}.json"

@@ -21,10 +21,12 @@ log = logging.getLogger(__name__)
 
 
 class Repository:
-    """A local folder."""
+    """A model's files in a local folder, each named by its path from there."""
 
     def __init__(self, folder: Path, name: str, revision: str | None = None) -> None:
-        self.folder, self.name, self.revision = folder, name, revision
+        self.folder = folder
+        self.name = name
+        self.revision = revision
         self._before_download: Callable[[], object] = _do_nothing
 
     @contextmanager
@@ -37,6 +39,7 @@ class Repository:
             self._before_download = _do_nothing
 
     def has(self, file: str) -> bool:
+        """Whether the file belongs to the repository, downloaded or not."""
         return self.is_at_hand(file)
 
     def offers(self, file: str) -> bool:
@@ -47,18 +50,19 @@ class Repository:
         """Fail before a long download that the disk cannot hold."""
 
     def file(self, file: str) -> Path:
-        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+        """The file's path on disk."""
+        relative = PurePosixPath(file)
+        if relative.is_absolute() or ".." in relative.parts:
             raise CheckpointError(f"{self.name} refers to {file}, which is outside it")
         if not self.has(file):
             raise CheckpointError(f"{self.name} has no file {file}")
         return self.folder / file
 
     def files(self) -> list[str]:
-        paths = (
-            Path(top, name)
-            for top, _, names in os.walk(self.folder, followlinks=True)
-            for name in names
-        )
+        """The names of all the files, sorted."""
+        paths = []
+        for parent, _, names in os.walk(self.folder, followlinks=True):
+            paths += [Path(parent, name) for name in names]
         return sorted(path.relative_to(self.folder).as_posix() for path in paths if path.is_file())
 
     def config(self, file: str = "config.json") -> ConfigFile:
@@ -66,24 +70,29 @@ class Repository:
 
     @property
     def model_type(self) -> object:
-        """What the top config says, if there is one."""
-        return self.config().fields.get("model_type") if self.has("config.json") else None
+        """The `model_type` in `config.json`, or None."""
+        if not self.has("config.json"):
+            return None
+        return self.config().fields.get("model_type")
 
     @cached_property
     def fingerprint(self) -> str:
         """The commit, or else a digest of every file."""
         if self.revision:
             return self.revision
-        whole = hashlib.sha256()
-        for name in (own for own in self.files() if not own.startswith(".")):
+        digest = hashlib.sha256()
+        for name in self.files():
+            if name.startswith("."):
+                continue
             with self.file(name).open("rb") as file:
-                whole.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
-        return whole.hexdigest()
+                digest.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
 
     def size(self, file: str) -> int:
         return self.file(file).stat().st_size
 
     def is_at_hand(self, file: str) -> bool:
+        """Whether the file is on disk."""
         return (self.folder / file).is_file()
 
 
@@ -93,22 +102,26 @@ class CachedRepository(Repository):
     def offers(self, file: str) -> bool:
         from audex_jax.checkpoint.hub import downloads
 
-        return not downloads.is_known_absent(self.name, file, self.revision) and bool(
-            self.file(file)
-        )
+        if downloads.is_known_absent(self.name, file, self.revision):
+            return False
+        self.file(file)  # raises if it is not cached, since the release may well have it
+        return True
 
     def file(self, file: str) -> Path:
         if not self.has(file):
-            raise _not_cached(self.name, file)
+            raise _not_cached_error(self.name, file)
         return super().file(file)
 
 
 class HubRepository(Repository):
     """A hub repository at one commit, whose folder in the cache fills as files are needed."""
 
-    def __init__(self, folder: Path, name: str, sizes: Mapping[str, int], is_online: bool) -> None:
+    def __init__(
+        self, folder: Path, name: str, sizes: Mapping[str, int], *, is_online: bool
+    ) -> None:
         super().__init__(folder, name, revision=folder.name)
-        self._sizes, self._is_online = sizes, is_online
+        self._sizes = sizes
+        self._is_online = is_online
 
     def has(self, file: str) -> bool:
         return file in self._sizes
@@ -123,26 +136,30 @@ class HubRepository(Repository):
         from audex_jax.checkpoint.hub import downloads
 
         missing = (file for file in set(files) if not self.is_at_hand(file))
-        downloads.check_room(self.name, sum(self._sizes.get(file, 0) for file in missing))
+        downloads.check_disk_space(self.name, sum(self._sizes.get(file, 0) for file in missing))
 
     def file(self, file: str) -> Path:
         from audex_jax.checkpoint.hub import downloads
 
-        if (path := super().file(file)).is_file():
+        path = super().file(file)
+        if path.is_file():
             return path
         if not self._is_online:
-            raise _not_cached(self.name, file)
+            raise _not_cached_error(self.name, file)
         self.check_room([file])
         self._before_download()
-        reason = _download_notice(self.name, file, self._sizes[file])
-        with waiting(reason), reported("download"):
+        notice = _download_notice(self.name, file, self._sizes[file])
+        with waiting(notice), reported("download"):
             return downloads.download(self.name, file, self.revision)
 
 
 def open_repository(
     source: StrPath, revision: str | None = None, pinned: str | None = None
 ) -> Repository:
-    """A folder if there is one of that name, or else a hub id, by default at `pinned`."""
+    """Open the folder `source` if there is one, or else the hub repository of that id.
+
+    A hub repository is opened at `revision`, or else at the commit `pinned`, or else at main.
+    """
     if not isinstance(source, str) and not hasattr(source, "__fspath__"):
         raise CheckpointError(f"a model is named by a hub id or a folder, not by {source!r:.60}")
     folder = Path(source).expanduser()
@@ -154,30 +171,42 @@ def open_repository(
         raise CheckpointError(f"{source} is a file; give the model's folder")
     if not isinstance(source, str) or not HUB_ID.fullmatch(source):
         raise CheckpointError(f"{str(source)!r} is not a folder, a hub id or a known model")
-    return _open_hub(source, revision or pinned or "main", is_pinned=bool(pinned and not revision))
+    if pinned and not revision:
+        return _open_hub(source, pinned, is_pinned=True)
+    return _open_hub(source, revision or "main", is_pinned=False)
 
 
-def _open_hub(name: str, revision: str, is_pinned: bool) -> Repository:
-    from audex_jax.checkpoint.hub import (
-        downloads,  # slow to import, and a local model never needs it
-    )
+def _open_hub(name: str, revision: str, *, is_pinned: bool) -> Repository:
+    """Ask the hub, and failing that use the cache. A pin that neither has gives way to main."""
+    # huggingface_hub is slow to import, and a local model never needs it.
+    from audex_jax.checkpoint.hub import downloads, errors
 
-    kept = downloads.cached(name, revision)
+    cached = downloads.find_cached_snapshot(name, revision)
     try:
-        folder, sizes = downloads.resolve(name, revision, waits=not kept)
-        return HubRepository(folder, name, sizes or {}, is_online=True)
-    except Exception as error:  # each HTTP client that the hub library has used raises its own
-        status, fault = downloads.status_of(error), downloads.explained(name, error)
-    if kept:
-        log.info("Using the cached copy of %s: %s", name, fault)
-        if kept.sizes is None:
-            return CachedRepository(kept.folder, name, kept.folder.name)
-        return HubRepository(kept.folder, name, kept.sizes, is_online=status is not None)
-    if not is_pinned or not (status == 404 or (status is None and downloads.cached(name, "main"))):
-        raise fault
-    other = _open_hub(name, "main", is_pinned=False)
-    log.warning("%s cannot be had at its pinned %s; using main, %s", name, revision, other.revision)
-    return other
+        snapshot = downloads.fetch_snapshot(name, revision, retry=cached is None)
+        return HubRepository(snapshot.folder, name, snapshot.sizes or {}, is_online=True)
+    except Exception as error:  # the library's versions use different HTTP clients
+        status = errors.http_status(error)
+        failure = errors.explain_failure(name, error)
+    is_online = status is not None
+
+    if cached:
+        log.info("Using the cached copy of %s: %s", name, failure)
+        if cached.sizes is None:
+            return CachedRepository(cached.folder, name, revision=cached.folder.name)
+        return HubRepository(cached.folder, name, cached.sizes, is_online=is_online)
+
+    if not is_pinned:
+        raise failure
+    if is_online:
+        can_use_main = status == 404
+    else:
+        can_use_main = downloads.find_cached_snapshot(name, "main") is not None
+    if not can_use_main:
+        raise failure
+    main = _open_hub(name, "main", is_pinned=False)
+    log.warning("%s cannot be had at its pinned %s; using main, %s", name, revision, main.revision)
+    return main
 
 
 def _download_notice(name: str, file: str, size: int) -> str:
@@ -188,7 +217,7 @@ def _download_notice(name: str, file: str, size: int) -> str:
     return f"Downloading {file} ({amount}) from {name}"
 
 
-def _not_cached(name: str, file: str) -> CheckpointError:
+def _not_cached_error(name: str, file: str) -> CheckpointError:
     return CheckpointError(f"cannot download {name}/{file}: no network, and not cached")
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
-from audex_jax.checkpoint.loading.host_arrays import joined, settled
+from audex_jax.checkpoint.loading.host_arrays import as_aligned, concatenate_parts
 from audex_jax.common.errors import InputError
 from modeling.quantized import Quantized, as_floats, quantize
 from modeling.weights import MATRIX, ROUTED_EXPERTS
@@ -26,6 +26,8 @@ WEIGHTS_AT_A_TIME = 2**23
 
 @dataclass(frozen=True)
 class WeightForm:
+    """How a network's weights are held once loaded: their type, quantization and devices."""
+
     dtype: str = "float32"
     quantize: str | None = None
     mesh: Mesh | AbstractMesh | None = None
@@ -40,12 +42,14 @@ class WeightForm:
             raise InputError(f"quantize should be int8, int4 or None, not {self.quantize!r:.40}")
 
     def is_on_host(self, path: str) -> bool:
-        if self.expert_layers is None or not (match := ROUTED_EXPERTS.fullmatch(path)):
+        """Whether the parameter stays in host memory."""
+        if self.expert_layers is None:
             return False
-        return int(match[1]) >= self.expert_layers
+        match = ROUTED_EXPERTS.fullmatch(path)
+        return match is not None and int(match[1]) >= self.expert_layers
 
-    def form_of(self, path: str, stored: Any) -> Any:
-        """The shapes and types that `converted` gives for `stored`, which need hold no values."""
+    def converted_form(self, path: str, stored: Any) -> Any:
+        """The shapes and types that `convert` gives for `stored`, which need hold no values."""
         dtype = self._float_type(path, stored)
         if option := self._quantization(path, stored):
             return _quantized.eval_shape(stored, option, dtype)
@@ -53,19 +57,17 @@ class WeightForm:
             return stored.replace(dtype=dtype)
         return jax.ShapeDtypeStruct(stored.shape, jnp.dtype(dtype))
 
-    def converted(self, path: str, stored: np.ndarray | Quantized) -> Any:
-        """A parameter in the form in which it is held, on the host."""
+    def convert(self, path: str, stored: np.ndarray | Quantized) -> Any:
+        """Cast or quantize a stored parameter to the form in which it is held, on the host."""
         dtype = self._float_type(path, stored)
-        if not (option := self._quantization(path, stored)):
-            if isinstance(stored, Quantized):
-                return jax.tree.map(settled, stored).replace(dtype=dtype)
-            return settled(stored, jnp.dtype(dtype))
-        length, *others = stored.shape
-        step = max(WEIGHTS_AT_A_TIME // math.prod(others), 1)
-        parts = (stored[at : at + step] for at in range(0, length, step))
-        return joined((_quantized(part, option, dtype) for part in parts), length)
+        if option := self._quantization(path, stored):
+            return _quantize_in_parts(stored, option, dtype)
+        if isinstance(stored, Quantized):
+            return jax.tree.map(as_aligned, stored).replace(dtype=dtype)
+        return as_aligned(stored, jnp.dtype(dtype))
 
     def _float_type(self, path: str, stored: Any) -> str:
+        """The type that the parameter is computed in. Only matrices may be bfloat16."""
         if not path.endswith(MATRIX):
             return "float32"
         if self.dtype != "auto":
@@ -73,14 +75,16 @@ class WeightForm:
         return "bfloat16" if stored.dtype == "bfloat16" else "float32"
 
     def _quantization(self, path: str, stored: Any) -> str | None:
-        is_spared = any(fnmatchcase(path, pattern) for pattern in NEVER_QUANTIZED)
-        if not self.quantize or not path.endswith(MATRIX) or is_spared:
+        """The option to quantize the parameter with, or None to leave it as it is stored."""
+        is_exempt = any(fnmatchcase(path, pattern) for pattern in NEVER_QUANTIZED)
+        if not self.quantize or not path.endswith(MATRIX) or is_exempt:
             return None
         # Embeddings and heads of every kind are small, and suffer most from four bits.
-        is_bulk = path.startswith("backbone/") and stored.shape[-1] % 2 == 0
-        option = self.quantize if is_bulk else "int8"
-        is_small_enough = isinstance(stored, Quantized) and (stored.is_packed or option == "int8")
-        return None if is_small_enough else option
+        allows_int4 = path.startswith("backbone/") and stored.shape[-1] % 2 == 0
+        option = self.quantize if allows_int4 else "int8"
+        if isinstance(stored, Quantized) and (stored.is_packed or option == "int8"):
+            return None  # it is small enough already
+        return option
 
 
 def quantization_of(forms: Mapping[str, Any]) -> str | None:
@@ -92,6 +96,14 @@ def quantization_of(forms: Mapping[str, Any]) -> str | None:
         if (kind, (1, width)) in found:
             return option
     return None
+
+
+def _quantize_in_parts(stored: np.ndarray | Quantized, option: str, dtype: str) -> Quantized:
+    """Quantize a few rows at a time, so that little is held as float32."""
+    length, *row_shape = stored.shape
+    step = max(WEIGHTS_AT_A_TIME // math.prod(row_shape), 1)
+    parts = (stored[start : start + step] for start in range(0, length, step))
+    return concatenate_parts((_quantized(part, option, dtype) for part in parts), length)
 
 
 @jax.jit(static_argnums=(1, 2))

@@ -4,23 +4,29 @@ import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from audex_jax.checkpoint.formats.orbax_params import OrbaxParams, write_orbax_params
+from audex_jax.checkpoint.formats.safetensors_file import SafeTensorsFile
 from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.network import Network
 from audex_jax.checkpoint.saving.published_layout import copy_files
-from audex_jax.checkpoint.tensors import SafeTensorsFile
 from audex_jax.common.files import StrPath, check_format, new_folder, write_json
 from modeling.weights import Params
 
 FORMAT = 1
-MANIFEST, LM, FILES, CODEC = "converted.json", "lm", "files", "codec"
+MANIFEST = "converted.json"
+LM_FOLDER = "lm"
+FILES_FOLDER = "files"
+CODEC_FOLDER = "codec"
 
 
 @dataclass(frozen=True)
 class Conversion:
-    files: Repository
+    """An opened converted model, with the arguments of `load` that it was made with."""
+
+    files: Repository  # the published files, without the language model's tensors
     lm: OrbaxParams
     codec: StrPath | None
     experts: StrPath | None
@@ -28,6 +34,7 @@ class Conversion:
 
 
 def open_conversion(repository: Repository) -> Conversion | None:
+    """Open `repository` as a converted model, or return None if it is not one."""
     if not repository.has(MANIFEST):
         return None
     manifest = repository.config(MANIFEST)
@@ -35,14 +42,13 @@ def open_conversion(repository: Repository) -> Conversion | None:
     repository.check_room(repository.files())
     for file in repository.files():  # from a hub, all of it is needed
         repository.file(file)
-    folder, codec = repository.folder, manifest.get("codec", str, "")
-    is_copied = codec.split("/")[0] == CODEC and (folder / CODEC).is_dir()
+    folder = repository.folder
     return Conversion(
-        Repository(folder / FILES, repository.name, repository.revision),
-        OrbaxParams(folder / LM),
-        folder / codec if is_copied else codec or None,
-        manifest.get("experts", str, "") or None,
-        manifest.get("mesh", dict, {}) or None,
+        files=Repository(folder / FILES_FOLDER, repository.name, repository.revision),
+        lm=OrbaxParams(folder / LM_FOLDER),
+        codec=_resolve_codec(manifest.get("codec", str, ""), folder),
+        experts=manifest.get("experts", str, "") or None,
+        mesh=manifest.get("mesh", dict, {}) or None,
     )
 
 
@@ -55,32 +61,59 @@ def write_conversion(
     experts: StrPath | None,
     mesh: dict[str, int] | None,
 ) -> Path:
-    """`lm` says which tensors `params` replaces; with None, the repository has none of them."""
-    tensors = lm and lm.open_tensors()
-    places = map(tensors.place, lm.stored_shapes()) if lm and tensors else ()
-    replaced = {(file.name, name) for file, name in places}
+    """Write `params` and the other files of `repository` to the new folder `out`.
 
-    def without_replaced(file: SafeTensorsFile) -> dict[str, Any] | None:
-        kept = [name for name in file.names if (file.path.name, name) not in replaced]
-        return None if kept == file.names else {name: file.read(name) for name in kept}
+    `lm` says which tensors `params` replaces. With None, the repository has none of them.
+    """
+    replaced = _tensor_locations(lm) if lm else set()
+
+    def drop_replaced(file: SafeTensorsFile) -> dict[str, np.ndarray] | None:
+        remaining = [name for name in file.names if (file.path.name, name) not in replaced]
+        if remaining == file.names:
+            return None
+        return {name: file.read(name) for name in remaining}
 
     with new_folder(out, outside=repository.folder) as folder:
-        copy_files(repository, folder / FILES, without_replaced)
-        write_orbax_params(folder / LM, params)
-        fields = {"format": FORMAT, "source": repository.name, "revision": repository.revision}
-        parts = {"codec": codec and _kept_codec(codec, folder), "experts": experts and str(experts)}
-        write_json(folder / MANIFEST, fields | parts | {"mesh": mesh})
+        copy_files(repository, folder / FILES_FOLDER, drop_replaced)
+        write_orbax_params(folder / LM_FOLDER, params)
+        manifest = {
+            "format": FORMAT,
+            "source": repository.name,
+            "revision": repository.revision,
+            "codec": _copy_local_codec(codec, folder) if codec else None,
+            "experts": str(experts) if experts else None,
+            "mesh": mesh,
+        }
+        write_json(folder / MANIFEST, manifest)
     return Path(out).expanduser()
 
 
-def _kept_codec(codec: StrPath, folder: Path) -> str:
-    """A codec on this machine is copied, so that the folder can move. A hub id stays as it is."""
+def _tensor_locations(network: Network) -> set[tuple[str, str]]:
+    """For each of the network's tensors, the name of its file and its name there."""
+    tensors = network.open_tensors()
+    locations = [tensors.place(name) for name in network.stored_shapes()]
+    return {(file.name, name) for file, name in locations}
+
+
+def _copy_local_codec(codec: StrPath, folder: Path) -> str:
+    """Copy a codec on this machine into `folder`, so that the folder can move.
+
+    Returns the codec's entry in the manifest. A hub id stays as it is.
+    """
     source = Path(codec).expanduser()
     if source.is_dir():
-        copy_files(Repository(source, source.name), folder / CODEC)
-        return CODEC
+        copy_files(Repository(source, source.name), folder / CODEC_FOLDER)
+        return CODEC_FOLDER
     if source.is_file():
-        (folder / CODEC).mkdir()
-        shutil.copyfile(source, folder / CODEC / source.name)
-        return f"{CODEC}/{source.name}"
+        (folder / CODEC_FOLDER).mkdir()
+        shutil.copyfile(source, folder / CODEC_FOLDER / source.name)
+        return f"{CODEC_FOLDER}/{source.name}"
     return os.fspath(codec)
+
+
+def _resolve_codec(entry: str, folder: Path) -> StrPath | None:
+    """The codec that a manifest's entry names: a copy in `folder`, a hub id, or none."""
+    is_copy = entry.split("/")[0] == CODEC_FOLDER and (folder / CODEC_FOLDER).is_dir()
+    if is_copy:
+        return folder / entry
+    return entry or None

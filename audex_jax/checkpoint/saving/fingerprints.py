@@ -12,56 +12,66 @@ import numpy as np
 
 from audex_jax.checkpoint.loading.host_arrays import on_host
 from audex_jax.checkpoint.loading.threads import map_in_threads
+from audex_jax.checkpoint.saving.migrations import earlier_config_fields
 from audex_jax.common.files import read_bytes
 from audex_jax.common.waits import waiting
-from modeling.rotary import Table
 from modeling.weights import Params
 
 
 def fingerprint_in(record: Path, fingerprints: Sequence[str]) -> str | None:
-    """The one under which the work in `record` was begun, which it then goes on under."""
-    content = read_bytes(record) if record.is_file() else b""
-    return next((own for own in fingerprints if own.encode() in content), None)
+    """The first of `fingerprints` that the file `record` holds. Resumed work goes on under it."""
+    if not record.is_file():
+        return None
+    content = read_bytes(record)
+    for fingerprint in fingerprints:
+        if fingerprint.encode() in content:
+            return fingerprint
+    return None
 
 
 class Fingerprinter:
-    """Reads the weights again only when they are other arrays."""
+    """Computes a model's fingerprints, and reads its weights again only if they are new arrays."""
 
     def __init__(self) -> None:
-        self._summed: tuple[list[Any], list[int]] = ([], [])  # leaves, and their checksums
+        # The last weights and their checksums. Holding the arrays stops their ids being reused.
+        self._cached: tuple[list[Any], list[int]] = ([], [])
 
     def of(self, params: Params, configs: Sequence[Any], hooks: list[str] | None) -> list[str]:
-        """For the first config and the first digest of hooks, and then those of earlier versions.
+        """The fingerprint for the first config and the first digest in `hooks`.
 
-        Those hashed `max_context` as it was given, and rotary tables that differ with AVX-512.
+        After it come the fingerprints that earlier releases gave the same model.
         """
-        leaves = jax.tree.leaves(params)
-        if list(map(id, leaves)) != list(map(id, self._summed[0])):
+        checksums = self._checksums_of(jax.tree.leaves(params))
+        config_fields = [dataclasses.astuple(configs[0]), *earlier_config_fields(configs)]
+        fingerprints = []
+        for fields in config_fields:
+            if hooks:
+                fingerprints += [_digest(checksums, fields, digest) for digest in hooks]
+            else:
+                fingerprints.append(_digest(checksums, fields))
+        return list(dict.fromkeys(fingerprints))
+
+    def _checksums_of(self, leaves: list[Any]) -> list[int]:
+        cached_leaves, checksums = self._cached
+        if list(map(id, leaves)) != list(map(id, cached_leaves)):
             with waiting("Taking the fingerprint of the weights"):
-                self._summed = (leaves, _checksums(leaves))
-        contents = (
-            repr((self._summed[1], fields(config), *more))
-            for config in configs
-            for fields in (dataclasses.astuple, _former_fields)
-            for more in ([[own] for own in hooks] if hooks else [[]])
-        )
-        return [hashlib.sha256(own.encode()).hexdigest()[:16] for own in dict.fromkeys(contents)]
+                checksums = _compute_checksums(leaves)
+            self._cached = (leaves, checksums)
+        return checksums
 
 
-def _checksums(leaves: Sequence[Any]) -> list[int]:
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _compute_checksums(leaves: Sequence[Any]) -> list[int]:
     def checksum(index: int) -> int:
-        return zlib.crc32(np.ravel(on_host(leaves[index])).view(np.uint8).data)
+        raw = np.ravel(on_host(leaves[index])).view(np.uint8)
+        return zlib.crc32(raw.data)
 
     indices = range(len(leaves))
     if jax.process_count() > 1:  # hosts must gather arrays in the same order
-        return list(map(checksum, indices))
-    sums = dict(map_in_threads(checksum, {index: leaves[index].nbytes for index in indices}))
-    return [sums[index] for index in indices]
-
-
-def _former_fields(value: Any) -> Any:
-    if isinstance(value, Table):
-        return getattr(value, "by_numpy", value)  # `dataclasses.asdict` does not copy it
-    if dataclasses.is_dataclass(value):
-        value = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
-    return tuple(map(_former_fields, value)) if type(value) is tuple else value
+        return [checksum(index) for index in indices]
+    sizes = {index: leaves[index].nbytes for index in indices}
+    by_index = dict(map_in_threads(checksum, sizes))
+    return [by_index[index] for index in indices]

@@ -10,9 +10,9 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from audex_jax.checkpoint.formats import gptq
+from audex_jax.checkpoint.formats.safetensors_file import TYPES, SafeTensorsFile
 from audex_jax.checkpoint.hub.repository import Repository
-from audex_jax.checkpoint.names import Source
-from audex_jax.checkpoint.tensors import TYPES, SafeTensorsFile
+from audex_jax.checkpoint.names import Packing, Source
 from modeling.adapters import Adapted
 from modeling.ops.matmul import Matrix
 from modeling.quantized import Quantized, as_floats, quantize
@@ -24,42 +24,70 @@ Rewrite = Callable[[SafeTensorsFile], dict[str, np.ndarray] | None]
 def write_parameter(
     tensors: Mapping[str, np.ndarray], source: Source, name: str, value: Any
 ) -> None:
-    """The reverse of `read_parameter`: put `value` in its place, rounded to the stored type."""
+    """Write `value` into its place in the tensor `name`, rounded to the stored type."""
     assert not (source.layout or source.lengths), "only codecs are stored so, and they never change"
-    if (packing := source.packing) and packing.is_gptq:
-        codes, scales = (tensors[stored] for stored in source.stored_names(name))
-        gptq.pack_into(codes, scales, packing.block[1], source.selection[0], _floats(value))
+    packing = source.packing
+    if not packing:
+        _write_selection(tensors[name], source, _as_float32(value) - np.float32(source.offset))
         return
-    if packing:
-        kind, grid_type = np.dtype(TYPES[packing.kind]).name, tensors[name + packing.scales].dtype
-        form = (value.codes.dtype, value.block) if isinstance(value, Quantized) else None
-        if form != (kind, packing.block):
-            value = quantize(_floats(value), kind, packing.block, "float32", grid_type)
-        codes, *grids = jax.device_get(jax.tree.leaves(value))
-        parts = {name + packing.codes: codes, name + packing.scales: np.stack(grids, axis=-1)}
+
+    codes = tensors[name + packing.codes]
+    scales = tensors[name + packing.scales]
+    if packing.is_gptq:
+        gptq.pack_into(
+            codes,
+            scales,
+            group_size=packing.block[1],
+            rows=source.selection[0],
+            matrix=_as_float32(value),
+        )
+        return
+    quantized = _quantize_as_stored(value, packing, scales.dtype)
+    new_codes, *scales_and_minimums = jax.device_get(jax.tree.leaves(quantized))
+    _write_selection(codes, source, new_codes)
+    _write_selection(scales, source, np.stack(scales_and_minimums, axis=-1))
+
+
+def copy_files(repository: Repository, out: Path, rewrite: Rewrite = lambda file: None) -> None:
+    """Copy all but the hidden files to `out`. Each safetensors file is offered to `rewrite`."""
+    for name in repository.files():
+        if any(part.startswith(".") for part in PurePosixPath(name).parts):
+            continue
+        source = repository.file(name)
+        target = out / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".safetensors"):
+            _copy_shard(SafeTensorsFile(source), target, rewrite)
+        else:
+            shutil.copyfile(source, target)
+
+
+def _copy_shard(shard: SafeTensorsFile, target: Path, rewrite: Rewrite) -> None:
+    tensors = rewrite(shard)
+    if tensors is None:
+        shutil.copyfile(shard.path, target)
     else:
-        parts = {name: _floats(value) - np.float32(source.offset)}
-    for stored, part in parts.items():
-        place = tensors[stored][source.selection]
-        tensors[stored][source.selection] = part.reshape(place.shape).astype(place.dtype)
+        save_file(tensors, target, shard.metadata)
 
 
-def _floats(value: Matrix) -> np.ndarray:
+def _write_selection(tensor: np.ndarray, source: Source, values: np.ndarray) -> None:
+    shape = tensor[source.selection].shape
+    tensor[source.selection] = values.reshape(shape).astype(tensor.dtype)
+
+
+def _quantize_as_stored(value: Matrix, packing: Packing, scales_dtype: Any) -> Quantized:
+    """`value` in the checkpoint's packing. It keeps its codes if it is in that packing already."""
+    codes_dtype = np.dtype(TYPES[packing.kind]).name
+    stored_as = (codes_dtype, packing.block)
+    if isinstance(value, Quantized) and (value.codes.dtype.name, value.block) == stored_as:
+        return value
+    return quantize(_as_float32(value), codes_dtype, packing.block, "float32", scales_dtype)
+
+
+def _as_float32(value: Matrix) -> np.ndarray:
+    """A plain array, with any LoRA merged in and any quantization undone."""
     if isinstance(value, Adapted):
         value = jax.jit(Adapted.merged)(value)
     elif isinstance(value, Quantized):
         value = jax.jit(as_floats)(value)
     return np.asarray(value, np.float32)
-
-
-def copy_files(repository: Repository, out: Path, rewrite: Rewrite = lambda file: None) -> None:
-    for file in repository.files():
-        if any(part.startswith(".") for part in PurePosixPath(file).parts):
-            continue
-        source, target = repository.file(file), out / file
-        target.parent.mkdir(parents=True, exist_ok=True)
-        stored = SafeTensorsFile(source) if file.endswith(".safetensors") else None
-        if stored and (tensors := rewrite(stored)) is not None:
-            save_file(tensors, target, stored.handle.metadata())
-        else:
-            shutil.copyfile(source, target)

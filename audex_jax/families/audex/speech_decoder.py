@@ -22,13 +22,17 @@ FOLDER = "audex_causal_speech_decoder"
 
 
 def read_config(file: ConfigFile) -> CausalDecoderConfig:
-    width, heads = file.size("hidden_dim", 2048), file.size("heads", 32)
+    width = file.size("hidden_dim", 2048)
+    heads = file.size("heads", 32)
     file.require_divides(heads, width, "hidden_dim and heads")
-    rotary = interleaved_rotary(10_000.0, file.size("pos_meb_dim", 64, high=width // heads))
-    attention = AttentionConfig(heads, heads, width // heads, rotary)
+    head_dim = width // heads
+    rotary_width = file.size("pos_meb_dim", 64, high=head_dim)  # so the file spells it
+    rotary = interleaved_rotary(10_000.0, rotary_width)
+    attention = AttentionConfig(heads=heads, kv_heads=heads, head_dim=head_dim, rotary=rotary)
     layer = LayerConfig(attention, MLPConfig(4 * width, gated=False))
+    num_layers = file.size("depth", 12, high=256)
     return CausalDecoderConfig(
-        BackboneConfig(width, (layer,) * file.size("depth", 12, high=256), norm_eps=1e-6),
+        BackboneConfig(width, (layer,) * num_layers, norm_eps=1e-6),
         levels=file.sizes("codebook_levels", low=2) if "codebook_levels" in file else (4,) * 8,
         code_width=file.size("vq_dim", 2048),
         lookahead=file.size("lookahead_steps", 4, low=0, high=64),
@@ -37,7 +41,7 @@ def read_config(file: ConfigFile) -> CausalDecoderConfig:
     )
 
 
-def names(config: CausalDecoderConfig) -> NameTable:
+def _names(config: CausalDecoderConfig) -> NameTable:
     width = config.backbone.hidden_size
     stack = norms("module.backbone.", norm="final_layer_norm")
     for index in range(len(config.backbone.layers)):
@@ -45,24 +49,28 @@ def names(config: CausalDecoderConfig) -> NameTable:
         layer = norms(at, mixer_norm="att_norm", feed_forward_norm="ffn_norm")
         layer |= under("attention", linears(at, out="att.c_proj"))
         layer |= under("mlp", linears(at, up="mlp.fc1", down="mlp.fc2"))
-        inputs = fused(f"{at}att.c_attn.weight", width, None, **attention_rows(config.backbone))
-        layer |= under("attention", inputs)
+        qkv = fused(
+            f"{at}att.c_attn.weight", width, packing=None, **attention_rows(config.backbone)
+        )
+        layer |= under("attention", qkv)
         stack |= under(f"layer_{index}", layer)
     return {
         **under("backbone", stack),
         **linears("audex_speech_token_embedder.", code_in="project_out"),
         **linears("module.", code_out="fc_post_a", head="head.proj"),
-        "lookahead_conv": Source("module.lookahead_conv.weight", (width, 1, config.lookahead + 1)),
-        "lookahead_out/weight": Source("module.lookahead_proj.weight", (width, width, 1)),
+        "lookahead_conv": Source(
+            "module.lookahead_conv.weight", shape=(width, 1, config.lookahead + 1)
+        ),
+        "lookahead_out/weight": Source("module.lookahead_proj.weight", shape=(width, width, 1)),
     }
 
 
 def network(repository: Repository, config: CodecConfig) -> Network:
     assert isinstance(config, CausalDecoderConfig)
     return Network(
-        CausalDecoder(config),
-        (ints(1, 1, 1),),
-        names(config),
-        lambda: SafeTensors(repository, FOLDER),
-        unused=("module.wav_proj.*",),  # only the decoder's own training uses it
+        module=CausalDecoder(config),
+        inputs=(ints(1, 1, 1),),
+        names=_names(config),
+        open_tensors=lambda: SafeTensors(repository, FOLDER),
+        unused=("module.wav_proj.*",),  # used only in training the decoder
     )

@@ -17,62 +17,81 @@ from modeling.codecs.xcodec2 import DILATIONS, Xcodec2Config, Xcodec2Encoder
 from modeling.models.conformer import ConformerConfig
 from modeling.weights import Params
 
-XCODEC2, MODEL_TYPE, LEVELS = "HKUSTAudio/xcodec2-hf", "xcodec2", (4,) * 8
-BANDS, HOP = 80, 320
+XCODEC2 = "HKUSTAudio/xcodec2-hf"
+MODEL_TYPE = "xcodec2"
+LEVELS = (4,) * 8
+STRIDES = (2, 2, 4, 4, 5)
+MEL_BANDS = 80
+HOP = 320
 UNUSED = ("acoustic_decoder.*", "quantizer.project_out.*")
 
 
 def read_config(file: ConfigFile) -> Xcodec2Config:
     file.choice("model_type", (MODEL_TYPE,))
-    own = file.section("semantic_model_config")
-    own.choice("position_embeddings_type", ("relative_key",), "relative_key")
-    own.choice("hidden_act", ("swish", "silu"), "swish")
-    semantic = ConformerConfig(
-        own.size("hidden_size", 1024),
-        own.size("num_hidden_layers", 16, high=256),
-        own.size("num_attention_heads", 16),
-        own.size("intermediate_size", 4096),
-        own.size("conv_depthwise_kernel_size", 31),
-        (
-            own.size("left_max_position_embeddings", 64),
-            own.size("right_max_position_embeddings", 8),
-        ),
-    )
+    semantic = _read_conformer(file.section("semantic_model_config"))
     return Xcodec2Config(
-        semantic,
-        file.size("encoder_hidden_size", 48),
-        file.sizes("downsampling_ratios") if "downsampling_ratios" in file else (2, 2, 4, 4, 5),
-        file.size("hidden_size", 1024),
-        file.sizes("quantization_levels") if "quantization_levels" in file else LEVELS,
+        semantic=semantic,
+        channels=file.size("encoder_hidden_size", 48),
+        strides=file.sizes("downsampling_ratios") if "downsampling_ratios" in file else STRIDES,
+        latent_width=file.size("hidden_size", 1024),
+        levels=file.sizes("quantization_levels") if "quantization_levels" in file else LEVELS,
+    )
+
+
+def _read_conformer(file: ConfigFile) -> ConformerConfig:
+    file.choice("position_embeddings_type", ("relative_key",), "relative_key")
+    file.choice("hidden_act", ("swish", "silu"), "swish")
+    return ConformerConfig(
+        hidden_size=file.size("hidden_size", 1024),
+        num_layers=file.size("num_hidden_layers", 16, high=256),
+        heads=file.size("num_attention_heads", 16),
+        mlp_width=file.size("intermediate_size", 4096),
+        taps=file.size("conv_depthwise_kernel_size", 31),
+        reach=(
+            file.size("left_max_position_embeddings", 64),
+            file.size("right_max_position_embeddings", 8),
+        ),
     )
 
 
 def network(repository: Repository) -> Network:
     config = read_config(repository.config())
+    adapter_convs = {f"adapter_{number}": f"conv{number}" for number in range(1, 5)}
     names = {
         **under("semantic", _semantic_names("semantic_encoder.", config.semantic.num_layers)),
         **under("acoustic", _acoustic_names("acoustic_encoder.", len(config.strides))),
-        **convolutions("semantic_adapter.", **{f"adapter_{n}": f"conv{n}" for n in range(1, 5)}),
+        **convolutions("semantic_adapter.", **adapter_convs),
         **linears("", latent="fc_encoder", project="quantizer.project_in"),
     }
-    inputs = (floats(1, config.hop), floats(1, 1, 2 * BANDS), ints(1))
-    return Network(Xcodec2Encoder(config), inputs, names, lambda: SafeTensors(repository), UNUSED)
+    return Network(
+        module=Xcodec2Encoder(config),
+        inputs=(floats(1, config.hop), floats(1, 1, 2 * MEL_BANDS), ints(1)),
+        names=names,
+        open_tensors=lambda: SafeTensors(repository),
+        unused=UNUSED,
+    )
 
 
 def features_of(samples: Samples) -> Float[np.ndarray, "T 160"]:
     """Two frames of standardised Kaldi filter banks for each hop of `samples`."""
-    banks = filter_banks(np.pad(samples, HOP // 2) * 2**15, BANDS)
-    return (banks / np.sqrt(banks.var(axis=0, ddof=1) + 1e-7)).reshape(-1, 2 * BANDS)
+    banks = filter_banks(np.pad(samples, HOP // 2) * 2**15, MEL_BANDS)
+    standardised = banks / np.sqrt(banks.var(axis=0, ddof=1) + 1e-7)
+    return standardised.reshape(-1, 2 * MEL_BANDS)
 
 
 def encode(samples: Samples, module: Xcodec2Encoder, params: Params) -> Frames:
+    """The codes of a clip."""
     count = len(samples) // HOP + 1  # upstream pads even a clip of whole hops
-    features, room = (
-        features_of(padded(samples, count * HOP)),
-        min(bucket(count, 64), round_up(count, 256)),
+    features = features_of(padded(samples, count * HOP))
+    padded_count = min(bucket(count, 64), round_up(count, 256))
+    codes = apply_module(
+        module,
+        params,
+        padded(samples, padded_count * HOP)[None],
+        padded(features, padded_count)[None],
+        np.array([count]),
     )
-    inputs = (padded(samples, room * HOP)[None], padded(features, room)[None], np.array([count]))
-    return np.asarray(apply_module(module, params, *inputs))[0, :count, None]
+    return np.asarray(codes)[0, :count, None]
 
 
 def _semantic_names(prefix: str, layers: int) -> NameTable:
@@ -80,7 +99,8 @@ def _semantic_names(prefix: str, layers: int) -> NameTable:
     table |= linears(f"{prefix}feature_projection.", **{"in": "projection"})
     for index in range(layers):
         at = f"{prefix}encoder.layers.{index}."
-        attention, conv = f"{at}self_attn.", f"{at}conv_module."
+        attention = f"{at}self_attn."
+        conv = f"{at}conv_module."
         layer = {
             **norms(at, first_norm="ffn1_layer_norm", second_norm="ffn2_layer_norm"),
             **norms(at, attention_norm="self_attn_layer_norm", norm="final_layer_norm"),
@@ -98,16 +118,18 @@ def _semantic_names(prefix: str, layers: int) -> NameTable:
 
 
 def _acoustic_names(prefix: str, blocks: int) -> NameTable:
-    convs, snakes = {"conv_in": "conv1", "conv_out": "conv2"}, {"snake_out": "snake1"}
+    convs = {"conv_in": "conv1", "conv_out": "conv2"}
+    snakes = {"snake_out": "snake1"}
     for block in range(blocks):
         convs[f"down_{block}"] = f"block.{block}.conv1"
         snakes[f"snake_{block}"] = f"block.{block}.snake1"
         for unit in range(len(DILATIONS)):
-            at, own = f"block.{block}.res_unit{unit + 1}", f"{block}_{unit}"
-            convs |= {f"conv_{own}": f"{at}.conv1", f"mix_{own}": f"{at}.conv2"}
-            snakes |= {f"first_{own}": f"{at}.snake1", f"second_{own}": f"{at}.snake2"}
-    return convolutions(prefix, **convs) | {
-        f"{name}/{leaf}": Source(f"{prefix}{stored}.act.{leaf}")
-        for name, stored in snakes.items()
-        for leaf in ("alpha", "beta")
-    }
+            at = f"block.{block}.res_unit{unit + 1}"
+            suffix = f"{block}_{unit}"
+            convs |= {f"conv_{suffix}": f"{at}.conv1", f"mix_{suffix}": f"{at}.conv2"}
+            snakes |= {f"first_{suffix}": f"{at}.snake1", f"second_{suffix}": f"{at}.snake2"}
+    table = convolutions(prefix, **convs)
+    for module, stored in snakes.items():
+        table[f"{module}/alpha"] = Source(f"{prefix}{stored}.act.alpha")
+        table[f"{module}/beta"] = Source(f"{prefix}{stored}.act.beta")
+    return table

@@ -18,14 +18,20 @@ FORMATTING = (
 
 THINK, THINK_END = "<think>", "</think>"
 UNKNOWN = "<unk>"
-SPEECH_START, SPEECH_END, SPEECH_CODE = "<speechgen_start>", "<speechgen_end>", "<speechcodec_{}>"
-SOUND_START, SOUND_END, SOUND_CODE = "<audiogen_start>", "<audiogen_end>", "<audiocodec_{}>"
-HEARD_START, HEARD, HEARD_END = "<so_start>", "<so_embedding>", "<so_end>"
+SPEECH_START, SPEECH_END = "<speechgen_start>", "<speechgen_end>"
+SPEECH_CODE = "<speechcodec_{}>"
+SOUND_START, SOUND_END = "<audiogen_start>", "<audiogen_end>"
+SOUND_CODE = "<audiocodec_{}>"
+# Around the placeholders that a clip's embeddings replace.
+HEARD_START, HEARD_END = "<so_start>", "<so_end>"
+HEARD = "<so_embedding>"
 
 
 def opening(instruction: str) -> str:
+    """The part of a prompt before the text: the system turn and the start of the user's."""
     return f"<|im_start|>{SYSTEM}<|im_end|>\n<|im_start|>{instruction}"
 
 
 def closing(reply: str = "") -> str:
+    """The part of a prompt after the text, up to and including the start of the `reply`."""
     return f"<|im_end|>\n<|im_start|>{ASSISTANT}{THINK}{THINK_END}{reply}"

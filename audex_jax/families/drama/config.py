@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from audex_jax.checkpoint.architectures import qwen3_5
+from audex_jax.checkpoint.architectures.descript import read_numbered_shapes
 from audex_jax.checkpoint.formats.config_file import ConfigFile
+from audex_jax.checkpoint.tensors import Tensors
 from audex_jax.families.base import ModelConfig
 from modeling.codecs.causal_dac import CausalDacConfig
 from modeling.config import (
@@ -16,42 +18,70 @@ from modeling.config import (
 from modeling.models.depth_lm import DepthConfig
 from modeling.rotary import interleaved_rotary
 
-SAMPLE_RATE, ENCODER_STRIDES = 44_100, (2, 4, 8, 8)
-ENCODER_WINDOW, QUANTIZER_WINDOW, CODEC_HEAD_DIM = 512, 128, 64
+# The sizes of the codec that its tensors' shapes do not give.
+SAMPLE_RATE = 44_100
+ENCODER_STRIDES = (2, 4, 8, 8)
+ENCODER_WINDOW = 512
+QUANTIZER_WINDOW = 128
+CODEC_HEAD_DIM = 64
 
 
 @dataclass(frozen=True)
 class DramaConfig(ModelConfig):
+    """The usual config, and that of the depth transformer."""
+
     codec: CausalDacConfig
     depth: DepthConfig
 
 
 def read_lm(file: ConfigFile) -> tuple[LMConfig, DepthConfig]:
+    """The configs of the backbone and of the depth transformer."""
     file.choice("speech_template_version", ("reference-bracket-v1",))
-    text, depth = file.section("text_config"), file.section("audio_decoder_config")
-    lm = LMConfig(qwen3_5.read_backbone(text), text.size("vocab_size"))
-    head_dim = depth.size("head_dim", high=4096)
-    heads, kv_heads = depth.size("n_head"), depth.size("n_local_heads")
-    depth.require_divides(kv_heads, heads, "n_head and n_local_heads")
-    turned = int(head_dim * min(depth.positive("rotary_percent"), 1))
-    rotary = interleaved_rotary(depth.positive("rope_base"), turned)
+    text_file = file.section("text_config")
+    depth_file = file.section("audio_decoder_config")
+    lm = LMConfig(qwen3_5.read_backbone(text_file), text_file.size("vocab_size"))
+
+    layer = _read_depth_layer(depth_file)
+    codebooks = depth_file.size("num_codebooks", low=2, high=64)
+    norm_eps = depth_file.positive("norm_eps", 1e-6)
+    codebook_size = depth_file.size("vocab_size", high=lm.vocab_size)
+    depth = DepthConfig(
+        layer=BackboneConfig(lm.backbone.hidden_size, (layer,), norm_eps),
+        codebooks=codebooks,
+        values=codebook_size,
+        shared_layers=depth_file.size("shared_enrichment_layers", high=64),
+        backbone_codebooks=depth_file.size("vq_backbone_codebooks", low=0, high=codebooks - 1),
+        first_audio_token=file.size("semantic_start_token_id", high=lm.vocab_size - codebook_size),
+    )
+    return lm, depth
+
+
+def _read_depth_layer(file: ConfigFile) -> LayerConfig:
+    head_dim = file.size("head_dim", high=4096)
+    heads = file.size("n_head")
+    kv_heads = file.size("n_local_heads")
+    file.require_divides(kv_heads, heads, "n_head and n_local_heads")
+    rotary_width = int(head_dim * min(file.positive("rotary_percent"), 1))
+    rotary = interleaved_rotary(file.positive("rope_base"), rotary_width)
     # The file says that there is no q/k norm, but the norms are there and are trained.
     attention = AttentionConfig(heads, kv_heads, head_dim, rotary, qk_norm=True, gated=True)
-    layer = LayerConfig(attention, MLPConfig(depth.size("intermediate_size")))
-    codebooks = depth.size("num_codebooks", low=2, high=64)
-    return lm, DepthConfig(
-        layer=BackboneConfig(lm.backbone.hidden_size, (layer,), depth.positive("norm_eps", 1e-6)),
-        codebooks=codebooks,
-        values=(values := depth.size("vocab_size", high=lm.vocab_size)),
-        shared_layers=depth.size("shared_enrichment_layers", high=64),
-        backbone_codebooks=depth.size("vq_backbone_codebooks", low=0, high=codebooks - 1),
-        first_audio_token=file.size("semantic_start_token_id", high=lm.vocab_size - values),
-    )
+    return LayerConfig(attention, MLPConfig(file.size("intermediate_size")))
 
 
-def codec_stack(num_layers: int, width: int, mlp_width: int, window: int) -> BackboneConfig:
-    rotary = interleaved_rotary(10_000.0, CODEC_HEAD_DIM, rounded=True)
+def read_codec_stack(tensors: Tensors, down_pattern: str, window: int) -> BackboneConfig:
+    """The config of one of the codec's transformers, from its MLPs' down projections.
+
+    `down_pattern` is the name of those tensors, with `{}` for a layer's index.
+    """
+    down_shapes = read_numbered_shapes(tensors, down_pattern, rank=2)
+    width, mlp_width = down_shapes[0]
     heads = max(width // CODEC_HEAD_DIM, 1)
-    attention = AttentionConfig(heads, heads, CODEC_HEAD_DIM, rotary, window=window)
+    attention = AttentionConfig(
+        heads=heads,
+        kv_heads=heads,
+        head_dim=CODEC_HEAD_DIM,
+        rotary=interleaved_rotary(10_000.0, CODEC_HEAD_DIM, rounded=True),
+        window=window,
+    )
     layer = LayerConfig(attention, MLPConfig(mlp_width), scaled=True)
-    return BackboneConfig(width, (layer,) * num_layers)
+    return BackboneConfig(width, (layer,) * len(down_shapes))

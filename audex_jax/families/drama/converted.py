@@ -14,27 +14,32 @@ from audex_jax.checkpoint.names import (
     fused,
     under,
 )
-from audex_jax.checkpoint.tensors import Combined, SafeTensors, Tensors
+from audex_jax.checkpoint.tensors import CombinedTensors, SafeTensors, Tensors
 from audex_jax.families.drama import converted_codec, release
-from audex_jax.families.drama.converted_codec import named
+from audex_jax.families.drama.converted_codec import leaves
 from modeling.codecs.causal_dac import CausalDacConfig
 from modeling.config import BackboneConfig, DeltaConfig, LMConfig, MLPConfig, MoEConfig
 from modeling.models.depth_lm import DepthConfig
 
 MANIFEST = "drama.json"
-INT8 = Packing(".q8", ".s", "I8", (1, 128))
-INT4 = Packing(".q4", ".sm", "U8", (1, 64))
+INT8 = Packing(codes=".q8", scales=".s", kind="I8", block=(1, 128))
+INT4 = Packing(codes=".q4", scales=".sm", kind="U8", block=(1, 64))
 
 
 class Converted:
-    """With `experts`, the routed experts come from that release instead."""
+    """The tensors and names of a conversion.
+
+    With `experts`, the routed experts come from that release instead.
+    """
 
     def __init__(self, repository: Repository, experts: Repository | None) -> None:
-        self._repository, self._experts = repository, experts
+        self._repository = repository
+        self._experts = experts
         manifest = repository.config(MANIFEST)
         manifest.choice("format", ("drama-rs-v1",))
         for key, packing in (("q4_group", INT4), ("q8_group", INT8)):
-            manifest.size(key, low=packing.block[1], high=packing.block[1])
+            group_size = packing.block[1]
+            manifest.size(key, low=group_size, high=group_size)  # refuses any other
         if manifest.flag("dense_only") and experts is None:
             manifest.refuse("this conversion has no experts; give the release as `experts`")
         self.file = manifest.section("config")
@@ -46,17 +51,17 @@ class Converted:
         parts = {part: SafeTensors(self._repository, file=file) for part, file in files.items()}
         if self._experts:
             parts["release"] = SafeTensors(self._experts)
-        return Combined(self._repository.name, parts)
+        return CombinedTensors(self._repository.name, parts)
 
     def lm_names(self, lm: LMConfig, depth: DepthConfig) -> NameTable:
-        table = named("globals/", "weight", embedding="embed_tokens", head="lm_head_cand")
-        table |= under("backbone", named("globals/", "gain", norm="final_norm"))
+        table = leaves("globals/", "weight", embedding="embed_tokens", head="lm_head_cand")
+        table |= under("backbone", leaves("globals/", "gain", norm="final_norm"))
         for index in range(len(lm.backbone.layers)):
             table |= under(f"backbone/layer_{index}", self._layer_names(lm.backbone, index))
 
-        heads = {f"code_head_{book}": depth.values for book in range(depth.codebooks - 1)}
+        heads = {f"code_head_{index}": depth.values for index in range(depth.codebooks - 1)}
         table |= fused("tower/heads", lm.backbone.hidden_size, INT8, **heads)
-        table |= named("tower/", "weight", codes="codebook_emb")
+        table |= leaves("tower/", "weight", codes="codebook_emb")
         for index in range(depth.layers):
             table |= under(f"floor_{index}", _depth_names(depth.layer, f"tower/t{index}."))
         return table
@@ -72,25 +77,29 @@ class Converted:
         return converted_codec.names(config, is_decoder=is_decoder)
 
     def _layer_names(self, config: BackboneConfig, index: int) -> NameTable:
-        at, width = f"layer{index:02d}/", config.hidden_size
-        mixer, moe = config.layers[index].mixer, config.layers[index].feed_forward
-        assert isinstance(moe, MoEConfig) and moe.shared
+        at = f"layer{index:02d}/"
+        layer = config.layers[index]
+        assert isinstance(layer.feed_forward, MoEConfig)
+        table = _norm_names(at)
+        table |= under("moe", self._moe_names(layer.feed_forward, config.hidden_size, index))
+        if isinstance(layer.mixer, DeltaConfig):
+            return table | under("delta", _delta_names(layer.mixer, config.hidden_size, f"{at}la."))
+        return table | _attention_names(config, index, f"{at}attn.")
+
+    def _moe_names(self, config: MoEConfig, width: int, index: int) -> NameTable:
+        assert config.shared
+        at = f"layer{index:02d}/moe."
         if self._experts:
             pattern = f"release/{release.PREFIX}layers.{index}." + "mlp.experts.{}.{}_proj.weight"
-            packing = release.expert_packing(self._experts.config())
-            experts = each_expert(pattern, moe.experts, packing)
+            packing = release.read_expert_packing(self._experts.config())
+            table = each_expert(pattern, config.experts, packing)
         else:
-            experts = qwen3_5.stacked_experts(moe, width, f"{at}moe.gate_up", f"{at}moe.down", INT4)
-        gates = Source(f"{at}moe.router", (moe.experts + 1, width))
-        experts |= {
-            "router": replace(gates, rows=slice(-1)),
-            "shared_gate": replace(gates, rows=slice(-1, None)),
-        }
-        experts |= under("shared", _mlp_names(moe.shared, width, f"{at}moe.shared_"))
-        table = _norm_names(at) | under("moe", experts)
-        if isinstance(mixer, DeltaConfig):
-            return table | under("delta", _delta_names(mixer, width, f"{at}la."))
-        return table | _attention_names(config, index, f"{at}attn.")
+            table = qwen3_5.stacked_experts(config, width, f"{at}gate_up", f"{at}down", INT4)
+        # The shared expert's gate is stored as the router's last row.
+        gates = Source(f"{at}router", shape=(config.experts + 1, width))
+        table["router"] = replace(gates, rows=slice(-1))
+        table["shared_gate"] = replace(gates, rows=slice(-1, None))
+        return table | under("shared", _mlp_names(config.shared, width, f"{at}shared_"))
 
 
 def _depth_names(config: BackboneConfig, prefix: str) -> NameTable:
@@ -98,33 +107,35 @@ def _depth_names(config: BackboneConfig, prefix: str) -> NameTable:
     assert isinstance(mlp, MLPConfig)
     layer = _norm_names(prefix) | _attention_names(config, 0, prefix)
     layer |= under("mlp", _mlp_names(mlp, config.hidden_size, prefix))
+    backbone = under("layer_0", layer) | leaves(prefix, "gain", norm="final_norm")
     return {
-        **named(prefix, "weight", codes="tok_emb"),
-        **named(prefix, "gain", code_norm="enorm", below_norm="hnorm"),
+        **leaves(prefix, "weight", codes="tok_emb"),
+        **leaves(prefix, "gain", code_norm="enorm", below_norm="hnorm"),
         "merge/weight": Source(f"{prefix}eh_proj", packing=INT8),
-        **under("backbone", under("layer_0", layer) | named(prefix, "gain", norm="final_norm")),
+        **under("backbone", backbone),
     }
 
 
 def _norm_names(prefix: str) -> NameTable:
-    return named(prefix, "gain", mixer_norm="input_norm", feed_forward_norm="post_norm")
+    return leaves(prefix, "gain", mixer_norm="input_norm", feed_forward_norm="post_norm")
 
 
 def _mlp_names(config: MLPConfig, width: int, prefix: str) -> NameTable:
-    table = fused(
-        f"{prefix}gate_up", width, INT8, gate=config.intermediate_size, up=config.intermediate_size
-    )
+    rows = config.intermediate_size
+    table = fused(f"{prefix}gate_up", width, INT8, gate=rows, up=rows)
     return table | {"down/weight": Source(f"{prefix}down", packing=INT8)}
 
 
 def _attention_names(config: BackboneConfig, index: int, prefix: str) -> NameTable:
     table = fused(f"{prefix}qkv", config.hidden_size, INT8, **attention_rows(config, index))
-    table |= named(prefix, "gain", query_norm="q_norm", key_norm="k_norm")
-    return under("attention", table | {"out/weight": Source(f"{prefix}o", packing=INT8)})
+    table |= leaves(prefix, "gain", query_norm="q_norm", key_norm="k_norm")
+    table["out/weight"] = Source(f"{prefix}o", packing=INT8)
+    return under("attention", table)
 
 
 def _delta_names(config: DeltaConfig, width: int, prefix: str) -> NameTable:
-    rows, heads = qwen3_5.convolved_rows(config), config.heads
+    rows = qwen3_5.convolved_rows(config)
+    heads = config.heads
     outputs = {"in": len(rows), "gate": heads * config.head_dim, "strength": heads, "step": heads}
     table = fused(f"{prefix}in_proj", width, INT8, **outputs)
     return table | {

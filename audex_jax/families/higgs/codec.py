@@ -30,14 +30,20 @@ RELEASED = DacConfig(
     latent_width=256,
 )
 ACOUSTIC = DacEncoderConfig(channels=64, strides=STRIDES, latent_width=256)
-HUBERT_RATE, HUBERT_MARGIN, HUBERT_HOP, HUBERT_WINDOW = 16_000, 160, 320, 400
+HUBERT_RATE = 16_000
+# In samples at that rate.
+HUBERT_MARGIN = 160
+HUBERT_HOP = 320
+HUBERT_WINDOW = 400
+
 FRAME_BUCKET = 32
 
-# Each network checks its own tensors, and leaves alone the many that belong to others.
-OTHERS = ("*",)
+# Each network checks the tensors that it needs, and leaves alone the many that belong to others.
+UNUSED = ("*",)
 
 
 def config_for(codebooks: int, codebook_size: int) -> DacConfig:
+    """The released codec, with the language model's count and size of codebooks."""
     quantizer = replace(RELEASED.quantizer, codebooks=codebooks, codebook_size=codebook_size)
     return replace(RELEASED, quantizer=quantizer)
 
@@ -46,7 +52,7 @@ def decoder_network(config: CodecConfig, tensors: OpenTensors) -> Network:
     assert isinstance(config, DacConfig)
     names = dac.decoder_names(PREFIX, config.codebooks, len(STRIDES))
     inputs = (ints(1, 1, config.codebooks), ints(1))
-    return Network(DacDecoder(config), inputs, names, tensors, OTHERS)
+    return Network(DacDecoder(config), inputs, names, tensors, unused=UNUSED)
 
 
 def encoder_network(config: CodecConfig, tensors: OpenTensors) -> Network:
@@ -60,23 +66,32 @@ def encoder_network(config: CodecConfig, tensors: OpenTensors) -> Network:
         **dac.quantizer_names(PREFIX, config.codebooks),
     }
     module = SemanticEncoder(SemanticEncoderConfig(ACOUSTIC, hubert, config.quantizer))
-    clip = (floats(1, config.sample_rate), ints(1))
-    return Network(module, clip * 2, names, tensors, OTHERS)
+    clip = (floats(1, config.sample_rate), ints(1))  # its samples, and their count
+    inputs = (*clip, *clip)  # for the acoustic encoder, and for HuBERT
+    return Network(module, inputs, names, tensors, unused=UNUSED)
 
 
 def encode(samples: Samples, module: SemanticEncoder, params: Params) -> Frames:
-    rate, hop = RELEASED.sample_rate, RELEASED.hop
-    samples = padded(samples, max(len(samples), rate))  # upstream takes a second at least
-    semantic = np.pad(resample(samples, rate, HUBERT_RATE, "sinc"), HUBERT_MARGIN)
-    count = math.ceil(((len(semantic) - HUBERT_WINDOW) // HUBERT_HOP + 1) / 2)
-    if ACOUSTIC.frames_in(len(samples)) != count:
-        samples = np.pad(samples, hop // 2)
+    """The codes of a clip."""
+    rate = RELEASED.sample_rate
+    hop = RELEASED.hop
+    acoustic = padded(samples, max(len(samples), rate))  # upstream takes a second at least
+    semantic = np.pad(resample(acoustic, rate, HUBERT_RATE, "sinc"), HUBERT_MARGIN)
+    hubert_frames = (len(semantic) - HUBERT_WINDOW) // HUBERT_HOP + 1
+    count = math.ceil(hubert_frames / 2)
+    if ACOUSTIC.frames_in(len(acoustic)) != count:
+        acoustic = np.pad(acoustic, hop // 2)
 
-    room = round_up(count + 2, FRAME_BUCKET)
-    inputs = []
-    for audio, size in ((samples, room * hop), (semantic, room * 2 * HUBERT_HOP)):
-        inputs += [padded(audio, size)[None], np.array([len(audio)], np.int32)]
-    return np.asarray(apply_module(module, params, *inputs))[0, :count]
+    padded_count = round_up(count + 2, FRAME_BUCKET)
+    codes = apply_module(
+        module,
+        params,
+        padded(acoustic, padded_count * hop)[None],
+        np.array([len(acoustic)], np.int32),
+        padded(semantic, padded_count * 2 * HUBERT_HOP)[None],
+        np.array([len(semantic)], np.int32),
+    )
+    return np.asarray(codes)[0, :count]
 
 
 def _semantic_names(prefix: str) -> NameTable:

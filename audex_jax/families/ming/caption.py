@@ -17,7 +17,10 @@ FIELDS = {
     "background": "BGM",
     "voice": "IP",
 }
+# A user may write a field's English name or the model's.
+FIELD_SPELLINGS = FIELDS | {field.lower(): field for field in FIELDS.values()}
 BACKGROUND_FIELDS = ("Genre", "Mood", "Instrument", "Theme", "ENV", "SNR")
+# The order of the fields when the background has an SNR.
 ORDER_WITH_SNR = ("BGM", "情感", "方言", "风格", "语速", "基频", "音量", "IP")
 LEVELS = {"low": "低", "medium": "中", "high": "高"}
 ENGLISH_VALUES = {
@@ -29,43 +32,51 @@ ENGLISH_VALUES = {
 
 
 def caption(instruction: Any, voice_name: str | None) -> str:
-    """`instruction` is a dict of fields, or prose that describes a style."""
+    """The caption's JSON. `instruction` is a dict of fields, or prose that describes a style."""
     if not isinstance(instruction, str | Mapping | None):
         raise InputError(f"instruction should be text or a dict, not {type(instruction).__name__}")
-    given = {"style": instruction} if isinstance(instruction, str) else dict(instruction or {})
+    if isinstance(instruction, str):
+        instruction = {"style": instruction}
+
     fields: dict[str, Any] = dict.fromkeys(FIELDS.values())
     fields["BGM"] = dict.fromkeys(BACKGROUND_FIELDS)
-    for key, value in given.items():
-        field = _known(key, FIELDS | {own.lower(): own for own in FIELDS.values()})
-        if value is not None:
-            fields[field] = _background(value) if field == "BGM" else _value(field, value)
+    for key, value in (instruction or {}).items():
+        field = _resolve_field(key, FIELD_SPELLINGS)
+        if value is None:
+            continue
+        fields[field] = _parse_background(value) if field == "BGM" else _translate(field, value)
     if voice_name is not None:
         fields["IP"] = voice_name
     if fields["BGM"].get("SNR") is not None:
         fields = {field: fields[field] for field in ORDER_WITH_SNR}
-    sequence = [{"序号": 1, "说话人": "speaker_1", **fields}]
+    sequence = [{"序号": 1, "说话人": "speaker_1", **fields}]  # its number, and its speaker
     return json.dumps({"audio_sequence": sequence}, ensure_ascii=False)
 
 
-def _known(key: Any, names: Mapping[str, str]) -> str:
-    if str(key).lower() not in names:
-        hint = suggestion(str(key).lower(), names) or f"; the fields are {', '.join(names)}"
+def _resolve_field(key: Any, spellings: Mapping[str, str]) -> str:
+    """The model's name for the field that a user wrote as `key`, in any case."""
+    spelling = str(key).lower()
+    if spelling not in spellings:
+        hint = suggestion(spelling, spellings) or f"; the fields are {', '.join(spellings)}"
         raise InputError(f"unknown field {key!r:.40} in the instruction{hint}")
-    return names[str(key).lower()]
+    return spellings[spelling]
 
 
-def _value(field: str, value: Any) -> str:
+def _translate(field: str, value: Any) -> str:
+    """The Chinese for one of the field's English values. Any other text stays as it is."""
     if not isinstance(value, str):
         raise InputError(f"the instruction's {field} should be text, not {value!r:.40}")
     return ENGLISH_VALUES.get(field, {}).get(value.lower(), value)
 
 
-def _background(given: Any) -> dict[str, Any]:
-    """As upstream, it replaces the whole inner object and keeps the caller's order."""
-    plain = str | int | float | None
-    if not isinstance(given, Mapping) or not all(isinstance(v, plain) for v in given.values()):
+def _parse_background(background: Any) -> dict[str, Any]:
+    """The caption's inner object. As upstream, it has only the caller's fields, in their order."""
+    is_flat_dict = isinstance(background, Mapping) and all(
+        isinstance(value, str | int | float | None) for value in background.values()
+    )
+    if not is_flat_dict:
         raise InputError(
             f"the instruction's background should be a dict of {', '.join(BACKGROUND_FIELDS)}"
         )
-    names = {field.lower(): field for field in BACKGROUND_FIELDS}
-    return {_known(key, names): value for key, value in given.items()}
+    spellings = {field.lower(): field for field in BACKGROUND_FIELDS}
+    return {_resolve_field(key, spellings): value for key, value in background.items()}

@@ -18,16 +18,22 @@ from modeling.models.flow_lm import DiTConfig, FlowConfig, FlowLM, FlowRows
 from modeling.sharding import whole_units
 
 LM_UNUSED = ("audio.*", "model.lm_head.*", "*.audio_gate.*", "*.image_gate.*")
-DECODER_UNUSED = ("audio.encoder.*", "*.embed_tokens.*", "[!a]*")
+DECODER_UNUSED = ("audio.encoder.*", "*.embed_tokens.*", "[!a]*")  # the last: all but audio.*
 ENCODER_UNUSED = ("*",)  # its later layers too, so that its depth can be lowered
 
 
 def lm_network(model: FlowLM, has_stacked_experts: bool, tensors: OpenTensors) -> Network:
-    lm, flow = model.config, model.flow
-    patch, speaker = floats(1, 1, flow.patch, flow.latent_width), floats(1, 1, flow.speaker_width)
+    patch = floats(1, 1, model.flow.patch, model.flow.latent_width)
+    speaker = floats(1, 1, model.flow.speaker_width)
     rows = FlowRows(ints(1, 1), patch, speaker, floats(1, 1))
-    names = _lm_names(lm, flow, has_stacked_experts)
-    return Network(model, (rows,), names, tensors, LM_UNUSED, whole_units(lm.backbone))
+    return Network(
+        module=model,
+        inputs=(rows,),
+        names=_lm_names(model.config, model.flow, has_stacked_experts),
+        open_tensors=tensors,
+        unused=LM_UNUSED,
+        units=whole_units(model.config.backbone),
+    )
 
 
 def decoder_network(config: SpectralVaeConfig, tensors: OpenTensors) -> Network:
@@ -41,7 +47,7 @@ def encoder_network(config: SpectralVaeConfig, tensors: OpenTensors) -> Network:
 
 
 def _lm_names(lm: LMConfig, flow: FlowConfig, has_stacked_experts: bool) -> NameTable:
-    if lm.tied_head:
+    if lm.tied_head:  # only the dense model has one
         table = llama.backbone_names(lm.backbone, "model.model.")
         table["embedding/weight"] = Source("model.model.embed_tokens.weight")
     else:
@@ -61,32 +67,41 @@ def _lm_names(lm: LMConfig, flow: FlowConfig, has_stacked_experts: bool) -> Name
 def _bailing_names(config: BackboneConfig, prefix: str, is_stacked: bool) -> NameTable:
     table = llama.backbone_names(config, prefix)
     for index, layer in enumerate(config.layers):
-        at, moe = f"{prefix}layers.{index}.", layer.feed_forward
+        at = f"{prefix}layers.{index}."
         rows = attention_rows(config, index)
-        mixer = fused(f"{at}attention.query_key_value.weight", config.hidden_size, None, **rows)
-        entries = under("attention", mixer | linears(at, out="attention.dense"))
-        if isinstance(moe, MoEConfig):
-            experts = each_expert(at + "mlp.experts.{}.{}_proj.weight", moe.experts)
-            if is_stacked:
-                experts = {
-                    f"{n}/weight": Source(f"{at}mlp.experts.{n}_proj")
-                    for n in ("gate", "up", "down")
-                }
-            experts |= under("shared", llama.mlp_names(f"{at}mlp.shared_experts."))
-            entries |= under("moe", experts | {"router": Source(f"{at}mlp.gate.weight")})
+        qkv = f"{at}attention.query_key_value.weight"
+        attention = fused(qkv, config.hidden_size, packing=None, **rows)
+        attention |= linears(at, out="attention.dense")
+        entries = under("attention", attention)
+        if isinstance(layer.feed_forward, MoEConfig):
+            entries |= under("moe", _moe_names(layer.feed_forward, f"{at}mlp.", is_stacked))
         table |= under(f"backbone/layer_{index}", entries)
+    return table
+
+
+def _moe_names(config: MoEConfig, prefix: str, is_stacked: bool) -> NameTable:
+    if is_stacked:
+        table = {
+            f"{projection}/weight": Source(f"{prefix}experts.{projection}_proj")
+            for projection in ("gate", "up", "down")
+        }
+    else:
+        table = each_expert(prefix + "experts.{}.{}_proj.weight", config.experts)
+    table |= under("shared", llama.mlp_names(f"{prefix}shared_experts."))
+    table["router"] = Source(f"{prefix}gate.weight")
     return table
 
 
 def _dit_names(config: DiTConfig, prefix: str) -> NameTable:
     table = linears(prefix, out="final_layer.linear", **{"in": "x_embedder"})
     table |= norms(prefix, norm="final_layer.norm_final")
-    for n in range(config.num_layers):
-        at = f"{prefix}blocks.{n}."
-        table |= norms(at, **{f"mixer_norm_{n}": "norm1", f"feed_forward_norm_{n}": "norm2"})
+    for index in range(config.num_layers):
+        at = f"{prefix}blocks.{index}."
+        layer_norms = {f"mixer_norm_{index}": "norm1", f"feed_forward_norm_{index}": "norm2"}
+        table |= norms(at, **layer_norms)
         attention = linears(f"{at}attn.", query="to_q", key="to_k", value="to_v", out="to_out.0")
-        table |= under(f"attention_{n}", attention)
-        table |= under(f"mlp_{n}", linears(f"{at}mlp.ff.", up="0.0", down="2"))
+        table |= under(f"attention_{index}", attention)
+        table |= under(f"mlp_{index}", linears(f"{at}mlp.ff.", up="0.0", down="2"))
     return table
 
 
@@ -103,6 +118,6 @@ def _encoder_names(config: SpectralVaeConfig) -> NameTable:
     return {
         **linears("audio.encoder.", samples_in="fc1", mix="fc2", out="fc3"),
         **llama.backbone_names(config.encoder, "audio.encoder.encoder."),
-        **llama.backbone_names(config.pooler, "audio.encoder.aggregator.", "pooler"),
+        **llama.backbone_names(config.pooler, "audio.encoder.aggregator.", path="pooler"),
         "summary": Source("audio.encoder.cls_embed"),
     }

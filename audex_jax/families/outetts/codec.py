@@ -12,8 +12,8 @@ from audex_jax.checkpoint.architectures.descript import (
     codebook_names,
     network_names,
     normed_conv,
-    numbered,
-    shape_of,
+    read_numbered_shapes,
+    read_shape,
 )
 from audex_jax.checkpoint.formats.torch_file import TorchFile
 from audex_jax.checkpoint.hub.repository import open_repository
@@ -32,28 +32,35 @@ from modeling.codecs.dac import (
 )
 from modeling.weights import Params
 
-REPOSITORY, FILE = "ibm-research/DAC.speech.v1.0", "weights_24khz_1.5kbps_v1.0.pth"
+REPOSITORY = "ibm-research/DAC.speech.v1.0"
+FILE = "weights_24khz_1.5kbps_v1.0.pth"
 COMMIT = "1ea7f64"
-CODEBOOKS, SAMPLE_RATE, FRAME_BUCKET = 2, 24_000, 125
+CODEBOOKS = 2
+SAMPLE_RATE = 24_000
+FRAME_BUCKET = 125
 
 
 def open_file(source: StrPath | None) -> TorchFile:
-    """The file itself, or the folder or hub repository that holds it."""
-    if source is not None and Path(source).expanduser().is_file():
-        return TorchFile(Path(source).expanduser())
-    files = (
-        open_repository(REPOSITORY, pinned=COMMIT) if source is None else open_repository(source)
-    )
-    return TorchFile(files.file(FILE))
+    """Open the codec's weights. `source` is the file, or a folder or hub id that holds it."""
+    if source is None:
+        return TorchFile(open_repository(REPOSITORY, pinned=COMMIT).file(FILE))
+    path = Path(source).expanduser()
+    if path.is_file():
+        return TorchFile(path)
+    return TorchFile(open_repository(source).file(FILE))
 
 
 def read_config(file: TorchFile) -> DacConfig:
-    books = numbered(file, "quantizer.quantizers.{}.codebook.weight", rank=2)
-    if len(books) != CODEBOOKS:
-        raise CheckpointError(f"{file.origin} has {len(books)} codebooks; OuteTTS needs {FILE}")
-    channels, width, _ = shape_of(file, "decoder.model.0.weight_v")
-    strides = _strides(file, "decoder.model.{}.block.1.weight_v")
-    quantizer = QuantizerConfig(CODEBOOKS, books[0][0], width, books[0][1], by_cosine=True)
+    """The codec's config, from the shapes of its tensors."""
+    codebook_shapes = read_numbered_shapes(file, "quantizer.quantizers.{}.codebook.weight", rank=2)
+    if len(codebook_shapes) != CODEBOOKS:
+        raise CheckpointError(
+            f"{file.origin} has {len(codebook_shapes)} codebooks; OuteTTS needs {FILE}"
+        )
+    codebook_size, entry_width = codebook_shapes[0]
+    channels, width, _ = read_shape(file, "decoder.model.0.weight_v")
+    strides = _read_strides(file, "decoder.model.{}.block.1.weight_v")
+    quantizer = QuantizerConfig(CODEBOOKS, codebook_size, width, entry_width, by_cosine=True)
     return DacConfig(quantizer, SAMPLE_RATE, channels, strides, original=True)
 
 
@@ -62,22 +69,24 @@ def decoder_network(config: CodecConfig, file: TorchFile) -> Network:
     names = network_names("decoder.model.", len(config.strides), normed_conv, is_decoder=True)
     names |= _quantizer_names(config.quantizer)
     inputs = (ints(1, 1, CODEBOOKS), ints(1))
-    return Network(DacDecoder(config), inputs, names, lambda: file, ("encoder.*", "*.in_proj.*"))
+    unused = ("encoder.*", "*.in_proj.*")
+    return Network(DacDecoder(config), inputs, names, lambda: file, unused)
 
 
 def encoder_network(config: CodecConfig, file: TorchFile) -> Network:
     assert isinstance(config, DacConfig)
-    strides = _strides(file, "encoder.block.{}.block.4.weight_v")
-    channels = shape_of(file, "encoder.block.0.weight_v")[0]
+    strides = _read_strides(file, "encoder.block.{}.block.4.weight_v")
+    channels = read_shape(file, "encoder.block.0.weight_v")[0]
     encoder = DacEncoderConfig(channels, strides, config.quantizer.width)
     module = DacQuantizingEncoder(encoder, config.quantizer)
-    chain = network_names("encoder.block.", len(strides), normed_conv, is_decoder=False)
-    names = under("encoder", chain) | _quantizer_names(config.quantizer)
+    encoder_names = network_names("encoder.block.", len(strides), normed_conv, is_decoder=False)
+    names = under("encoder", encoder_names) | _quantizer_names(config.quantizer)
     inputs = (floats(1, 4 * config.hop), ints(1))
-    return Network(module, inputs, names, lambda: file, ("decoder.*",))
+    return Network(module, inputs, names, lambda: file, unused=("decoder.*",))
 
 
 def encode(samples: Samples, module: DacQuantizingEncoder, params: Params) -> Frames:
+    """The codes of a clip."""
     hop = math.prod(module.encoder_config.strides)
     count = math.ceil(len(samples) / hop)
     audio = padded_to_multiple(samples, hop * FRAME_BUCKET)[None]
@@ -85,8 +94,10 @@ def encode(samples: Samples, module: DacQuantizingEncoder, params: Params) -> Fr
     return np.asarray(frames)[0, :count]
 
 
-def _strides(file: TorchFile, pattern: str) -> tuple[int, ...]:
-    return tuple(max(taps // 2, 1) for _, _, taps in numbered(file, pattern, first=1))
+def _read_strides(file: TorchFile, pattern: str) -> tuple[int, ...]:
+    """The stride of each block's resampling convolution, which is half its taps."""
+    shapes = read_numbered_shapes(file, pattern, first=1)
+    return tuple(max(taps // 2, 1) for _, _, taps in shapes)
 
 
 def _quantizer_names(config: QuantizerConfig) -> NameTable:

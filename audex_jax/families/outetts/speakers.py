@@ -17,6 +17,7 @@ SHA256 = "68815ccf063c33c11ed62292dc41fa7c0e5d37e28976b9504a0e82f0972cc32c"
 
 @cache
 def default_speaker() -> Voice:
+    """Read the speaker from the authors' wheel, which is downloaded once."""
     import pooch
 
     try:
@@ -28,4 +29,5 @@ def default_speaker() -> Voice:
     return load_voice(json.loads(profile))
 
 
-PUBLISHED = dict.fromkeys((NAME, NAME.upper()), default_speaker)  # their docs use capitals
+# The authors' docs write the name in capitals.
+PUBLISHED = {NAME: default_speaker, NAME.upper(): default_speaker}

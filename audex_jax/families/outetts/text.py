@@ -3,9 +3,10 @@
 import re
 import unicodedata
 
-MARK = "[,.?!:;]"
+MARK = "[,.?!:;]"  # punctuation that has a space after it and none before
 PLAIN_FORMS = {'"': "“”„‟«»", "'": "‘’‛‹›´`", "-": "–—―−‐"}
 TO_PLAIN = str.maketrans({fancy: plain for plain, forms in PLAIN_FORMS.items() for fancy in forms})
+# Patterns and their replacements, which are applied in order.
 REWRITES = (
     (r"\.\.+", "..."),
     ("--+", "-"),
@@ -25,6 +26,7 @@ KANA_OR_HAN = re.compile("[\u3040-\u30ff\u4e00-\u9fff]")
 
 
 def normalise(text: str) -> str:
+    """The text with plain punctuation and spacing, as the model was trained on it."""
     import ftfy  # slow to import
 
     text = unicodedata.normalize("NFKC", ftfy.fix_text(text)).translate(TO_PLAIN)

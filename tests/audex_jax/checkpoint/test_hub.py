@@ -16,7 +16,8 @@ from audex_jax.families import RELEASES, find_model, open_family
 from audex_jax.synthesis.cloning import VoiceEncoder
 from scripts.rehearsal.hub import files_in, size_of
 
-NAME, OLD, NEW = "some/model", "a" * 40, "b" * 40
+NAME = "some/model"
+OLD, NEW = "a" * 40, "b" * 40  # commits
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 AUDEX = RELEASES["audex-2b"].hub_id
 
@@ -34,14 +35,14 @@ def test_an_alias_is_pinned_and_gives_only_what_speaking_needs(hub, checkpoint, 
     hub.commits[pinned] = files_in(checkpoint("audex/dense") / "model")
     tts = audex_jax.load("audex-2b", dtype="float32")
     assert (tts.name, tts.revision) == ("nvidia/Nemotron-Labs-Audex-2B", pinned)
-    fetched = {asked.file.rpartition("/")[2] for asked in hub.requests if "_full" in asked.file}
-    assert fetched == {"model-00001-of-00002.safetensors"}
+    from_full_model = {request.file for request in hub.requests if "_full" in request.file}
+    assert from_full_model == {"checkpoint_folder_full/model-00001-of-00002.safetensors"}
     assert find_model("audex-2b", "main").revision == OLD
     hub.is_down = True
     assert audex_jax.load("audex-2b", dtype="float32").fingerprint() == dense.fingerprint()
 
 
-def test_a_pin_that_cannot_be_had_gives_way_to_main_aloud(hub, caplog):
+def test_a_missing_pin_falls_back_to_main_with_a_warning(hub, caplog):
     assert find_model("audex-2b").file(CONFIG).parent.name == OLD
     hub.is_down = True
     assert find_model("audex-2b").revision == OLD
@@ -64,9 +65,10 @@ def test_a_passing_fault_is_waited_out_and_a_lasting_one_is_named(hub, status, m
     hub.faults = [status] * 3
     assert repository.file(CONFIG).read_bytes() == b"{}"
     hub.faults = [status] * 99
-    for fetch in (lambda: open_repository("another/model"), lambda: repository.file(WEIGHTS)):
-        with pytest.raises(CheckpointError, match=message):
-            fetch()
+    with pytest.raises(CheckpointError, match=message):
+        open_repository("another/model")
+    with pytest.raises(CheckpointError, match=message):
+        repository.file(WEIGHTS)
 
 
 def test_a_gated_model_says_how_to_get_in(hub):
@@ -76,21 +78,24 @@ def test_a_gated_model_says_how_to_get_in(hub):
 
 
 def test_a_broken_download_goes_on_where_it_stopped(hub):
-    hub.commits[OLD][WEIGHTS] = data = bytes(range(256)) * (constants.DOWNLOAD_CHUNK_SIZE // 200)
-    repository, hub.breaks = open_repository(NAME), [len(data) - 9]
+    data = bytes(range(256)) * (constants.DOWNLOAD_CHUNK_SIZE // 200)
+    hub.commits[OLD][WEIGHTS] = data
+    repository = open_repository(NAME)
+    hub.breaks = [len(data) - 9]
     assert repository.file(WEIGHTS).read_bytes() == data
     assert hub.requests[-1].byte_range not in (None, "bytes=0-")
 
 
 def test_room_for_all_shards_is_checked_before_any_is_fetched(hub, checkpoint, monkeypatch):
-    hub.commits[OLD] = files = files_in(checkpoint("drama/small") / "model")
+    files = files_in(checkpoint("drama/small") / "model")
+    hub.commits[OLD] = files
     shards = [size_of(data) for name, data in files.items() if name.endswith(".safetensors")]
     family = open_family(open_repository(NAME))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=sum(shards) - 1))
     with pytest.raises(CheckpointError, match=r"more disk space in .* HF_HOME"):
         family.network("lm").checked_tensors()
     assert len(shards) > 1
-    assert not any(asked.file.endswith(".safetensors") for asked in hub.requests)
+    assert not any(request.file.endswith(".safetensors") for request in hub.requests)
 
 
 def test_a_disk_that_fills_up_is_named(hub, monkeypatch):
@@ -104,7 +109,8 @@ def test_a_disk_that_fills_up_is_named(hub, monkeypatch):
 
 @pytest.mark.parametrize("by_another_program", [False, True])
 def test_offline_an_uncached_embedder_is_not_taken_for_absent(hub, checkpoint, by_another_program):
-    hub.commits[OLD] = files = files_in(checkpoint("ming/dense") / "model")
+    files = files_in(checkpoint("ming/dense") / "model")
+    hub.commits[OLD] = files
     for name in files:
         huggingface_hub.hf_hub_download(NAME, name)
     files["campplus.onnx"] = b"never fetched"
@@ -114,6 +120,26 @@ def test_offline_an_uncached_embedder_is_not_taken_for_absent(hub, checkpoint, b
     voices = VoiceEncoder(open_family(open_repository(NAME)), None)
     with pytest.raises(CheckpointError, match=r"campplus\.onnx: no network, and not cached"):
         voices.named_by({"ref_audio": (tone(), 24_000), "ref_text": "A tone."})
+
+
+@pytest.mark.parametrize("revision", ["main", OLD, OLD[:7]], ids=["branch", "hash", "short hash"])
+def test_offline_another_programs_partial_download_is_used(hub, revision):
+    huggingface_hub.hf_hub_download(NAME, CONFIG)
+    hub.is_down = True
+    repository = open_repository(NAME, revision)
+    assert repository.revision == OLD
+    assert repository.file(CONFIG).read_bytes() == b"{}"
+
+
+def test_offline_mode_sends_no_request(hub, monkeypatch):
+    open_repository(NAME).file(CONFIG)
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository = open_repository(NAME)
+    assert repository.file(CONFIG).read_bytes() == b"{}"
+    with pytest.raises(CheckpointError, match="no network, and not cached"):
+        repository.file(WEIGHTS)
+    assert not hub.requests
 
 
 def test_offline_an_absent_file_is_still_absent(hub):
