@@ -3,7 +3,6 @@
 import pkgutil
 import re
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -23,19 +22,24 @@ from audex_jax.cli.sections import flag_in, sectioned_command
 from audex_jax.cli.weights import report_size
 from audex_jax.common.files import check_new_folder
 from audex_jax.data.records import ManifestOptions
-from audex_jax.training.data import HELD_OUT, read_rows
-from audex_jax.training.posttraining import BETAS, EPSILON, GROUP_SIZE
-from audex_jax.training.recipe import NULL_SHARE, Recipe
-from audex_jax.training.record import PLOT
+from audex_jax.training.data import DEFAULT_VALIDATION_SHARE, Data, read_rows
+from audex_jax.training.posttraining import (
+    DEFAULT_BETAS,
+    DEFAULT_EPSILON,
+    DEFAULT_GROUP_SIZE,
+    METHODS,
+)
+from audex_jax.training.recipe import DEFAULT_NULL_DROPOUT, SETTING_NAMES, Recipe, validate_settings
+from audex_jax.training.run_record import PLOT_FILE
 
-_method = flag_in("Post-training")
+_posttraining_flag = flag_in("Post-training")
 training_flags = stacked(
     click.argument("manifest"),
     output_folder("Where to train or resume."),
     click.option("--export", metavar="DIR", help="Also write the result in the published layout."),
     click.option(
         "--validation",
-        default=str(HELD_OUT),
+        default=str(DEFAULT_VALIDATION_SHARE),
         show_default=True,
         help="A manifest, or a share to hold out.",
     ),
@@ -45,22 +49,21 @@ training_flags = stacked(
     click.option(
         "--target", "targets", multiple=True, metavar="GLOB", help="Matrices that get a LoRA."
     ),
-    click.option(
-        "--learning-rate",
-        "--lr",
-        type=float,
-        help="At the schedule's peak.",
-    ),
+    click.option("--learning-rate", "--lr", type=float, help="At the schedule's peak."),
     click.option(
         "--batch-size", type=int, help=f"Rows in one pass. [default: {Recipe.batch_size}]"
     ),
-    click.option("--accumulate", type=int, help="Passes in one step. [default: 1]"),
+    click.option(
+        "--accumulate", type=int, help=f"Passes in one step. [default: {Recipe.accumulate}]"
+    ),
     click.option("--remat", is_flag=True, help="Save memory by computing each layer twice."),
     click.option(
         "--save-every", type=int, help=f"Steps between checkpoints. [default: {Recipe.save_every}]"
     ),
     click.option(
-        "--seed", type=int, help="Of the order of rows and of the first weights. [default: 0]"
+        "--seed",
+        type=int,
+        help=f"Of the order of rows and of the first weights. [default: {Recipe.seed}]",
     ),
     click.option("--keep", type=int, help=f"Checkpoints to keep. [default: {Recipe.keep}]"),
     click.option(
@@ -75,16 +78,20 @@ training_flags = stacked(
 )
 
 
-def _weighted(context: click.Context, flag: click.Parameter, text: str) -> Any:
+def _parse_reward(context: click.Context, flag: click.Parameter, text: str) -> Any:
+    """Parse `--reward` into one metric or function, or a dict from those to their weights."""
+    weights = {}
     try:
-        pairs = [part.strip().partition("=") for part in text.split(",")]
-        weights = {
-            pkgutil.resolve_name(name) if ":" in name else name: float(weight or 1)
-            for name, _, weight in pairs
-        }
+        for term in text.split(","):
+            name, _, weight = term.strip().partition("=")
+            reward = pkgutil.resolve_name(name) if ":" in name else name
+            weights[reward] = float(weight or 1)
     except (ImportError, AttributeError, ValueError) as error:
         raise click.BadParameter(f"{error}; write it like cer=1,mos=0.2") from None
-    return next(iter(weights)) if list(weights.values()) == [1] else weights
+    if list(weights.values()) == [1]:
+        (only_reward,) = weights
+        return only_reward
+    return weights
 
 
 @sectioned_command
@@ -92,7 +99,7 @@ def _weighted(context: click.Context, flag: click.Parameter, text: str) -> Any:
 @click.option(
     "--null-dropout",
     type=float,
-    help=f"Share of rows that learn guidance's null condition. [default: {NULL_SHARE}]",
+    help=f"Share of rows that learn guidance's null condition. [default: {DEFAULT_NULL_DROPOUT}]",
 )
 def finetune(**flags: Any) -> None:
     """Train a model on the rows of MANIFEST.
@@ -100,28 +107,36 @@ def finetune(**flags: Any) -> None:
     Each row has a text and its audio or frames. Run the same command again to resume it. Then
     speak with --adapter DIR.
     """
-    _train(audex_jax.finetune, **flags)
+    _train(audex_jax.finetune, prompts=False, **flags)
 
 
 @sectioned_command
 @training_flags
-@_method("--method", type=click.Choice(list(BETAS)), default="grpo", show_default=True)
-@_method(
+@_posttraining_flag("--method", type=click.Choice(METHODS), default="grpo", show_default=True)
+@_posttraining_flag(
     "--reward",
     default="cer",
     show_default=True,
-    callback=_weighted,
+    callback=_parse_reward,
     help="A metric, your own module:function, or a mix such as cer=1,mos=0.2.",
 )
-@_method("--group-size", default=GROUP_SIZE, show_default=True, help="Takes of each prompt.")
-@_method(
+@_posttraining_flag(
+    "--group-size", default=DEFAULT_GROUP_SIZE, show_default=True, help="Takes of each prompt."
+)
+@_posttraining_flag(
     "--beta",
     type=float,
-    help=f"KL weight, or DPO's beta. [default: {BETAS['grpo']}, {BETAS['dpo']}]",
+    help=f"KL weight, or DPO's beta. [default: {DEFAULT_BETAS['grpo']}, {DEFAULT_BETAS['dpo']}]",
 )
-@_method("--epsilon", default=EPSILON, show_default=True, help="GRPO's clipping range.")
-@_method("--num-iterations", default=1, show_default=True, help="Updates on each step's rollouts.")
-@_method("--lowest-reward", type=float, help="What a silent, cut-off or failed take gets.")
+@_posttraining_flag(
+    "--epsilon", default=DEFAULT_EPSILON, show_default=True, help="GRPO's clipping range."
+)
+@_posttraining_flag(
+    "--num-iterations", default=1, show_default=True, help="Updates on each step's rollouts."
+)
+@_posttraining_flag(
+    "--lowest-reward", type=float, help="What a silent, cut-off or failed take gets."
+)
 @sampling_flags(without=("seed", "split", "retries", "best_of", "select"))
 def posttrain(**flags: Any) -> None:
     """Train a model toward a reward, on its own takes of the texts in MANIFEST.
@@ -129,30 +144,43 @@ def posttrain(**flags: Any) -> None:
     For DPO, rows may instead have the fields preferred and rejected. Run the same command again to
     resume it. Then speak with --adapter DIR.
     """
-    _train(audex_jax.posttrain, **flags)
+    _train(audex_jax.posttrain, prompts=True, **flags)
 
 
 def _train(
     train: Callable[..., audex_jax.Finetuned],
+    *,
+    prompts: bool,
     manifest: str,
     output: str,
     export: str | None,
     validation: str,
     **flags: Any,
 ) -> None:
-    Recipe.of({field.name: flags.get(field.name) for field in fields(Recipe)})
+    """Run `finetune` or `posttrain`. With `prompts`, the manifest's rows need only a text."""
+    # Loading a model is slow, so all that can be validated without one comes first.
+    validate_settings({name: flags.get(name) for name in SETTING_NAMES})
     if export:
         check_new_folder(export)
-    how = ManifestOptions(*map(flags.pop, ("format", "text_column", "encoding")))
-    rows = read_rows(manifest, how, prompts=(prompts := train is audex_jax.posttrain))
-    is_share = re.fullmatch(r"\d*\.?\d+", validation)
-    held_out = float(validation) if is_share else read_rows(validation, how, prompts=prompts)
+    manifest_options = ManifestOptions(
+        format=flags.pop("format"),
+        text_column=flags.pop("text_column"),
+        encoding=flags.pop("encoding"),
+    )
+    rows = read_rows(manifest, manifest_options, prompts=prompts)
+    share_or_rows: Data | float
+    if re.fullmatch(r"\d*\.?\d+", validation):
+        share_or_rows = float(validation)
+    else:
+        share_or_rows = read_rows(validation, manifest_options, prompts=prompts)
+
     if flags["fsdp"] is None:  # rollouts would gather the weights at every step
         flags["fsdp"] = not prompts
     tts = load_model(flags)
     if export:
         tts.check_export(export)
-    result = train(tts, rows, output, validation=held_out, **flags)
-    click.echo(f"{result}\nPlot: {Path(output, PLOT)}\nTo speak with it: --adapter {output}")
+
+    result = train(tts, rows, output, validation=share_or_rows, **flags)
+    click.echo(f"{result}\nPlot: {Path(output, PLOT_FILE)}\nTo speak with it: --adapter {output}")
     if export:
         report_size(result.tts.export(export))

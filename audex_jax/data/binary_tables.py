@@ -1,106 +1,135 @@
-"""The rows of Parquet files and of spreadsheets."""
+"""Reading the rows of Parquet files and of spreadsheets."""
 
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from audex_jax.common.errors import InputError
-from audex_jax.data.columns import MAX_TITLE_ROWS, columns_of
-from audex_jax.data.tables import TableRow, trimmed
+from audex_jax.data.columns import match_columns
+from audex_jax.data.detection import MAX_TITLE_ROWS
+from audex_jax.data.tables import TableRow, trim_rows
+
+PARQUET_BATCH_SIZE = 1024
 
 
 @dataclass(frozen=True, eq=False)
 class EmbeddedAudio(Mapping[str, Any]):
-    """Hugging Face's audio column, read only when it is wanted: a corpus does not fit in memory."""
+    """A cell of Hugging Face's audio column in a Parquet file, with its `bytes` and `path`.
+
+    It is read on demand, since a corpus does not fit in memory.
+    """
 
     file: Path
     column: str
-    group: int
-    row: int
-
-    @property
-    def _fields(self) -> dict[str, Any]:
-        version = self.file.stat().st_mtime_ns
-        fields = _column(self.file, version, self.column, self.group)[self.row].as_py() or {}
-        return (
-            fields | {"path": self.file.parent / fields["path"]} if fields.get("path") else fields
-        )
+    row_group: int
+    row: int  # within the group
 
     def __getitem__(self, key: str) -> Any:
-        return self._fields[key]
+        return self._read()[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._fields)
+        return iter(self._read())
 
     def __len__(self) -> int:
-        return len(self._fields)
+        return len(self._read())
+
+    def _read(self) -> dict[str, Any]:
+        modified_at = self.file.stat().st_mtime_ns
+        cells = _read_column(self.file, modified_at, self.column, self.row_group)
+        fields = cells[self.row].as_py() or {}
+        if fields.get("path"):
+            fields["path"] = self.file.parent / fields["path"]
+        return fields
 
 
 @lru_cache(2)
-def _column(file: Path, version: int, name: str, group: int) -> Any:
+def _read_column(file: Path, modified_at: int, column: str, row_group: int) -> Any:
+    """One column of one row group. `modified_at` is in the cache's key, to notice a new file."""
     from pyarrow import parquet
 
-    return parquet.ParquetFile(file).read_row_group(group, [name])[name]
+    return parquet.ParquetFile(file).read_row_group(row_group, [column])[column]
 
 
-def parquet_rows(file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_parquet_rows(file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each row with its number from 1. Its audio stays in the file."""
     try:
         import pyarrow
-        from pyarrow import parquet
     except ImportError:
         raise InputError("Parquet needs an extra: in a clone, pip install '.[parquet]'") from None
     try:
-        table, number = parquet.ParquetFile(file), 0
-        schema = table.schema_arrow
-        clips = [own.name for own in schema if pyarrow.types.is_struct(own.type)]
-        plain = [name for name in schema.names if name not in clips]
-        for group in range(table.num_row_groups):
-            batches = table.iter_batches(1024, [group], plain)
-            for row, fields in enumerate(own for batch in batches for own in batch.to_pylist()):
-                number += 1
-                yield (
-                    number,
-                    fields | {name: EmbeddedAudio(file, name, group, row) for name in clips},
-                )
+        yield from enumerate(_read_row_groups(file), 1)
     except pyarrow.ArrowException as error:
         raise InputError(f"cannot read {file} as Parquet: {error}") from None
 
 
-def sheet_rows(file: Path) -> Iterator[TableRow]:
-    """Of the first sheet that has a header, or else of the first that has anything."""
+def _read_row_groups(file: Path) -> Iterator[dict[str, Any]]:
+    from pyarrow import parquet, types
+
+    table = parquet.ParquetFile(file)
+    schema = table.schema_arrow
+    audio_columns = [field.name for field in schema if types.is_struct(field.type)]
+    other_columns = [name for name in schema.names if name not in audio_columns]
+    for row_group in range(table.num_row_groups):
+        batches = table.iter_batches(PARQUET_BATCH_SIZE, [row_group], other_columns)
+        rows = chain.from_iterable(batch.to_pylist() for batch in batches)
+        for index, fields in enumerate(rows):
+            for column in audio_columns:
+                fields[column] = EmbeddedAudio(file, column, row_group, index)
+            yield fields
+
+
+def read_sheet_rows(file: Path) -> Iterator[TableRow]:
+    """The rows of the first sheet that has a header, or else of the first that has anything."""
+    sheets = _read_sheets(file)
+    if not sheets:
+        return iter(())
+    names_with_header = [name for name, rows in sheets.items() if _has_header(rows)]
+    names = names_with_header or list(sheets)
+    if len(names) > 1:
+        warnings.warn(f"{file}: reading the sheet {names[0]}, and not {names[1]}", stacklevel=1)
+    rows = sheets[names[0]]
+    left_margin = min(_count_leading_blanks(row) for row in rows)
+    return (TableRow(row.line, row.cells[left_margin:]) for row in rows)
+
+
+def _read_sheets(file: Path) -> dict[str, list[TableRow]]:
+    """The rows of each sheet that is not empty, by the sheet's name."""
     import python_calamine as calamine
 
     try:
         with file.open("rb") as stream:
-            book = calamine.load_workbook(stream)
-        tables = {n: book.get_sheet_by_name(n).to_python(False) for n in book.sheet_names}
+            workbook = calamine.load_workbook(stream)
+        tables = {
+            name: workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
+            for name in workbook.sheet_names
+        }
     except calamine.CalamineError as error:
         raise InputError(f"cannot read {file} as a spreadsheet: {error}") from None
-    sheets = {
-        name: rows
-        for name, table in tables.items()
-        if (
-            rows := list(
-                trimmed(TableRow(n, list(map(_as_text, own))) for n, own in enumerate(table, 1))
-            )
+
+    sheets = {}
+    for name, table in tables.items():
+        all_rows = (
+            TableRow(number, [_cell_as_text(cell) for cell in cells])
+            for number, cells in enumerate(table, 1)
         )
-    }
-    headed = [
-        name
-        for name, rows in sheets.items()
-        if any("text" in columns_of(tuple(row.cells)) for row in rows[:MAX_TITLE_ROWS])
-    ]
-    if len(names := headed or list(sheets)) > 1:
-        warnings.warn(f"{file}: reading the sheet {names[0]}, and not {names[1]}", stacklevel=1)
-    rows = sheets[names[0]] if names else []
-    margin = min((next(n for n, cell in enumerate(row.cells) if cell) for row in rows), default=0)
-    return (TableRow(row.line, row.cells[margin:]) for row in rows)
+        if rows := list(trim_rows(all_rows)):
+            sheets[name] = rows
+    return sheets
 
 
-def _as_text(cell: Any) -> str:
-    """A spreadsheet holds the id 7 as 7.0."""
-    is_whole = isinstance(cell, float) and cell.is_integer()
-    return str(int(cell) if is_whole else cell).replace("\u00a0", " ")
+def _has_header(rows: list[TableRow]) -> bool:
+    return any("text" in match_columns(tuple(row.cells)) for row in rows[:MAX_TITLE_ROWS])
+
+
+def _count_leading_blanks(row: TableRow) -> int:
+    return min(index for index, cell in enumerate(row.cells) if cell)
+
+
+def _cell_as_text(cell: Any) -> str:
+    if isinstance(cell, float) and cell.is_integer():
+        cell = int(cell)  # a spreadsheet holds the id 7 as 7.0
+    return str(cell).replace("\u00a0", " ")

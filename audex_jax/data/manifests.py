@@ -1,28 +1,27 @@
 """Lists of sentences with their reference clips."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from numbers import Real
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from more_itertools import all_unique, unique_everseen
 
-from audex_jax.audio.clips import Audio, is_audio
+from audex_jax.audio.clips import Audio
 from audex_jax.common.errors import InputError, located
 from audex_jax.common.files import StrPath
-from audex_jax.data.columns import ManifestRecord, named
-from audex_jax.data.records import ManifestOptions, python_rows, read_records
+from audex_jax.data.columns import standardize_fields
+from audex_jax.data.fields import find_clip, get_identifier, get_string, get_text
+from audex_jax.data.readers import iterate_python_rows, read_records
+from audex_jax.data.records import ManifestOptions, ManifestRecord
 from audex_jax.text.splitting import check_text
-
-UNPRINTABLE = re.compile("[\0\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class Sentence:
+    """A text to speak, with any clip whose voice it is to have."""
+
     id: str
     text: str
     ref_audio: Audio | None = field(default=None, hash=False)
@@ -30,97 +29,98 @@ class Sentence:
     origin: str = ""  # the file and line, for messages
 
 
+class _Entry(NamedTuple):
+    """A sentence whose id may yet be replaced by its row's name."""
+
+    sentence: Sentence  # its id is its number, if the row has none
+    name: str | None = None  # only of a row without an id
+
+
 def read_manifest(
     source: StrPath | Iterable[Any],
-    how: ManifestOptions | None = None,
+    options: ManifestOptions | None = None,
     *,
     references: bool = True,
     distinct: bool = False,
     limit: int | None = None,
 ) -> list[Sentence]:
-    """The rows of a file or a list, read only as far as `limit` needs. Their clips must exist."""
-    rows = _sentences(source, how or ManifestOptions(), references)
-    rows = unique_everseen(rows, lambda row: row[0].text) if distinct else rows
-    kept = list(islice(rows, limit))
-    if not kept:
-        raise InputError(
-            f"{source if isinstance(source, str | os.PathLike) else 'the list'} has no sentences"
-        )
-    # A name that repeats is a speaker's.
-    are_ids = all_unique(name for _, name in kept if name)
-    sentences: dict[str, Sentence] = {}
-    for row, name in kept:
-        row = replace(row, id=name) if name and are_ids else row
-        if first := sentences.get(row.id):
-            raise InputError(f"{row.origin}: the id {row.id!r:.60} is also at {first.origin}")
-        sentences[row.id] = row
-    return list(sentences.values())
+    """Read the sentences of a file or a list.
+
+    Args:
+        source: A manifest, or rows that are texts or dicts.
+        options: How to read a manifest that could mean two things.
+        references: Whether to take the reference clips, which must then exist.
+        distinct: Whether to keep only the first row of each text.
+        limit: The most sentences to keep. The rest of the source is not read.
+    """
+    options = options or ManifestOptions()
+    if isinstance(source, str | os.PathLike):
+        source_name = f"{source}"
+        entries = _read_file(source, options, references)
+    else:
+        source_name = "the list"
+        entries = _read_python_rows(source, options, references)
+    if distinct:
+        entries = unique_everseen(entries, key=lambda entry: entry.sentence.text)
+    selected = list(islice(entries, limit))
+    if not selected:
+        raise InputError(f"{source_name} has no sentences")
+    sentences = _use_names_as_ids(selected)
+    _check_unique_ids(sentences)
+    return sentences
 
 
-def _sentences(
-    source: Any, how: ManifestOptions, references: bool
-) -> Iterator[tuple[Sentence, str | None]]:
-    """Each with its name, if it has no id."""
-    is_file = isinstance(source, str | os.PathLike)
-    records = read_records(source, how) if is_file else _python_records(source, how)
-    for number, (folder, (origin, fields)) in enumerate(records, 1):
+def _read_file(path: StrPath, options: ManifestOptions, references: bool) -> Iterator[_Entry]:
+    for number, record in enumerate(read_records(path, options), 1):
+        with located(record.origin):
+            entry = _parse_record(record, number, references)
+        yield entry
+
+
+def _read_python_rows(rows: Any, options: ManifestOptions, references: bool) -> Iterator[_Entry]:
+    for number, row in enumerate(iterate_python_rows(rows), 1):
+        origin = f"text {number}"
         with located(origin):
-            text, given = text_of(fields), _optional(fields, "id")
-            name = None if given else _optional(fields, "name")
-            clip, ref_text = fields.get("ref_audio") if references else None, None
-            if clip := find_clip(folder, clip, "reference clip"):
-                ref_text = _optional(fields, "ref_text")
-            elif references and _optional(fields, "ref_text"):
-                raise InputError("there is a reference text but no reference clip")
-        yield Sentence(given or f"{number:03d}", text, clip, ref_text, origin), name
+            if isinstance(row, Mapping):
+                record = ManifestRecord(origin, standardize_fields(row, options.column))
+                entry = _parse_record(record, number, references)
+            else:  # a bare text is spoken verbatim, with any space around it
+                entry = _Entry(Sentence(_default_id(number), check_text(row), origin=origin))
+        yield entry
 
 
-def _python_records(rows: Any, how: ManifestOptions) -> Iterator[tuple[Path, ManifestRecord]]:
-    for number, row in enumerate(python_rows(rows), 1):
-        with located(origin := f"text {number}"):
-            fields = (
-                named(row, how.column) if isinstance(row, Mapping) else {"text": check_text(row)}
+def _parse_record(record: ManifestRecord, number: int, references: bool) -> _Entry:
+    fields = record.fields
+    text = get_text(fields)
+    row_id = get_identifier(fields, "id")
+    name = None if row_id else get_identifier(fields, "name")
+    ref_audio = ref_text = None
+    if references:
+        ref_audio = find_clip(record.folder, fields.get("ref_audio"), "reference clip")
+        ref_text = get_string(fields, "ref_text")
+        if ref_text and not ref_audio:
+            raise InputError("there is a reference text but no reference clip")
+    sentence = Sentence(row_id or _default_id(number), text, ref_audio, ref_text, record.origin)
+    return _Entry(sentence, name)
+
+
+def _default_id(number: int) -> str:
+    return f"{number:03d}"
+
+
+def _use_names_as_ids(entries: list[_Entry]) -> list[Sentence]:
+    """The sentences, with their names as ids unless one repeats: then they name speakers."""
+    if not all_unique(entry.name for entry in entries if entry.name):
+        return [entry.sentence for entry in entries]
+    return [replace(sentence, id=name or sentence.id) for sentence, name in entries]
+
+
+def _check_unique_ids(sentences: list[Sentence]) -> None:
+    origin_by_id: dict[str, str] = {}
+    for sentence in sentences:
+        if sentence.id in origin_by_id:
+            raise InputError(
+                f"{sentence.origin}: the id {sentence.id!r:.60} "
+                f"is also at {origin_by_id[sentence.id]}"
             )
-        yield Path(), ManifestRecord(origin, fields | {"is_verbatim": not isinstance(row, Mapping)})
-
-
-def text_of(fields: dict[str, Any]) -> str:
-    return (
-        fields["text"] if fields.get("is_verbatim") else check_text(_optional(fields, "text") or "")
-    )
-
-
-def _optional(fields: dict[str, Any], name: str) -> str | None:
-    value = fields.get(name)
-    if name in ("id", "name") and isinstance(value, Real):
-        return str(value).removesuffix(".0")
-    if not isinstance(value, str | None) or UNPRINTABLE.search(value or ""):
-        raise InputError(f"{name} should be text, not {value!r:.40}")
-    return (value or "").strip() or None
-
-
-def find_clip(folder: Path, value: Any, what: str) -> Audio | None:
-    """A row's audio: a path from `folder`, or the audio itself."""
-    value = value() if callable(value) else value  # a corpus looks it up only when it is wanted
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if value is None or (
-        isinstance(value, str | Mapping)
-        and not (value.strip() if isinstance(value, str) else len(value))
-    ):
-        return None
-    if isinstance(value, dict) and set(value) <= {"path", "bytes"} and not value.get("bytes"):
-        return find_file(folder, value.get("path"), what)
-    return (
-        value if is_audio(value) and not isinstance(value, str) else find_file(folder, value, what)
-    )
-
-
-def find_file(folder: Path, name: Any, what: str) -> Path:
-    if not isinstance(name, str) or UNPRINTABLE.search(name):
-        raise InputError(f"the {what} should be a path, not {name!r:.40}")
-    names = [os.path.expanduser(own.strip()) for own in (name, name.replace("\\", "/"))]
-    places = [folder / within / own for within in ("", "clips") for own in names]  # as Common Voice
-    if not (found := next(filter(os.path.isfile, places), None)):
-        raise InputError(f"there is no {what} {places[0]}")
-    return found
+        origin_by_id[sentence.id] = sentence.origin

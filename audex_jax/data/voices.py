@@ -17,6 +17,7 @@ from audex_jax.common.text_files import read_json
 
 FORMAT = 1
 OUTETTS_INTERFACE = 3
+WORD_FEATURES = ("energy", "spectral_centroid", "pitch")
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,16 @@ class Voice:
 
     def to_dict(self) -> dict[str, Any]:
         """The content of its file."""
-        fields = {"format": FORMAT, "family": self.family, "text": self.text}
-        fields["words"] = list(map(asdict, self.words))
-        fields["latents" if self.frames.dtype.kind == "f" else "codes"] = _as_lines(self.frames.T)
+        frames_key = "latents" if self.frames.dtype.kind == "f" else "codes"
+        fields = {
+            "format": FORMAT,
+            "family": self.family,
+            "text": self.text,
+            "words": [asdict(word) for word in self.words],
+            frames_key: _array_to_lines(self.frames.T),
+        }
         if self.embeddings is not None:
-            fields["embeddings"] = _as_lines(self.embeddings)
+            fields["embeddings"] = _array_to_lines(self.embeddings)
         return fields
 
     def __repr__(self) -> str:
@@ -64,27 +70,33 @@ class VoiceName(str):
 
 def is_name(speaker: Any) -> bool:
     """Whether `speaker` names a voice that is built into the weights, rather than a file."""
-    return isinstance(speaker, VoiceName) or (
-        isinstance(speaker, str)
-        and not re.search(r"[/\\]|\.json$", speaker)
-        and not os.path.isfile(speaker)
-    )
+    if isinstance(speaker, VoiceName):
+        return True
+    if not isinstance(speaker, str):
+        return False
+    looks_like_path = re.search(r"[/\\]|\.json$", speaker)
+    return not looks_like_path and not os.path.isfile(speaker)
 
 
 def load_voice(source: StrPath | Mapping[str, Any]) -> Voice:
     """Read a voice file, or a speaker profile in the format of OuteTTS's authors."""
-    name = "speaker" if isinstance(source, Mapping) else source
-    fields = source if isinstance(source, Mapping) else read_json(source)
-    is_profile = isinstance(fields, Mapping) and "words" in fields and "format" not in fields
-    if not is_profile:
+    name: StrPath
+    if isinstance(source, Mapping):
+        name = "speaker"
+        fields = source
+    else:
+        name = source
+        fields = read_json(source)
+
+    if _is_outetts_profile(fields):
+        _check_interface_version(fields, name)
+        parse = _parse_outetts_profile
+    else:
         check_format(fields, FORMAT, name, "a voice file")
-    elif (version := fields.get("interface_version", 2)) != OUTETTS_INTERFACE:
-        raise InputError(
-            f"{name} is an OuteTTS profile of interface_version {version!r:.20}; "
-            f"OuteTTS 1.0 needs version {OUTETTS_INTERFACE}, so make it again from the clip"
-        )
+        parse = _parse_voice_file
+
     try:
-        voice = _from_profile(fields) if is_profile else _from_file(fields)
+        voice = parse(fields)
         if voice.words and sum(word.frames for word in voice.words) != len(voice.frames):
             raise ValueError("its words do not add up to its codes")
     except KeyError as error:
@@ -94,42 +106,68 @@ def load_voice(source: StrPath | Mapping[str, Any]) -> Voice:
     return voice
 
 
-def _as_lines(table: np.ndarray) -> list[str]:
-    """A string for each row keeps the file short and readable."""
-    return [" ".join(map(str, row)) for row in table]
+def _array_to_lines(array: np.ndarray) -> list[str]:
+    """A string for each row, which keeps the file short and readable."""
+    return [" ".join(map(str, row)) for row in array]
 
 
-def _from_lines(lines: list[str], dtype: type) -> np.ndarray:
+def _array_from_lines(lines: list[str], dtype: type) -> np.ndarray:
     return np.array([line.split() for line in lines], dtype)
 
 
-def _from_file(fields: Mapping[str, Any]) -> Voice:
+def _parse_voice_file(fields: Mapping[str, Any]) -> Voice:
     if "latents" in fields:
-        frames = _from_lines(fields["latents"], np.float32)
+        frames = _array_from_lines(fields["latents"], np.float32).T
     else:
-        frames = _from_lines(fields["codes"], np.int32)
-    embeddings = _from_lines(fields["embeddings"], np.float32) if "embeddings" in fields else None
-    words = tuple(_word(**word) for word in fields["words"])
-    return Voice(_string(fields["family"]), frames.T, _string(fields["text"]), words, embeddings)
+        frames = _array_from_lines(fields["codes"], np.int32).T
+    embeddings = None
+    if "embeddings" in fields:
+        embeddings = _array_from_lines(fields["embeddings"], np.float32)
+    words = tuple(_parse_word(**word) for word in fields["words"])
+    return Voice(
+        family=_validate_string(fields["family"]),
+        frames=frames,
+        text=_validate_string(fields["text"]),
+        words=words,
+        embeddings=embeddings,
+    )
 
 
-def _from_profile(fields: Mapping[str, Any]) -> Voice:
+def _is_outetts_profile(fields: Any) -> bool:
+    return isinstance(fields, Mapping) and "words" in fields and "format" not in fields
+
+
+def _check_interface_version(profile: Mapping[str, Any], name: StrPath) -> None:
+    version = profile.get("interface_version", 2)
+    if version != OUTETTS_INTERFACE:
+        raise InputError(
+            f"{name} is an OuteTTS profile of interface_version {version!r:.20}; "
+            f"OuteTTS 1.0 needs version {OUTETTS_INTERFACE}, so make it again from the clip"
+        )
+
+
+def _parse_outetts_profile(fields: Mapping[str, Any]) -> Voice:
     words: list[Word] = []
     frames: list[tuple[int, int]] = []
     for word in fields["words"]:
-        frames += zip(word["c1"], word["c2"], strict=True)
-        features = word.get("features") or {}
-        known = {name: features.get(name, 0) for name in ("energy", "spectral_centroid", "pitch")}
-        words.append(_word(word["word"], len(word["c1"]), word["duration"], **known))
-    return Voice("outetts", np.array(frames, np.int32), _string(fields["text"]), tuple(words))
+        frames.extend(zip(word["c1"], word["c2"], strict=True))  # its codes in the two codebooks
+        all_features = word.get("features") or {}
+        features = {name: all_features.get(name, 0) for name in WORD_FEATURES}
+        words.append(_parse_word(word["word"], len(word["c1"]), word["duration"], **features))
+    return Voice(
+        family="outetts",
+        frames=np.array(frames, np.int32),
+        text=_validate_string(fields["text"]),
+        words=tuple(words),
+    )
 
 
-def _word(text: Any, frames: Any, seconds: Any, **features: Any) -> Word:
+def _parse_word(text: Any, frames: Any, seconds: Any, **features: Any) -> Word:
     if not 0 <= seconds < math.inf or frames < 0:
         raise ValueError(f"the word {text!r:.40} has a length of {seconds} s and {frames} frames")
-    measures = {name: int(value) for name, value in features.items()}
-    return Word(_string(text), int(frames), float(seconds), **measures)
+    integer_features = {name: int(value) for name, value in features.items()}
+    return Word(_validate_string(text), int(frames), float(seconds), **integer_features)
 
 
-def _string(value: Any) -> str:
+def _validate_string(value: Any) -> str:
     return str.encode(value).decode()  # refuses other types, and lone surrogates

@@ -1,17 +1,17 @@
-"""The training loop, which continues from where it was killed."""
+"""The optimiser's steps and their checkpoints. A run continues from where it was killed."""
 
 import hashlib
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array, Float, PyTree
 
 from audex_jax.common.errors import InputError, TrainingError
@@ -25,37 +25,51 @@ CHECKPOINT_FORMAT = 1
 
 
 class Step:
-    """The programs of a step. `params` need only have shapes and shardings."""
+    """The jitted programs of a training step. `params` need only have shapes and shardings."""
 
     def __init__(self, loss: Loss, optimizer: Optimizer, params: Params) -> None:
-        own, state, whole = _shardings(params, optimizer)
-
-        def of_part(params: Params, part: PyTree) -> tuple[Metrics, Params]:
-            (value, metrics), grads = jax.value_and_grad(loss, has_aux=True)(params, part)
+        def metrics_and_grads(params: Params, micro_batch: PyTree) -> tuple[Metrics, Params]:
+            (value, metrics), grads = jax.value_and_grad(loss, has_aux=True)(params, micro_batch)
             return {"loss": value, **metrics}, grads
 
-        def update(params: Params, state: PyTree, grads: Params, value: Array) -> tuple[Any, Any]:
-            updates, state = _update(optimizer, grads, state, params, value)
-            return optax.apply_updates(params, updates), state
+        def update(
+            params: Params, opt_state: PyTree, grads: Params, loss_value: Array
+        ) -> tuple[Params, PyTree]:
+            updates, opt_state = _compute_updates(optimizer, grads, opt_state, params, loss_value)
+            return optax.apply_updates(params, updates), opt_state
 
-        self.init = jax.jit(optimizer.init, out_shardings=state)
-        self.of_part = jax.jit(of_part, out_shardings=(whole, own))
+        def add(total: PyTree, term: PyTree) -> PyTree:
+            return jax.tree.map(jnp.add, total, term)
+
+        shardings = _infer_shardings(params, optimizer)
+        self.param_shardings = shardings.params
+        self.init = jax.jit(optimizer.init, out_shardings=shardings.opt_state)
+        self.of_part = jax.jit(
+            metrics_and_grads, out_shardings=(shardings.scalar, shardings.params)
+        )
         # Compiled apart from the gradient, so that a new batch shape does not compile it again.
-        self.update = jax.jit(update, donate_argnums=(0, 1), out_shardings=(own, state))
-        self._add = jax.jit(lambda *trees: jax.tree.map(jnp.add, *trees), donate_argnums=0)
+        self.update = jax.jit(
+            update, donate_argnums=(0, 1), out_shardings=(shardings.params, shardings.opt_state)
+        )
+        self._add = jax.jit(add, donate_argnums=0)
         self._norm = jax.jit(optax.tree.norm)
-        self.placed = lambda params: jax.device_put(params, own)
 
-    def gradient(self, params: Params, batch: PyTree) -> tuple[dict[str, float], Params | None]:
-        """Summed over the parts of a list. An empty one has no gradient."""
-        total = None
-        for part in batch if isinstance(batch, list) else [batch]:
-            own = self.of_part(params, part)
-            total = own if total is None else self._add(total, own)
-        if total is None:
+    def accumulate_gradients(
+        self, params: Params, batch: PyTree
+    ) -> tuple[dict[str, float], Params | None]:
+        """The metrics and the gradient of a batch, or their sums over a list of micro-batches.
+
+        The metric `gradient` is the gradient's norm. An empty list has no gradient.
+        """
+        micro_batches = batch if isinstance(batch, list) else [batch]
+        if not micro_batches:
             return {"loss": 0.0, "gradient": 0.0}, None
-        metrics = total[0] | {"gradient": self._norm(total[1])}
-        return {name: float(value) for name, value in metrics.items()}, total[1]
+        total = self.of_part(params, micro_batches[0])
+        for micro_batch in micro_batches[1:]:
+            total = self._add(total, self.of_part(params, micro_batch))
+        metrics, grads = total
+        metrics["gradient"] = self._norm(grads)
+        return {name: float(value) for name, value in metrics.items()}, grads
 
 
 def fit(
@@ -72,101 +86,169 @@ def fit(
     report: Callable[[int, dict[str, float]], None] = lambda step, metrics: None,
     before_saving: Callable[[int, Params], None] = lambda step, params: None,
 ) -> Params:
-    """Train to `steps`, starting from the newest checkpoint in `folder`. It consumes `params`.
+    """Train to `steps`, starting from the newest checkpoint in `folder`.
 
-    `batch_at` must depend on its arguments alone: then a resumed run equals an uninterrupted one.
-    Each batch gives `iterations` updates, and the first one's figures are reported.
+    Args:
+        loss: From the parameters and a micro-batch, to the loss and other metrics.
+        params: The initial parameters, whose arrays are consumed.
+        optimizer: Any optax optimiser.
+        batch_at: From a step and the parameters, to a batch or a list of micro-batches. It must
+            depend on its arguments alone: then a resumed run equals an uninterrupted one.
+        steps: The number of batches.
+        folder: Of the checkpoints.
+        iterations: The updates on each batch.
+        save_every: The steps between checkpoints.
+        keep: How many checkpoints are kept.
+        report: Called after each step, with the metrics of its first update.
+        before_saving: Called before each checkpoint is written.
     """
-    step = Step(loss, optimizer, params)
-    state = step.init(params := step.placed(params))
-    with _checkpoints(folder, keep) as checkpoints:
-        if first := checkpoints.latest_step() or 0:
-            like = jax.tree.map(ocp.utils.to_shape_dtype_struct, (params, state))
-            jax.tree.map(lambda leaf: leaf.delete(), (params, state))
-            params, state = checkpoints.restore(first, args=ocp.args.StandardRestore(like))
-        for done in range(first, steps + (first < steps)):
-            # Weights are saved only once they have given a finite loss, even the last ones.
-            figures, grads = step.gradient(params, batch := batch_at(min(done, steps - 1), params))
-            _check_finite(figures, done + 1, checkpoints)
-            if done > first and (done % save_every == 0 or done == steps):
-                before_saving(done, params)
-                checkpoints.save(done, args=ocp.args.StandardSave((params, state)))
-            if done == steps:
-                break
-            latest = figures
-            for iteration in range(iterations if grads is not None else 0):
-                if iteration:
-                    latest, grads = step.gradient(params, batch)
-                params, state = step.update(params, state, grads, np.float32(latest["loss"]))
-                grads = None  # or it would stay beside the next one
-            report(done + 1, figures)
+    train_step = Step(loss, optimizer, params)
+    params = jax.device_put(params, train_step.param_shardings)
+    opt_state = train_step.init(params)
+
+    with _open_checkpoints(folder, keep) as checkpoints:
+
+        def save(step: int, params: Params, opt_state: PyTree) -> None:
+            before_saving(step, params)
+            checkpoints.save(step, args=ocp.args.StandardSave((params, opt_state)))
+
+        first_step = checkpoints.latest_step() or 0
+        if first_step > 0:
+            params, opt_state = _restore(checkpoints, first_step, (params, opt_state))
+        if first_step >= steps:
+            return params
+
+        for step in range(first_step, steps):
+            batch = batch_at(step, params)
+            metrics, grads = train_step.accumulate_gradients(params, batch)
+            # Weights are saved only once they have given a finite loss.
+            _check_finite(metrics, step + 1, checkpoints)
+            if step > first_step and step % save_every == 0:
+                save(step, params, opt_state)
+
+            num_updates = 0 if grads is None else iterations
+            latest_metrics = metrics
+            for iteration in range(num_updates):
+                if iteration > 0:
+                    latest_metrics, grads = train_step.accumulate_gradients(params, batch)
+                loss_value = np.float32(latest_metrics["loss"])
+                params, opt_state = train_step.update(params, opt_state, grads, loss_value)
+                grads = None  # or it would stay in memory beside the next one
+            report(step + 1, metrics)
+
+        # No later step tries the final weights, so the last batch is taken once more.
+        metrics, _ = train_step.accumulate_gradients(params, batch_at(steps - 1, params))
+        _check_finite(metrics, steps + 1, checkpoints)
+        save(steps, params, opt_state)
     return params
 
 
 def default_optimizer(rate: float, updates: int, warm_up_share: float) -> Optimizer:
-    warm_up = math.floor(warm_up_share * updates)
-    rates = optax.warmup_cosine_decay_schedule(
-        rate / (warm_up + 1), rate, warm_up, updates, rate / 20
+    """Adam with clipping. Its rate warms up, and follows a cosine down to a twentieth."""
+    warmup_steps = math.floor(warm_up_share * updates)
+    schedule = optax.warmup_cosine_decay_schedule(
+        init_value=rate / (warmup_steps + 1),
+        peak_value=rate,
+        warmup_steps=warmup_steps,
+        decay_steps=updates,
+        end_value=rate / 20,
     )
-    return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rates, b2=0.98))
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.98))
 
 
-def optimizer_digest(optimizer: Optimizer) -> str:
-    """Of what it computes for a small matrix."""
+def digest_optimizer(optimizer: Optimizer) -> str:
+    """A digest of the program that `optimizer` runs for a small matrix."""
 
-    def first_update(params: Params, value: Array) -> Any:
-        return _update(optimizer, params, optimizer.init(params), params, value)
+    # The digest is stored with a run, and this function's name is part of the program's text.
+    def first_update(params: Params, loss_value: Array) -> tuple[Params, PyTree]:
+        opt_state = optimizer.init(params)
+        return _compute_updates(
+            optimizer, grads=params, opt_state=opt_state, params=params, loss_value=loss_value
+        )
 
+    small_params = {"weight": np.ones((2, 2), np.float32)}
     try:
-        program = jax.jit(first_update).lower({"weight": np.ones((2, 2), "f4")}, np.float32(0))
-    except (TypeError, ValueError, KeyError):  # it is made for this model's own tree
+        program = jax.jit(first_update).lower(small_params, np.float32(0))
+    except (TypeError, ValueError, KeyError):  # it is made for the tree of one model
         return type(optimizer).__name__
     return hashlib.sha256(program.as_text().encode()).hexdigest()[:16]
 
 
-def latest_step(folder: Path) -> int:
-    return max((int(own.name) for own in folder.glob("*") if own.name.isdecimal()), default=0)
+def find_latest_step(folder: Path) -> int:
+    """The step of the newest checkpoint in `folder`, or 0."""
+    steps = [int(entry.name) for entry in folder.glob("*") if entry.name.isdecimal()]
+    return max(steps, default=0)
 
 
-def _update(
-    optimizer: Optimizer, grads: Params, state: PyTree, params: Params, value: Array
-) -> Any:
-    def no_line_search(*_: Any) -> None:
+def _compute_updates(
+    optimizer: Optimizer, grads: Params, opt_state: PyTree, params: Params, loss_value: Array
+) -> tuple[Params, PyTree]:
+    """`optimizer.update`, with the extra arguments that some optimisers need."""
+
+    def refuse_line_search(*_: Any) -> None:
         raise InputError("an optimizer cannot search along a line here; give linesearch=None")
 
-    extras = {"value": value, "grad": grads, "value_fn": no_line_search}
-    return optax.with_extra_args_support(optimizer).update(grads, state, params, **extras)
+    return optax.with_extra_args_support(optimizer).update(
+        grads, opt_state, params, value=loss_value, grad=grads, value_fn=refuse_line_search
+    )
 
 
-def _shardings(params: Params, optimizer: Optimizer) -> tuple[PyTree, PyTree, Any]:
-    """Of the parameters, of the optimiser's state, and of a number.
+class _Shardings(NamedTuple):
+    params: PyTree
+    opt_state: PyTree
+    scalar: Sharding
 
-    A part of the state that has a parameter's path and shape is sharded like it.
+
+def _infer_shardings(params: Params, optimizer: Optimizer) -> _Shardings:
+    """Where the parameters, the optimiser's state and a metric go, given where `params` are.
+
+    A leaf of the state whose path ends in a parameter's, and which has its shape, is sharded like
+    that parameter. Any other is replicated.
     """
-    whole = jax.tree.leaves(params)[0].sharding
-    if not isinstance(whole, NamedSharding):
-        return whole, whole, whole
-    whole, by_path = whole.update(spec=PartitionSpec()), dict(jax.tree.leaves_with_path(params))
+    first_sharding = jax.tree.leaves(params)[0].sharding
+    if not isinstance(first_sharding, NamedSharding):  # all is on one device
+        return _Shardings(params=first_sharding, opt_state=first_sharding, scalar=first_sharding)
 
-    def like_its_parameter(path: tuple[Any, ...], leaf: Any) -> NamedSharding:
-        owners = (by_path.get(path[start:]) for start in range(len(path)))
-        return next((o.sharding for o in owners if o is not None and o.shape == leaf.shape), whole)
+    replicated = first_sharding.update(spec=PartitionSpec())
+    params_by_path = dict(jax.tree.leaves_with_path(params))
 
-    state = jax.tree.map_with_path(like_its_parameter, jax.eval_shape(optimizer.init, params))
-    return jax.tree.map(lambda leaf: leaf.sharding, params), state, whole
+    def sharding_for(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> NamedSharding:
+        for start in range(len(path)):
+            param = params_by_path.get(path[start:])
+            if param is not None and param.shape == leaf.shape:
+                return param.sharding
+        return replicated
+
+    abstract_opt_state = jax.eval_shape(optimizer.init, params)
+    return _Shardings(
+        params=jax.tree.map(lambda param: param.sharding, params),
+        opt_state=jax.tree.map_with_path(sharding_for, abstract_opt_state),
+        scalar=replicated,
+    )
 
 
-def _check_finite(figures: dict[str, float], step: int, checkpoints: ocp.CheckpointManager) -> None:
+def _check_finite(metrics: dict[str, float], step: int, checkpoints: ocp.CheckpointManager) -> None:
     for name in ("loss", "gradient"):
-        if not math.isfinite(figures[name]):
-            folder, kept = checkpoints.directory, checkpoints.latest_step()
-            outcome = f"{folder} keeps step {kept}" if kept else "nothing was saved yet"
-            raise TrainingError(f"the {name} is {figures[name]} at step {step}; {outcome}")
+        if math.isfinite(metrics[name]):
+            continue
+        if saved_step := checkpoints.latest_step():
+            outcome = f"{checkpoints.directory} keeps step {saved_step}"
+        else:
+            outcome = "nothing was saved yet"
+        raise TrainingError(f"the {name} is {metrics[name]} at step {step}; {outcome}")
 
 
-def _checkpoints(folder: Path, keep: int) -> ocp.CheckpointManager:
+def _open_checkpoints(folder: Path, keep: int) -> ocp.CheckpointManager:
     options = ocp.CheckpointManagerOptions(
         max_to_keep=keep, enable_async_checkpointing=False, cleanup_tmp_directories=True
     )
     metadata = {"format": CHECKPOINT_FORMAT}
     return ocp.CheckpointManager(folder.resolve(), options=options, metadata=metadata)
+
+
+def _restore(checkpoints: ocp.CheckpointManager, step: int, initial: PyTree) -> PyTree:
+    """Read a checkpoint with the shapes and shardings of `initial`, which is freed to make room."""
+    abstract = jax.tree.map(ocp.utils.to_shape_dtype_struct, initial)
+    for leaf in jax.tree.leaves(initial):
+        leaf.delete()
+    return checkpoints.restore(step, args=ocp.args.StandardRestore(abstract))

@@ -1,42 +1,57 @@
-"""Post-training on the model's own rollouts, or on pairs: GRPO and DPO."""
+"""Post-training with GRPO or DPO, on the model's rollouts or on preference pairs."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from audex_jax.api.tts import TTS
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
-from audex_jax.common.functions import name_of
 from audex_jax.data.records import ManifestOptions
 from audex_jax.options.presets import without_preset
 from audex_jax.options.schema import POSITIVE_COUNT, VOICE_OPTIONS, Number, Options
-from audex_jax.training.data import HELD_OUT, Data, PreferencePair, read_rows, split_rows
-from audex_jax.training.feedback import OnPairs, OnRollouts
-from audex_jax.training.methods import DPO, GRPO, Method
-from audex_jax.training.monitor import Callback
-from audex_jax.training.recipe import Recipe
+from audex_jax.training.algorithm import Algorithm
+from audex_jax.training.data import DEFAULT_VALIDATION_SHARE, Data, read_splits
+from audex_jax.training.dpo import DPO
+from audex_jax.training.grpo import GRPO
+from audex_jax.training.objective import Objective
+from audex_jax.training.offline import OfflineObjective
+from audex_jax.training.online import OnlineObjective
+from audex_jax.training.recipe import SETTING_NAMES, Recipe
+from audex_jax.training.record import Curve
+from audex_jax.training.reporting import Callback
 from audex_jax.training.rollouts import Rollouts
-from audex_jax.training.takes import HeldOutJudge
-from audex_jax.training.trainer import Finetuned, Objective, Trainer, source_of
+from audex_jax.training.rows import PreferencePair
+from audex_jax.training.trainer import Finetuned, Trainer
 
-BETAS = {"grpo": 0.04, "dpo": 0.1}
-GROUP_SIZE, EPSILON, FULL_RATE = 8, 0.2, 2e-6
-LORA_RATE, NARROW = 2e-3, 128  # at that width; a wider layer adds up more of Adam's equal steps
-ONE_TAKE = {"split": False, "best_of": 1, "retries": 0, "hooks": None, "state": None}
+METHODS = ("grpo", "dpo")
+DEFAULT_BETAS = {"grpo": 0.04, "dpo": 0.1}
+DEFAULT_GROUP_SIZE = 8
+DEFAULT_EPSILON = 0.2
+
+FULL_LEARNING_RATE = 2e-6
+# A LoRA's rate holds up to this width. Beyond it the rate falls in proportion, since a wider layer
+# adds up more of Adam's equal steps.
+LORA_LEARNING_RATE = 2e-3
+LORA_BASE_WIDTH = 128
+
+# The options of `speak` that make a rollout one plain take.
+ROLLOUT_OPTIONS = {"split": False, "best_of": 1, "retries": 0, "hooks": None, "state": None}
+NON_NUMERIC_OPTIONS = (*VOICE_OPTIONS, "negative_prompt", "language")
 
 
 @dataclass(frozen=True, repr=False)
 class Posttrained(Finetuned):
-    """`rewards` are the mean of each step's takes. For given pairs they are DPO's margin."""
+    """The trained model, and its metrics by step.
+
+    `rewards` are the mean of each step's takes. For pairs from the data they are DPO's margin.
+    """
 
     rewards: dict[int, float]
     validation_rewards: dict[int, float]
 
     @property
-    def _curves(self) -> dict[str, dict[int, float]]:
+    def _main_curves(self) -> dict[str, Curve]:
         return {"reward": self.rewards, "validation reward": self.validation_rewards}
 
 
@@ -47,12 +62,12 @@ def posttrain(
     method: str = "grpo",
     reward: Any = "cer",
     *,
-    group_size: int = GROUP_SIZE,
+    group_size: int = DEFAULT_GROUP_SIZE,
     beta: float | None = None,
-    epsilon: float = EPSILON,
+    epsilon: float = DEFAULT_EPSILON,
     num_iterations: int = 1,
     lowest_reward: float | None = None,
-    validation: Data | float = HELD_OUT,
+    validation: Data | float = DEFAULT_VALIDATION_SHARE,
     optimizer: Any = None,
     judge: Any = None,
     callback: Callback | None = None,
@@ -79,80 +94,108 @@ def posttrain(
         validation: The share of prompts to hold out, or other prompts.
         optimizer: Any optax optimiser, in place of Adam and its schedule.
         judge: A Whisper or its name, or a function of `(samples, sample_rate)`.
-        callback: A function of `(step, figures)`, called after each step and each validation.
+        callback: A function of `(step, metrics)`, called after each step and each validation.
         progress: Whether to show progress bars.
         format: Of a manifest that could mean two things, such as `ljspeech` or `lines`.
         text_column: The name of the column that holds the text, or its number from 1.
         encoding: Of a manifest that is not Unicode, such as `cp1250`.
         **options: Those of `finetune`, such as `steps`, and those of `speak`.
     """
-    if not isinstance(method, str) or method not in BETAS:
+    if not isinstance(method, str) or method not in METHODS:
         raise InputError(f"method should be grpo or dpo, not {method!r:.40}")
-    tts, options = tts.for_preset(options.get("preset")), without_preset(options)
-    has_logprobs = tts.score_name == "log_probability"
-    if method == "grpo" and not has_logprobs:
+    tts = tts.for_preset(options.get("preset"))
+    options = without_preset(options)
+    if method == "grpo" and not tts.supports("logprobs"):
         raise InputError(f"{tts.name} does not support grpo: Ming has no log-probability; use dpo")
-    recipe = _take_recipe(options, tts, optimizer is not None)
-    beta = Number(float, 0, 1e6, method == "dpo").check(
-        "beta", BETAS[method] if beta is None else beta
+
+    settings = {name: options.pop(name, None) for name in SETTING_NAMES}
+    recipe = _build_recipe(settings, tts, has_optimizer=optimizer is not None)
+    algorithm = _build_algorithm(
+        method, tts, recipe, beta=beta, epsilon=epsilon, num_iterations=num_iterations
     )
-    iterations = POSITIVE_COUNT.check("num_iterations", num_iterations)
-    chosen: Method = DPO(tts, recipe, iterations, beta)
-    if method == "grpo":
-        chosen = GRPO(tts, recipe, iterations, beta, Number(float, 0, 1).check("epsilon", epsilon))
-    options = _speaking_options(options, tts, has_logprobs)
-    size = Number(int, 2, 1024).check("group_size", group_size)
+    speak_options = _resolve_speak_options(options, tts)
+    group_size = Number(int, 2, 1024).check("group_size", group_size)
     if lowest_reward is not None:
         lowest_reward = Number(float, -math.inf, math.inf).check("lowest_reward", lowest_reward)
+    trainer = Trainer(tts, out, recipe, optimizer=optimizer, callback=callback, progress=progress)
 
-    trainer = Trainer(tts, out, recipe, optimizer, progress, callback)
-    read = partial(read_rows, how=ManifestOptions(format, text_column, encoding), prompts=True)
-    taught, held_out = split_rows(read(prompts), validation, recipe.seed, read)
+    manifest_options = ManifestOptions(format=format, text_column=text_column, encoding=encoding)
+    splits = read_splits(prompts, validation, manifest_options, seed=recipe.seed, prompts=True)
     objective: Objective
-    if any(isinstance(row.spoken, PreferencePair) for row in taught):
-        if not isinstance(chosen, DPO):
-            raise InputError(f"{taught[0].origin}: preferred and rejected takes are for dpo")
-        objective = OnPairs(chosen, taught, held_out, options, HeldOutJudge(judge), progress)
+    if any(isinstance(row.spoken, PreferencePair) for row in splits.train):
+        if not isinstance(algorithm, DPO):
+            raise InputError(f"{splits.train[0].origin}: preferred and rejected takes are for dpo")
+        objective = OfflineObjective(
+            algorithm, splits, speak_options=speak_options, judge=judge, progress=progress
+        )
     else:
-        rollouts = Rollouts(tts, reward, judge, options, lowest_reward)
-        described = {
-            "reward": _described(reward),
-            "judge": _described(judge),
-            "lowest_reward": lowest_reward,
-        }
-        objective = OnRollouts(chosen, rollouts, size, taught, held_out, described)
-    tuned, record = trainer.train(objective)
-    curves = (record.curves[own.name] for own in fields(Posttrained)[2:])
-    return Posttrained(tuned, trainer.folder, *curves)
+        rollouts = Rollouts(
+            tts, reward=reward, judge=judge, options=speak_options, lowest_reward=lowest_reward
+        )
+        objective = OnlineObjective(algorithm, rollouts, splits, group_size=group_size)
+
+    model, history = trainer.train(objective)
+    return Posttrained(
+        tts=model,
+        folder=trainer.folder,
+        losses=history.losses,
+        validation_losses=history.validation_losses,
+        validation_cers=history.validation_cers,
+        rewards=history.rewards,
+        validation_rewards=history.validation_rewards,
+    )
 
 
-def _take_recipe(options: Options, tts: TTS, has_optimizer: bool) -> Recipe:
-    settings = {own.name: options.pop(own.name, None) for own in fields(Recipe)}
+def _build_recipe(settings: dict[str, Any], tts: TTS, *, has_optimizer: bool) -> Recipe:
+    """The recipe for `settings`, with the defaults of post-training."""
     if settings["null_dropout"]:
         raise InputError("null_dropout is for finetune: a rollout is always of its own text")
+    settings = settings | {"null_dropout": 0}
     if settings["learning_rate"] is None and not has_optimizer:
-        for_lora = LORA_RATE * min(NARROW / tts.config.lm.backbone.hidden_size, 1)
-        settings["learning_rate"] = FULL_RATE if settings["full"] else for_lora
-    return Recipe.of(settings | {"null_dropout": 0}, tts, has_optimizer)
+        settings["learning_rate"] = _default_learning_rate(tts, full=settings["full"])
+    return Recipe.from_settings(settings, tts, has_optimizer=has_optimizer)
 
 
-def _speaking_options(given: Options, tts: TTS, has_logprobs: bool) -> Options:
-    options = {name: value for name, value in given.items() if value is not None}
-    if refused := [name for name, off in ONE_TAKE.items() if options.get(name, off) != off]:
-        raise InputError(f"posttrain does not support {refused[0]}: a rollout is one plain take")
-    if has_logprobs:  # a model's default may leave nothing to explore
+def _default_learning_rate(tts: TTS, *, full: bool) -> float:
+    if full:
+        return FULL_LEARNING_RATE
+    width = tts.config.lm.backbone.hidden_size
+    return LORA_LEARNING_RATE * min(LORA_BASE_WIDTH / width, 1)
+
+
+def _build_algorithm(
+    method: str,
+    tts: TTS,
+    recipe: Recipe,
+    *,
+    beta: float | None,
+    epsilon: float,
+    num_iterations: int,
+) -> Algorithm:
+    if beta is None:
+        beta = DEFAULT_BETAS[method]
+    # GRPO can do without its KL term, but at a beta of 0 DPO's loss would be constant.
+    valid_beta = Number(float, 0, 1e6, excludes_low=method == "dpo").check("beta", beta)
+    num_iterations = POSITIVE_COUNT.check("num_iterations", num_iterations)
+    if method == "dpo":
+        return DPO(tts, recipe, beta=valid_beta, num_iterations=num_iterations)
+    epsilon = Number(float, 0, 1).check("epsilon", epsilon)
+    return GRPO(tts, recipe, beta=valid_beta, num_iterations=num_iterations, epsilon=epsilon)
+
+
+def _resolve_speak_options(overrides: Options, tts: TTS) -> Options:
+    """The options that rollouts are spoken with: the user's `overrides` over all the defaults."""
+    options = {name: value for name, value in overrides.items() if value is not None}
+    for name, required_value in ROLLOUT_OPTIONS.items():
+        if name in options and options[name] != required_value:
+            raise InputError(f"posttrain does not support {name}: a rollout is one plain take")
+    options |= ROLLOUT_OPTIONS
+
+    samples_tokens = tts.supports("logprobs")
+    if samples_tokens:  # a model's default may leave nothing to explore
         options.setdefault("temperature", 1.0)
-    options |= ONE_TAKE
-    settings = tts.settings(**options)
-    if has_logprobs and not settings["temperature"]:
+    numeric_options = tts.settings(**options)
+    if samples_tokens and not numeric_options["temperature"]:
         raise InputError("at temperature 0 every take of a prompt is the same; raise it")
-    others = (*VOICE_OPTIONS, "negative_prompt", "language")
-    return settings | {name: options[name] for name in others if name in options}
-
-
-def _described(function: Any) -> Any:
-    if isinstance(function, Mapping):
-        return [[_described(own), weight] for own, weight in function.items()]
-    if callable(function):
-        return source_of(function)
-    return function and (name_of(function) if hasattr(function, "transcribe") else str(function))
+    other_options = {name: options[name] for name in NON_NUMERIC_OPTIONS if name in options}
+    return numeric_options | other_options

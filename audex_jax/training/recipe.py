@@ -1,34 +1,46 @@
-"""The settings of a fine-tuning run."""
+"""The settings of a training run."""
 
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Self
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Self
 
 from audex_jax.api.tts import TTS
 from audex_jax.checkpoint.saving.adapters import RANK, rank_in
 from audex_jax.common.errors import InputError
 from audex_jax.options.schema import MAX_COUNT, POSITIVE_COUNT, SCALARS, Number, Switch, suggestion
 
-LORA_RATE, FULL_RATE, NULL_SHARE = 1e-3, 2e-5, 0.1
-CHECKS: dict[str, Number | Switch] = {
-    **dict.fromkeys(("steps", "batch_size", "accumulate", "save_every", "keep"), POSITIVE_COUNT),
-    **dict.fromkeys(("full", "remat"), Switch()),
+LORA_LEARNING_RATE = 1e-3
+FULL_LEARNING_RATE = 2e-5
+DEFAULT_NULL_DROPOUT = 0.1  # in a family with guidance
+
+# What each setting but `targets` may be.
+BOUNDS: dict[str, Number | Switch] = {
+    "steps": POSITIVE_COUNT,
+    "full": Switch(),
     "rank": RANK,
-    "validation_samples": Number(int, 0, MAX_COUNT),
-    "learning_rate": Number(float, 0, float("inf"), excludes_low=True),
+    "learning_rate": Number(float, 0, math.inf, excludes_low=True),
+    "batch_size": POSITIVE_COUNT,
+    "accumulate": POSITIVE_COUNT,
     "null_dropout": Number(float, 0, 1),
     "seed": SCALARS["seed"],
+    "remat": Switch(),
+    "save_every": POSITIVE_COUNT,
+    "keep": POSITIVE_COUNT,
+    "validation_samples": Number(int, 0, MAX_COUNT),
 }
+CHANGEABLE_ON_RESUMING = ("remat", "save_every", "keep", "validation_samples")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`docs/finetuning.md` describes each."""
+    """The settings that `finetune` and `posttrain` share. `docs/finetuning.md` describes each."""
 
     steps: int = 1000
     full: bool = False
     rank: int = 16
     targets: tuple[str, ...] = ()
-    learning_rate: float = LORA_RATE
+    learning_rate: float = LORA_LEARNING_RATE
     batch_size: int = 4
     accumulate: int = 1
     null_dropout: float = 0.0
@@ -38,29 +50,56 @@ class Recipe:
     keep: int = 2
     validation_samples: int = 8
 
-    CHANGEABLE: ClassVar = ("remat", "save_every", "keep", "validation_samples")  # on resuming
-
     @classmethod
-    def of(cls, given: dict[str, Any], tts: TTS | None = None, has_optimizer: bool = False) -> Self:
-        """Without the model, this checks what it can."""
-        is_guided = tts is None or tts.guidance is not None
-        known = [field.name for field in fields(cls)]
-        if unknown := [name for name in given if name not in known]:
-            raise InputError(f"unknown option {unknown[0]}{suggestion(unknown[0], known)}")
-        own: dict[str, Any] = {
-            k: CHECKS[k].check(k, v) for k, v in given.items() if k in CHECKS and v is not None
-        }
-        if targets := given.get("targets"):
-            own["targets"] = (targets,) if isinstance(targets, str) else tuple(map(str, targets))
-        if own.get("full") and (for_lora := [name for name in ("rank", "targets") if name in own]):
-            raise InputError(f"{for_lora[0]} is for LoRA, and cannot be given with full")
-        if own.get("null_dropout") and not is_guided:
+    def from_settings(cls, settings: Mapping[str, Any], tts: TTS, *, has_optimizer: bool) -> Self:
+        """Validate a user's `settings` for this model, and fill in the defaults."""
+        values = validate_settings(settings)
+        has_guidance = tts.guidance is not None
+        if values.get("null_dropout") and not has_guidance:
             raise InputError("null_dropout is for the families with guidance, Audex and Ming")
-        if has_optimizer and "learning_rate" in own:
+        if has_optimizer and "learning_rate" in values:
             raise InputError("an optimizer has its own learning rate, so leave learning_rate out")
-        kept = rank_in(tts.params["lm"]) if tts and not targets else 0
-        if kept and own.get("rank", kept) != kept:
-            raise InputError(f"the model's LoRA is trained further, and it has the rank {kept}")
-        rate = FULL_RATE if own.get("full") else LORA_RATE
-        defaults: dict[str, Any] = {"learning_rate": rate, "null_dropout": NULL_SHARE * is_guided}
-        return cls(**defaults | own)
+        if "rank" in values and "targets" not in values:
+            existing_rank = rank_in(tts.params["lm"])
+            if existing_rank and values["rank"] != existing_rank:
+                raise InputError(
+                    f"the model's LoRA is trained further, and it has the rank {existing_rank}"
+                )
+
+        if values.get("full"):
+            values.setdefault("learning_rate", FULL_LEARNING_RATE)
+        if has_guidance:
+            values.setdefault("null_dropout", DEFAULT_NULL_DROPOUT)
+        return cls(**values)
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.batch_size * self.accumulate
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The settings that decide the result, which a resumed run must repeat."""
+        settings = asdict(self)
+        return {name: settings[name] for name in settings if name not in CHANGEABLE_ON_RESUMING}
+
+
+SETTING_NAMES = tuple(field.name for field in fields(Recipe))
+
+
+def validate_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Check what can be checked without a model, and return the settings that are not None."""
+    for name in settings:
+        if name not in SETTING_NAMES:
+            raise InputError(f"unknown option {name}{suggestion(name, SETTING_NAMES)}")
+
+    values: dict[str, Any] = {}
+    for name, value in settings.items():
+        if name in BOUNDS and value is not None:
+            values[name] = BOUNDS[name].check(name, value)
+    if targets := settings.get("targets"):
+        values["targets"] = (targets,) if isinstance(targets, str) else tuple(map(str, targets))
+
+    for name in ("rank", "targets"):
+        if name in values and values.get("full"):
+            raise InputError(f"{name} is for LoRA, and cannot be given with full")
+    return values

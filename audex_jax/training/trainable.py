@@ -15,30 +15,46 @@ from modeling.weights import MATRIX, Params
 
 
 def initial(tts: TTS, recipe: Recipe) -> Params:
-    """The float32 tree to train, in new arrays: all weights, or a LoRA's factors.
+    """Build the float32 tree to train, in new arrays: all weights, or a LoRA's factors."""
+    if recipe.full:
+        sources = flatten_dict(tts.params["lm"], sep="/")
+    else:
+        sources = _collect_lora_factors(tts, recipe)
 
-    A LoRA that the model already has goes on being trained, and `targets` may add to it.
-    """
-    flat = flatten_dict(tts.params["lm"], sep="/")
-    if not recipe.full:
-        flat = flatten_dict(lora_in(tts.params["lm"]), sep="/")
-        if recipe.targets or not flat:
-            flat = flatten_dict(tts.lora(recipe.rank, recipe.targets, recipe.seed), sep="/") | flat
-    forms = unflatten_dict({p: jax.eval_shape(_expand, own) for p, own in flat.items()}, sep="/")
-    places = flatten_dict(tts.shardings(forms, fsdp=True), sep="/")
-    copies = {p: jax.jit(_expand, out_shardings=places[p])(own) for p, own in flat.items()}
+    shapes = {path: jax.eval_shape(_copy_as_float32, value) for path, value in sources.items()}
+    sharding_tree = tts.shardings(unflatten_dict(shapes, sep="/"), fsdp=True)
+    shardings = flatten_dict(sharding_tree, sep="/")
+    copies = {}
+    for path, value in sources.items():
+        copies[path] = jax.jit(_copy_as_float32, out_shardings=shardings[path])(value)
     return unflatten_dict(copies, sep="/")
 
 
 def joined(frozen: Params | None, trained: Params, dtype: str) -> Params:
-    """The language model's weights. Nothing is `frozen` if all are trained."""
+    """Build the language model's weights: `frozen` with a LoRA, or else `trained` in `dtype`."""
     if frozen is not None:
         return apply_lora(frozen, trained)
-    flat = flatten_dict(trained, sep="/")
-    matrices = {path: value.astype(dtype) for path, value in flat.items() if path.endswith(MATRIX)}
-    return unflatten_dict(flat | matrices, sep="/")
+    weights = flatten_dict(trained, sep="/")
+    for path, value in weights.items():
+        if path.endswith(MATRIX):
+            weights[path] = value.astype(dtype)
+    return unflatten_dict(weights, sep="/")
 
 
-def _expand(value: Any) -> jax.Array:
-    value = jax.device_put(value, jax.memory.Space.Device)
-    return jnp.copy(value.merged() if isinstance(value, Adapted) else as_floats(value))
+def _collect_lora_factors(tts: TTS, recipe: Recipe) -> dict[str, Any]:
+    """The factors to train, by path.
+
+    A LoRA that the model already has goes on being trained, and `targets` may add to it.
+    """
+    existing_factors = flatten_dict(lora_in(tts.params["lm"]), sep="/")
+    if existing_factors and not recipe.targets:
+        return existing_factors
+    new_lora = tts.lora(rank=recipe.rank, targets=recipe.targets, seed=recipe.seed)
+    return flatten_dict(new_lora, sep="/") | existing_factors
+
+
+def _copy_as_float32(weight: Any) -> jax.Array:
+    """A copy in the device's memory, dequantized and with any LoRA merged."""
+    weight = jax.device_put(weight, jax.memory.Space.Device)
+    floats = weight.merged() if isinstance(weight, Adapted) else as_floats(weight)
+    return jnp.copy(floats)

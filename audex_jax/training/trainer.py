@@ -1,43 +1,37 @@
 """A training run in its folder, whatever it optimises."""
 
-import inspect
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
-import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import PyTree
 
 from audex_jax.api.tts import TTS
 from audex_jax.checkpoint.saving import adapters
-from audex_jax.checkpoint.saving.fingerprints import fingerprint_in
 from audex_jax.common import hosts
-from audex_jax.common.caching import content_digest
 from audex_jax.common.errors import InputError, TrainingError
-from audex_jax.common.files import StrPath, check_outside, locked_folder
-from audex_jax.common.functions import name_of
-from audex_jax.synthesis.speech import Speech
+from audex_jax.common.files import StrPath, check_outside, locked_folder, remove_partial_files
 from audex_jax.training import trainable
-from audex_jax.training.monitor import Callback, Monitor
+from audex_jax.training.objective import LossAndMetrics, Objective
 from audex_jax.training.recipe import Recipe
-from audex_jax.training.record import FILE, RunRecord, plot_curves
+from audex_jax.training.record import Curve, plot_curves
+from audex_jax.training.reporting import Callback, Reporter
+from audex_jax.training.run_record import History, RunRecord
 from modeling.weights import Params
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Figures = dict[str, float]
-WARM_UP = 0.05
+WARMUP_SHARE = 0.05
 
 
 @dataclass(frozen=True, repr=False)
 class Finetuned:
-    """The trained model, and its figures by step."""
+    """The trained model, and its metrics by step."""
 
     tts: TTS
     folder: Path
@@ -46,164 +40,195 @@ class Finetuned:
     validation_cers: dict[int, float]
 
     @property
-    def _curves(self) -> dict[str, dict[int, float]]:
+    def _main_curves(self) -> dict[str, Curve]:
         return {"loss": self.losses, "validation loss": self.validation_losses}
 
     def plot(self) -> "Figure":
         """The training and the validation curve, as a matplotlib figure."""
-        return plot_curves(self._curves)
+        return plot_curves(self._main_curves)
 
     def __repr__(self) -> str:
-        curves = self._curves | {"validation CER": self.validation_cers}
-        spans = (
-            f"{name} {own[min(own)]:.4g} to {own[max(own)]:.4g}"
-            for name, own in curves.items()
-            if own
-        )
-        return f"{len(self.losses)} steps: {', '.join(spans)}"
-
-
-class Objective(ABC):
-    iterations = 1  # updates on each step's batch
-
-    @property
-    @abstractmethod
-    def identity(self) -> dict[str, Any]:
-        """What decides the result, besides the weights and the recipe."""
-
-    @abstractmethod
-    def loss(self, params: Params, part: PyTree) -> tuple[Float[Array, ""], dict[str, Any]]:
-        """This part's share of its step's loss, and of any other figures."""
-
-    @abstractmethod
-    def parts(
-        self, step: int, model: Callable[[], TTS], record: RunRecord
-    ) -> tuple[list[PyTree], Figures]:
-        """What a step learns from. It may depend only on the step and on these arguments."""
-
-    @abstractmethod
-    def validate(self, model: Callable[[], TTS]) -> tuple[Figures, list[Speech]]: ...
-
-
-def source_of(function: Callable[..., Any]) -> str:
-    """Enough to notice another function, and the same after a restart."""
-    source = ""
-    with suppress(OSError, TypeError):
-        source = inspect.getsource(function)
-    return f"{name_of(function)} {content_digest(np.frombuffer(source.encode(), np.uint8))[:16]}"
+        curves = self._main_curves | {"validation CER": self.validation_cers}
+        changes = []
+        for name, curve in curves.items():
+            if curve:
+                changes.append(f"{name} {curve[min(curve)]:.4g} to {curve[max(curve)]:.4g}")
+        return f"{len(self.losses)} steps: {', '.join(changes)}"
 
 
 class Trainer:
+    """Trains `tts` toward an objective in the folder `out`, and resumes unfinished work there."""
+
     def __init__(
         self,
         tts: TTS,
         out: StrPath,
         recipe: Recipe,
+        *,
         optimizer: Any,
-        progress: bool,
         callback: Callback | None,
+        progress: bool,
     ) -> None:
         if jax.process_count() > 1 and not hosts.spans_hosts(tts.mesh):
             raise InputError("on several hosts, load the model with a mesh that spans them")
-        if optimizer is not None and not all(hasattr(optimizer, n) for n in ("init", "update")):
+        is_from_optax = hasattr(optimizer, "init") and hasattr(optimizer, "update")
+        if optimizer is not None and not is_from_optax:
             raise InputError("optimizer should be from optax, such as optax.adamw(1e-4)")
-        if not (callback is None or callable(callback)):
+        if callback is not None and not callable(callback):
             raise InputError("callback should be a function of (step, figures)")
-        self._tts, self._recipe, self._optimizer = tts, recipe, optimizer
-        self._progress, self._callback = progress, callback
-        self._frozen = None if recipe.full else tts.params["lm"]
-        self._model: TTS | None = None
         self.folder = check_outside(out, tts.folder)
+        self._tts = tts
+        self._recipe = recipe
+        self._optimizer = optimizer
+        self._callback = callback
+        self._progress = progress
+        self._frozen_params = None if recipe.full else tts.params["lm"]
+        self._model: TTS | None = None  # with the trained weights
 
-    def train(self, objective: Objective) -> tuple[TTS, RunRecord]:
-        tts, folder = self._tts, self.folder
-        start, identity = trainable.initial(tts, self._recipe), self._identity(objective)
-        with ExitStack() as stack, hosts.watching():
+    def train(self, objective: Objective) -> tuple[TTS, History]:
+        """Train to the last step and save the adapter. Returns the model and the run's metrics."""
+        initial_params = trainable.initial(self._tts, self._recipe)
+        fingerprints = self._tts.fingerprints()
+        identity = self._build_identity(objective, weights=fingerprints[0])
+        record = RunRecord(self.folder, identity, self._tts.base_adapter)
+
+        with ExitStack() as lock, hosts.watching():
             with hosts.together():
                 if hosts.is_leader():
-                    stack.enter_context(locked_folder(folder, "training run"))
-                    RunRecord(folder, identity).begin(tts.base_adapter)
-            trained = self._fit(objective, start, record := RunRecord(folder, identity))
-            tuned = self._with(trained)
-            if not hosts.gathered((folder / adapters.FOLDER).exists()).any():
-                tuned.save_adapter(folder / adapters.FOLDER, full=self._recipe.full)
-        return tuned.with_adapter(folder) if self._recipe.full else tuned, record
+                    lock.enter_context(locked_folder(self.folder, "training run"))
+                    record.resume(fingerprints)
+                    remove_partial_files(self.folder)
+                    record.save()
+            if not hosts.is_leader():
+                record.resume(fingerprints)
+            trained_params = self._fit(objective, initial_params, record)
+            model = self._get_model(trained_params)
+            self._save_adapter(model)
 
-    def _identity(self, objective: Objective) -> dict[str, Any]:
-        """Work is resumed only under the same."""
-        from audex_jax.training.loop import optimizer_digest  # slow to import
+        if self._recipe.full:  # read it back, so that a later LoRA knows where its base is
+            model = model.with_adapter(self.folder)
+        return model, record.history
 
-        recipe = {k: v for k, v in asdict(self._recipe).items() if k not in Recipe.CHANGEABLE}
-        known = self._tts.fingerprints()
+    def _build_identity(self, objective: Objective, weights: str) -> dict[str, Any]:
+        """All that decides the result. Work is resumed only under the same."""
+        from audex_jax.training.loop import digest_optimizer  # slow to import
+
         return {
-            "weights": fingerprint_in(self.folder / FILE, known) or known[0],
-            **dict.fromkeys(("method", "loss")),
+            "weights": weights,
+            # Every run has these two, so that one kind of run is never resumed as another.
+            "method": None,
+            "loss": None,
             **objective.identity,
-            **recipe,
-            "optimizer": self._optimizer and optimizer_digest(self._optimizer),
+            **self._recipe.identity,
+            "optimizer": None if self._optimizer is None else digest_optimizer(self._optimizer),
         }
 
-    def _with(self, trained: Params) -> TTS:
-        """The model as it is now. A LoRA's shares the base weights, and every step's programs."""
-        tts = self._tts
-        if tts.mesh and not self._recipe.full:
-            trained = adapters.replicated(trained, tts.mesh)
-        params = trainable.joined(self._frozen, trained, tts.dtype)
-        if tts.mesh and self._recipe.full:
-            params = jax.device_put(params, tts.shardings(params))
-        self._model = self._model or tts.replace(params={"lm": params})
-        self._model.params["lm"] = params
-        return self._model
+    def _fit(self, objective: Objective, initial_params: Params, record: RunRecord) -> Params:
+        """Take the steps that remain, and report and validate along the way."""
+        from audex_jax.training.loop import (  # slow to import
+            default_optimizer,
+            find_latest_step,
+            fit,
+        )
 
-    def _fit(self, objective: Objective, start: Params, record: RunRecord) -> Params:
-        from audex_jax.training.loop import default_optimizer, fit, latest_step
+        recipe = self._recipe
+        optimizer = self._optimizer
+        if optimizer is None:
+            num_updates = recipe.steps * objective.num_iterations
+            optimizer = default_optimizer(recipe.learning_rate, num_updates, WARMUP_SHARE)
+        checkpoint_folder = self.folder / adapters.CHECKPOINTS
+        first_step = find_latest_step(checkpoint_folder)
 
-        recipe, folder, sampled = self._recipe, self.folder / adapters.CHECKPOINTS, Figures()
+        with Reporter(
+            self.folder,
+            first_step=first_step,
+            total_steps=recipe.steps,
+            progress=self._progress,
+            callback=self._callback,
+        ) as reporter:
+            batch_metrics: dict[str, float] = {}  # of the batch that was built last
 
-        def loss(trained: Params, part: PyTree) -> tuple[Float[Array, ""], dict[str, Any]]:
-            return objective.loss(trainable.joined(part[0], trained, self._tts.dtype), part[1])
+            def loss(trained_params: Params, inputs: tuple[Params, PyTree]) -> LossAndMetrics:
+                frozen_params, micro_batch = inputs
+                params = trainable.joined(frozen_params, trained_params, self._tts.dtype)
+                return objective.loss(params, micro_batch)
 
-        def batch_at(step: int, trained: Params) -> list[PyTree]:
-            nonlocal sampled
-            parts, sampled = objective.parts(step, lambda: self._with(trained), record)
-            self._forget_copies()
-            return [(self._frozen, part) for part in parts]
+            def batch_at(step: int, trained_params: Params) -> list[PyTree]:
+                nonlocal batch_metrics
+                get_model = partial(self._get_model, trained_params)
+                micro_batches, batch_metrics = objective.build_batch(
+                    step, get_model, record.history
+                )
+                self._release_model()
+                # The frozen weights go in as inputs, or they would be compiled in as constants.
+                return [(self._frozen_params, micro_batch) for micro_batch in micro_batches]
 
-        def report(step: int, figures: Figures) -> None:
-            record.add(step, figures | sampled)
-            monitor.log(step, figures | sampled)
+            def report(step: int, loss_metrics: dict[str, float]) -> None:
+                metrics = loss_metrics | batch_metrics
+                record.history.add(step, metrics)
+                reporter.log(step, metrics)
 
-        def validate(step: int, trained: Params) -> None:
-            found, samples = objective.validate(lambda: self._with(trained))
-            self._forget_copies()
-            if not math.isfinite(loss := found.get("loss", 0)):
-                raise TrainingError(f"the validation loss is {loss} at step {step}")
-            figures = {f"validation/{name}": value for name, value in found.items()}
-            record.add(step, figures)
-            monitor.log(step, figures, samples)
-            record.save()
-
-        updates = recipe.steps * objective.iterations
-        optimizer = self._optimizer or default_optimizer(recipe.learning_rate, updates, WARM_UP)
-        first = latest_step(folder)
-        with Monitor(self.folder, first, recipe.steps, self._progress, self._callback) as monitor:
-            if not first:
-                validate(0, start)
+            validate = partial(self._validate, objective, record, reporter)
+            if first_step == 0:
+                validate(0, initial_params)
             return fit(
                 loss,
-                start,
+                initial_params,
                 optimizer,
                 batch_at,
                 steps=recipe.steps,
-                folder=folder,
-                iterations=objective.iterations,
+                folder=checkpoint_folder,
+                iterations=objective.num_iterations,
                 save_every=recipe.save_every,
                 keep=recipe.keep,
                 report=report,
                 before_saving=validate,
             )
 
-    def _forget_copies(self) -> None:
-        """All weights in the model's type would otherwise stay beside the gradient's."""
+    def _validate(
+        self,
+        objective: Objective,
+        record: RunRecord,
+        reporter: Reporter,
+        step: int,
+        trained_params: Params,
+    ) -> None:
+        """Validate the weights of `step`, report the result, and save the record."""
+        result = objective.validate(partial(self._get_model, trained_params))
+        self._release_model()
+        loss = result.metrics.get("loss", 0)
+        if not math.isfinite(loss):
+            raise TrainingError(f"the validation loss is {loss} at step {step}")
+        metrics = {f"validation/{name}": value for name, value in result.metrics.items()}
+        record.history.add(step, metrics)
+        reporter.log(step, metrics, result.samples)
+        record.save()
+
+    def _get_model(self, trained_params: Params) -> TTS:
+        """The model with `trained_params`.
+
+        With a LoRA it is the same object at every step, so it keeps its compiled programs, and it
+        shares the base weights.
+        """
+        tts = self._tts
+        if tts.mesh and not self._recipe.full:
+            trained_params = adapters.replicated(trained_params, tts.mesh)
+        params = trainable.joined(self._frozen_params, trained_params, tts.dtype)
+        if tts.mesh and self._recipe.full:
+            params = jax.device_put(params, tts.shardings(params))
+        if self._model is None:
+            self._model = tts.replace(params={"lm": params})
+        self._model.params["lm"] = params
+        return self._model
+
+    def _release_model(self) -> None:
+        """Free a full run's copy of all weights, which would stay in memory beside the gradient."""
         if self._recipe.full:
             self._model = None
+
+    def _save_adapter(self, model: TTS) -> None:
+        """Save the result, unless the run had already finished."""
+        adapter_folder = self.folder / adapters.FOLDER
+        is_saved = hosts.gathered(adapter_folder.exists()).any()  # the hosts must agree
+        if not is_saved:
+            model.save_adapter(adapter_folder, full=self._recipe.full)
