@@ -7,6 +7,11 @@
 Only the names exported here are public.
 """
 
+# ruff: noqa: E402
+from audex_jax.common import shadowing
+
+shadowing.guard_imports()  # before anything imports `sampling` or `modeling`
+
 from audex_jax.api.lm import LM
 from audex_jax.api.loading import load, load_lm
 from audex_jax.api.tts import TTS
@@ -23,7 +28,7 @@ from audex_jax.common.hosts import HostError
 from audex_jax.common.timing import Timing
 from audex_jax.data.voices import Voice, load_voice
 from audex_jax.engine.jobs import StopReason
-from audex_jax.engine.loop import Chunk, Engine, Failed, Finished, TextChunk
+from audex_jax.engine.loop import Chunk, Engine, EngineRequest, Failed, Finished, TextChunk
 from audex_jax.families import register_family
 from audex_jax.families.base import Family
 from audex_jax.recognition.whisper import Whisper, load_whisper
@@ -49,6 +54,7 @@ __all__ = [
     "Chunk",
     "DeviceMemoryError",
     "Engine",
+    "EngineRequest",
     "Failed",
     "Family",
     "Finetuned",

@@ -9,6 +9,7 @@ import audex_jax
 from audex_jax.cli import (
     catalogue,
     doctor,
+    evaluation,
     listening,
     running,
     serving,
@@ -22,7 +23,7 @@ from audex_jax.cli.sections import CONTEXT
 @click.group(context_settings=CONTEXT)
 @click.version_option(audex_jax.__version__)
 def commands() -> None:
-    """LLM speech synthesisers on one JAX engine. To evaluate one, run `python -m eval.cer`."""
+    """LLM speech synthesisers on one JAX engine."""
 
 
 for command in (
@@ -41,9 +42,11 @@ for command in (
     training.posttrain,
     weights.export,
     serving.serve,
+    *evaluation.COMMANDS,
 ):
     commands.add_command(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run `audex-jax` with these arguments, or with the process's, and exit."""
     running.run(commands, "audex-jax", arguments)

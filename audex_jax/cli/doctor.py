@@ -4,11 +4,13 @@ import os
 import platform
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import click
 import jax
 from flax.traverse_util import unflatten_dict
+from jax.sharding import Sharding
 
 import audex_jax
 from audex_jax.api.loading import open_model, storage_for
@@ -40,52 +42,68 @@ def doctor(model: str | None, recheck: bool, **flags: Any) -> None:
     downloaded.
     """
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves room for the checks
-    devices, card, folder = jax.local_devices(), nvidia_card(), cache_folder("xla")
+    devices = jax.local_devices()
+    _show_versions()
+    _show_devices(devices)
+    _show_kernels(devices[0], model, recheck, flags)
+
+
+def _show_versions() -> None:
     _show("audex-jax", audex_jax.__version__)
     _show("Python", platform.python_version())
     for name, version in installed(("jax", "jaxlib", "flax", *PLUGINS)).items():
         _show(name, version)
-    _show("NVIDIA driver", (card.driver or "unknown") if card else "none")
+    if card := nvidia_card():
+        _show("NVIDIA driver", card.driver or "unknown")
+    else:
+        _show("NVIDIA driver", "none")
+
+
+def _show_devices(devices: list[Any]) -> None:
     for device in devices:
         memory = f"{spare_bytes(device) / 1e9:.1f} GB of memory to spare"
         _show(f"device {device.platform}:{device.id}", f"{device_names([device])}, {memory}")
     if notice := cpu_fallback():
         _show("warning", notice)
-    _show("cache", folder.parent if folder else "off")
+    xla_cache = cache_folder("xla")
+    _show("cache", xla_cache.parent if xla_cache else "off")
     if devices[0].platform == "cpu":
         _show("CPU products", use_kernel())
 
-    obstacle = card_obstacle(devices[0]) or jax_obstacle()
+
+def _show_kernels(device: Any, model: str | None, recheck: bool, flags: dict[str, Any]) -> None:
+    obstacle = card_obstacle(device) or jax_obstacle()
     _show("GPU kernels", f"not in use: {obstacle}" if obstacle else "in use where they are faster")
     verdicts: Mapping[str, Any] = dict.fromkeys(KERNELS, "unchecked")
     if not obstacle:
         cases = _cases_of_model(model, flags) if model else _standard_cases()
-        verdicts = verdicts_on(devices[0], cases, again=recheck)
+        verdicts = verdicts_on(device, cases, again=recheck)
     for name in KERNELS:
         if name in verdicts:
             _show(f"  {name}", verdicts[name])
 
 
 def _standard_cases() -> list[Case]:
-    cases = [case for name in KERNELS for case in standard_cases(name)]
+    cases = chain.from_iterable(standard_cases(name) for name in KERNELS)
     return [case.with_library(library_for(case)) for case in cases]
 
 
 def _cases_of_model(source: str, flags: dict[str, Any]) -> list[Case]:
+    """The kernels' calls at the shapes that this model would have, were it loaded with `flags`."""
     model = open_model(source, flags["revision"], Parts(flags["codec"]))
     mesh = make_mesh(flags["mesh"]) or model.saved_mesh
     storage = storage_for(flags["dtype"], flags["quantize"], flags["device_expert_layers"])
     storage = replace(storage, mesh=mesh)
     is_on_disk = model.family.repository.revision is None or model.conversion
-    forms = model.lm.forms(storage, model.checked_weights() if is_on_disk else None)
-    params = unflatten_dict(forms, sep="/")
+    weights = model.checked_weights() if is_on_disk else None
+    params = unflatten_dict(model.lm.forms(storage, weights), sep="/")
     if mesh:
-        params = jax.tree.map(
-            lambda form, sharding: jax.ShapeDtypeStruct(form.shape, form.dtype, sharding=sharding),
-            params,
-            model.lm.shardings(params, storage),
-        )
+        params = jax.tree.map(_with_sharding, params, model.lm.shardings(params, storage))
     return cases_to_check(params, model.family.head, mesh)
+
+
+def _with_sharding(leaf: jax.ShapeDtypeStruct, sharding: Sharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
 
 def _show(name: str, value: Any) -> None:

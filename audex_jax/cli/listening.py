@@ -5,9 +5,11 @@ from typing import Any
 
 import click
 
+from audex_jax import ChatStream, Reply
 from audex_jax.audio.clips import read_audio
 from audex_jax.audio.writing import format_of
 from audex_jax.cli.flags import load_model, model_flags, say_backend
+from audex_jax.cli.running import warn
 from audex_jax.cli.sections import sectioned_command
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import check_writable, write_json
@@ -24,12 +26,13 @@ from audex_jax.common.text_files import read_json
 @model_flags
 def transcribe(audio: str, **flags: Any) -> None:
     """Print what a model that can listen hears in AUDIO."""
-    clip, tts = read_audio(audio), load_model(flags, quietly=True)
+    clip = read_audio(audio)
+    tts = load_model(flags, quietly=True)
     transcript = tts.transcribe(clip, **flags)
     click.echo(transcript.text)
     say_backend(tts, err=True)
     if transcript.stop_reason.is_cut_off:
-        click.echo(f"warning: the reply was cut off by {transcript.stop_reason}", err=True)
+        warn(f"the reply was cut off by {transcript.stop_reason}")
 
 
 @sectioned_command
@@ -56,31 +59,55 @@ def chat(
         raise click.UsageError("give a text, --audio or both")
     for path in filter(None, (output, history)):
         check_writable(path)
-    speak = bool(output and format_of(output)) and {"cfg_scale": cfg_scale, "seed": flags["seed"]}
-    messages = read_json(history) if history and Path(history).expanduser().exists() else []
-    if not isinstance(messages, list):
-        raise InputError(f"{history} should hold a list of messages")
-    content: list[Any] = [text] if text else []
-    if audio:
-        read_audio(audio)
-        content.insert(0, {"audio": str(Path(audio).expanduser().absolute())})
-    messages.append({"role": "user", "content": content})
+    speak: dict[str, Any] | bool = False
+    if output:
+        format_of(output)  # an unknown format fails before the model loads
+        speak = {"cfg_scale": cfg_scale, "seed": flags["seed"]}
+    messages = _read_history(history)
+    question = _user_message(text, audio)
+    messages.append(question)
 
     tts = load_model(flags, quietly=True)
     say_backend(tts, err=True)
-    for chunk in (stream := tts.stream_chat(messages, speak=speak, **flags)):
-        if isinstance(chunk, str):
-            click.echo(chunk, nl=False)
-    click.echo()
-    reply = stream.reply
-    assert reply
+    reply = _print_answer(tts.stream_chat(messages, speak=speak, **flags))
     if not text:
-        messages[-1]["content"] = reply.transcripts[-1]
+        question["content"] = reply.transcripts[-1]  # the history keeps its words
         click.echo(f"Heard: {reply.transcripts[-1]}", err=True)
     if output and reply.speech:
         reply.speech.save(output)
     if history:
         write_json(history, [*messages, {"role": "assistant", "content": reply.text}])
-    for what, own in (("answer", reply), ("audio", reply.speech)):
-        if own and own.stop_reason.is_cut_off:
-            click.echo(f"warning: the {what} was cut off by {own.stop_reason}", err=True)
+    if reply.stop_reason.is_cut_off:
+        warn(f"the answer was cut off by {reply.stop_reason}")
+    if reply.speech and reply.speech.stop_reason.is_cut_off:
+        warn(f"the audio was cut off by {reply.speech.stop_reason}")
+
+
+def _read_history(path: str | None) -> list[Any]:
+    """The messages in that file. One that does not exist yet has none."""
+    if not path or not Path(path).expanduser().exists():
+        return []
+    messages = read_json(path)
+    if not isinstance(messages, list):
+        raise InputError(f"{path} should hold a list of messages")
+    return messages
+
+
+def _user_message(text: str | None, audio: str | None) -> dict[str, Any]:
+    content: list[Any] = []
+    if audio:
+        read_audio(audio)  # an unreadable clip fails before the model loads
+        content.append({"audio": str(Path(audio).expanduser().absolute())})
+    if text:
+        content.append(text)
+    return {"role": "user", "content": content}
+
+
+def _print_answer(stream: ChatStream) -> Reply:
+    """Print the answer's text as it is written, and return the whole reply."""
+    for chunk in stream:
+        if isinstance(chunk, str):
+            click.echo(chunk, nl=False)
+    click.echo()
+    assert stream.reply
+    return stream.reply

@@ -9,18 +9,23 @@ import click
 CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 
-class _Flag(click.Option):
+class _SectionedOption(click.Option):
+    """An option that knows the title under which the help lists it."""
+
     def __init__(self, *names: Any, section: str, **settings: Any) -> None:
         super().__init__(*names, **settings)
         self.section = section
 
 
-class _Command(click.Command):
+class _SectionedCommand(click.Command):
+    """A command whose help groups the options by section, with all others under "Options"."""
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Options": []}
         for flag in self.get_params(ctx):
             if record := flag.get_help_record(ctx):
-                sections.setdefault(getattr(flag, "section", "Options"), []).append(record)
+                title = flag.section if isinstance(flag, _SectionedOption) else "Options"
+                sections.setdefault(title, []).append(record)
         for title, records in sections.items():
             with formatter.section(title):
                 formatter.write_dl(records)
@@ -28,8 +33,9 @@ class _Command(click.Command):
 
 def flag_in(section: str) -> Callable[..., Callable[[Any], Any]]:
     """`click.option`, for a flag that is listed under `section`."""
-    return partial(click.option, cls=_Flag, section=section)
+    return partial(click.option, cls=_SectionedOption, section=section)
 
 
 def sectioned_command(function: Callable[..., Any]) -> click.Command:
-    return click.command(cls=_Command, context_settings=CONTEXT)(function)
+    """`click.command`, with its help in sections."""
+    return click.command(cls=_SectionedCommand, context_settings=CONTEXT)(function)

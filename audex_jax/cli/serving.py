@@ -4,25 +4,31 @@ import socket
 from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from audex_jax.cli.flags import load_model, model_flags, say_backend
+from audex_jax.cli.running import warn
 from audex_jax.cli.sections import sectioned_command
 from audex_jax.common.hosts import spans_hosts
 from audex_jax.server.compat import Compat
 from audex_jax.server.limits import Limits
 
+if TYPE_CHECKING:
+    from audex_jax.server.service import Service
+
 COUNT = click.IntRange(1)
-NEEDED = ("fastapi", "python_multipart", "uvicorn", "websockets")
+REQUIRED_MODULES = ("fastapi", "python_multipart", "uvicorn", "websockets")
 SEND_BUFFER_BYTES = 2**18  # a larger one would hide for minutes that a client has stopped reading
 
 
-def _aliases(context: click.Context, flag: click.Parameter, given: list[str]) -> dict[str, str]:
-    if not all("=" in own for own in given):
+def _parse_aliases(
+    context: click.Context, flag: click.Parameter, pairs: list[str]
+) -> dict[str, str]:
+    if not all("=" in pair for pair in pairs):
         raise click.BadParameter("write it like alloy=narrator")
-    return dict(own.split("=", 1) for own in given)
+    return dict(pair.split("=", 1) for pair in pairs)
 
 
 @sectioned_command
@@ -52,13 +58,13 @@ def _aliases(context: click.Context, flag: click.Parameter, given: list[str]) ->
     "aliases",
     multiple=True,
     metavar="NAME=VOICE",
-    callback=_aliases,
+    callback=_parse_aliases,
     help="What one of OpenAI's voices stands for. [default: the model's own]",
 )
 @click.option(
     "--compat",
     multiple=True,
-    type=click.Choice([own.value for own in Compat]),
+    type=click.Choice([program.value for program in Compat]),
     help="Where its meaning clashes with ours, take this program's.",
 )
 @click.option("--name", help="What /v1/models calls the model. [default: from --model]")
@@ -97,55 +103,46 @@ def serve(
     **flags: Any,
 ) -> None:
     """Serve OpenAI's speech API, and a page to try it on."""
-    if not all(map(find_spec, NEEDED)):
+    if not all(find_spec(module) for module in REQUIRED_MODULES):
         raise click.UsageError(
             "serving needs the extra `serve`: in a clone, pip install '.[serve]'"
         )
-    import uvicorn
-
-    from audex_jax.server.app import make_app
-    from audex_jax.server.gate import is_loopback
+    # These need that extra.
     from audex_jax.server.service import Service
-    from audex_jax.server.voices import VoiceLibrary, voices_in
+    from audex_jax.server.voices import VoiceLibrary, load_voices
 
     if api_key is not None and not api_key.strip():
         raise click.UsageError("the API key is empty")
-    stored, folder = voices_in(voices), Path(flags["model"]).expanduser()
+    stored_voices = load_voices(voices)
     if uploads and voices and uploads.resolve() == voices.resolve():
         raise click.UsageError("callers may delete uploads, so give them a folder of their own")
-    name = name or (folder.resolve().name if folder.is_dir() else flags["model"])
-    with _bound(host, port) as listener:  # a port that is taken fails before the model loads
+    name = name or _default_name(flags["model"])
+    with _bind(host, port) as listener:  # a port that is taken fails before the model loads
         tts = load_model(flags, quietly=True)
         if spans_hosts(tts.mesh):
             raise click.UsageError("a server's mesh must fit one process's devices")
-        named = VoiceLibrary(tts, stored, aliases, uploads)
+        library = VoiceLibrary(tts, stored_voices, aliases, uploads)
         limits = Limits(
             text_characters=max_text,
             queue=max_queue,
             batch=batch_size or tts.batch_size or Limits.batch,
         )
-        with closing(Service(tts, name, named, limits, list(map(Compat, compat)))) as service:
+        programs = [Compat(program) for program in compat]
+        with closing(Service(tts, name, library, limits, programs)) as service:
             say_backend(tts, err=True)
             if warm_up:
                 click.echo("Compiling ...", err=True)
                 service.warm_up()
-            if not api_key and not is_loopback(host):
-                click.echo(
-                    f"warning: anyone who can reach {host} may call; see --api-key", err=True
-                )
-            listener.listen()
-            shown = f"[{host}]" if ":" in host else host
-            click.echo(f"Serving {name} at http://{shown}:{listener.getsockname()[1]}")
-            config = uvicorn.Config(
-                make_app(service, api_key),
-                log_level="warning",
-                timeout_graceful_shutdown=10,
-                ws_max_size=limits.body_bytes,
-            )
-            uvicorn.Server(config).run([listener])
+            _listen(service, listener, host, api_key)
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def _default_name(model: str) -> str:
+    """The alias or hub id, or a folder's name without the path to it."""
+    folder = Path(model).expanduser()
+    return folder.resolve().name if folder.is_dir() else model
+
+
+def _bind(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.socket(family, proto=socket.IPPROTO_TCP)
     try:
@@ -156,3 +153,25 @@ def _bound(host: str, port: int) -> socket.socket:
         listener.close()
         raise click.UsageError(f"cannot listen on {host}:{port}: {error.strerror}") from None
     return listener
+
+
+def _listen(service: "Service", listener: socket.socket, host: str, api_key: str | None) -> None:
+    """Answer requests until the process is stopped."""
+    import uvicorn
+
+    from audex_jax.server.app import make_app
+    from audex_jax.server.guard import is_loopback
+
+    if not api_key and not is_loopback(host):
+        warn(f"anyone who can reach {host} may call; see --api-key")
+    listener.listen()
+    url_host = f"[{host}]" if ":" in host else host
+    port = listener.getsockname()[1]
+    click.echo(f"Serving {service.name} at http://{url_host}:{port}")
+    config = uvicorn.Config(
+        make_app(service, api_key),
+        log_level="warning",
+        timeout_graceful_shutdown=10,
+        ws_max_size=service.limits.body_bytes,
+    )
+    uvicorn.Server(config).run([listener])

@@ -1,4 +1,4 @@
-"""The commands that run a model."""
+"""The commands that make audio, and those that prepare a text or a voice for it."""
 
 import io
 import sys
@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from audex_jax import Speech
+from audex_jax import Speech, Take
 from audex_jax.api.workload import Workload
 from audex_jax.audio.clips import read_audio
 from audex_jax.audio.writing import format_of
@@ -19,42 +19,12 @@ from audex_jax.cli.flags import (
     say_backend,
     voice_flags,
 )
+from audex_jax.cli.running import warn
 from audex_jax.cli.sections import sectioned_command
 from audex_jax.common.files import check_writable
 from audex_jax.common.text_files import check_plain, decoded_lines, read_text
 from audex_jax.options.schema import SCALARS, checked
-from audex_jax.synthesis.takes import Take
 from audex_jax.text.splitting import check_text
-
-
-def _check_before_loading(output: str, flags: dict[str, Any]) -> None:
-    """A large model takes minutes to load, so what can fail without it fails first."""
-    format_of(output)
-    check_writable(output)
-    checked({name: flags[name] for name in SCALARS})
-
-
-def _save(speech: Speech, output: str) -> None:
-    speech.save(output)
-    click.echo(f"{output}: {speech.seconds:.2f} s, {speech.stop_reason}, RTF {speech.rtf:.3f}")
-    if speech.stop_reason.is_cut_off:
-        click.echo(f"warning: the audio was cut off by {speech.stop_reason}", err=True)
-    if faults := [flag for flag in speech.flags if flag != "cut_off"]:
-        click.echo(
-            f"warning: this looks like a bad take ({', '.join(faults)}); see --retries", err=True
-        )
-    if len(speech.takes) > len(speech.pieces):
-        for take in speech.takes:
-            click.echo(f"  {_describe(take)}")
-
-
-def _describe(take: Take) -> str:
-    notes = list(take.flags)
-    if take.cer is not None:
-        notes.append(f"CER {take.cer:.1%}")
-    if take.is_kept:
-        notes.append("kept")
-    return f"piece {take.piece}, take {take.index}: {take.seconds:.2f} s {', '.join(notes)}"
 
 
 @sectioned_command
@@ -73,19 +43,15 @@ def speak(
     """Speak TEXT into an audio file."""
     if (text is None) == (text_file is None):
         raise click.UsageError("give either a text or --text-file")
-    if text_file == "-":
-        text = "".join(
-            decoded_lines(io.BytesIO(sys.stdin.buffer.read()), "standard input", encoding)
-        )
-    elif text_file is not None:
-        text = read_text(text_file, encoding)
-        check_plain(text, text_file)
+    if text_file is not None:
+        text = _read_text_file(text_file, encoding)
     text = check_text(text)
     checked({"language": flags["language"]})
     _check_before_loading(output, flags)
     # By the time that this is called, `load_model` has left only the options of `speak`.
     workload = Workload(lambda _: [flags | {"text": text}])
-    _save(load_model(flags, workload=workload).speak(text, **flags), output)
+    tts = load_model(flags, workload=workload)
+    _save_and_report(tts.speak(text, **flags), output)
 
 
 @sectioned_command
@@ -97,7 +63,8 @@ def sound(caption: str, output: str, **flags: Any) -> None:
     """Make the sound that CAPTION describes."""
     check_text(caption, "caption")
     _check_before_loading(output, flags)
-    _save(load_model(flags).sound(caption, **flags), output)
+    tts = load_model(flags)
+    _save_and_report(tts.sound(caption, **flags), output)
 
 
 @sectioned_command
@@ -109,7 +76,8 @@ def music(description: str, output: str, **flags: Any) -> None:
     """Make the music that DESCRIPTION describes, with Ming."""
     check_text(description, "description")
     _check_before_loading(output, flags)
-    _save(load_model(flags).music(description, **flags), output)
+    tts = load_model(flags)
+    _save_and_report(tts.music(description, **flags), output)
 
 
 @sectioned_command
@@ -133,7 +101,45 @@ def rewrite(text: str, max_steps: int, **flags: Any) -> None:
 def voice(audio: str, text: str | None, words: str | None, output: str, **flags: Any) -> None:
     """Turn the clip AUDIO into a voice file, to give as --speaker."""
     check_writable(output)
-    read_audio(audio)
-    made = load_model(flags).voice(audio, text, words)
-    made.save(output)
-    click.echo(f"{output}: {len(made.frames)} frames for {made.family}")
+    read_audio(audio)  # an unreadable clip fails before the model loads
+    tts = load_model(flags)
+    speaker = tts.voice(audio, text, words)
+    speaker.save(output)
+    click.echo(f"{output}: {len(speaker.frames)} frames for {speaker.family}")
+
+
+def _read_text_file(path: str, encoding: str | None) -> str:
+    if path == "-":
+        content = io.BytesIO(sys.stdin.buffer.read())
+        return "".join(decoded_lines(content, "standard input", encoding))
+    text = read_text(path, encoding)
+    check_plain(text, path)
+    return text
+
+
+def _check_before_loading(output: str, flags: dict[str, Any]) -> None:
+    """Check the output's path and the numeric options, since a large model loads for minutes."""
+    format_of(output)
+    check_writable(output)
+    checked({name: flags[name] for name in SCALARS})
+
+
+def _save_and_report(speech: Speech, output: str) -> None:
+    speech.save(output)
+    click.echo(f"{output}: {speech.seconds:.2f} s, {speech.stop_reason}, RTF {speech.rtf:.3f}")
+    if speech.stop_reason.is_cut_off:
+        warn(f"the audio was cut off by {speech.stop_reason}")
+    if faults := [flag for flag in speech.flags if flag != "cut_off"]:
+        warn(f"this looks like a bad take ({', '.join(faults)}); see --retries")
+    if len(speech.takes) > len(speech.pieces):
+        for take in speech.takes:
+            click.echo(f"  {_describe_take(take)}")
+
+
+def _describe_take(take: Take) -> str:
+    notes = list(take.flags)
+    if take.cer is not None:
+        notes.append(f"CER {take.cer:.1%}")
+    if take.is_kept:
+        notes.append("kept")
+    return f"piece {take.piece}, take {take.index}: {take.seconds:.2f} s {', '.join(notes)}"

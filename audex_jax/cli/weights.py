@@ -17,7 +17,11 @@ from audex_jax.common.files import check_new_folder
 def convert(source: str | None, output: str, **flags: Any) -> None:
     """Save MODEL, quantized or sharded, for --model to open."""
     check_new_folder(output)
-    report_size(load_model(flags | {"model": source or flags["model"]}).convert(output))
+    if source:
+        flags["model"] = source
+    tts = load_model(flags)
+    folder = tts.convert(output)
+    report_size(folder)
 
 
 @sectioned_command
@@ -27,9 +31,12 @@ def convert(source: str | None, output: str, **flags: Any) -> None:
 def export(output: str, float32: bool, **flags: Any) -> None:
     """Merge --adapter into --model, for other engines to read."""
     check_new_folder(output)
-    report_size(load_model(flags).export(output, "float32" if float32 else "auto"))
+    tts = load_model(flags)
+    folder = tts.export(output, "float32" if float32 else "auto")
+    report_size(folder)
 
 
 def report_size(folder: Path) -> None:
+    """Print the size of all the files in `folder`."""
     size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
     click.echo(f"{folder}: {size / 1e6:,.1f} MB")

@@ -9,73 +9,99 @@ from fastapi.responses import FileResponse
 from starlette.exceptions import HTTPException
 
 from audex_jax.common.errors import AudexError
-from audex_jax.server import listening, speech, uploads
+from audex_jax.server import chat, speech, transcription, uploads
 from audex_jax.server.bodies import read_form, read_json
 from audex_jax.server.compat import OPENAI_MODELS, Compat
-from audex_jax.server.gate import RequestGuard
-from audex_jax.server.refusals import RefusalError, response_to
-from audex_jax.server.responses import LongResponse
+from audex_jax.server.guard import RequestGuard
+from audex_jax.server.refusals import RefusalError, error_response
+from audex_jax.server.responses import CancellableResponse
 from audex_jax.server.service import Service
-from audex_jax.server.websocket import Connection
+from audex_jax.server.websocket import SpeechSession
 
 PAGE = Path(__file__).with_name("page.html")
 
 
 def make_app(service: Service, api_key: str | None) -> FastAPI:
-    app, started = FastAPI(openapi_url=None), int(time.time())
-    tts, limits = service.tts, service.limits
-    app.add_middleware(RequestGuard, api_key=api_key, queue=limits.queue)
+    """The ASGI application. With an `api_key`, callers must send it."""
+    app = FastAPI(openapi_url=None)
+    app.add_middleware(RequestGuard, api_key=api_key, max_queue=service.limits.queue)
+    _add_error_handlers(app)
+    _add_speech_routes(app, service)
+    _add_listening_routes(app, service)
+    _add_model_routes(app, service)
+    _add_voice_routes(app, service)
+    _add_public_routes(app, service)
+    return app
 
+
+def _add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(AudexError)
     async def refuse(request: Request, error: AudexError) -> Response:
-        return response_to(error)
+        return error_response(error)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
-        return response_to(RefusalError(error.detail, status=error.status_code))
+        return error_response(RefusalError(error.detail, status=error.status_code))
+
+
+def _add_speech_routes(app: FastAPI, service: Service) -> None:
+    limits = service.limits
 
     @app.post("/v1/audio/speech")
     async def speak(request: Request) -> Response:
-        return LongResponse(speech.speak(service, await read_json(request, limits)), limits)
+        document = await read_json(request, limits)
+        return CancellableResponse(speech.speak(service, document), limits)
 
     @app.post("/v1/audio/speech/batch")
     async def speak_batch(request: Request) -> Response:
-        return LongResponse(speech.speak_batch(service, await read_json(request, limits)), limits)
+        document = await read_json(request, limits)
+        return CancellableResponse(speech.speak_batch(service, document), limits)
 
     @app.websocket("/v1/audio/speech/stream")
     async def speak_as_written(socket: WebSocket) -> None:
-        await Connection(service, socket).run()
-
-    @app.post("/v1/audio/transcriptions")
-    async def transcribe(request: Request) -> Response:
-        return LongResponse(listening.transcribe(service, await read_form(request, limits)), limits)
-
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return LongResponse(listening.chat(service, await read_json(request, limits)), limits)
+        await SpeechSession(service, socket).run()
 
     @app.get("/v1/audio/speech/{request_id}")
-    async def outcome(request_id: str) -> dict[str, Any]:
+    async def get_outcome(request_id: str) -> dict[str, Any]:
         if request_id not in service.outcomes:
             raise RefusalError("no request of that id has finished lately", status=404)
         return {"id": request_id, **service.outcomes[request_id]}
 
+
+def _add_listening_routes(app: FastAPI, service: Service) -> None:
+    limits = service.limits
+
+    @app.post("/v1/audio/transcriptions")
+    async def transcribe(request: Request) -> Response:
+        form = await read_form(request, limits)
+        return CancellableResponse(transcription.transcribe(service, form), limits)
+
+    @app.post("/v1/chat/completions")
+    async def complete_chat(request: Request) -> Response:
+        document = await read_json(request, limits)
+        return CancellableResponse(chat.complete(service, document), limits)
+
+
+def _add_model_routes(app: FastAPI, service: Service) -> None:
+    tts = service.tts
+    start_time = int(time.time())
+
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [await model(service.name)]}
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [await get_model(service.name)]}
 
     @app.get("/v1/audio/models")
-    async def speech_models() -> dict[str, Any]:
+    async def list_model_names() -> dict[str, Any]:
         names = dict.fromkeys((service.name, *OPENAI_MODELS))
         return {"models": [{"id": name, "name": name} for name in names]}
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
-        service.check_name(name)
+    async def get_model(name: str) -> dict[str, Any]:
+        service.check_model_name(name)
         return {
             "id": name,
             "object": "model",
-            "created": started,
+            "created": start_time,
             "owned_by": "audex-jax",
             "family": tts.family,
             "revision": tts.revision,
@@ -83,37 +109,45 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
             "guidance": tts.guidance,
             "can_clone": tts.supports("ref_audio"),
             "defaults": tts.settings(),
-            "limits": limits,
+            "limits": service.limits,
         }
 
+
+def _add_voice_routes(app: FastAPI, service: Service) -> None:
+    voices = service.voices
+
     @app.get("/v1/audio/voices")
-    async def voices() -> dict[str, Any]:
-        names, as_objects = service.voices.names, Compat.OPEN_WEBUI in service.compat
-        listed = {"voices": [{"id": own, "name": own} if as_objects else own for own in names]}
-        uploaded = [{"name": k, "ref_text": v.text} for k, v in service.voices.uploaded.items()]
-        is_expected = uploaded or Compat.VLLM_OMNI in service.compat
-        return listed | ({"uploaded_voices": uploaded} if is_expected else {})
+    async def list_voices() -> dict[str, Any]:
+        listing: dict[str, Any] = {"voices": voices.names}
+        if Compat.OPEN_WEBUI in service.compat:
+            listing["voices"] = [{"id": name, "name": name} for name in voices.names]
+        if voices.uploaded or Compat.VLLM_OMNI in service.compat:
+            listing["uploaded_voices"] = [
+                {"name": name, "ref_text": voice.text} for name, voice in voices.uploaded.items()
+            ]
+        return listing
 
     @app.post("/v1/audio/voices")
     async def upload_voice(request: Request) -> dict[str, Any]:
-        form = await read_form(request, limits)
-        return await service.prepare(uploads.upload, service, form, encodes=True)
+        form = await read_form(request, service.limits)
+        return await service.run_in_thread(uploads.upload_voice, service, form, encodes_audio=True)
 
     @app.delete("/v1/audio/voices/{name}")
     async def delete_voice(name: str) -> dict[str, Any]:
-        await service.prepare(service.voices.delete, name)
+        await service.run_in_thread(voices.delete, name)
         return {"success": True}
 
+
+def _add_public_routes(app: FastAPI, service: Service) -> None:
     @app.get("/health")
-    async def health() -> dict[str, Any]:
-        return {"status": "ok", **service.worker.load}
+    async def get_health() -> dict[str, Any]:
+        worker = service.worker
+        return {"status": "ok", "running": worker.running, "waiting": worker.waiting}
 
     @app.get("/")
-    async def page() -> Response:
+    async def get_page() -> Response:
         return FileResponse(PAGE)
 
     @app.get("/page.js")
-    async def script() -> Response:
+    async def get_script() -> Response:
         return FileResponse(PAGE.with_suffix(".js"), media_type="text/javascript")
-
-    return app

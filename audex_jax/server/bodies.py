@@ -13,8 +13,11 @@ from starlette.requests import ClientDisconnect
 from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError
 
+FormFields = dict[str, str | bytes]
+
 
 async def read_body(request: Request, limits: Limits) -> bytes:
+    """The body's bytes. One that is too large or too slow is refused before it has all come."""
     too_large = RefusalError(
         f"the body is over the limit of {limits.body_bytes:,} bytes", status=413
     )
@@ -33,6 +36,7 @@ async def read_body(request: Request, limits: Limits) -> bytes:
 
 
 def json_object(body: str | bytes, what: str = "the body") -> dict[str, Any]:
+    """Decode a JSON object. A refusal calls it `what`."""
     try:
         document = json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -43,11 +47,13 @@ def json_object(body: str | bytes, what: str = "the body") -> dict[str, Any]:
 
 
 async def read_json(request: Request, limits: Limits) -> dict[str, Any]:
-    return await asyncio.to_thread(json_object, await read_body(request, limits))
+    """The JSON object in the body."""
+    body = await read_body(request, limits)
+    return await asyncio.to_thread(json_object, body)
 
 
-async def read_form(request: Request, limits: Limits) -> dict[str, Any]:
-    """Each field as text, or as bytes if it is a file. A file's name is never used."""
+async def read_form(request: Request, limits: Limits) -> FormFields:
+    """A multipart form's fields: text, or the bytes of a file. A file's name is never used."""
     body = await read_body(request, limits)
 
     async def chunks() -> AsyncGenerator[bytes, None]:
@@ -57,7 +63,10 @@ async def read_form(request: Request, limits: Limits) -> dict[str, Any]:
         form = await MultiPartParser(request.headers, chunks(), max_files=1, max_fields=32).parse()
     except (MultiPartException, KeyError, ValueError) as error:
         raise RefusalError(f"the body should be multipart/form-data: {error}") from None
+    fields: FormFields = {}
     try:
-        return {k: await v.read() if isinstance(v, UploadFile) else v for k, v in form.items()}
+        for name, value in form.items():
+            fields[name] = await value.read() if isinstance(value, UploadFile) else value
     finally:
         await form.close()
+    return fields

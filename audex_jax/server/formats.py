@@ -1,5 +1,6 @@
 """Audio as a response's bytes, whole or in chunks."""
 
+import base64
 import io
 import struct
 from functools import lru_cache
@@ -15,8 +16,9 @@ from audex_jax.audio.tempo import Tempo
 from audex_jax.audio.writing import ENCODINGS, encode_audio
 from audex_jax.server.refusals import RefusalError
 
-PCM_RATE, UNKNOWN_SIZE = 24_000, 0xFFFFFFFF
+PCM_RATE = 24_000  # OpenAI's clients assume it
 OPUS_RATES = (8_000, 12_000, 16_000, 24_000, 48_000)
+UNKNOWN_WAV_SIZE = 0xFFFFFFFF
 NO_SAMPLES = np.zeros(0, np.float32)
 
 MEDIA_TYPES = {
@@ -27,70 +29,108 @@ MEDIA_TYPES = {
     "opus": "audio/ogg",
 }
 # A streamed MP3 cannot state its length, so readers find that from a constant bit rate.
-COMPRESSED: dict[str, dict[str, Any]] = {
+COMPRESSION_SETTINGS: dict[str, dict[str, Any]] = {
     "mp3": {"bitrate_mode": "CONSTANT", "compression_level": 0.5},
     "opus": {},
 }
 
 
 class AudioFileEncoder:
-    """For one clip. FLAC is sized in its header, so it leaves whole; the others leave in chunks."""
+    """Turns one clip's samples at `model_rate` into a file at `rate` and `speed`.
 
-    def __init__(self, name: str, own_rate: int, rate: int | None = None, speed: float = 1) -> None:
-        if name not in MEDIA_TYPES:
-            raise RefusalError(
-                f"response_format should be one of {', '.join(MEDIA_TYPES)}, not {name!r:.40}",
-                "response_format",
-            )
-        usual = {"pcm": PCM_RATE, "opus": own_rate if own_rate in OPUS_RATES else OPUS_RATES[-1]}
-        self.rate, self.media_type = rate or usual.get(name, own_rate), MEDIA_TYPES[name]
-        if not _can_write(name, self.rate):
-            raise RefusalError(f"{name} cannot be written at {self.rate} Hz", "sample_rate")
-        self.name, self._own_rate, self._tempo = name, own_rate, Tempo(speed, own_rate)
-        is_resampled = self.rate != own_rate
-        self._resampler = soxr.ResampleStream(own_rate, self.rate, 1) if is_resampled else None
-        self._header = _open_wav_header(self.rate) if name == "wav" else b""
-        self._held: list[Samples] = []
-        self._buffer, self._sent = io.BytesIO(), 0
-        self._file: soundfile.SoundFile | None = None
+    FLAC is sized in its header, so it leaves whole. The other formats can leave in chunks.
+    """
 
-    def whole(self, samples: Samples) -> bytes:
-        samples = resample(self._tempo.chunk(samples, is_last=True), self._own_rate, self.rate)
-        return encode_audio(samples, self.rate, self.name)
+    def __init__(
+        self, audio_format: str, model_rate: int, rate: int | None = None, speed: float = 1
+    ) -> None:
+        if audio_format not in MEDIA_TYPES:
+            choices = ", ".join(MEDIA_TYPES)
+            message = f"response_format should be one of {choices}, not {audio_format!r:.40}"
+            raise RefusalError(message, "response_format")
+        self.format = audio_format
+        self.media_type = MEDIA_TYPES[audio_format]
+        self.rate = rate or _default_rate(audio_format, model_rate)
+        if not _can_write(audio_format, self.rate):
+            raise RefusalError(f"{audio_format} cannot be written at {self.rate} Hz", "sample_rate")
+        self._model_rate = model_rate
+        self._tempo = Tempo(speed, model_rate)
 
-    def chunk(self, samples: Samples = NO_SAMPLES, is_last: bool = False) -> bytes:
-        if self.name == "flac":
-            self._held.append(samples)
-            return self.whole(np.concatenate(self._held)) if is_last else b""
+        # The state of a stream.
+        self._resampler = None
+        if self.rate != model_rate:
+            self._resampler = soxr.ResampleStream(model_rate, self.rate, num_channels=1)
+        self._unsent_header = _streamed_wav_header(self.rate) if audio_format == "wav" else b""
+        self._flac_chunks: list[Samples] = []
+        self._compressor: soundfile.SoundFile | None = None
+        self._compressed = io.BytesIO()
+        self._compressed_bytes_sent = 0
+
+    def encode_whole(self, samples: Samples) -> bytes:
+        """The file for all of the clip's samples."""
+        samples = self._tempo.chunk(samples, is_last=True)
+        samples = resample(samples, self._model_rate, self.rate)
+        return encode_audio(samples, self.rate, self.format)
+
+    def encode_chunk(self, samples: Samples = NO_SAMPLES, is_last: bool = False) -> bytes:
+        """The file's next bytes, if these further samples complete any."""
+        if self.format == "flac":
+            self._flac_chunks.append(samples)
+            return self.encode_whole(np.concatenate(self._flac_chunks)) if is_last else b""
         samples = self._tempo.chunk(samples, is_last)
         if self._resampler:
             samples = self._resampler.resample_chunk(samples, last=is_last)
-        if self.name in COMPRESSED:
-            return self._compressed(samples, is_last)
-        header, self._header = self._header, b""
-        return header + encode_audio(samples, self.rate, "pcm")
+        if self.format in COMPRESSION_SETTINGS:
+            return self._compress(samples, is_last)
+        data = self._unsent_header + encode_audio(samples, self.rate, "pcm")
+        self._unsent_header = b""
+        return data
 
-    def _compressed(self, samples: Samples, is_last: bool) -> bytes:
-        if self._file is None:
-            layout = (self.rate, 1, *ENCODINGS[self.name])
-            self._file = soundfile.SoundFile(self._buffer, "w", *layout, **COMPRESSED[self.name])
-        self._file.write(np.clip(samples, -1, 1))
+    def _compress(self, samples: Samples, is_last: bool) -> bytes:
+        if self._compressor is None:
+            subtype, endian, container = ENCODINGS[self.format]
+            self._compressor = soundfile.SoundFile(
+                self._compressed,
+                mode="w",
+                samplerate=self.rate,
+                channels=1,
+                subtype=subtype,
+                endian=endian,
+                format=container,
+                **COMPRESSION_SETTINGS[self.format],
+            )
+        self._compressor.write(np.clip(samples, -1, 1))
         if is_last:
-            self._file.close()
-        self._buffer.seek(self._sent)
-        self._sent += len(new := self._buffer.read())
-        return new
+            self._compressor.close()
+        self._compressed.seek(self._compressed_bytes_sent)
+        data = self._compressed.read()
+        self._compressed_bytes_sent += len(data)
+        return data
+
+
+def to_base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _default_rate(audio_format: str, model_rate: int) -> int:
+    if audio_format == "pcm":
+        return PCM_RATE
+    if audio_format == "opus" and model_rate not in OPUS_RATES:
+        return max(OPUS_RATES)
+    return model_rate
 
 
 @lru_cache(64)
-def _can_write(name: str, rate: int) -> bool:
+def _can_write(audio_format: str, rate: int) -> bool:
     try:
-        return bool(encode_audio(np.zeros(64, np.float32), rate, name))
+        return bool(encode_audio(np.zeros(64, np.float32), rate, audio_format))
     except (soundfile.SoundFileError, ValueError):
         return False
 
 
-def _open_wav_header(rate: int) -> bytes:
-    layout = struct.pack("<IHHIIHH", 16, 1, 1, rate, 2 * rate, 2, 16)
-    size = struct.pack("<I", UNKNOWN_SIZE)
-    return b"RIFF" + size + b"WAVEfmt " + layout + b"data" + size
+def _streamed_wav_header(rate: int) -> bytes:
+    """The header of 16-bit mono PCM whose length is not known."""
+    # Its size, PCM's tag, channels, samples and bytes a second, and a sample's bytes and bits.
+    format_chunk = struct.pack("<IHHIIHH", 16, 1, 1, rate, 2 * rate, 2, 16)
+    size = struct.pack("<I", UNKNOWN_WAV_SIZE)
+    return b"RIFF" + size + b"WAVEfmt " + format_chunk + b"data" + size

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Limits:
+    """A server's limits. `GET /v1/models` shows them under these names."""
+
     body_bytes: int = 2**24
     body_seconds: float = 60  # to send it in
     unread_seconds: float = 300  # after which a client that reads nothing is dropped
@@ -17,4 +19,4 @@ class Limits:
     uploaded_voices: int = 100
     retries: int = 3
     queue: int = 64  # requests that are being read, wait or run
-    batch: int = 16
+    batch: int = 16  # requests that run at once

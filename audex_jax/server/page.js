@@ -1,6 +1,6 @@
 const $ = (selector, within = document) => within.querySelector(selector);
 const sliders = [$("#cfg_scale"), $("#temperature")];
-const OWN_CLIP = "/clip"; // no voice can have this name
+const USER_CLIP = "/clip"; // no voice can have this name
 const FAULTS = {
   cut_off: "The audio was cut off before the text ended.",
   silent: "The audio is silent.",
@@ -10,12 +10,12 @@ const FAULTS = {
 };
 let model, clip, recorder, running;
 
-function say(message, isError = false) {
+function showStatus(message, isError = false) {
   $("#status").textContent = message;
   $("#status").className = isError ? "error" : "";
 }
 
-async function call(route, options = {}) {
+async function callApi(route, options = {}) {
   const key = $("#key").value.trim();
   if (/[^ -~]/.test(key)) throw new Error("That API key is wrong.");
   const headers = { "Content-Type": "application/json", Authorization: `Bearer ${key}` };
@@ -30,15 +30,21 @@ async function call(route, options = {}) {
   throw new Error(`${message[0].toUpperCase()}${message.slice(1)}.`);
 }
 
-async function describe() {
+async function getJson(route) {
+  const response = await callApi(route);
+  return response.json();
+}
+
+async function loadModel() {
   const isFirst = !model;
-  const [described] = (await (await call("v1/models")).json()).data;
-  const { voices } = await (await call("v1/audio/voices")).json();
-  const names = voices.map((voice) => voice.id ?? voice), chosen = $("#voice").value;
-  model = described;
+  const models = await getJson("v1/models");
+  const { voices } = await getJson("v1/audio/voices");
+  const names = voices.map((voice) => voice.id ?? voice);
+  const chosen = $("#voice").value;
+  model = models.data[0];
   $("#model").textContent = model.id;
   $("#voice").replaceChildren(...names.map((name) => new Option(name, name)));
-  if (model.can_clone) $("#voice").add(new Option("Record or upload a clip…", OWN_CLIP));
+  if (model.can_clone) $("#voice").add(new Option("Record or upload a clip…", USER_CLIP));
   if (!isFirst) $("#voice").value = chosen;
   $("#cfg_scale").min = model.guidance?.unguided ?? 1;
   for (const slider of sliders) {
@@ -46,23 +52,24 @@ async function describe() {
     if (isFirst && !slider.dataset.isMoved) slider.value = model.defaults[slider.id];
     slider.nextElementSibling.value = slider.value;
   }
-  count();
-  say("");
+  updateCount();
+  showStatus("");
 }
 
-function count() {
+function updateCount() {
   if (!model) return;
-  const length = [...$("#text").value].length, most = model.limits.text_characters;
-  $("#count").textContent = `${length.toLocaleString()} of ${most.toLocaleString()} characters`;
-  $("#count").classList.toggle("error", length > most);
-  $("#text").setCustomValidity(length > most ? "The text is too long." : "");
+  const length = [...$("#text").value].length;
+  const limit = model.limits.text_characters;
+  $("#count").textContent = `${length.toLocaleString()} of ${limit.toLocaleString()} characters`;
+  $("#count").classList.toggle("error", length > limit);
+  $("#text").setCustomValidity(length > limit ? "The text is too long." : "");
 }
 
 function useClip(blob) {
   clip = blob;
-  URL.revokeObjectURL($("#heard").src);
-  $("#heard").hidden = !blob;
-  if (blob) $("#heard").src = URL.createObjectURL(blob);
+  URL.revokeObjectURL($("#preview").src);
+  $("#preview").hidden = !blob;
+  if (blob) $("#preview").src = URL.createObjectURL(blob);
 }
 
 async function record() {
@@ -74,7 +81,9 @@ async function record() {
   recorder = new MediaRecorder(stream);
   recorder.ondataavailable = ({ data }) => {
     for (const track of stream.getTracks()) track.stop();
-    [recorder, $("#clip").value, $("#record").textContent] = [null, "", "Record"];
+    recorder = null;
+    $("#clip").value = "";
+    $("#record").textContent = "Record";
     useClip(data);
   };
   recorder.start();
@@ -82,7 +91,7 @@ async function record() {
 }
 
 async function voiceFields() {
-  if ($("#voice").value !== OWN_CLIP) return { voice: $("#voice").value };
+  if ($("#voice").value !== USER_CLIP) return { voice: $("#voice").value };
   if (!clip) throw new Error("Record a clip or choose a file first.");
   const reader = new FileReader();
   reader.readAsDataURL(clip);
@@ -91,36 +100,44 @@ async function voiceFields() {
 }
 
 function addTake(text, settings, audio, flags) {
-  const take = $("template").content.cloneNode(true), number = $("#takes").children.length + 1;
-  const player = $("audio", take), faults = flags.map((flag) => FAULTS[flag] ?? flag).join(" ");
+  const take = $("template").content.cloneNode(true);
+  const number = $("#takes").children.length + 1;
+  const player = $("audio", take);
+  const faults = flags.map((flag) => FAULTS[flag] ?? flag).join(" ");
   $(".said", take).textContent = `${number}. ${text}`;
   $(".settings", take).textContent = settings.join(" · ");
   $(".error", take).textContent = faults;
   player.src = $("a", take).href = URL.createObjectURL(audio);
   $("a", take).download = `take-${number}.wav`;
-  player.onplay = () => document.querySelectorAll("audio").forEach((own) => own === player || own.pause());
+  player.onplay = () => {
+    for (const other of document.querySelectorAll("audio")) {
+      if (other !== player) other.pause();
+    }
+  };
   $("#takes").prepend(take);
   player.play().catch(() => {}); // a browser may insist on a click
-  say(faults || `Take ${number} is ready.`, Boolean(faults));
+  showStatus(faults || `Take ${number} is ready.`, Boolean(faults));
 }
 
 async function speak(signal) {
-  if (!model) await describe();
-  const request = { input: $("#text").value, ...(await voiceFields()) }, seed = BigInt($("#seed").value);
+  if (!model) await loadModel();
+  const request = { input: $("#text").value, ...(await voiceFields()) };
+  const seed = BigInt($("#seed").value);
   const settings = [`voice ${request.voice ?? clip.name ?? "recorded"}`];
-  for (const slider of sliders.filter((own) => !own.parentElement.hidden)) {
+  for (const slider of sliders) {
+    if (slider.parentElement.hidden) continue;
     request[slider.id] = slider.valueAsNumber;
     settings.push(`${slider.parentElement.firstChild.data.toLowerCase()}${slider.value}`);
   }
   const body = `{"seed":${seed},${JSON.stringify(request).slice(1)}`; // a Number would round it
-  const response = await call("v1/audio/speech", { method: "POST", body, signal });
+  const response = await callApi("v1/audio/speech", { method: "POST", body, signal });
   const flags = (response.headers.get("X-Flags") ?? "").split(",").filter(Boolean);
   addTake(request.input, [...settings, `seed ${seed}`], await response.blob(), flags);
 }
 
-function report(error) {
-  if (error.name === "AbortError") return say("Cancelled.");
-  say(error instanceof TypeError ? "The server cannot be reached. Is it still running?" : error.message, true);
+function showError(error) {
+  if (error.name === "AbortError") return showStatus("Cancelled.");
+  showStatus(error instanceof TypeError ? "The server cannot be reached. Is it still running?" : error.message, true);
 }
 
 // The button is never disabled, since that would take the focus from it.
@@ -129,22 +146,25 @@ $("form").onsubmit = async (event) => {
   if (running) return;
   running = new AbortController();
   const start = Date.now();
-  const clock = setInterval(() => say(`Speaking… ${Math.round((Date.now() - start) / 1000)} s`), 1000);
-  say("Speaking…");
+  const clock = setInterval(() => showStatus(`Speaking… ${Math.round((Date.now() - start) / 1000)} s`), 1000);
+  showStatus("Speaking…");
   $("#cancel").hidden = $("progress").hidden = false;
-  await speak(running.signal).catch(report);
+  await speak(running.signal).catch(showError);
   clearInterval(clock);
   if (document.activeElement === $("#cancel")) $("#speak").focus();
   $("#cancel").hidden = $("progress").hidden = true;
   running = null;
 };
 for (const slider of sliders) {
-  slider.oninput = () => (slider.nextElementSibling.value = slider.dataset.isMoved = slider.value);
+  slider.oninput = () => {
+    slider.nextElementSibling.value = slider.value;
+    slider.dataset.isMoved = "true";
+  };
 }
 $("#cancel").onclick = () => running.abort();
-$("#text").oninput = count;
-$("#voice").onchange = () => ($("#cloning").hidden = $("#voice").value !== OWN_CLIP);
+$("#text").oninput = updateCount;
+$("#voice").onchange = () => ($("#cloning").hidden = $("#voice").value !== USER_CLIP);
 $("#clip").onchange = () => useClip($("#clip").files[0]);
-$("#record").onclick = () => record().catch(report);
-$("#key").onchange = () => describe().catch(report);
-describe().catch(report);
+$("#record").onclick = () => record().catch(showError);
+$("#key").onchange = () => loadModel().catch(showError);
+loadModel().catch(showError);

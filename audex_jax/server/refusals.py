@@ -1,46 +1,55 @@
 """Errors in the shape that OpenAI's clients read."""
 
-import json
-from collections.abc import Mapping
 from typing import Any
 
 from fastapi.responses import JSONResponse
 
 from audex_jax.common.errors import AudexError, GenerationError, InputError
 
-STATUSES = {InputError: 400, GenerationError: 422}
-TYPES = {401: "authentication_error", 429: "rate_limit_error", 503: "server_error"}
+ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 503: "server_error"}
+MAX_MESSAGE_CHARACTERS = 500
 
 
 class RefusalError(AudexError):
+    """A request that the server will not serve. `param` names the field that is at fault."""
+
     def __init__(
-        self, message: str, param: str | None = None, status: int = 400, code: str | None = None
+        self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.param, self.status, self.code = param, status, code
+        self.param = param
+        self.status = status
+        self.code = code
 
 
-def typed(fields: Mapping[str, Any], name: str, kind: Any, default: Any = None) -> Any:
-    """A request's field, which is refused if it is of another kind."""
-    if name in fields and not isinstance(fields[name], kind):
-        raise RefusalError(f"{name} cannot be {json.dumps(fields[name], default=repr):.40}", name)
-    return fields.get(name, default)
+def error_json(error: AudexError) -> dict[str, Any]:
+    """OpenAI's error object, with `message`, `type`, `param` and `code`."""
+    refusal = _as_refusal(error)
+    return {
+        "message": _sanitize(str(refusal)),
+        "type": ERROR_TYPES.get(refusal.status, "invalid_request_error"),
+        "param": None if refusal.param is None else _sanitize(refusal.param),
+        "code": refusal.code,
+    }
 
 
-def described(error: AudexError) -> tuple[int, dict[str, Any]]:
-    if not isinstance(error, RefusalError):
-        status = next((code for kind, code in STATUSES.items() if isinstance(error, kind)), 503)
-        error = RefusalError(str(error), status=status)
-    message, param = _printable(str(error)), error.param and _printable(error.param)
-    kind = TYPES.get(error.status, "invalid_request_error")
-    return error.status, {"message": message, "type": kind, "param": param, "code": error.code}
+def error_response(error: AudexError) -> JSONResponse:
+    """A response with the error's object and status."""
+    status = _as_refusal(error).status
+    headers = {"Retry-After": "1"} if status == 429 else None
+    return JSONResponse({"error": error_json(error)}, status, headers)
 
 
-def response_to(error: AudexError) -> JSONResponse:
-    status, fields = described(error)
-    return JSONResponse({"error": fields}, status, {"Retry-After": "1"} if status == 429 else None)
+def _as_refusal(error: AudexError) -> RefusalError:
+    if isinstance(error, RefusalError):
+        return error
+    if isinstance(error, InputError):
+        return RefusalError(str(error), status=400)
+    if isinstance(error, GenerationError):
+        return RefusalError(str(error), status=422)
+    return RefusalError(str(error), status=503)
 
 
-def _printable(text: str) -> str:
-    """A message may quote the request, in which JSON allows half a surrogate pair."""
-    return text.encode(errors="replace").decode()[:500]
+def _sanitize(text: str) -> str:
+    """Make `text` short and encodable. It may quote JSON, which allows half a surrogate pair."""
+    return text.encode(errors="replace").decode()[:MAX_MESSAGE_CHARACTERS]

@@ -11,53 +11,68 @@ from starlette.types import Receive, Scope, Send
 
 from audex_jax.common.errors import AudexError
 from audex_jax.server.limits import Limits
-from audex_jax.server.refusals import response_to
+from audex_jax.server.refusals import error_response
 
 # One whole response, or else a stream's headers and then its bytes.
-Parts = AsyncGenerator[Response | dict[str, str] | bytes, None]
+ResponseParts = AsyncGenerator[Response | dict[str, str] | bytes, None]
 
 
-class LongResponse(Response):
-    def __init__(self, parts: Parts, limits: Limits) -> None:
+class CancellableResponse(Response):
+    """Sends what `parts` yields, and closes it if the client disconnects or stops reading."""
+
+    def __init__(self, parts: ResponseParts, limits: Limits) -> None:
         super().__init__()
-        self._parts, self._patience = parts, limits.unread_seconds
+        self._parts = parts
+        self._send_timeout = limits.unread_seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def cancel_if_dropped() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            sending.cancel()
-
         sending = asyncio.create_task(self._send(scope, receive, send))
-        watcher = asyncio.create_task(cancel_if_dropped())
+        watching = asyncio.create_task(_cancel_on_disconnect(sending, receive))
         try:
             await asyncio.wait([sending])
         finally:
-            watcher.cancel()
+            watching.cancel()
             sending.cancel()
         if not sending.cancelled():
-            sending.result()
+            sending.result()  # which raises what it raised
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._parts) as parts:
+        async with aclosing(self._parts):
             try:  # headers wait for the first part, so that an early failure still has its status
-                first = await anext(parts)
+                first = await anext(self._parts)
             except AudexError as error:
-                first = response_to(error)
+                first = error_response(error)
             if isinstance(first, Response):
                 await first(scope, receive, send)
-                return
-            assert isinstance(first, dict)
-            headers = [(name.lower().encode(), value.encode()) for name, value in first.items()]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
-            # Raw audio has no place for an error. Left unfinished, the body fails at the client.
-            with suppress(AudexError, TimeoutError):
-                async for data in parts:
-                    async with asyncio.timeout(self._patience):
-                        await send({"type": "http.response.body", "body": data, "more_body": True})
-                await send({"type": "http.response.body", "body": b""})
+            else:
+                assert isinstance(first, dict)
+                await self._send_stream(first, send)
+
+    async def _send_stream(self, headers: dict[str, str], send: Send) -> None:
+        raw_headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+        # Raw audio has no place for an error. Left unfinished, the body fails at the client.
+        with suppress(AudexError, TimeoutError):
+            async for data in self._parts:
+                async with asyncio.timeout(self._send_timeout):
+                    await send({"type": "http.response.body", "body": data, "more_body": True})
+            await send({"type": "http.response.body", "body": b""})
 
 
-def sse(fields: dict[str, Any]) -> bytes:
-    name = f"event: {fields['type']}\n" if "type" in fields else ""
-    return f"{name}data: {json.dumps(fields)}\n\n".encode()
+async def _cancel_on_disconnect(task: asyncio.Task[None], receive: Receive) -> None:
+    while True:
+        event = await receive()
+        if event["type"] == "http.disconnect":
+            task.cancel()
+            return
+
+
+def sse_event(fields: dict[str, Any]) -> bytes:
+    """A server-sent event that holds `fields`, and is named by their `type` if they have one."""
+    name_line = f"event: {fields['type']}\n" if "type" in fields else ""
+    return f"{name_line}data: {json.dumps(fields)}\n\n".encode()
+
+
+def finish_reason(is_cut_off: bool) -> str:
+    """OpenAI's word for how a generation ended."""
+    return "length" if is_cut_off else "stop"

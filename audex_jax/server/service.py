@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections import OrderedDict
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import product
 from typing import Any, TypeVar
+
+from cachetools import FIFOCache
 
 from audex_jax.api.tts import TTS
 from audex_jax.common.errors import AudexError, CheckpointError, InputError
@@ -18,8 +18,8 @@ from audex_jax.server.refusals import RefusalError
 from audex_jax.server.voices import VoiceLibrary
 from audex_jax.server.worker import Worker
 
-KEPT_OUTCOMES = 1024
-WARM_UP_TEXT = "这句话很难读。1, 2, 3! "  # it takes many tokens for its length
+MAX_OUTCOMES = 1024
+WARM_UP_TEXT = "这句话很难读。1, 2, 3! " * 99  # it takes many tokens for its length
 
 T = TypeVar("T")
 
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 
 class Service:
+    """The state that all routes share. `name` is what clients call the model."""
+
     def __init__(
         self,
         tts: TTS,
@@ -35,54 +37,59 @@ class Service:
         limits: Limits,
         compat: Collection[Compat] = (),
     ) -> None:
-        self.tts, self.name, self.voices, self.limits = tts, name, voices, limits
-        self.compat, self._engine = compat, tts.engine(limits.batch, online=True)
+        self.tts = tts
+        self.name = name
+        self.voices = voices
+        self.limits = limits
+        self.compat = compat
+        self._engine = tts.engine(limits.batch, online=True)
         self.worker = Worker(self._engine)
-        self.outcomes: OrderedDict[str, dict[str, Any]] = OrderedDict()
+        self.outcomes: FIFOCache[str, dict[str, Any]] = FIFOCache(MAX_OUTCOMES)  # by request id
         # Encoding a clip takes a while, and should hold up neither the steps nor plain requests.
-        self._reading, self._encoding = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._parsing_pool = ThreadPoolExecutor(1)
+        self._encoding_pool = ThreadPoolExecutor(1)
 
-    def check_name(self, asked: str | None) -> None:
-        if asked not in (None, self.name) and not str(asked).startswith(
-            OPENAI_MODELS + OPENAI_LISTENERS
-        ):
-            message = f"there is no model {asked!r:.60}; this server has {self.name}"
-            raise RefusalError(message, "model", 404, "model_not_found")
+    def check_model_name(self, name: str | None) -> None:
+        """Refuse a request that names a model other than this one or one of OpenAI's."""
+        if name is None or name == self.name or name.startswith(OPENAI_MODELS + OPENAI_LISTENERS):
+            return
+        message = f"there is no model {name!r:.60}; this server has {self.name}"
+        raise RefusalError(message, "model", status=404, code="model_not_found")
 
-    async def prepare(self, work: Callable[..., T], *given: Any, encodes: bool = False) -> T:
-        """`work(*given)`, off the event loop."""
-        pool = self._encoding if encodes else self._reading
+    async def run_in_thread(
+        self, function: Callable[..., T], *arguments: Any, encodes_audio: bool = False
+    ) -> T:
+        """Call `function` off the event loop, and keep the server's paths out of its errors."""
+        pool = self._encoding_pool if encodes_audio else self._parsing_pool
         try:
-            return await asyncio.get_running_loop().run_in_executor(pool, partial(work, *given))
+            return await asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
         except InputError as error:
             raise InputError(str(error).replace(self.tts.name, self.name)) from None
-        except (CheckpointError, OSError) as error:  # its message may name the server's own paths
+        except (CheckpointError, OSError) as error:
             log.error("%s", error)
             raise AudexError("a file that this needs cannot be had; see the server's log") from None
 
-    async def result_of(self, request: EngineRequest) -> Any:
+    async def generate(self, request: EngineRequest) -> Any:
+        """Run a request to its end, and return its `Speech`, `Transcript` or `Reply`."""
         with self.worker.submit(request) as ticket:
             async for _ in ticket.chunks():
                 pass
         return ticket.result
 
-    def note(self, request_id: str, outcome: dict[str, Any]) -> None:
-        self.outcomes[request_id] = outcome
-        while len(self.outcomes) > KEPT_OUTCOMES:
-            self.outcomes.popitem(last=False)
-
     def warm_up(self) -> None:
         """Compile for the default options, unguided and guided, in any stored voice."""
-        tts, guidance = self.tts, self.tts.guidance
-        scales = {tts.settings().get("cfg_scale"), guidance and guidance.guided}
-        voices = (*self.voices.stored.values(), *self.voices.uploaded.values())
-        longest = max(voices, key=lambda voice: len(voice.frames), default=None)
-        text = (WARM_UP_TEXT * 99)[: tts.config.piece_chars]
-        for scale, voice, stream in product(scales, {None, longest}, (False, True)):
-            options = {"cfg_scale": scale, "speaker": voice, "split": False}
-            self._engine.warm_up(tts.request(text, stream=stream, **options))
+        tts = self.tts
+        default_scale = tts.settings().get("cfg_scale")
+        guided_scale = tts.guidance.guided if tts.guidance else None
+        voices = [*self.voices.stored.values(), *self.voices.uploaded.values()]
+        longest_voice = max(voices, key=lambda voice: len(voice.frames), default=None)
+        text = WARM_UP_TEXT[: tts.config.piece_chars]
+        cases = product({default_scale, guided_scale}, {None, longest_voice}, (False, True))
+        for scale, voice, stream in cases:
+            request = tts.request(text, stream=stream, cfg_scale=scale, speaker=voice, split=False)
+            self._engine.warm_up(request)
 
     def close(self) -> None:
         self.worker.close()
-        for pool in (self._reading, self._encoding):
-            pool.shutdown(cancel_futures=True)
+        self._parsing_pool.shutdown(cancel_futures=True)
+        self._encoding_pool.shutdown(cancel_futures=True)

@@ -10,10 +10,12 @@ from typing import Any
 
 from audex_jax.audio.clips import Samples
 from audex_jax.common.errors import AudexError
-from audex_jax.engine.loop import Chunk, Engine, EngineRequest, Event, Failed, Finished
+from audex_jax.engine.loop import Chunk, Engine, EngineRequest, Failed, Finished, TextChunk
 
-UNREAD_CHUNKS = 8  # a request with more than these is paused
+MAX_UNREAD_CHUNKS = 8  # a request with more than these is paused
 PAUSED_POLL_SECONDS = 0.05
+
+EngineEvent = Chunk | TextChunk | Finished | Failed
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +24,11 @@ class Ticket:
     """One request in the engine, as the event loop sees it. Leaving its block frees its slot."""
 
     def __init__(self, request: EngineRequest) -> None:
-        self.request, self.is_cancelled = request, False
+        self.request = request
+        self.is_cancelled = False
         self.result: Any = None
-        self._loop, self._events = asyncio.get_running_loop(), asyncio.Queue[Event]()
+        self._loop = asyncio.get_running_loop()
+        self._events = asyncio.Queue[EngineEvent]()
 
     def __enter__(self) -> "Ticket":
         return self
@@ -33,37 +37,46 @@ class Ticket:
         self.is_cancelled = True
 
     @property
-    def is_unread(self) -> bool:
-        return self._events.qsize() > UNREAD_CHUNKS
+    def is_backed_up(self) -> bool:
+        """Whether its client has fallen behind in reading."""
+        return self._events.qsize() > MAX_UNREAD_CHUNKS
 
-    def deliver(self, event: Event) -> None:
+    def deliver(self, event: EngineEvent) -> None:
+        """Pass an event from the engine's thread to the event loop."""
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
     async def chunks(self) -> AsyncIterator[Samples | str]:
-        """Its audio and text, if it streams. After them, `result` is set."""
-        while not isinstance(event := await self._events.get(), Finished):
+        """Yield its audio and text, if it streams. After them, `result` is set."""
+        while True:
+            event = await self._events.get()
+            if isinstance(event, Finished):
+                self.result = event.result
+                return
             if isinstance(event, Failed):
-                raise _shown(event.error)
+                raise _error_for_client(event.error)
             yield event.audio if isinstance(event, Chunk) else event.text
-        self.result = event.result
 
 
 class Worker:
+    """Steps an engine in a thread of its own, to which the event loop submits requests."""
+
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._running = engine, 0
-        self._arrivals = queue.SimpleQueue[Ticket | None]()
-        self._tickets: dict[int, Ticket] = {}
+        self._engine = engine
+        self._arrivals = queue.SimpleQueue[Ticket | None]()  # None stops the thread
+        self._tickets: dict[int, Ticket] = {}  # by the engine's request id
+        self.running = 0  # the requests that are being prefilled or decoded
         self._thread = threading.Thread(target=self._serve, name="audex-engine", daemon=True)
         self._thread.start()
 
     @property
-    def load(self) -> dict[str, int]:
-        waiting = max(len(self._tickets) - self._running, 0) + self._arrivals.qsize()
-        return {"running": self._running, "waiting": waiting}
+    def waiting(self) -> int:
+        """The requests that have been submitted and have no slot."""
+        return max(len(self._tickets) - self.running, 0) + self._arrivals.qsize()
 
     def submit(self, request: EngineRequest) -> Ticket:
-        self._arrivals.put(ticket := Ticket(request))
+        ticket = Ticket(request)
+        self._arrivals.put(ticket)
         return ticket
 
     def close(self) -> None:
@@ -71,33 +84,45 @@ class Worker:
         self._thread.join()
 
     def _serve(self) -> None:
-        engine, tickets = self._engine, self._tickets
-        while self._admit():
-            for request_id, ticket in list(tickets.items()):
-                if ticket.is_cancelled:
-                    engine.abort(request_id)
-                    del tickets[request_id]
-                else:
-                    (engine.pause if ticket.is_unread else engine.resume)(request_id)
-            events, self._running = engine.step(), engine.running
-            for event in events:
-                tickets[event.request_id].deliver(event)
-                if isinstance(event, Finished | Failed):
-                    del tickets[event.request_id]
+        while self._admit_arrivals():
+            self._follow_clients()
+            self._step()
 
-    def _admit(self) -> bool:
+    def _admit_arrivals(self) -> bool:
         """Take all that has arrived, and wait if there is nothing to do. False when closing."""
         with suppress(queue.Empty):
             while self._engine.is_idle or not self._arrivals.empty():
-                ticket = self._arrivals.get(timeout=PAUSED_POLL_SECONDS if self._tickets else None)
+                # An idle engine's requests are paused, and their clients may read again.
+                timeout = PAUSED_POLL_SECONDS if self._tickets else None
+                ticket = self._arrivals.get(timeout=timeout)
                 if ticket is None:
                     return False
-                self._tickets[self._engine.add(ticket.request)] = ticket
+                request_id = self._engine.add(ticket.request)
+                self._tickets[request_id] = ticket
         return True
 
+    def _follow_clients(self) -> None:
+        """Abort the requests whose clients have gone, and pause those that are not being read."""
+        for request_id, ticket in list(self._tickets.items()):
+            if ticket.is_cancelled:
+                self._engine.abort(request_id)
+                del self._tickets[request_id]
+            elif ticket.is_backed_up:
+                self._engine.pause(request_id)
+            else:
+                self._engine.resume(request_id)
 
-def _shown(error: Exception) -> AudexError:
-    """An error that we did not foresee may name the server's own paths."""
+    def _step(self) -> None:
+        events = self._engine.step()
+        self.running = self._engine.running
+        for event in events:
+            self._tickets[event.request_id].deliver(event)
+            if isinstance(event, Finished | Failed):
+                del self._tickets[event.request_id]
+
+
+def _error_for_client(error: Exception) -> AudexError:
+    """The error itself if it is one of ours. Any other is logged, as it may name our paths."""
     if isinstance(error, AudexError):
         return error
     log.error("Generation failed", exc_info=error)

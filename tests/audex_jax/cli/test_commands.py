@@ -18,7 +18,7 @@ from audex_jax.cli import commands
 from audex_jax.options.deployment import read_deploy_config
 from audex_jax.options.schema import SCALARS
 from audex_jax.text.error_rates import normalise
-from eval import cer, rescore, sweep
+from eval import cer, compare, export, rescore, sweep
 
 slow = pytest.mark.slow
 DEPLOY = """
@@ -61,8 +61,10 @@ def test_speak(dense, checkpoint, tmp_path, capsys):
         (commands, ["speak", "Hi", "--speaker", "v.json"], "does not support speaker"),
         (commands, ["speak", "Hi", "--mesh", "two"], "data=2"),
         (commands, ["inspect", "nothing"], "not a folder"),
+        (commands, ["eval"], "--lang"),
+        (commands, ["sweep", "--lang", "en-24", "--cfg", "1,99"], "cfg_scale should be"),
         (cer.command, [], "--lang"),
-        (cer.command, ["--lang", "en-24", "--temperature", "0,1"], "eval.sweep"),
+        (cer.command, ["--lang", "en-24", "--temperature", "0,1"], "sweep` compares them"),
         (sweep.command, ["--lang", "en-24", "--cfg", "1,high"], "not a valid float"),
         (sweep.command, ["--lang", "en-24", "--cfg", "1,99"], "cfg_scale should be"),
         (sweep.command, ["--manifest", "gone.lst"], "cannot read gone.lst"),
@@ -85,6 +87,27 @@ def test_help_has_sections_and_a_flag_for_every_option(command, capsys):
     assert command.callback.__doc__[:30] in out
     assert out.index("Model:") < out.index("--revision") < out.index("Voice:")
     assert [name for name in SCALARS if f"--{name.replace('_', '-')}" not in out] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("eval", cer),
+        ("sweep", sweep),
+        ("compare", compare),
+        ("rescore", rescore),
+        ("export-results", export),
+    ],
+)
+def test_the_evaluations_commands_are_listed_and_have_their_modules_help(name, module, capsys):
+    assert f"\n  {name} " in run_command(commands, capsys, "--help").out
+    _usage, _, help_text = run_command(commands, capsys, name, "--help").out.partition("\n")
+    assert help_text == run_command(module.command, capsys, "--help").out.partition("\n")[2]
+
+
+def test_the_evaluations_exit_status_is_passed_on(capsys, monkeypatch):
+    monkeypatch.setattr(cer.command, "callback", lambda **flags: 1)
+    assert run_command(commands, capsys, "eval").status == 1
 
 
 def test_models_and_inspect(checkpoint, capsys):

@@ -2,14 +2,14 @@
 
 import base64
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
 from helpers import TEXT, tone
 from servers import LONG, SPEECH, samples_of, serving, wait_until
 
-from audex_jax import Voice
+from audex_jax import InputError, Voice
 from audex_jax.audio.tempo import Tempo
 from audex_jax.audio.writing import encode_audio
 from audex_jax.server import protocol
@@ -17,6 +17,7 @@ from audex_jax.server.compat import Compat
 from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError
 from audex_jax.server.service import Service
+from audex_jax.server.uploads import upload_voice
 from audex_jax.server.voices import VoiceLibrary
 
 slow = pytest.mark.slow
@@ -31,7 +32,7 @@ def http(nano):
 
 
 def options_of(tts, compat=(), voices=None, **fields):
-    service = Service(tts, "own", voices or VoiceLibrary(tts, {}), Limits(), compat)
+    service = Service(tts, "mine", voices or VoiceLibrary(tts, {}), Limits(), compat)
     service.close()
     return protocol.parse(service, {"input": TEXT} | fields).options
 
@@ -57,8 +58,8 @@ def test_other_names_for_the_same_request(http):
         {"voice": "", "non_streaming_mode": False, "x_vector_only_mode": False},
     ):
         assert http.post(SPEECH, json={"input": TEXT} | fields).content == want
-    own_names = http.post(SPEECH, json={"input": TEXT, "response_format": "pcm"})
-    assert own_names.headers["X-Finish-Reason"] == "stop"
+    with_our_names = http.post(SPEECH, json={"input": TEXT, "response_format": "pcm"})
+    assert with_our_names.headers["X-Finish-Reason"] == "stop"
     for streams in (False, True):
         fast = http.post(SPEECH, json={"input": TEXT, "speed": 2, "stream": streams}).content
         assert len(fast) / len(want) == pytest.approx(0.5, abs=0.02)
@@ -117,9 +118,20 @@ def test_mings_voices_are_names_and_never_paths(model, tmp_path):
     ming, file = model("ming/dense"), tmp_path / "voice.json"
     file.write_text("a secret")
     options = options_of(ming, voice=str(file), cfg=3, instructions='{"emotion": "sad"}')
-    prompt = next(ming.request(TEXT, **options).rounds())[0].prompt
-    said = ming.tokenizer.decode(prompt.ids.tolist())
+    speech = ming.speak(TEXT, max_steps=1, **options)
+    said = ming.tokenizer.decode(speech.prompt_ids.tolist())
     assert (f'"IP": "{file}"' in said, "悲伤" in said, options["cfg_scale"]) == (True, True, 3)
+
+
+def test_mings_speaker_embedding_may_be_uploaded(model):
+    ming = model("ming/dense")
+    embedding = [0.5] * 192
+    with closing(Service(ming, "mine", VoiceLibrary(ming, {}), Limits())) as service:
+        upload_voice(service, {"name": "me", "speaker_embedding": json.dumps(embedding)})
+        with pytest.raises(InputError, match="speaker_embedding"):
+            upload_voice(service, {"name": "short", "speaker_embedding": "[1]"})
+    assert service.voices.names == ["default", "me"]
+    assert service.voices.uploaded["me"].embeddings.tolist() == [embedding]
 
 
 def test_the_operator_maps_openais_voices(model):

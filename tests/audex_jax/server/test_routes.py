@@ -58,10 +58,11 @@ def test_the_websocket_speaks_each_sentence_before_the_text_ends(http):
         while isinstance(message := socket.recv(), bytes):
             audio += message
         assert json.loads(message)["total_bytes"] == len(audio)
-        later = [json.loads(own) for own in socket if isinstance(own, str)]
+        later = [json.loads(event) for event in socket if isinstance(event, str)]
     request = {"input": "Ask Dr. Smith.", "response_format": "pcm", "stream": True}
     assert audio == http.post(SPEECH, json=request).content
-    assert [own["type"] for own in later] == ["audio.start", "audio.done", "session.done", "error"]
+    kinds = [event["type"] for event in later]
+    assert kinds == ["audio.start", "audio.done", "session.done", "error"]
     assert (later[0]["sentence_text"], later[2]["total_sentences"]) == ("Then go", 2)
 
 
@@ -93,10 +94,10 @@ def test_uploading_and_deleting_voices(model, tmp_path):
         assert upload("noise", b"not audio") == http.post(VOICES, json={}).status_code == 400
         names = ("Ünal 2", "ünal 2", "kept", "alloy", "second", "third")
         assert [upload(name) for name in names] == [200, 409, 409, 409, 200, 409]
-        spoken = [http.post(SPEECH, json=request | {"voice": own}) for own in ("Ünal 2", "kept")]
+        spoken = [http.post(SPEECH, json=request | {"voice": name}) for name in ("Ünal 2", "kept")]
         assert spoken[0].content == spoken[1].content
         names = ("second", "second", "kept")
-        assert [http.delete(f"{VOICES}/{own}").status_code for own in names] == [200, 404, 403]
+        assert [http.delete(f"{VOICES}/{name}").status_code for name in names] == [200, 404, 403]
     assert VoiceLibrary(tts, {}, uploads=tmp_path / "uploads").names == ["default", "Ünal 2"]
     assert len(list(tmp_path.rglob("*.*"))) == 1
 
@@ -120,9 +121,10 @@ def test_transcriptions_and_chat_through_openais_client(dense):
         for part in ({"audio": str(CLIP)}, {"type": "audio_url", "audio_url": {"url": str(CLIP)}}):
             body = {"messages": [{"role": "user", "content": [part]}]}
             assert http.post(CHAT, json=body).status_code == 400
-    audio, deltas = base64.b64decode(message.audio.data), [own.choices[0].delta for own in chunks]
+    audio = base64.b64decode(message.audio.data)
+    deltas = [chunk.choices[0].delta for chunk in chunks]
     assert (message.content, audio) == (want.text, encode_audio(want.speech.audio, 16_000, "pcm"))
     assert "".join(delta.content or "" for delta in deltas) == want.text
-    streamed = (own["audio"]["data"] for own in (d.to_dict() for d in deltas) if "audio" in own)
+    streamed = [delta.to_dict()["audio"]["data"] for delta in deltas if "audio" in delta.to_dict()]
     assert sum(len(base64.b64decode(data)) for data in streamed) == len(audio)
     assert chunks[-1].choices[0].finish_reason == "length"

@@ -1,0 +1,107 @@
+"""The request bodies, and what the server may import."""
+
+import ast
+import json
+
+import pytest
+from helpers import ROOT
+
+import audex_jax
+from audex_jax.options.schema import SCALARS
+from audex_jax.server.limits import Limits
+from audex_jax.server.refusals import RefusalError
+from audex_jax.server.schemas import (
+    BatchBody,
+    ChatBody,
+    SessionConfigMessage,
+    SpeechBody,
+    TranscriptionForm,
+    VoiceUploadForm,
+)
+
+HELLO = {"input": "Hello."}
+CHAT = {"messages": [{"role": "user", "content": "Hello."}]}
+SHARED_PACKAGES = ("server", "common", "options", "audio", "text", "data")
+
+
+def test_every_numeric_option_but_best_of_is_a_field():
+    for body in (SpeechBody, SessionConfigMessage, ChatBody, TranscriptionForm):
+        assert set(SCALARS) - set(body.model_fields) == {"best_of"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        ({"temperature": 1, "top_p": None, "unknown": None}, {"temperature": 1}),
+        ({"extra_params": {"cfg": 2, "top_k": -1}}, {"cfg_scale": 2, "top_k": 0}),
+        ({"stage_params": {"tts_engine": {"max_decode_steps": 9}}}, {"max_steps": 9}),
+        ({"stage_params": {"seed": 2**64 - 1}}, {"seed": 2**64 - 1}),
+        ({"max_tokens": 9.0, "max_new_tokens": 9}, {"max_steps": 9}),
+    ],
+)
+def test_spellings_and_nestings(fields, options):
+    assert SpeechBody.parse(HELLO | fields, Limits()).sampling_options() == options
+
+
+def test_a_chat_has_openais_and_vllms_names_for_its_length():
+    body = ChatBody.parse(CHAT | {"max_completion_tokens": 9, "min_tokens": 2}, Limits())
+    assert body.sampling_options() == {"max_steps": 9, "min_steps": 2}
+
+
+@pytest.mark.parametrize(
+    ("body", "document", "message", "param"),
+    [
+        (SpeechBody, {}, "input is missing", "input"),
+        (SpeechBody, HELLO | {"temprature": 1}, "did you mean temperature", "temprature"),
+        (SpeechBody, HELLO | {"temperature": "1"}, "temperature should be a number", None),
+        (SpeechBody, HELLO | {"seed": True}, "seed should be a whole number", None),
+        (SpeechBody, HELLO | {"retries": 500}, "from 0 to 3,", None),
+        (SpeechBody, HELLO | {"stream": 1}, "stream cannot be 1", "stream"),
+        (SpeechBody, HELLO | {"stream_format": "x"}, "be audio or sse, not 'x'", "stream_format"),
+        (SpeechBody, HELLO | {"cfg_scale": 2, "cfg": 3}, "given twice", "cfg"),
+        (SpeechBody, HELLO | {"extra_params": 1}, "should be a JSON object", "extra_params"),
+        (SpeechBody, HELLO | {"references": [{"path": "a"}]}, "each of references", "references"),
+        (SpeechBody, HELLO | {"previous_takes": [{"text": 1}]}, "text cannot be 1", "text"),
+        (SpeechBody, HELLO | {"references": [{}] * 2000}, "references cannot be", "references"),
+        (BatchBody, {}, "from 1 to 32", "items"),
+        (BatchBody, {"items": [HELLO], "sped": 1}, "did you mean speed", "sped"),
+        (ChatBody, {"messages": [{}] * 257}, "from 1 to 256", "messages"),
+        (ChatBody, {"messages": ["Hello."]}, "each of messages", "messages"),
+        (ChatBody, CHAT | {"modalities": ["video"]}, "be text or audio", "modalities"),
+        (ChatBody, CHAT | {"audio": "alloy"}, "audio cannot be", "audio"),
+        (ChatBody, CHAT | {"audio": {"retries": 4}}, "from 0 to 3,", None),
+    ],
+)
+def test_a_refusal_names_its_cause(body, document, message, param):
+    with pytest.raises(RefusalError, match=message) as refusal:
+        body.parse(document, Limits())
+    assert (refusal.value.status, refusal.value.param) == (400, param)
+
+
+def test_a_batchs_defaults_are_left_for_each_item_to_validate():
+    body = BatchBody.parse({"items": [7], "max_tokens": "many", "speaker": "me"}, Limits())
+    assert body.defaults == {"max_steps": "many", "voice": "me"}
+
+
+def test_a_forms_text_holds_numbers_and_json():
+    fields = {"file": b"clip", "model": "7", "temperature": "0.5", "max_tokens": "9", "top_p": ""}
+    form = TranscriptionForm.parse_form(fields, Limits())
+    assert (form.model, form.sampling_options()) == ("7", {"temperature": 0.5, "max_steps": 9})
+    with pytest.raises(RefusalError, match="should be an uploaded audio file"):
+        TranscriptionForm.parse_form({"file": "clip.wav"}, Limits())
+
+    assert VoiceUploadForm.parse_form({"ref_words": "[1]"}, Limits()).ref_words == [1]
+    for text in ("words.json", json.dumps("words.json"), "null"):
+        with pytest.raises(RefusalError, match="ref_words"):
+            VoiceUploadForm.parse_form({"ref_words": text}, Limits())
+
+
+def test_the_server_reaches_the_model_only_through_public_names():
+    internal = []
+    for file in (ROOT / "audex_jax/server").glob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if not isinstance(node, ast.ImportFrom) or not node.module.startswith("audex_jax."):
+                continue
+            if node.module.split(".")[1] not in SHARED_PACKAGES:
+                internal += [name.name for name in node.names if name.name not in audex_jax.__all__]
+    assert set(internal) <= {"NEEDS_WHOLE_AUDIO"}
