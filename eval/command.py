@@ -2,14 +2,13 @@
 
 import pkgutil
 import re
-from collections.abc import Iterator
-from dataclasses import astuple
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
-from audex_jax import TTS, load_whisper
+from audex_jax import TTS, Whisper, load_whisper
 from audex_jax.api.workload import Workload
 from audex_jax.cli.flags import (
     MODEL_ARGUMENTS,
@@ -27,57 +26,82 @@ from audex_jax.metrics import built_in
 from audex_jax.options.schema import SCALARS, Options, checked
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
 from eval.analysis.anchors import anchors_file, record_anchor
-from eval.analysis.criteria import parse_max_cer
+from eval.analysis.criteria import build_rubric
 from eval.analysis.gates import DEFAULT_MAX_CER
 from eval.generation.workload import first_requests
 from eval.reports import PAGE_FILE
 from eval.results import Results
-from eval.run import run
+from eval.run import initial_criteria, run_validated
 from eval.scoring.judges import SELF
-from eval.scoring.metrics import measures_for
 from eval.scoring.protocols import PROTOCOLS
 from eval.sets import BUILT_IN, select
-from eval.storage.folder import check_may_write
+from eval.storage.folder import validate_folder
 
-_set, _score = flag_in("Sentences"), flag_in("Scores and gates")
+# The flags by what they are passed to. Most of the others are options of `speak`.
+SELECT_ARGUMENTS = ("language", "limit", "distinct", "format", "text_column", "encoding")
+RUBRIC_ARGUMENTS = ("metrics", "similarity", "gates", "rank_by", "strict", "max_cer")
+LOAD_ARGUMENTS = ("model", *MODEL_ARGUMENTS)
+RUN_ARGUMENTS = ("seeds", "batch_size", "audio_dir", "target_voice", "baseline", "reuse")
+
+Flags = dict[str, Any]
+Axes = dict[str, Any]  # a grid, from each axis to its values
+
+_sentences_flag = flag_in("Sentences")
+_scoring_flag = flag_in("Scores and gates")
 
 
-def _metrics(context: click.Context, flag: click.Parameter, given: tuple[str, ...]) -> Any:
-    names = [name.strip() for listed in given for name in listed.split(",")]
+def _parse_metrics(
+    context: click.Context, flag: click.Parameter, texts: tuple[str, ...]
+) -> list[Any] | None:
+    """The metrics in `--metrics`, with each `module:function` imported."""
+    names = [name.strip() for text in texts for name in text.split(",")]
     try:
-        return [pkgutil.resolve_name(name) if ":" in name else name for name in names] or None
+        metrics = [pkgutil.resolve_name(name) if ":" in name else name for name in names]
     except (ImportError, AttributeError, ValueError) as error:
         raise click.BadParameter(str(error)) from None
+    return metrics or None
 
 
-def _variants(context: click.Context, flag: click.Parameter, given: tuple[str, ...]) -> Any:
-    axes: dict[str, dict[str, str | None]] = {}
-    for text in given:
-        if not (parts := re.fullmatch(r"([\w-]+):([^=]+)=(.*)", text, re.DOTALL)):
+def _parse_variants(context: click.Context, flag: click.Parameter, texts: tuple[str, ...]) -> Axes:
+    """The named axes in `--variant`. An empty value is None."""
+    axes: Axes = {}
+    for text in texts:
+        match = re.fullmatch(r"([\w-]+):([^=]+)=(.*)", text, re.DOTALL)
+        if not match:
             raise click.BadParameter("write it like adapter:tuned=runs/first, or adapter:base=")
-        axes.setdefault(parts[1].replace("-", "_"), {})[parts[2]] = parts[3] or None
+        axis, name, value = match.groups()
+        values = axes.setdefault(axis.replace("-", "_"), {})
+        values[name] = value or None
     return axes
 
 
-measure_flags = stacked(
-    _score("--protocol", type=click.Choice(list(PROTOCOLS)), help="Scoring rules."),
-    _score(
+scoring_flags = stacked(
+    _scoring_flag("--protocol", type=click.Choice(list(PROTOCOLS)), help="Scoring rules."),
+    _scoring_flag(
         "--metrics",
         multiple=True,
-        callback=_metrics,
+        callback=_parse_metrics,
         metavar="NAME,...",
         help=f"Any of {', '.join(built_in())}, or your own module:function.",
     ),
-    _score("--gate", "gates", multiple=True, metavar="RULE", help="Such as 'mos>=3'; repeatable."),
-    _score("--rank-by", metavar="METRIC", help="Which metric says what is best. [default: cer]"),
-    _score("--similarity", metavar="ONNX", help="A speaker embedder to use in place of WavLM."),
-    _score("--target-voice", metavar="FILE", help="The clip to measure similarity with."),
-    _score(
+    _scoring_flag(
+        "--gate", "gates", multiple=True, metavar="RULE", help="Such as 'mos>=3'; repeatable."
+    ),
+    _scoring_flag(
+        "--rank-by", metavar="METRIC", help="Which metric says what is best. [default: cer]"
+    ),
+    _scoring_flag(
+        "--similarity", metavar="ONNX", help="A speaker embedder to use in place of WavLM."
+    ),
+    _scoring_flag("--target-voice", metavar="FILE", help="The clip to measure similarity with."),
+    _scoring_flag(
         "--strict", is_flag=True, default=None, help="Fail if guided CER is above unguided at all."
     ),
-    _score("--anchors", metavar="FILE", help="Keep anchors here. [default: in your home]"),
-    _score("--max-cer", metavar="RATE", help="Fail above this. [default: 25% with no anchor]"),
-    _score("--baseline", metavar="LABEL", help="The cell to compare the others with."),
+    _scoring_flag("--anchors", metavar="FILE", help="Keep anchors here. [default: in your home]"),
+    _scoring_flag(
+        "--max-cer", metavar="RATE", help="Fail above this. [default: 25% with no anchor]"
+    ),
+    _scoring_flag("--baseline", metavar="LABEL", help="The cell to compare the others with."),
     click.option("--reuse", is_flag=True, help="Take stored work that other code or devices made."),
 )
 evaluation_flags = stacked(
@@ -91,19 +115,25 @@ evaluation_flags = stacked(
         "--variant",
         "variants",
         multiple=True,
-        callback=_variants,
+        callback=_parse_variants,
         metavar="AXIS:NAME=VALUE",
         help="Compare models, adapters, voices or negative prompts; repeatable.",
     ),
-    _set("--lang", type=click.Choice(BUILT_IN), help="A set that ships with the package."),
-    _set("--manifest", metavar="FILE", help="Your own set: a table, a list, or a corpus's folder."),
-    _set("--language", help="The manifest's language, if it is not English or Chinese."),
-    _set("--distinct", is_flag=True, help="Keep only the first row of each text."),
-    _set("--limit", type=int, help="Keep only the first rows."),
-    _set("--no-refs", is_flag=True, help="Leave out the manifest's reference clips."),
-    _score("--judge", default=DEFAULT_WHISPER, show_default=True, help="Any Whisper, or `self`."),
-    measure_flags,
-    _score("--record-anchor", is_flag=True, help="Make the baseline's CER the anchor."),
+    _sentences_flag(
+        "--lang", type=click.Choice(BUILT_IN), help="A set that ships with the package."
+    ),
+    _sentences_flag(
+        "--manifest", metavar="FILE", help="Your own set: a table, a list, or a corpus's folder."
+    ),
+    _sentences_flag("--language", help="The manifest's language, if it is not English or Chinese."),
+    _sentences_flag("--distinct", is_flag=True, help="Keep only the first row of each text."),
+    _sentences_flag("--limit", type=int, help="Keep only the first rows."),
+    _sentences_flag("--no-refs", is_flag=True, help="Leave out the manifest's reference clips."),
+    _scoring_flag(
+        "--judge", default=DEFAULT_WHISPER, show_default=True, help="Any Whisper, or `self`."
+    ),
+    scoring_flags,
+    _scoring_flag("--record-anchor", is_flag=True, help="Make the baseline's CER the anchor."),
     manifest_flags,
     model_flags,
     voice_flags,
@@ -111,85 +141,84 @@ evaluation_flags = stacked(
 )
 
 
-def evaluate(flags: dict[str, Any], *, is_sweep: bool) -> Results:
+def evaluate(flags: Flags, *, is_sweep: bool) -> Results:
     """Run the evaluation that the flags describe, and print it."""
-    lang, manifest = flags.pop("lang"), flags.pop("manifest")
+    lang = flags.pop("lang")
+    manifest = flags.pop("manifest")
     if (lang is None) == (manifest is None):
         raise click.UsageError("give either --lang (such as en-24) or --manifest")
-    selection = {
-        name: flags.pop(name)
-        for name in ("language", "limit", "distinct", "format", "text_column", "encoding")
-    }
-    selection["references"] = not flags.pop("no_refs")
-    records_anchor, anchors = flags.pop("record_anchor"), anchors_file(flags["anchors"])
-    if not records_anchor:
-        check_anchors_exist(flags["anchors"])
+    anchors = flags.pop("anchors")
+    records_anchor = flags.pop("record_anchor")
+    out = flags.pop("out")
 
-    # Check what needs no model before minutes are spent on loading one.
-    chosen = select(lang or manifest, **selection)
-    grid = _take_grid(flags, is_sweep)
-    measures_for(flags["metrics"], flags["similarity"])
-    max_cer = DEFAULT_MAX_CER if flags["max_cer"] is None else parse_max_cer(flags["max_cer"])
-    if flags["out"] is not None:
-        check_may_write(Path(flags["out"]).expanduser(), manifest)
+    # Validate what needs no model before minutes are spent on loading one.
+    references = not flags.pop("no_refs")
+    sentences = select(lang or manifest, references=references, **_pop_all(flags, SELECT_ARGUMENTS))
+    numeric_axes = _pop_numeric_axes(flags, is_sweep)
+    rubric = build_rubric(
+        initial_criteria(require_gates=not is_sweep),
+        protocol=flags.pop("protocol") or "default",
+        anchors=anchors,
+        allow_new_anchors=records_anchor,
+        **_pop_all(flags, RUBRIC_ARGUMENTS),
+    )
+    folder = None if out is None else validate_folder(out, manifest)
     if flags["audio_dir"]:
         _refuse_model_flags()
-    join_hosts(flags)
-    if flags["judge"] != SELF:
-        flags["judge"] = load_whisper(flags["judge"], dtype="auto")
-        click.echo(f"Judge: {flags['judge'].download_notice()}")
-    if models := (variants := flags.pop("variants")).get("model"):
-        sources = {name: source or flags["model"] for name, source in models.items()}
-        variants["model"] = {k: load_model(flags | {"model": v}) for k, v in sources.items()}
-    grid = variants | (grid or {}) if variants else grid
 
-    def grid_for(tts: TTS | None) -> dict[str, Any] | None:
-        if grid or not (is_sweep and tts):
-            return grid
-        # Given nothing to sweep, compare unguided with guided at one temperature.
-        scales = astuple(tts.guidance) if tts.guidance and "cfg_scale" not in flags else ()
-        return {"cfg_scale": list(scales)} if scales else {}
+    join_hosts(flags)
+    judge = _load_judge(flags.pop("judge"))
+    named_axes = flags.pop("variants")
+    run_arguments = _pop_all(flags, RUN_ARGUMENTS)
+    load_flags = _pop_all(flags, LOAD_ARGUMENTS) | {"preset": flags["preset"]}
+    options = {name: value for name, value in flags.items() if value is not None}
+
+    def grid_for(tts: TTS | None) -> Axes | None:
+        if named_axes or numeric_axes:
+            return named_axes | numeric_axes
+        if is_sweep and tts is not None:
+            return _default_sweep(tts, options)
+        return None
 
     def requests_for(tts: TTS) -> Iterator[Options]:
-        return first_requests(tts, chosen, grid_for(tts), flags)
+        return first_requests(tts, sentences, grid_for(tts), run_arguments["seeds"], options)
 
-    workload = None if variants else Workload(requests_for, flags["batch_size"])
-    tts = None if flags["audio_dir"] or models else load_model(flags, workload=workload)
-    grid = grid_for(tts)
-    flags = {
-        name: value
-        for name, value in flags.items()
-        if name not in ("model", *MODEL_ARGUMENTS) and value is not None
-    }
+    tts = None
+    if "model" in named_axes:
+        named_axes["model"] = _load_models(named_axes["model"], load_flags)
+    elif not run_arguments["audio_dir"]:
+        workload = None if named_axes else Workload(requests_for, run_arguments["batch_size"])
+        tts = load_model(load_flags, workload=workload)
 
-    flags |= {"grid": grid, "under": "results", "require_gates": not is_sweep}
-    results = run(tts, lang or manifest, **selection, **flags)
-    click.echo(f"\n{results}\nResults: {results.folder / PAGE_FILE}")
+    results = run_validated(
+        tts,
+        sentences,
+        rubric,
+        folder=folder,
+        under="results",
+        grid=grid_for(tts),
+        options=options,
+        judge=judge,
+        **run_arguments,
+    )
+    print_results(results)
     if records_anchor and is_leader():
-        cer = results.baseline.cer.value
-        if cer > max_cer:  # which would let speech pass that is not understood
-            raise click.UsageError(f"no anchor was recorded, since {cer:.2%} is above --max-cer")
-        record_anchor(results.evaluation, cer, anchors)
-        click.echo(f"Recorded the anchor {cer:.2%} in {anchors}")
+        _record_baseline_as_anchor(results, anchors_file(anchors))
     return results
 
 
-def check_anchors_exist(file: str | None) -> None:
-    if file and not anchors_file(file).is_file():
-        raise click.UsageError(f"there is no file of anchors {anchors_file(file)}")
+def print_results(results: Results) -> None:
+    """Print the table, and where the page is."""
+    click.echo(f"\n{results}\nResults: {results.folder / PAGE_FILE}")
 
 
-def _refuse_model_flags() -> None:
-    context = click.get_current_context()
-    for name in ("model", *MODEL_ARGUMENTS):
-        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
-            flag = f"--{name.replace('_', '-')}"
-            raise click.UsageError(f"{flag} would change nothing, since --audio-dir loads no model")
+def _pop_all(flags: Flags, names: Iterable[str]) -> Flags:
+    return {name: flags.pop(name) for name in names}
 
 
-def _take_grid(flags: dict[str, Any], is_sweep: bool) -> dict[str, Any] | None:
+def _pop_numeric_axes(flags: Flags, is_sweep: bool) -> Axes:
     """Move the options that have several values out of `flags`; the rest stay as fixed ones."""
-    grid = {}
+    axes = {}
     for name in SCALARS:
         values = flags.pop(name) or []
         for value in values:
@@ -197,11 +226,58 @@ def _take_grid(flags: dict[str, Any], is_sweep: bool) -> dict[str, Any] | None:
         if len(values) == 1:
             flags[name] = values[0]
         elif values:
-            grid[name] = values
-    if not is_sweep and (swept := [name for name in grid if name not in ("cfg_scale", "seed")]):
-        raise click.UsageError(
-            f"{swept[0]} has several values; `python -m eval.sweep` compares them"
-        )
-    if not is_sweep and list(grid) == ["seed"] and flags["seeds"] is None:
-        flags["seeds"] = grid.pop("seed")
-    return grid or None
+            axes[name] = values
+    if is_sweep:
+        return axes
+
+    for name in axes:
+        if name not in ("cfg_scale", "seed"):
+            raise click.UsageError(
+                f"{name} has several values; `python -m eval.sweep` compares them"
+            )
+    # With no axis left, the model speaks unguided and guided under each of these seeds.
+    if list(axes) == ["seed"] and flags["seeds"] is None:
+        flags["seeds"] = axes.pop("seed")
+    return axes
+
+
+def _refuse_model_flags() -> None:
+    context = click.get_current_context()
+    for name in LOAD_ARGUMENTS:
+        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+            flag = f"--{name.replace('_', '-')}"
+            raise click.UsageError(f"{flag} would change nothing, since --audio-dir loads no model")
+
+
+def _load_judge(name: str) -> str | Whisper:
+    if name == SELF:
+        return name
+    whisper = load_whisper(name, dtype="auto")
+    click.echo(f"Judge: {whisper.download_notice()}")
+    return whisper
+
+
+def _load_models(sources: dict[str, str | None], load_flags: Flags) -> dict[str, TTS]:
+    """Load each value of the axis `model`. An empty one is the model of `--model`."""
+    return {
+        name: load_model(load_flags | {"model": source or load_flags["model"]})
+        for name, source in sources.items()
+    }
+
+
+def _default_sweep(tts: TTS, options: Options) -> Axes:
+    """The grid of a sweep that names no axis: unguided and guided, at one temperature."""
+    if not tts.guidance or "cfg_scale" in options:
+        return {}
+    return {"cfg_scale": [tts.guidance.unguided, tts.guidance.guided]}
+
+
+def _record_baseline_as_anchor(results: Results, file: Path) -> None:
+    cer = results.baseline.cer.value
+    max_cer = results.evaluation.criteria.max_cer
+    if max_cer is None:
+        max_cer = DEFAULT_MAX_CER
+    if cer > max_cer:  # which would let speech pass that is not understood
+        raise click.UsageError(f"no anchor was recorded, since {cer:.2%} is above --max-cer")
+    record_anchor(results.evaluation, cer, file)
+    click.echo(f"Recorded the anchor {cer:.2%} in {file}")

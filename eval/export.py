@@ -9,7 +9,7 @@ from audex_jax.cli.sections import sectioned_command
 from audex_jax.common.files import write_whole
 from eval.results import load_results
 
-PICTURES = ("pdf", "svg", "png")
+FIGURE_FORMATS = ("pdf", "svg", "png")
 
 
 @sectioned_command
@@ -21,15 +21,16 @@ def command(folder: str, file: str, metrics: str | None) -> None:
 
     A figure of one metric is a heat map. One of two metrics shows the Pareto front.
     """
-    results, kind = load_results(folder), Path(file).suffix[1:].lower()
+    results = load_results(folder)
+    file_format = Path(file).suffix[1:].lower()
     names = [name.strip() for name in metrics.split(",")] if metrics else []
-    if kind == "tex":
+    if file_format == "tex":
         write_whole(file, results.to_latex(names or None))
-    elif kind not in PICTURES or len(names) > 2:
+    elif file_format not in FIGURE_FORMATS or len(names) > 2:
         raise click.UsageError("write a .tex table, or a .pdf, .svg or .png of one or two metrics")
     else:
         figure = results.plot(*names) if len(names) == 2 else results.heatmap(*names)
-        write_whole(file, figure.encoded(kind, dpi=300))
+        write_whole(file, figure.encoded(file_format, dpi=300))
     click.echo(file)
 
 

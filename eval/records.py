@@ -29,6 +29,7 @@ class Utterance:
     provenance: dict[str, str | None] = field(default_factory=dict)
 
     def set_score(self, name: str, value: Any, provenance: str | None) -> None:
+        """Set the transcript or a metric, and the key of what made it."""
         self.provenance[name] = provenance
         if name == "transcript":
             self.transcript = value
@@ -47,6 +48,8 @@ class Run:
 
 @dataclass(frozen=True)
 class SystemInfo:
+    """What spoke: a model, a function or a folder of audio."""
+
     name: str
     family: str | None = None
     revision: str | None = None
@@ -78,15 +81,19 @@ class CellInfo:
 
 @dataclass(frozen=True)
 class SetInfo:
+    """Which sentences were spoken."""
+
     name: str
     language: str
     sentences: int
     hash: str  # of the texts
-    ids_and_clips: str
+    ids_and_clips: str  # a hash of the ids and the reference clips
 
 
 @dataclass(frozen=True)
 class JudgeInfo:
+    """What transcribed the audio."""
+
     name: str
     revision: str | None
     identity: str  # equal for two judges only if they are known to be the same
@@ -94,6 +101,8 @@ class JudgeInfo:
 
 @dataclass(frozen=True)
 class MetricInfo:
+    """What measured a metric."""
+
     description: str
     identity: str  # as a judge's
     built_in: str | None  # the name by which it can be measured again, if it has one
@@ -124,6 +133,8 @@ class Criteria:
 
 @dataclass(frozen=True)
 class Gate:
+    """The outcome of one check."""
+
     name: str
     status: Literal["pass", "fail", "skipped"]
     reason: str
@@ -155,6 +166,7 @@ class Evaluation:
 
     @property
     def metrics(self) -> list[str]:
+        """The names of all the metrics, the error rates first."""
         return [*ERROR_RATES, *self.measures]
 
     @property

@@ -6,24 +6,22 @@ import click
 
 from audex_jax.cli import running
 from audex_jax.cli.sections import sectioned_command
-from eval.command import check_anchors_exist, measure_flags
-from eval.reports import PAGE_FILE
+from eval.command import print_results, scoring_flags
 from eval.results import load_results
 
 
 @sectioned_command
 @click.argument("folder", metavar="DIR")
 @click.option("--judge", help="Any Whisper.")
-@measure_flags
+@scoring_flags
 def command(folder: str, gates: tuple[str, ...], **flags: Any) -> int:
     """Score the audio in DIR with another judge or protocol, or with more metrics.
 
     What you leave out stays as it was, and earlier scores are kept. The exit status is 1 if a
     gate fails that this command or the first run asked for. `eval.cer` asks for them all.
     """
-    check_anchors_exist(flags["anchors"])
     results = load_results(folder).rescore(gates=gates or None, **flags)
-    click.echo(f"\n{results}\nResults: {results.folder / PAGE_FILE}")
+    print_results(results)
     return results.exit_status
 
 

@@ -15,19 +15,19 @@ from audex_jax.common.files import StrPath
 from audex_jax.metrics.similarity import Embed
 from audex_jax.synthesis.scorers import Listen
 from eval import reports
-from eval.analysis.cells import CellLike, index_of
+from eval.analysis.cells import CellLike, index_of, summarise_cells
 from eval.analysis.comparison import CellDifference, compare_cells
-from eval.analysis.criteria import updated_criteria
+from eval.analysis.criteria import Rubric, build_rubric
 from eval.analysis.gates import check_gates
 from eval.analysis.summary import Summary
 from eval.records import Evaluation, Gate
 from eval.reports import heatmap, page, pareto, spreadsheets, table
 from eval.reports.comparison import Comparison
-from eval.scoring.judges import judge_for
-from eval.scoring.metrics import MetricsLike, measures_for, needs_reference
+from eval.scoring.judges import Judge, judge_for
+from eval.scoring.metrics import MetricsLike, needs_reference
 from eval.scoring.protocols import protocol_named
-from eval.scoring.scorer import score
-from eval.storage.folder import opened
+from eval.scoring.scorer import prepare_scorers, score_utterances
+from eval.storage.folder import open_store
 from eval.storage.results_file import RESULTS_FILE, earlier_files, read_results
 from eval.storage.reuse import StoredWork
 
@@ -38,23 +38,27 @@ if TYPE_CHECKING:
 
 
 class Results(Summary):
-    """In a notebook it shows as a table. `record` is the content of `results.json`."""
+    """A finished evaluation and its folder. It prints, and shows in a notebook, as a table.
 
-    record: dict[str, Any]
+    `record` is the content of `results.json`.
+    """
 
-    def __init__(self, evaluation: Evaluation, folder: Path, owner: object = None) -> None:
-        """A temporary folder lasts as long as its `owner`."""
-        super().__init__(evaluation)
-        self.folder, self._owner = folder, owner
+    def __init__(
+        self, summary: Summary, record: dict[str, Any], folder: Path, owner: object = None
+    ) -> None:
+        super().__init__(summary.evaluation, summary.cells)
+        self.record = record
+        self.folder = folder
+        self._owner = owner  # a temporary folder lasts as long as this object
 
     @property
     def runs(self) -> list[dict[str, Any]]:
-        """One for each cell and seed, as in `results.json`."""
+        """A dict for each cell and seed, as in `results.json`."""
         return self.record["runs"]
 
     @property
     def gates(self) -> list[Gate]:
-        """Each has a `name`, a `status` and a `reason`."""
+        """The outcome of each gate, with a `name`, a `status` and a `reason`."""
         return self.evaluation.gates
 
     @property
@@ -67,14 +71,15 @@ class Results(Summary):
         """1 if a gate failed that was asked for. `eval.cer` asks for them all."""
         criteria = self.evaluation.criteria
         required = {*criteria.required_gates, *criteria.rules}
-        if criteria.max_cer is not None or "anchor" in required:  # it stands in for an anchor
-            required.add("ceiling")
-        return int(any(gate.status == "fail" and gate.name in required for gate in self.gates))
+        if criteria.max_cer is not None or "anchor" in required:
+            required.add("ceiling")  # which stands in for a missing anchor
+        failed = {gate.name for gate in self.gates if gate.status == "fail"}
+        return 1 if failed & required else 0
 
     @property
     def earlier(self) -> list["Results"]:
         """The results that this folder held before it was extended or rescored, oldest first."""
-        return list(map(load_results, earlier_files(self.folder).values()))
+        return [load_results(file) for file in earlier_files(self.folder).values()]
 
     def compare(self, first: CellLike, second: CellLike, metric: str = "cer") -> CellDifference:
         """The cell `second` less the cell `first` in one `metric`, with its interval and p-value.
@@ -107,68 +112,52 @@ class Results(Summary):
         are added to those that were measured before.
         """
         evaluation = copy.deepcopy(self.evaluation)
-        utterances, language = evaluation.utterances, evaluation.set.language
-        protocol = protocol_named(protocol or evaluation.protocol).name
-        measures = measures_for(metrics, similarity)
-        criteria = updated_criteria(
+        rubric = build_rubric(
             evaluation.criteria,
-            evaluation.measures | measures,
+            protocol=protocol or evaluation.protocol,
+            metrics=metrics,
+            similarity=similarity,
             gates=gates,
             rank_by=rank_by,
             strict=strict,
             max_cer=max_cer,
             anchors=anchors,
+            stored_metrics=evaluation.measures,
         )
-        baseline = index_of(self.cells, evaluation.baseline if baseline is None else baseline)
-        has_reference = target_voice is not None or any(take.reference for take in utterances)
-        if needs_reference(measures) and not has_reference:
-            raise InputError("these results hold no reference clips; give one as target_voice")
-        if target_voice is not None and not needs_reference(measures):
-            raise InputError("target_voice is for the metric similarity; ask for that too")
-        for measure in measures.values():
-            measure.metric.prepare()
-        listener = None if judge is None else judge_for(judge, language, None)
-        if listener:
-            listener.prepare()
+        if baseline is not None:
+            evaluation = replace(evaluation, baseline=index_of(self.cells, baseline))
+        _check_references(evaluation, rubric, target_voice)
+        new_judge = None if judge is None else judge_for(judge, evaluation.set.language, tts=None)
+        prepare_scorers(new_judge, rubric.measures)
 
-        with opened(self.folder, reuse) as store:
-            target = None if target_voice is None else store.put_reference(target_voice)
-            for utterance in utterances:
-                utterance.reference = target or utterance.reference
-                if not store.has_clip(utterance.audio):
-                    raise InputError(
-                        f"{self.folder / utterance.audio} is missing or was changed; "
-                        "run the evaluation again to speak it"
-                    )
-            shown = tqdm(utterances, "measuring", unit="clip", disable=not progress)
-            score(shown, listener, measures, store, progress)
-            measured = {name: measure.info for name, measure in measures.items()}
-            redone = [*measured, "transcript"] if listener else measured
-            evaluation = replace(
-                evaluation,
-                judge=listener.info if listener else evaluation.judge,
-                protocol=protocol,
-                measures=evaluation.measures | measured,
-                reused={k: v for k, v in evaluation.reused.items() if k not in redone},
-                target_voice=target or evaluation.target_voice,
-                baseline=baseline,
-                criteria=criteria,
-            )
+        with open_store(self.folder, reuse) as store:
+            _check_clips_are_stored(evaluation, store)
+            if target_voice is not None:
+                evaluation = replace(evaluation, target_voice=store.put_reference(target_voice))
+                for utterance in evaluation.utterances:
+                    utterance.reference = evaluation.target_voice
+            utterances = tqdm(evaluation.utterances, "measuring", unit="clip", disable=not progress)
+            score_utterances(utterances, new_judge, rubric.measures, store, progress)
+            evaluation = _describe_rescoring(evaluation, rubric, new_judge)
             return summarise_into(store, evaluation, self._owner)
 
     def to_pandas(self, rows: str = "utterances") -> "DataFrame":
         """A data frame whose `rows` are the `utterances`, or the `cells` with their intervals."""
         import pandas  # slow to import
 
-        makers = {"utterances": spreadsheets.utterance_rows, "cells": spreadsheets.cell_rows}
-        if rows not in makers:
+        if rows == "utterances":
+            frame = pandas.DataFrame(spreadsheets.utterance_rows(self))
+        elif rows == "cells":
+            frame = pandas.DataFrame(spreadsheets.cell_rows(self))
+        else:
             raise InputError(f"rows should be utterances or cells, not {rows!r:.40}")
-        frame = pandas.DataFrame(makers[rows](self))
         return frame.astype({name: float for name in self.metrics if name in frame})
 
     def to_latex(self, metrics: Sequence[str] | None = None, *, changes: bool = False) -> str:
         """A booktabs table of these `metrics`, or of all, with their paired `changes` if asked."""
-        return table.as_latex(self, [metrics] if isinstance(metrics, str) else metrics, changes)
+        if isinstance(metrics, str):
+            metrics = [metrics]
+        return table.as_latex(self, metrics, changes)
 
     def heatmap(self, metric: str = "cer") -> "NotebookFigure":
         """One `metric` over the grid, as a matplotlib figure. Darker is worse."""
@@ -190,24 +179,72 @@ class Results(Summary):
         return page.summary_html(self)
 
 
+def _check_references(evaluation: Evaluation, rubric: Rubric, target_voice: Audio | None) -> None:
+    """Refuse similarity without a clip to compare with, and such a clip without similarity."""
+    if needs_reference(rubric.measures):
+        has_references = any(utterance.reference for utterance in evaluation.utterances)
+        if target_voice is None and not has_references:
+            raise InputError("these results hold no reference clips; give one as target_voice")
+    elif target_voice is not None:
+        raise InputError("target_voice is for the metric similarity; ask for that too")
+
+
+def _check_clips_are_stored(evaluation: Evaluation, store: StoredWork) -> None:
+    for utterance in evaluation.utterances:
+        if not store.has_clip(utterance.audio):
+            raise InputError(
+                f"{store.folder / utterance.audio} is missing or was changed; "
+                "run the evaluation again to speak it"
+            )
+
+
+def _describe_rescoring(
+    evaluation: Evaluation, rubric: Rubric, new_judge: Judge | None
+) -> Evaluation:
+    """The evaluation, with a record of what has scored it again."""
+    new_measures = {name: measure.info for name, measure in rubric.measures.items()}
+    rescored = set(new_measures)
+    if new_judge:
+        rescored.add("transcript")
+    still_reused = {
+        name: changes for name, changes in evaluation.reused.items() if name not in rescored
+    }
+    return replace(
+        evaluation,
+        judge=new_judge.info if new_judge else evaluation.judge,
+        protocol=rubric.protocol,
+        measures=evaluation.measures | new_measures,
+        reused=still_reused,
+        criteria=rubric.criteria,
+    )
+
+
 def summarise_into(store: StoredWork, evaluation: Evaluation, owner: object) -> Results:
     """Count the errors, check the gates, and write the results into the store's folder."""
-    protocol, utterances = protocol_named(evaluation.protocol), evaluation.utterances
-    for utterance in utterances:
+    protocol = protocol_named(evaluation.protocol)
+    provenance_keys: set[str | None] = set()
+    for utterance in evaluation.utterances:
         protocol.score(utterance, evaluation.set.language)
-    used = {key for utterance in utterances for key in utterance.provenance.values()}
-    subject = (evaluation.model.name, evaluation.set.hash)
-    anchors = [a for a in evaluation.criteria.anchors if (a.model, a.set) == subject]
+        provenance_keys.update(utterance.provenance.values())
+    provenance = {key: value for key, value in store.provenance.items() if key in provenance_keys}
+    # Those of other judges and protocols stay, since the results may be rescored with them.
+    anchors = [
+        anchor
+        for anchor in evaluation.criteria.anchors
+        if anchor.model == evaluation.model.name and anchor.set == evaluation.set.hash
+    ]
     evaluation = replace(
         evaluation,
-        provenance={key: value for key, value in store.provenance.items() if key in used},
+        provenance=provenance,
         reused=evaluation.reused | store.reused,
         criteria=replace(evaluation.criteria, anchors=anchors),
     )
-    results = Results(evaluation, store.folder, owner)
-    results.evaluation = replace(evaluation, gates=check_gates(results))
-    results.record = reports.write_all(store.folder, results)
-    return results
+
+    cells = summarise_cells(evaluation)
+    evaluation = replace(evaluation, gates=check_gates(evaluation, cells))
+    summary = Summary(evaluation, cells)
+    record = reports.write_all(store.folder, summary)
+    return Results(summary, record, store.folder, owner)
 
 
 def load_results(folder: StrPath) -> Results:
@@ -216,14 +253,16 @@ def load_results(folder: StrPath) -> Results:
     file = path / RESULTS_FILE if path.is_dir() else path
     evaluation, record = read_results(file)
     try:
-        results = Results(evaluation, file.parent)
+        summary = Summary(evaluation)
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(f"{file} is damaged: {error!r}") from None
-    results.record = record
-    return results
+    return Results(summary, record, file.parent)
 
 
 def difference_between(first: Results | StrPath, second: Results | StrPath) -> Comparison:
     """The paired differences of `second` less `first`, which are results or their folders."""
-    sides = (side if isinstance(side, Results) else load_results(side) for side in (first, second))
-    return Comparison(*sides)
+    if not isinstance(first, Results):
+        first = load_results(first)
+    if not isinstance(second, Results):
+        second = load_results(second)
+    return Comparison(first, second)

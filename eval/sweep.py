@@ -20,8 +20,9 @@ def command(**flags: Any) -> int:
     gave as --gate, --max-cer or --anchors.
     """
     results = evaluate(flags, is_sweep=True)
-    if (results.folder / PRESET_FILE).is_file():
-        click.echo(f"To speak with the leading cell: --preset {results.folder / PRESET_FILE}")
+    preset = results.folder / PRESET_FILE
+    if preset.is_file():
+        click.echo(f"To speak with the leading cell: --preset {preset}")
     return results.exit_status
 
 

@@ -10,6 +10,7 @@ from more_itertools import map_reduce
 
 from audex_jax.common.errors import InputError
 from audex_jax.metrics import ERROR_RATES
+from eval.analysis.formatting import format_estimate
 from eval.analysis.statistics import (
     Difference,
     Estimate,
@@ -52,47 +53,59 @@ class Cell(CellInfo, HasDifferences):
 
     @property
     def flags(self) -> Counter[str]:
+        """How many of its utterances have each flag."""
         return Counter(flag for utterance in self.utterances for flag in utterance.flags)
 
     @cached_property
     def edit_rates(self) -> dict[str, float]:
         """Each kind of edit, such as `char_deletions`, over the length of all the references."""
-        counts = [utterance.metrics for utterance in self.utterances]
+
+        def total(name: str) -> int:
+            return sum(utterance.metrics[name] for utterance in self.utterances)
+
         rates = {}
         for unit in UNITS.values():
-            length = max(sum(count[f"{unit}s"] for count in counts), 1)
-            for name in (f"{unit}_{kind}" for kind in EDIT_KINDS):
-                if name in counts[0]:
-                    rates[name] = sum(count[name] for count in counts) / length
+            length = max(total(f"{unit}s"), 1)
+            for kind in EDIT_KINDS:
+                name = f"{unit}_{kind}"
+                if name in self.utterances[0].metrics:
+                    rates[name] = total(name) / length
         return rates
 
     @property
     def share_above_50(self) -> float:
         """The share of its takes whose CER is above 50%."""
-        return sum(take.metrics["cer"] > 0.5 for take in self.utterances) / len(self.utterances)
+        count = sum(utterance.metrics["cer"] > 0.5 for utterance in self.utterances)
+        return count / len(self.utterances)
 
     def __repr__(self) -> str:
-        return f"Cell({self.label}: CER {self.cer.percent()})"
+        return f"Cell({self.label}: CER {format_estimate(self.cer, '.2f', factor=100)})"
 
 
-def index_of(cells: Sequence[CellInfo], wanted: CellLike) -> int:
+def index_of(cells: Sequence[CellInfo], query: CellLike) -> int:
     """Find a cell by its label, its name, its index, or a dict of some of its values."""
+    matches = [index for index, cell in enumerate(cells) if cell.label == query]
+    if not matches:
+        matches = [index for index, cell in enumerate(cells) if _fits(query, index, cell)]
+    if len(matches) == 1:
+        return matches[0]
 
-    def matches(index: int, cell: CellInfo) -> bool:
-        if isinstance(wanted, Mapping):
-            values = cell.settings | cell.variants
-            return all(values.get(name) == value for name, value in wanted.items())
-        if isinstance(wanted, CellInfo):
-            return wanted.coordinates == cell.coordinates
-        return wanted in (index, *cell.variants.values())
+    if matches:
+        problem = "fits several cells"
+        labels = [cells[index].label for index in matches]
+    else:
+        problem = "is not one of the cells"
+        labels = [cell.label for cell in cells]
+    raise InputError(f"{query!r:.60} {problem}: {'; '.join(labels):.400}")
 
-    found = [index for index, cell in enumerate(cells) if cell.label == wanted]
-    found = found or [index for index, cell in enumerate(cells) if matches(index, cell)]
-    if len(found) != 1:
-        labels = "; ".join(cells[index].label for index in found or range(len(cells)))
-        problem = "fits several cells" if found else "is not one of the cells"
-        raise InputError(f"{wanted!r:.60} {problem}: {labels:.400}")
-    return found[0]
+
+def _fits(query: CellLike, index: int, cell: CellInfo) -> bool:
+    if isinstance(query, Mapping):
+        values = cell.settings | cell.variants
+        return all(values.get(name) == value for name, value in query.items())
+    if isinstance(query, CellInfo):
+        return query.coordinates == cell.coordinates
+    return query == index or query in cell.variants.values()
 
 
 def differences_from(reference: Cell, cells: Sequence[Cell], metric: str) -> dict[Cell, Difference]:
@@ -100,24 +113,33 @@ def differences_from(reference: Cell, cells: Sequence[Cell], metric: str) -> dic
     if metric not in reference.tallies:
         return {}
     others = [cell for cell in cells if cell is not reference and metric in cell.tallies]
-    found = differences([(reference.tallies[metric], cell.tallies[metric]) for cell in others])
-    return {cell: difference for cell, difference in zip(others, found, strict=True) if difference}
+    gaps = differences([(reference.tallies[metric], cell.tallies[metric]) for cell in others])
+    return {cell: gap for cell, gap in zip(others, gaps, strict=True) if gap}
 
 
-def summarise(evaluation: Evaluation) -> list[Cell]:
-    metrics = evaluation.metrics
+def summarise_cells(evaluation: Evaluation) -> list[Cell]:
+    """Gather the runs into cells, and compute their intervals and their differences."""
     averaging = protocol_named(evaluation.protocol).averaging
+    runs_by_cell = map_reduce(evaluation.runs, lambda run: run.cell)
     cells = []
-    for index, runs in map_reduce(evaluation.runs, lambda run: run.cell).items():
-        tallies = {name: Tally.of(runs, name, averaging) for name in metrics}
-        measured = {k: v for k, v in tallies.items() if k in ERROR_RATES or v.sizes.any()}
-        info, is_baseline = evaluation.cells[index], index == evaluation.baseline
-        cells.append(Cell(**vars(info), runs=runs, tallies=measured, is_baseline=is_baseline))
+    for index, runs in runs_by_cell.items():
+        tallies = {}
+        for name in evaluation.metrics:
+            tally = Tally.of(runs, name, averaging)
+            if name in ERROR_RATES or tally.sizes.any():
+                tallies[name] = tally
+        is_baseline = index == evaluation.baseline
+        info = evaluation.cells[index]
+        cells.append(Cell(**vars(info), runs=runs, tallies=tallies, is_baseline=is_baseline))
 
-    intervals = iter(estimates([tally for cell in cells for tally in cell.tallies.values()]))
-    for cell in cells:
-        cell.metrics.update({name: next(intervals) for name in cell.tallies})
-    for name in metrics:
-        for cell, difference in differences_from(cells[evaluation.baseline], cells, name).items():
+    # One bootstrap serves every metric of every cell.
+    measured = [(cell, name) for cell in cells for name in cell.tallies]
+    all_estimates = estimates([cell.tallies[name] for cell, name in measured])
+    for (cell, name), estimate in zip(measured, all_estimates, strict=True):
+        cell.metrics[name] = estimate
+
+    baseline = cells[evaluation.baseline]
+    for name in evaluation.metrics:
+        for cell, difference in differences_from(baseline, cells, name).items():
             cell.differences[name] = difference
     return cells

@@ -1,13 +1,20 @@
 """Paired differences between two chosen cells, or between two evaluations."""
 
 from dataclasses import dataclass, field, replace
+from itertools import product
 from operator import attrgetter
 
 from audex_jax.common.errors import InputError
 from audex_jax.metrics import ERROR_RATES
 from eval.analysis.cells import Cell, CellLike, differences_from, index_of
+from eval.analysis.formatting import (
+    describe_p_value,
+    describe_sensitivity,
+    format_change,
+    format_metric_name,
+)
 from eval.analysis.statistics import Difference, HasDifferences, Tally, differences
-from eval.analysis.summary import PERCENTAGES, Summary, p_in_words, sensitivity_in_words, symbol_of
+from eval.analysis.summary import Summary
 from eval.records import Run
 from eval.scoring.protocols import protocol_named
 
@@ -21,21 +28,22 @@ class CellDifference(Difference):
     metric: str
 
     def __repr__(self) -> str:
-        amount = "{:+.4g} [{:+.4g}, {:+.4g}]".format(*self.estimate)
-        if self.metric in PERCENTAGES:
-            amount = f"{self.estimate.percent('+')} points"
-        subject = f"{symbol_of(self.metric)} of {self.second.label} less {self.first.label}"
-        finding = f"{subject}: {amount}, {p_in_words(self.p_value)}."
+        name = format_metric_name(self.metric)
+        subject = f"{name} of {self.second.label} less {self.first.label}"
+        amount = format_change(self.metric, self.estimate)
+        finding = f"{subject}: {amount}, {describe_p_value(self.p_value)}."
         if self.is_significant:
             return finding
-        return f"{finding} The data cannot tell. {sensitivity_in_words(self.metric, self)}"
+        return f"{finding} The data cannot tell. {describe_sensitivity(self.metric, self)}"
 
 
 def compare_cells(
     summary: Summary, first: CellLike, second: CellLike, metric: str
 ) -> CellDifference:
+    """The cell `second` less the cell `first`, as if `first` were the baseline."""
     cells = summary.cells
-    first_cell, second_cell = (cells[index_of(cells, wanted)] for wanted in (first, second))
+    first_cell = cells[index_of(cells, first)]
+    second_cell = cells[index_of(cells, second)]
     if first_cell is second_cell:
         raise InputError(f"first and second are the same cell, {first_cell.label}")
     if metric not in summary.metrics:
@@ -58,31 +66,40 @@ class CellPair(HasDifferences):
 
     @property
     def verdict(self) -> str:
-        if not self.differences["cer"].is_significant:
+        """What the difference in CER shows, in words."""
+        difference = self.differences["cer"]
+        if not difference.is_significant:
             return "cannot tell"
-        return "second is worse" if self.differences["cer"].value > 0 else "second is better"
+        return "second is worse" if difference.value > 0 else "second is better"
 
 
 def shared_metrics(first: Summary, second: Summary) -> dict[str, str]:
     """From the first's name of each metric that both have, to the second's name for it."""
-    names, others = {name: name for name in ERROR_RATES}, second.evaluation.measures
-    for name, measure in first.evaluation.measures.items():
-        same = [other for other in others if others[other].identity == measure.identity]
-        if same:
-            names[name] = name if name in same else same[0]
+    names = {name: name for name in ERROR_RATES}
+    for name, info in first.evaluation.measures.items():
+        matches = [
+            second_name
+            for second_name, second_info in second.evaluation.measures.items()
+            if second_info.identity == info.identity
+        ]
+        if matches:
+            names[name] = name if name in matches else matches[0]
     return names
 
 
 def compare_evaluations(first: Summary, second: Summary) -> list[CellPair]:
+    """Pair the cells of two evaluations, and test their differences in every shared metric."""
     _check_comparable(first, second)
-    pairs = _paired_cells(first, second)
+    pairs = _pair_cells(first, second)
     averaging = protocol_named(first.evaluation.protocol).averaging
-    runs = [(_runs_beside(p.first, p.second), _runs_beside(p.second, p.first)) for p in pairs]
+    first_runs = [_comparable_runs(pair.first, pair.second) for pair in pairs]
+    second_runs = [_comparable_runs(pair.second, pair.first) for pair in pairs]
+
     for name, second_name in shared_metrics(first, second).items():
-        tallies = [
-            (Tally.of(a, name, averaging), Tally.of(b, second_name, averaging)) for a, b in runs
-        ]
-        for pair, difference in zip(pairs, differences(tallies), strict=True):
+        first_tallies = [Tally.of(runs, name, averaging) for runs in first_runs]
+        second_tallies = [Tally.of(runs, second_name, averaging) for runs in second_runs]
+        tally_pairs = list(zip(first_tallies, second_tallies, strict=True))
+        for pair, difference in zip(pairs, differences(tally_pairs), strict=True):
             if difference:
                 pair.differences[name] = difference
     if "cer" not in pairs[0].differences:
@@ -91,10 +108,11 @@ def compare_evaluations(first: Summary, second: Summary) -> list[CellPair]:
 
 
 def _check_comparable(first: Summary, second: Summary) -> None:
-    if sorted(_texts(first.baseline)) != sorted(_texts(second.baseline)):
+    if _sorted_texts(first) != _sorted_texts(second):
         raise InputError("the two evaluations are of different sentences, so they cannot be paired")
-    one, other = first.evaluation, second.evaluation
-    if (one.judge.identity, one.set.language) != (other.judge.identity, other.set.language):
+    one = first.evaluation
+    other = second.evaluation
+    if one.judge.identity != other.judge.identity or one.set.language != other.set.language:
         raise InputError(
             f"the judges differ, or are not known to be the same: {one.judge.name} "
             f"({one.set.language}) and {other.judge.name} ({other.set.language}); "
@@ -104,25 +122,34 @@ def _check_comparable(first: Summary, second: Summary) -> None:
         raise InputError(f"the protocols differ: {one.protocol} and {other.protocol}")
 
 
-def _texts(cell: Cell) -> list[str]:
-    return [utterance.text for utterance in cell.runs[0].utterances]
+def _sorted_texts(summary: Summary) -> list[str]:
+    return sorted(utterance.text for utterance in summary.baseline.runs[0].utterances)
 
 
-def _runs_beside(cell: Cell, other: Cell) -> list[Run]:
+def _comparable_runs(cell: Cell, other: Cell) -> list[Run]:
     """As many of the cell's runs as `other` has, with their sentences in an order that both share.
 
-    Against more seeds than its own, a cell with rare errors would too often be found better.
+    Against a cell with more seeds, a cell with rare errors would too often be found better.
     """
     other_seeds = {run.seed for run in other.runs}
-    runs = sorted(cell.runs, key=lambda run: run.seed not in other_seeds)[: len(other.runs)]
+    shared_seeds_first = sorted(cell.runs, key=lambda run: run.seed not in other_seeds)
+    runs = shared_seeds_first[: len(other.runs)]
     return [replace(run, utterances=sorted(run.utterances, key=attrgetter("text"))) for run in runs]
 
 
-def _paired_cells(first: Summary, second: Summary) -> list[CellPair]:
-    """Cells pair by their settings or labels. A lone cell pairs with all, and else baselines do."""
-    every = [(one, other) for one in first.cells for other in second.cells]
-    if len(first.cells) > 1 and len(second.cells) > 1:
-        equal = [(a, b) for a, b in every if (a.settings, a.variants) == (b.settings, b.variants)]
-        alike = [(a, b) for a, b in every if a.label == b.label]
-        every = max(equal, alike, key=len) or [(first.baseline, second.baseline)]
-    return [CellPair(one, other) for one, other in every]
+def _pair_cells(first: Summary, second: Summary) -> list[CellPair]:
+    """Pair cells by their settings or by their labels, whichever gives more pairs.
+
+    A lone cell pairs with all the others. If nothing pairs, the baselines do.
+    """
+    all_pairs = [CellPair(one, other) for one, other in product(first.cells, second.cells)]
+    if len(first.cells) == 1 or len(second.cells) == 1:
+        return all_pairs
+    by_settings = [
+        pair
+        for pair in all_pairs
+        if pair.first.settings == pair.second.settings
+        and pair.first.variants == pair.second.variants
+    ]
+    by_label = [pair for pair in all_pairs if pair.first.label == pair.second.label]
+    return max(by_settings, by_label, key=len) or [CellPair(first.baseline, second.baseline)]

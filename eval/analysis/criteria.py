@@ -1,16 +1,19 @@
-"""Checking the arguments that say how cells are ranked and gated."""
+"""Reading the arguments that say what is measured, and how cells are ranked and gated."""
 
 import operator
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
-from audex_jax.metrics import ERROR_RATES, SYNONYMS, direction_of
+from audex_jax.metrics import ERROR_RATES, direction_of
+from audex_jax.metrics.similarity import Embed
 from eval.analysis.anchors import anchors_file, read_anchors
 from eval.records import Criteria
+from eval.scoring.metrics import Measure, MetricsLike, build_measures
+from eval.scoring.protocols import protocol_named
 
 BOUND = r"\s*(?P<bound>[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d\d?)?)\s*(?P<percent>%?)\s*"
 RULE = re.compile(
@@ -26,67 +29,115 @@ class Rule:
 
     text: str
     metric: str
-    is_change: bool
-    end: str
+    is_change: bool  # whether it bounds the difference from the baseline
+    end: str  # the field of an `Estimate`
     relation: str
     bound: float
 
     @classmethod
     def parse(cls, text: Any, metrics: Collection[str]) -> Self:
-        if not isinstance(text, str) or not (parts := RULE.fullmatch(text)):
+        """Read a rule about one of these metrics."""
+        match = RULE.fullmatch(text) if isinstance(text, str) else None
+        if not match:
             raise InputError(f"a gate should be like mos>=3 or cer_change<1%, not {text!r:.60}")
-        name, is_change = parts["name"], bool(parts["change"])
-        if is_change and f"{name}_change" in metrics:
-            name, is_change = f"{name}_change", False
-        if name not in metrics:
-            raise InputError(f"the gate {text} needs {name} among the metrics")
-        end = parts["end"] or "value"
-        return cls(text.strip(), name, is_change, end, parts["relation"], _bound(parts))
+        metric = match["name"]
+        is_change = bool(match["change"])
+        if is_change and f"{metric}_change" in metrics:  # the suffix is part of a metric's name
+            metric = f"{metric}_change"
+            is_change = False
+        if metric not in metrics:
+            raise InputError(f"the gate {text} needs {metric} among the metrics")
+        return cls(
+            text=text.strip(),
+            metric=metric,
+            is_change=is_change,
+            end=match["end"] or "value",
+            relation=match["relation"],
+            bound=_read_bound(match),
+        )
 
 
-def updated_criteria(
-    earlier: Criteria,
-    metrics: Collection[str],
+@dataclass(frozen=True)
+class Rubric:
+    """What to measure, and how to rank and gate the cells. It needs no model."""
+
+    protocol: str
+    measures: dict[str, Measure]
+    criteria: Criteria
+
+
+def build_rubric(
+    base: Criteria,
     *,
+    protocol: str,
+    metrics: MetricsLike,
+    similarity: StrPath | Embed | None,
     gates: str | Iterable[str] | None,
     rank_by: str | None,
     strict: bool | None,
     max_cer: float | str | None,
     anchors: StrPath | None,
-) -> Criteria:
-    """`earlier`, with those of the arguments of `eval.run` that are not None."""
-    known = [*ERROR_RATES, *metrics]
-    rank_by = rank_by or earlier.rank_by
-    if rank_by not in known:
-        rank_by = SYNONYMS.get(rank_by, rank_by)
-    if not isinstance(rank_by, str) or direction_of(rank_by)[0] not in known:
-        raise InputError(f"rank_by should be one of {', '.join(known)}, not {rank_by!r:.40}")
-    rules = [gates] if isinstance(gates, str) else gates
-    from_file = read_anchors(anchors_file(anchors))
-    if anchors is None:
-        all_anchors, required_gates = earlier.anchors + from_file, earlier.required_gates
+    stored_metrics: Iterable[str] = (),
+    allow_new_anchors: bool = False,
+) -> Rubric:
+    """Validate these arguments of `eval.run`.
+
+    Args:
+        base: The criteria that hold wherever an argument is None.
+        stored_metrics: The metrics that are measured already, which may be ranked and gated too.
+        allow_new_anchors: Whether `anchors` may name a file that is yet to be written.
+    """
+    protocol = protocol_named(protocol).name
+    measures = build_measures(metrics, similarity)
+    metric_names = list(dict.fromkeys([*ERROR_RATES, *stored_metrics, *measures]))
+
+    criteria = replace(base, rank_by=_validate_rank_by(rank_by or base.rank_by, metric_names))
+    if strict is not None:
+        criteria = replace(criteria, strict=bool(strict))
+    if gates is not None:
+        texts = [gates] if isinstance(gates, str) else gates
+        criteria = replace(criteria, rules=[Rule.parse(text, metric_names).text for text in texts])
+    if max_cer is not None:
+        criteria = replace(criteria, max_cer=_parse_max_cer(max_cer))
+    criteria = _add_anchors(criteria, anchors, allow_new_anchors)
+    return Rubric(protocol, measures, criteria)
+
+
+def _validate_rank_by(rank_by: Any, metric_names: list[str]) -> str:
+    if isinstance(rank_by, str):
+        metric, _ = direction_of(rank_by)
+        if metric in metric_names:
+            return rank_by
+    raise InputError(f"rank_by should be one of {', '.join(metric_names)}, not {rank_by!r:.40}")
+
+
+def _add_anchors(criteria: Criteria, path: StrPath | None, allow_new: bool) -> Criteria:
+    """Add the anchors of a file. If the user named it they come first, and are a required gate."""
+    file = anchors_file(path)
+    if path is None:
+        anchors = criteria.anchors + read_anchors(file)
+        required_gates = criteria.required_gates
+    elif file.is_file() or allow_new:
+        anchors = read_anchors(file) + criteria.anchors
+        required_gates = ["anchor", *criteria.required_gates]
     else:
-        all_anchors, required_gates = (
-            from_file + earlier.anchors,
-            ["anchor", *earlier.required_gates],
-        )
-    return Criteria(
-        rank_by=rank_by,
-        strict=earlier.strict if strict is None else bool(strict),
-        rules=earlier.rules if rules is None else [Rule.parse(rule, known).text for rule in rules],
-        max_cer=earlier.max_cer if max_cer is None else parse_max_cer(max_cer),
-        anchors=list(dict.fromkeys(all_anchors)),
+        raise InputError(f"there is no file of anchors {file}")
+    return replace(
+        criteria,
+        anchors=list(dict.fromkeys(anchors)),
         required_gates=list(dict.fromkeys(required_gates)),
     )
 
 
-def parse_max_cer(value: float | str) -> float:
-    """A bare 25 is refused: read as 2,500%, it would make a gate that cannot fail."""
-    parts = re.fullmatch(BOUND, str(value))
-    if not parts or _bound(parts) < 0 or (_bound(parts) > 1 and not parts["percent"]):
-        raise InputError(f"max_cer should be like '25%' or 0.25, not {value!r:.40}")
-    return _bound(parts)
+def _parse_max_cer(value: float | str) -> float:
+    """Read `25%` or `0.25`. A bare 25 is refused, since a gate at 2,500% could not fail."""
+    if match := re.fullmatch(BOUND, str(value)):
+        bound = _read_bound(match)
+        if bound >= 0 and (bound <= 1 or match["percent"]):
+            return bound
+    raise InputError(f"max_cer should be like '25%' or 0.25, not {value!r:.40}")
 
 
-def _bound(parts: re.Match[str]) -> float:
-    return float(parts["bound"]) / (100 if parts["percent"] else 1)
+def _read_bound(match: re.Match[str]) -> float:
+    bound = float(match["bound"])
+    return bound / 100 if match["percent"] else bound

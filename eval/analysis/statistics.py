@@ -12,19 +12,19 @@ from scipy import special
 from eval.records import Run
 from eval.scoring.protocols import UNITS
 
-RESAMPLES, ALPHA, POWER = 4_000, 0.05, 0.8
+RESAMPLES = 4_000
+ALPHA = 0.05
+POWER = 0.8
 FEWEST_SENTENCES = 6  # the signs of five agree by chance once in 16 times
 DRAWS_AT_A_TIME = 2**20
 
 
 class Estimate(NamedTuple):
+    """A value with its 95% interval."""
+
     value: float
     low: float
     high: float
-
-    def percent(self, sign: str = "") -> str:
-        value, low, high = (f"{100 * number:{sign}.2f}" for number in self)
-        return f"{value} [{low}, {high}]"
 
 
 @dataclass(frozen=True)
@@ -39,20 +39,29 @@ class Tally:
 
     @classmethod
     def of(cls, runs: Sequence[Run], metric: str, averaging: str) -> Self:
-        def table(name: str) -> Float[np.ndarray, "seeds sentences"]:
-            values = [[take.metrics.get(name) for take in run.utterances] for run in runs]
-            return np.array(values, float)
+        """Tally one metric over runs of the same sentences."""
 
+        def table(name: str) -> Float[np.ndarray, "seeds sentences"]:
+            rows = [[utterance.metrics.get(name) for utterance in run.utterances] for run in runs]
+            return np.array(rows, float)  # None becomes NaN
+
+        is_error_rate = metric in UNITS
         values = table(metric)
-        is_measured = table("chars") > 0 if metric in UNITS else np.isfinite(values)
-        totals, sizes = np.where(is_measured, values, 0), is_measured.astype(float)
-        if metric in UNITS and averaging == "pooled":
-            totals, sizes = table(f"{UNITS[metric]}_edits"), table(f"{UNITS[metric]}s")
-        if metric not in (*UNITS, "flagged"):
-            return cls(totals.sum(axis=0), sizes.sum(axis=0))
+        is_measured = table("chars") > 0 if is_error_rate else np.isfinite(values)
+        if is_error_rate and averaging == "pooled":
+            totals = table(f"{UNITS[metric]}_edits").sum(axis=0)
+            sizes = table(f"{UNITS[metric]}s").sum(axis=0)
+        else:
+            totals = np.where(is_measured, values, 0).sum(axis=0)
+            sizes = is_measured.astype(float).sum(axis=0)
+
         takes = max(is_measured.sum(), 1)
-        chances = max(table("words").sum(), 1) if metric in UNITS else takes
-        return cls(totals.sum(axis=0), sizes.sum(axis=0), takes / chances, 1 / chances)
+        if is_error_rate:
+            words = max(table("words").sum(), 1)
+            return cls(totals, sizes, error_in_take=takes / words, error_in_all=1 / words)
+        if metric == "flagged":  # in which an error is a whole take
+            return cls(totals, sizes, error_in_take=1.0, error_in_all=1 / takes)
+        return cls(totals, sizes)
 
     @property
     def rate(self) -> float:
@@ -66,7 +75,8 @@ class Tally:
     def unseen_rates(self) -> tuple[float, float]:
         """The lowest and the highest rate to allow for in a sentence that was not drawn."""
         seen = self.sentence_rates[self.sizes > 0]
-        lowest, highest = seen.min(initial=self.rate), seen.max(initial=self.rate)
+        lowest = seen.min(initial=self.rate)
+        highest = seen.max(initial=self.rate)
         if not self.error_in_take:
             return lowest, highest
         one_fewer = max(self.rate - self.error_in_take, 0)
@@ -79,17 +89,22 @@ def estimates(tallies: Sequence[Tally]) -> list[Estimate]:
 
     A few sentences often miss a rare error, so each end allows for one more, unseen sentence.
     """
-    totals = np.stack([tally.totals for tally in tallies], axis=1)
+    totals = np.stack([tally.totals for tally in tallies], axis=1)  # [sentences, tallies]
     sizes = np.stack([tally.sizes for tally in tallies], axis=1)
-    unseen_rates = np.array([tally.unseen_rates for tally in tallies]).T[:, None]
-    usual_size = np.maximum(sizes.sum(axis=0), 1) / np.maximum((sizes > 0).sum(axis=0), 1)
-    rng, blocks = np.random.default_rng(0), []
+    unseen_rates = np.array([tally.unseen_rates for tally in tallies]).T[:, None]  # [2, 1, tallies]
+    measured_sentences = np.maximum((sizes > 0).sum(axis=0), 1)
+    mean_size = np.maximum(sizes.sum(axis=0), 1) / measured_sentences
+
+    rng = np.random.default_rng(0)
+    blocks = []
     for count in _block_sizes(len(totals)):
         weights = rng.standard_exponential((count, len(totals)))
-        unseen_size = rng.standard_exponential((count, 1)) * usual_size
-        total = weights @ totals + unseen_size * unseen_rates
-        blocks.append(total / (weights @ sizes + unseen_size))
-    with_lowest, with_highest = np.concatenate(blocks, axis=1)
+        unseen_size = rng.standard_exponential((count, 1)) * mean_size
+        resampled_totals = weights @ totals + unseen_size * unseen_rates
+        resampled_sizes = weights @ sizes + unseen_size
+        blocks.append(resampled_totals / resampled_sizes)
+    with_lowest, with_highest = np.concatenate(blocks, axis=1)  # each [resamples, tallies]
+
     lows = np.quantile(with_lowest, ALPHA / 2, axis=0).round(12).tolist()
     highs = np.quantile(with_highest, 1 - ALPHA / 2, axis=0).round(12).tolist()
     rates = [tally.rate for tally in tallies]
@@ -119,7 +134,7 @@ class Difference:
 
 
 class HasDifferences:
-    """The views of something's `differences`, which are by metric."""
+    """A mixin that gives the intervals and p-values of its `differences`, each by metric."""
 
     differences: dict[str, Difference]
 
@@ -141,51 +156,76 @@ class HasDifferences:
 
 
 def differences(pairs: Sequence[tuple[Tally, Tally]]) -> list[Difference | None]:
-    """Test all the pairs together. One that has no measured sentence in common gives None.
+    """Each pair's second rate less its first, with p-values that are adjusted for all the pairs.
 
-    If two cells are equal, each sentence's difference is as likely to have the other sign. So the
-    signs are flipped at random, and each pair is held against the most extreme pair of each draw.
+    A pair that has no measured sentence in common gives None.
     """
     if not pairs:
         return []
     weights = np.array([np.minimum(first.sizes, second.sizes) for first, second in pairs])
     weights /= np.maximum(weights.sum(axis=1, keepdims=True), 1)
     gaps = np.array([second.sentence_rates - first.sentence_rates for first, second in pairs])
-    shares = weights * gaps
-    standardised = shares / np.maximum(np.linalg.norm(shares, axis=1, keepdims=True), 1e-300)
-    rng, blocks = np.random.default_rng(0), []
-    for count in _block_sizes(max(shares.shape)):
-        signs = rng.choice([-1.0, 1.0], (count, shares.shape[1]))
-        blocks.append(np.abs(signs @ standardised.T).max(axis=1))
-    extremes = np.concatenate(blocks)
+    p_values = _sign_flip_p_values(weights * gaps)
 
     results: list[Difference | None] = []
-    for pair, weight, gap, terms in zip(pairs, weights, gaps, standardised, strict=True):
-        # A tie counts as half. With rare errors ties are common, and would halve the power.
-        excess = (extremes - abs(terms.sum())).round(9)
-        p_value = (1 + np.sum(excess > 0) + np.sum(excess == 0) / 2) / (1 + RESAMPLES)
-        one_error = max(tally.error_in_all for tally in pair)
-        is_paired = weight.any()
-        results.append(
-            _difference(weight, gap, p_value, one_error, len(pairs)) if is_paired else None
-        )
+    for index, (first, second) in enumerate(pairs):
+        difference = None
+        if weights[index].any():
+            difference = _paired_difference(
+                weights[index],
+                gaps[index],
+                p_by_flips=p_values[index],
+                one_error=max(first.error_in_all, second.error_in_all),
+                comparisons=len(pairs),
+            )
+        results.append(difference)
     return results
 
 
-def _difference(
+def _sign_flip_p_values(weighted_gaps: Float[np.ndarray, "pairs sentences"]) -> list[float]:
+    """The p-value of each pair, from a permutation test of the largest statistic.
+
+    If two cells are equal, each sentence's difference is as likely to have the other sign. So the
+    signs are flipped at random, and each pair is held against the most extreme pair of each draw.
+    """
+    num_pairs, num_sentences = weighted_gaps.shape
+    norms = np.linalg.norm(weighted_gaps, axis=1, keepdims=True)
+    standardised = weighted_gaps / np.maximum(norms, 1e-300)
+    rng = np.random.default_rng(0)
+    blocks = []
+    for count in _block_sizes(max(num_pairs, num_sentences)):
+        signs = rng.choice([-1.0, 1.0], (count, num_sentences))
+        blocks.append(np.abs(signs @ standardised.T).max(axis=1))
+    extremes = np.concatenate(blocks)
+
+    p_values = []
+    for terms in standardised:
+        observed = abs(terms.sum())
+        excess = (extremes - observed).round(9)
+        # A tie counts as half. With rare errors ties are common, and would halve the power.
+        as_extreme = np.sum(excess > 0) + np.sum(excess == 0) / 2
+        p_values.append((1 + as_extreme) / (1 + RESAMPLES))
+    return p_values
+
+
+def _paired_difference(
     weights: Float[np.ndarray, " sentences"],
     gaps: Float[np.ndarray, " sentences"],
+    *,
     p_by_flips: float,
     one_error: float,
     comparisons: int,
 ) -> Difference:
-    """The paired t interval, made to agree with the test by flips."""
-    value, sentences = float(weights @ gaps), int(np.count_nonzero(weights))
+    """The weighted mean gap with its paired t interval, made to agree with the test by flips."""
+    value = float(weights @ gaps)
+    sentences = int(np.count_nonzero(weights))
     freedom = max(sentences - 1, 1)
     standard_error = np.linalg.norm(weights * (gaps - value)) * math.sqrt(sentences / freedom)
-    p_by_t = 2 * special.stdtr(freedom, -abs(value) / max(standard_error, 1e-100))
+    t_statistic = abs(value) / max(standard_error, 1e-100)
+    p_by_t = 2 * special.stdtr(freedom, -t_statistic)
     least_p = 2.0 ** (1 - sentences)  # the chance that all the signs agree
     p_value = float(min(max(p_by_flips, p_by_t, least_p), 1))
+    is_significant = p_value < ALPHA
 
     detectable = None
     if sentences >= FEWEST_SENTENCES:
@@ -194,15 +234,19 @@ def _difference(
         half = q**2 * one_error / 2
         detectable = float(half + math.hypot(half, q * standard_error))
 
-    if p_value >= ALPHA:  # equal transcripts of a few sentences do not show that cells are equal
+    if not is_significant:  # equal transcripts of a few sentences do not show that cells are equal
         standard_error = max(standard_error, one_error)
     margin = float(special.stdtrit(freedom, 1 - ALPHA / 2) * standard_error)
-    low, high = round(value - margin, 12) + 0.0, round(value + margin, 12) + 0.0
-    if p_value >= ALPHA:
-        low, high = min(low, 0.0), max(high, 0.0)
+    low = round(value - margin, 12) + 0.0  # the sum turns -0.0 into 0.0
+    high = round(value + margin, 12) + 0.0
+    if not is_significant:
+        low = min(low, 0.0)
+        high = max(high, 0.0)
     return Difference(value, low, high, p_value, detectable)
 
 
 def _block_sizes(draws_per_resample: int) -> Iterator[int]:
+    """Split the resamples into blocks that bound the memory in use."""
     size = max(DRAWS_AT_A_TIME // draws_per_resample, 1)
-    return (min(size, RESAMPLES - start) for start in range(0, RESAMPLES, size))
+    for start in range(0, RESAMPLES, size):
+        yield min(size, RESAMPLES - start)

@@ -4,7 +4,11 @@ from audex_jax.families.base import Guidance
 from audex_jax.options.schema import Options
 
 NEED_GUIDANCE = (
-    *("cfg_start", "cfg_end", "cfg_time_start", "cfg_time_end", "cfg_rescale"),
+    "cfg_start",
+    "cfg_end",
+    "cfg_time_start",
+    "cfg_time_end",
+    "cfg_rescale",
     "negative_prompt",
 )
 NEED_SAMPLING = ("top_k", "top_p", "min_p", "codebook_top_k", "compact_sorted_multinomial", "sigma")
@@ -26,9 +30,12 @@ SWITCHED_OFF_BY = {
 def missing_condition(option: str, settings: Options, guidance: Guidance | None) -> str | None:
     """What `option` would need in order to act under these settings, in words."""
     if option in NEED_GUIDANCE and guidance:
-        switch, off = "cfg_scale", guidance.unguided
+        switch = "cfg_scale"
+        off_value = guidance.unguided
     elif option in SWITCHED_OFF_BY:
-        switch, off = SWITCHED_OFF_BY[option]
+        switch, off_value = SWITCHED_OFF_BY[option]
     else:
         return None
-    return f"a {switch} other than {off}" if settings.get(switch) == off else None
+    if settings.get(switch) != off_value:
+        return None
+    return f"a {switch} other than {off_value}"

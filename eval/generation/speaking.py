@@ -1,15 +1,16 @@
-"""Speaking whatever clips a folder lacks."""
+"""Speaking the clips that are missing from a folder."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from more_itertools import map_reduce, unique_everseen
 
-from eval.generation.systems import AudioFolder, Item, Recording
+from eval.generation.external_systems import AudioFolder
+from eval.generation.systems import Item, SpokenClip
 from eval.storage.reuse import StoredWork
 
 
-def missing_from(store: StoredWork, items: Sequence[Item]) -> list[Item]:
+def missing_items(store: StoredWork, items: Sequence[Item]) -> list[Item]:
     """One item for each clip that has to be made. Another system's files are always read anew."""
     return [
         item
@@ -18,26 +19,32 @@ def missing_from(store: StoredWork, items: Sequence[Item]) -> list[Item]:
     ]
 
 
-def recordings_of(items: Sequence[Item]) -> Iterator[Recording]:
-    for system, its_items in map_reduce(items, lambda item: item.system).items():
-        yield from system.record(its_items)
+def record_items(items: Sequence[Item]) -> Iterator[SpokenClip]:
+    """Have each system speak its items, one system after another."""
+    items_by_system = map_reduce(items, lambda item: item.system)
+    for system, system_items in items_by_system.items():
+        yield from system.record(system_items)
 
 
-def keep(store: StoredWork, recording: Recording) -> None:
-    item, wav, clip = recording
-    provenance, seed = store.put_provenance(item.provenance), item.settings.get("seed")
-    store.put_clip(item.path, wav, replace(clip, seed=seed, provenance=provenance))
+def store_clip(store: StoredWork, spoken: SpokenClip) -> None:
+    """Write a clip to the store, with its seed and its provenance."""
+    item = spoken.item
+    provenance_key = store.put_provenance(item.provenance)
+    clip = replace(spoken.clip, seed=item.settings.get("seed"), provenance=provenance_key)
+    store.put_clip(item.path, spoken.wav, clip)
 
 
-def as_stored(store: StoredWork, items: Sequence[Item]) -> Iterator[Item]:
-    """Yield each item as soon as its clip is in the store."""
-    waiting, missing = map_reduce(items, lambda item: item.path), missing_from(store, items)
+def speak_missing(store: StoredWork, items: Sequence[Item]) -> Iterator[Item]:
+    """Speak the missing clips, and yield every item as soon as its clip is in the store."""
+    missing = missing_items(store, items)
     missing_paths = {item.path for item in missing}
     for item in items:
         if item.path not in missing_paths:
-            current = store.put_provenance(item.provenance)
-            store.note_use("audio", store.clips[item.path].provenance, current)
+            current_key = store.put_provenance(item.provenance)
+            store.note_reuse("audio", store.clips[item.path].provenance, current_key)
             yield item
-    for recording in recordings_of(missing):
-        keep(store, recording)
-        yield from waiting[recording[0].path]
+
+    items_by_path = map_reduce(items, lambda item: item.path)
+    for spoken in record_items(missing):
+        store_clip(store, spoken)
+        yield from items_by_path[spoken.item.path]

@@ -3,42 +3,61 @@
 from tabulate import tabulate
 
 from eval.analysis.comparison import CellPair, compare_evaluations, shared_metrics
-from eval.analysis.summary import Summary, sensitivity_in_words
-from eval.reports.scales import Scale, p_text
-from eval.reports.table import reuse_notes
+from eval.analysis.formatting import describe_sensitivity, format_p_value
+from eval.analysis.summary import Summary
+from eval.reports.scales import Scale
+from eval.reports.table import Table, reuse_notes
 
 
 class Comparison(list[CellPair]):
+    """The paired cells of two evaluations, as a list that prints as a table."""
+
     def __init__(self, first: Summary, second: Summary) -> None:
         super().__init__(compare_evaluations(first, second))
-        self._names = shared_metrics(first, second)
-        self._notes = [
-            f"{name} is left out: it is not known to be the same metric in both."
-            for name in first.metrics
-            if name in second.metrics and name not in self._names
-        ]
-        self._notes += reuse_notes(first.evaluation) + reuse_notes(second.evaluation)
-        fewer, more = sorted(len(side.evaluation.seeds) for side in (first, second))
-        if fewer < more:
-            self._notes.append(
-                f"A change takes {fewer} of the {more} seeds, as both sides have that many."
-            )
+        self._metrics = list(shared_metrics(first, second))
+        self._notes = _notes(first, second, self._metrics)
 
     def __repr__(self) -> str:
-        table = {
-            "setting": [" / ".join(dict.fromkeys((p.first.label, p.second.label))) for p in self],
-            "first CER %": [f"{100 * pair.first.cer.value:.2f}" for pair in self],
-            "second CER %": [f"{100 * pair.second.cer.value:.2f}" for pair in self],
-        }
-        for name in self._names:
-            scale = Scale.of(name, [pair.first for pair in self])
-            changes = [scale.text(pair.changes.get(name), "+") for pair in self]
-            table[f"{scale.symbol} change"] = changes
-        table["p of CER"] = [p_text(pair.differences["cer"].p_value) for pair in self]
-        table[""] = [pair.verdict for pair in self]
-        lines = [tabulate(table, "keys", disable_numparse=True), *self._notes]
+        lines = [tabulate(self._columns(), "keys", disable_numparse=True), *self._notes]
         gaps = [pair.differences["cer"] for pair in self]
-        if undecided := [gap for gap in gaps if not gap.is_significant]:
+        undecided = [gap for gap in gaps if not gap.is_significant]
+        if undecided:
             least_sensitive = max(undecided, key=lambda gap: gap.detectable or 0)
-            lines.append(sensitivity_in_words("cer", least_sensitive))
+            lines.append(describe_sensitivity("cer", least_sensitive))
         return "\n".join(lines)
+
+    def _columns(self) -> Table:
+        first_cells = [pair.first for pair in self]
+        cer_scale = Scale.of("cer", first_cells)
+        table = {
+            "setting": [_label(pair) for pair in self],
+            "first CER %": [cer_scale.format_value(pair.first.cer.value) for pair in self],
+            "second CER %": [cer_scale.format_value(pair.second.cer.value) for pair in self],
+        }
+        for name in self._metrics:
+            scale = Scale.of(name, first_cells)
+            changes = [scale.format_estimate(pair.changes.get(name), signed=True) for pair in self]
+            table[f"{scale.symbol} change"] = changes
+        table["p of CER"] = [format_p_value(pair.p_values["cer"]) for pair in self]
+        table[""] = [pair.verdict for pair in self]
+        return table
+
+
+def _label(pair: CellPair) -> str:
+    if pair.first.label == pair.second.label:
+        return pair.first.label
+    return f"{pair.first.label} / {pair.second.label}"
+
+
+def _notes(first: Summary, second: Summary, compared_metrics: list[str]) -> list[str]:
+    """What a reader of the table must know: what was left out, and what was reused."""
+    notes = []
+    for name in first.metrics:
+        if name in second.metrics and name not in compared_metrics:
+            notes.append(f"{name} is left out: it is not known to be the same metric in both.")
+    notes += reuse_notes(first.evaluation)
+    notes += reuse_notes(second.evaluation)
+    fewer, more = sorted([len(first.evaluation.seeds), len(second.evaluation.seeds)])
+    if fewer < more:
+        notes.append(f"A change takes {fewer} of the {more} seeds, as both sides have that many.")
+    return notes

@@ -1,6 +1,7 @@
 """One metric against another, with the cells that no other beats on both."""
 
-from typing import TYPE_CHECKING, Any
+from collections import defaultdict
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float
@@ -11,56 +12,94 @@ from eval.analysis.summary import Summary
 from eval.reports.scales import Scale
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from audex_jax.common.figures import NotebookFigure
 
-MOST_LABELLED = 12  # with more cells, only the front is labelled
+MAX_LABELS = 12  # with more cells, only the front is labelled
 
 
-def front(merits: Float[np.ndarray, "N 2"]) -> list[int]:
-    """The indices that are not dominated, where higher is better, by falling first merit."""
-    kept: list[int] = []
-    for index in np.lexsort(-merits.T[::-1]).tolist():
-        last = merits[kept[-1]] if kept else None
-        if last is None or merits[index, 1] > last[1] or (merits[index] == last).all():
-            kept.append(index)
-    return kept
+def front(scores: Float[np.ndarray, "N 2"]) -> list[int]:
+    """The indices of the points that are not dominated, by falling first score.
+
+    Higher is better in both scores.
+    """
+    order = np.lexsort((-scores[:, 1], -scores[:, 0])).tolist()  # the last key sorts first
+    indices = order[:1]
+    for index in order[1:]:
+        point = scores[index]
+        previous = scores[indices[-1]]
+        if point[1] > previous[1] or np.array_equal(point, previous):
+            indices.append(index)
+    return indices
 
 
 def draw(summary: Summary, x: str, y: str) -> "NotebookFigure":
+    """Plot each cell's metric `y` against its `x`, with their intervals and the Pareto front."""
     from audex_jax.common.figures import NotebookFigure  # slow to import
 
-    names, signs = (
-        [direction_of(own)[0] for own in (x, y)],
-        [direction_of(own)[1] for own in (x, y)],
-    )
-    scales = [Scale.measured(name, summary.cells) for name in names]
-    if not (cells := [own for own in summary.cells if set(names) <= set(own.metrics)]):
-        raise InputError(f"no cell has both {' and '.join(names)}")
-    figures = np.array([[cell.metrics[name] for name in names] for cell in cells])
-    values, lows, highs = figures.transpose(2, 0, 1) * [own.factor for own in scales]
-    best = front(values * signs)
+    x_name, x_sign = direction_of(x)
+    y_name, y_sign = direction_of(y)
+    x_scale = Scale.of_measured(x_name, summary.cells)
+    y_scale = Scale.of_measured(y_name, summary.cells)
+    cells = [cell for cell in summary.cells if x_name in cell.metrics and y_name in cell.metrics]
+    if not cells:
+        raise InputError(f"no cell has both {x_name} and {y_name}")
+    x_estimates = np.array([cell.metrics[x_name] for cell in cells]) * x_scale.factor
+    y_estimates = np.array([cell.metrics[y_name] for cell in cells]) * y_scale.factor
+    points = np.stack([x_estimates[:, 0], y_estimates[:, 0]], axis=1)
+    on_front = front(points * [x_sign, y_sign])
 
     figure = NotebookFigure(figsize=(6, 4.2), layout="constrained")
     axes = figure.subplots()
-    across, up = np.stack([values - lows, highs - values]).clip(0).transpose(2, 0, 1)
     axes.errorbar(
-        values[:, 0], values[:, 1], yerr=up, xerr=across, fmt="o", color="0.5", ecolor="0.85", ms=4
+        points[:, 0],
+        points[:, 1],
+        xerr=_error_bars(x_estimates),
+        yerr=_error_bars(y_estimates),
+        fmt="o",
+        color="0.5",
+        ecolor="0.85",
+        ms=4,
     )
-    axes.plot(*values[best].T, "o-", color="C3", zorder=3, label="Pareto front")
-    labels: dict[tuple[float, float], list[str]] = {}
-    for index in range(len(cells)) if len(cells) <= MOST_LABELLED else best:
-        labels.setdefault(tuple(values[index]), []).append(cells[index].label)
-    for point, own in labels.items():
-        text = own[0] + f" and {len(own) - 1} more" * (len(own) > 1)
-        is_right = point[0] > np.mean(axes.get_xlim())
-        place: dict[str, Any] = {
-            "xytext": (-5 if is_right else 5, 5),
-            "ha": "right" if is_right else "left",
-        }
-        axes.annotate(text, point, textcoords="offset points", size=7, parse_math=False, **place)
-    for axis, scale, sign in zip((axes.xaxis, axes.yaxis), scales, signs, strict=True):
-        better = "higher" if sign > 0 else "lower"
-        axis.set_label_text(f"{scale.title} ({better} is better)", parse_math=False)
+    axes.plot(*points[on_front].T, "o-", color="C3", zorder=3, label="Pareto front")
+
+    labelled = range(len(cells)) if len(cells) <= MAX_LABELS else on_front
+    _label_points(axes, points[labelled], [cells[index].label for index in labelled])
+    axes.set_xlabel(_axis_title(x_scale, x_sign), parse_math=False)
+    axes.set_ylabel(_axis_title(y_scale, y_sign), parse_math=False)
     axes.legend(frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     return figure
+
+
+def _error_bars(estimates: Float[np.ndarray, "N 3"]) -> Float[np.ndarray, "2 N"]:
+    """How far each interval reaches below and above its value."""
+    values, lows, highs = estimates.T
+    return np.stack([values - lows, highs - values]).clip(0)
+
+
+def _label_points(axes: "Axes", points: Float[np.ndarray, "N 2"], labels: list[str]) -> None:
+    """Write each label beside its point, towards the middle. Equal points share one."""
+    labels_by_point = defaultdict(list)
+    for (x, y), label in zip(points, labels, strict=True):
+        labels_by_point[x, y].append(label)
+    middle = np.mean(axes.get_xlim())
+    for (x, y), (text, *others) in labels_by_point.items():
+        if others:
+            text += f" and {len(others)} more"
+        is_right_half = x > middle
+        axes.annotate(
+            text,
+            (x, y),
+            xytext=(-5 if is_right_half else 5, 5),
+            textcoords="offset points",
+            ha="right" if is_right_half else "left",
+            size=7,
+            parse_math=False,
+        )
+
+
+def _axis_title(scale: Scale, sign: int) -> str:
+    better = "higher" if sign > 0 else "lower"
+    return f"{scale.title} ({better} is better)"

@@ -1,33 +1,36 @@
-const PAGE = 30;
+const PAGE_SIZE = 30;
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("takes").textContent);
-const takes = data.takes.map(([cell, seed, sentence, heard, flags, path, figures]) => (
-  { cell, seed, sentence, heard, flags, path, figures }
+const takes = data.takes.map(([cell, seed, sentence, transcript, flags, path, values]) => (
+  { cell, seed, sentence, transcript, flags, path, values }
 ));
-const worstFirst = [...takes].sort((a, b) => b.figures[0] - a.figures[0] || b.flags.length - a.flags.length);
+// The first of a take's values is its CER.
+const worstFirst = [...takes].sort((a, b) => b.values[0] - a.values[0] || b.flags.length - a.flags.length);
 
 function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
 }
 
 function row(take, title, ...extras) {
-  const figures = take.figures.map((figure, index) => `${data.metrics[index]} ${figure}`);
+  const metrics = take.values.map((value, index) => `${data.metrics[index]} ${value}`);
   const seed = take.seed === null ? [] : [`seed ${take.seed}`];
   const src = take.path.split("/").map(encodeURIComponent).join("/");
   return element("article", {},
     element("div", {},
       element("p", { dir: "auto" }, title),
-      element("p", { dir: "auto", className: "quiet" }, `Heard: ${take.heard}`),
-      element("p", { className: "quiet" }, [...figures, ...seed, ""].join(" · "),
+      element("p", { dir: "auto", className: "quiet" }, `Heard: ${take.transcript}`),
+      element("p", { className: "quiet" }, [...metrics, ...seed, ""].join(" · "),
         element("b", { className: "flag" }, take.flags.join(", ")), " ", ...extras)),
     element("audio", { controls: true, preload: "none", src }));
 }
 
 function showSentence() {
-  const own = takes.filter((take) => take.sentence == byId("sentence").value && String(take.seed) == byId("seed").value);
-  byId("one").replaceChildren(...own.map((take) => row(take, element("b", {}, data.cells[take.cell]))));
+  const sentence = byId("sentence").value;
+  const seed = byId("seed").value;
+  const matches = takes.filter((take) => take.sentence == sentence && String(take.seed) == seed);
+  byId("one").replaceChildren(...matches.map((take) => row(take, element("b", {}, data.cells[take.cell]))));
 }
 
 function play(players) {
@@ -35,7 +38,9 @@ function play(players) {
   if (!player) return;
   player.onended = () => { player.onended = null; play(rest); };
   player.currentTime = 0;
-  player.play().catch((error) => error.name == "AbortError" || play(rest));
+  player.play().catch((error) => {
+    if (error.name != "AbortError") play(rest);
+  });
 }
 
 function compare(take) {
@@ -47,16 +52,18 @@ function compare(take) {
 }
 
 function showMore() {
-  const [cell, flag, shown] = [byId("cell").value, byId("flag").value, byId("all").children.length];
-  const own = worstFirst.filter((take) => (cell == "" || take.cell == cell) && (flag == "" || take.flags.includes(flag)));
-  byId("all").append(...own.slice(shown, shown + PAGE).map((take) => row(
+  const cell = byId("cell").value;
+  const flag = byId("flag").value;
+  const shown = byId("all").children.length;
+  const matches = worstFirst.filter((take) => (cell == "" || take.cell == cell) && (flag == "" || take.flags.includes(flag)));
+  byId("all").append(...matches.slice(shown, shown + PAGE_SIZE).map((take) => row(
     take,
     data.sentences[take.sentence][1],
     `${data.cells[take.cell]} `,
     element("button", { type: "button", onclick: () => compare(take) }, "In every cell"),
   )));
-  byId("count").textContent = `${own.length} of ${takes.length}`;
-  byId("more").hidden = shown + PAGE >= own.length;
+  byId("count").textContent = `${matches.length} of ${takes.length}`;
+  byId("more").hidden = shown + PAGE_SIZE >= matches.length;
 }
 
 data.cells.forEach((label, index) => byId("cell").add(new Option(label, index)));

@@ -1,4 +1,4 @@
-"""How a metric's figures are written: as percentages, or to three significant digits."""
+"""The scale of a metric in tables and figures: percent, or three significant digits."""
 
 import math
 from collections.abc import Sequence
@@ -7,50 +7,65 @@ from typing import Self
 
 from audex_jax.common.errors import InputError
 from eval.analysis.cells import Cell
+from eval.analysis.formatting import PERCENTAGE_METRICS, format_estimate, format_metric_name
 from eval.analysis.statistics import Estimate
-from eval.analysis.summary import PERCENTAGES, symbol_of
+
+MISSING = "n/a"
+MAX_DECIMALS = 12
 
 
 @dataclass(frozen=True)
 class Scale:
+    """The factor and the decimals with which all the values of one metric are written."""
+
     name: str
     factor: int
     decimals: int
 
     @classmethod
     def of(cls, name: str, cells: Sequence[Cell]) -> Self:
-        if name in PERCENTAGES:
-            return cls(name, 100, 2)
-        sizes = (abs(cell.metrics[name].value) for cell in cells if name in cell.metrics)
-        return cls(name, 1, min(max(2 - math.floor(math.log10(max(sizes, default=0) or 1)), 0), 12))
+        """The scale that suits the cells' values of a metric, of which there may be none."""
+        if name in PERCENTAGE_METRICS:
+            return cls(name, factor=100, decimals=2)
+        sizes = [abs(cell.metrics[name].value) for cell in cells if name in cell.metrics]
+        largest = max(sizes, default=0) or 1
+        decimals = 2 - math.floor(math.log10(largest))
+        return cls(name, factor=1, decimals=min(max(decimals, 0), MAX_DECIMALS))
 
     @classmethod
-    def measured(cls, name: str, cells: Sequence[Cell]) -> Self:
-        if name not in (known := [own.name for own in scales_of(cells)]):
-            raise InputError(f"these results have no {name}, only {', '.join(known)}; rescore them")
+    def of_measured(cls, name: str, cells: Sequence[Cell]) -> Self:
+        """The scale of a metric that a user asked for, which some cell must have."""
+        measured = _measured_names(cells)
+        if name not in measured:
+            names = ", ".join(measured)
+            raise InputError(f"these results have no {name}, only {names}; rescore them")
         return cls.of(name, cells)
 
     @property
     def symbol(self) -> str:
-        return symbol_of(self.name)
+        return format_metric_name(self.name)
 
     @property
     def title(self) -> str:
-        return self.symbol + " %" * (self.factor == 100)
+        """The metric's name with its unit."""
+        return f"{self.symbol} %" if self.factor == 100 else self.symbol
 
-    def number(self, value: float | None, sign: str = "") -> str:
-        return "n/a" if value is None else f"{self.factor * value:{sign}.{self.decimals}f}"
+    def format_value(self, value: float | None) -> str:
+        if value is None:
+            return MISSING
+        return f"{self.factor * value:.{self.decimals}f}"
 
-    def text(self, estimate: Estimate | None, sign: str = "") -> str:
+    def format_estimate(self, estimate: Estimate | None, *, signed: bool = False) -> str:
         if estimate is None:
-            return self.number(None)
-        return "{} [{}, {}]".format(*(self.number(own, sign) for own in estimate))
-
-
-def p_text(p_value: float | None) -> str:
-    return "" if p_value is None else "<0.001" if p_value < 0.001 else f"{p_value:.3f}"
+            return MISSING
+        sign = "+" if signed else ""
+        return format_estimate(estimate, f"{sign}.{self.decimals}f", self.factor)
 
 
 def scales_of(cells: Sequence[Cell]) -> list[Scale]:
-    names = dict.fromkeys(name for cell in cells for name in cell.metrics)
-    return [Scale.of(name, cells) for name in names]
+    """The scale of each metric that any cell has."""
+    return [Scale.of(name, cells) for name in _measured_names(cells)]
+
+
+def _measured_names(cells: Sequence[Cell]) -> list[str]:
+    return list(dict.fromkeys(name for cell in cells for name in cell.metrics))

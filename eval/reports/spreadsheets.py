@@ -2,73 +2,98 @@
 
 import csv
 import io
+from collections.abc import Sequence
 from typing import Any
 
 from audex_jax.metrics import ERROR_RATES
 from eval.analysis.cells import Cell
+from eval.analysis.statistics import Estimate
 from eval.analysis.summary import Summary
-from eval.labels import varying
+from eval.labels import varying_options
 
 FORMULA_STARTS = ("=", "+", "-", "@")
+BYTE_ORDER_MARK = "\ufeff"
 
 
 def cell_rows(summary: Summary) -> list[dict[str, Any]]:
-    def row(cell: Cell, place: dict[str, Any]) -> dict[str, Any]:
-        figures: dict[str, float | None] = {}
-        for names in (ERROR_RATES, summary.metrics[len(ERROR_RATES) :]):
-            estimates = {name: cell.metrics.get(name) for name in names}
-            estimates |= {f"{name}_change": cell.changes.get(name) for name in names}
-            for name, estimate in estimates.items():
-                columns = (name, f"{name}_low", f"{name}_high")
-                figures |= dict(zip(columns, estimate or (None,) * 3, strict=True))
-        flagged = sum(bool(utterance.flags) for utterance in cell.utterances)
-        # The metric `flagged`, which is a rate, takes the place of this count.
-        counts = {"utterances": len(cell.utterances), "flagged": flagged, "similarity": None}
-        others = {name: value for name, value in counts.items() if name not in figures}
-        p_values = {f"{name}_p_value": cell.p_values.get(name) for name in summary.metrics}
-        errors = cell.edit_rates | {"share_above_50": cell.share_above_50}
-        return place | figures | others | {"label": cell.label} | p_values | errors
-
-    return list(map(row, summary.cells, _places(summary)))
+    """A row for each cell: its settings, its intervals, its p-values and its kinds of edit."""
+    rows = []
+    for cell, setting_columns in zip(summary.cells, _setting_columns(summary), strict=True):
+        row = dict(setting_columns)
+        row |= _metric_columns(cell, ERROR_RATES)
+        row |= _metric_columns(cell, list(summary.evaluation.measures))
+        row["utterances"] = len(cell.utterances)
+        if "flagged" not in summary.metrics:  # that metric, a rate, takes the place of this count
+            row["flagged"] = sum(bool(utterance.flags) for utterance in cell.utterances)
+        row["label"] = cell.label
+        for name in summary.metrics:
+            row[f"{name}_p_value"] = cell.p_values.get(name)
+        row |= cell.edit_rates
+        row["share_above_50"] = cell.share_above_50
+        rows.append(row)
+    return rows
 
 
 def utterance_rows(summary: Summary) -> list[dict[str, Any]]:
-    return [
-        {
-            **place,
-            "seed": run.seed,
-            "id": utterance.id,
-            "text": utterance.text,
-            "transcript": utterance.transcript,
-            "stop_reason": utterance.stop_reason,
-            "flags": " ".join(utterance.flags),
-            "takes": len(utterance.takes),
-            **utterance.metrics,
-            "audio": utterance.audio,
-            "label": cell.label,
-            "take_seed": utterance.seed,
-        }
-        for cell, place in zip(summary.cells, _places(summary), strict=True)
-        for run in cell.runs
-        for utterance in run.utterances
-    ]
-
-
-def _places(summary: Summary) -> list[dict[str, Any]]:
-    """For each cell, its value of every axis and of every other option that differs."""
-    values = [cell.settings | cell.conditions | cell.variants for cell in summary.cells]
-    names = ("cfg_scale", "temperature", *summary.axes, *varying(values))
-    return [{name: cell.get(name) for name in names} for cell in values]
+    """A row for each utterance: its cell's settings, its texts and its metrics."""
+    rows = []
+    for cell, setting_columns in zip(summary.cells, _setting_columns(summary), strict=True):
+        for run in cell.runs:
+            for utterance in run.utterances:
+                row = {
+                    **setting_columns,
+                    "seed": run.seed,
+                    "id": utterance.id,
+                    "text": utterance.text,
+                    "transcript": utterance.transcript,
+                    "stop_reason": utterance.stop_reason,
+                    "flags": " ".join(utterance.flags),
+                    "takes": len(utterance.takes),
+                    **utterance.metrics,
+                    "audio": utterance.audio,
+                    "label": cell.label,
+                    "take_seed": utterance.seed,
+                }
+                rows.append(row)
+    return rows
 
 
 def as_csv(rows: list[dict[str, Any]]) -> str:
-    def inert(value: Any) -> Any:
-        is_formula = isinstance(value, str) and value.lstrip().startswith(FORMULA_STARTS)
-        return f"'{value}" if is_formula else value
-
-    out = io.StringIO()
-    writer = csv.DictWriter(out, list(dict.fromkeys(name for row in rows for name in row)))
-    writer.writerow({name: inert(name) for name in writer.fieldnames})
-    writer.writerows({name: inert(value) for name, value in row.items()} for row in rows)
+    """The rows as CSV, with a column for each key of any row."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    buffer = io.StringIO()
+    writer = csv.DictWriter(buffer, names)
+    writer.writerow({name: _escape_formula(name) for name in names})
+    for row in rows:
+        writer.writerow({name: _escape_formula(value) for name, value in row.items()})
+    text = buffer.getvalue()
     # Excel reads other scripts rightly only after a byte order mark.
-    return out.getvalue() if out.getvalue().isascii() else "\ufeff" + out.getvalue()
+    return text if text.isascii() else BYTE_ORDER_MARK + text
+
+
+def _setting_columns(summary: Summary) -> list[dict[str, Any]]:
+    """For each cell, its value of every axis and of every other option that differs."""
+    cell_values = [cell.settings | cell.conditions | cell.variants for cell in summary.cells]
+    names = ("cfg_scale", "temperature", *summary.axes, *varying_options(cell_values))
+    return [{name: values.get(name) for name in names} for values in cell_values]
+
+
+def _metric_columns(cell: Cell, names: Sequence[str]) -> dict[str, float | None]:
+    """The intervals of these metrics, and then those of their changes."""
+    columns: dict[str, float | None] = {}
+    for name in names:
+        columns |= _interval_columns(name, cell.metrics.get(name))
+    for name in names:
+        columns |= _interval_columns(f"{name}_change", cell.changes.get(name))
+    return columns
+
+
+def _interval_columns(name: str, estimate: Estimate | None) -> dict[str, float | None]:
+    value, low, high = estimate or (None, None, None)
+    return {name: value, f"{name}_low": low, f"{name}_high": high}
+
+
+def _escape_formula(value: Any) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith(FORMULA_STARTS):
+        return f"'{value}"
+    return value

@@ -7,119 +7,162 @@ from tabulate import tabulate
 
 from audex_jax.metrics import direction_of
 from eval.analysis.cells import Cell
+from eval.analysis.formatting import format_p_value
 from eval.analysis.summary import Summary
-from eval.labels import label_of, varying
+from eval.labels import label_of, varying_options
 from eval.records import Evaluation
-from eval.reports.scales import Scale, p_text, scales_of
+from eval.reports.scales import Scale, scales_of
 from eval.scoring.protocols import EDIT_KINDS, protocol_named
+
+MAX_NAMED_SYSTEMS = 3
 
 Table = dict[str, list[str]]  # its columns, by their titles
 
 
 def heading(evaluation: Evaluation) -> str:
-    sentences, seeds = evaluation.set, len(evaluation.seeds)
-    return (
-        f"{subject(evaluation)} on {sentences.name} ({sentences.sentences} sentences, "
-        f"{seeds} seed{'s' if seeds > 1 else ''}), judged by {evaluation.judge.name}"
-    )
+    """One line that says what spoke which sentences, and what judged them."""
+    seeds = f"{len(evaluation.seeds)} seeds" if len(evaluation.seeds) > 1 else "1 seed"
+    sentences = f"{evaluation.set.name} ({evaluation.set.sentences} sentences, {seeds})"
+    return f"{subject(evaluation)} on {sentences}, judged by {evaluation.judge.name}"
 
 
 def subject(evaluation: Evaluation) -> str:
+    """The names of the systems, or their number if there are many."""
     names = dict.fromkeys(cell.system.name for cell in evaluation.cells)
-    return ", ".join(names) if len(names) < 4 else f"{len(names)} systems"
+    return ", ".join(names) if len(names) <= MAX_NAMED_SYSTEMS else f"{len(names)} systems"
 
 
 def columns(summary: Summary) -> Table:
+    """The table that a terminal, a notebook and the page show."""
     cells = summary.cells
-    table = _settings(cells)
-    for scale in (Scale.of(name, cells) for name in summary.metrics):
-        table[scale.title] = [scale.text(cell.metrics.get(scale.name)) for cell in cells]
+    table = _setting_columns(cells)
+    for name in summary.metrics:
+        table |= _metric_column(Scale.of(name, cells), cells)
     if len(cells) > 1:
         ranked_by, _ = direction_of(summary.evaluation.criteria.rank_by)
-        table |= _changes(Scale.of(ranked_by, cells), cells)
+        table |= _change_columns(Scale.of(ranked_by, cells), cells)
     if cells[0].edit_rates:
-        rates = ([100 * cell.edit_rates[f"char_{kind}"] for kind in EDIT_KINDS] for cell in cells)
-        table["sub/del/ins %"] = ["{:.1f}/{:.1f}/{:.1f}".format(*rate) for rate in rates]
+        table["sub/del/ins %"] = [_format_edit_rates(cell) for cell in cells]
     table["CER>50%"] = [f"{cell.share_above_50:.1%}" for cell in cells]
-    discarded = [sum(not t["is_kept"] for u in cell.utterances for t in u.takes) for cell in cells]
+    discarded = [_count_discarded_takes(cell) for cell in cells]
     if any(discarded):
-        table["takes discarded"] = list(map(str, discarded))
-    flags = [", ".join(f"{count} {flag}" for flag, count in cell.flags.items()) for cell in cells]
-    if any(flags):
-        table["flags"] = flags
+        table["takes discarded"] = [str(count) for count in discarded]
+    if any(cell.flags for cell in cells):
+        table["flags"] = [_format_flags(cell) for cell in cells]
     return table
 
 
 def notes(summary: Summary) -> list[str]:
     """The method, and whatever else a reader of the table must know."""
-    evaluation, utterances = summary.evaluation, summary.evaluation.utterances
-    method = "Brackets are 95% intervals."
-    if len(summary.cells) > 1:
-        method += " Changes are paired, and p is adjusted for the number of cells."
-    method += f" Protocol {evaluation.protocol}, {protocol_named(evaluation.protocol).averaging}."
-    if evaluation.rtf is not None:
-        compiling = f"{evaluation.compile_seconds:.1f} s of compiling"
-        method += f" RTF {evaluation.rtf:.3f}, apart from {compiling}."
-    lines = [method, *reuse_notes(evaluation)]
+    evaluation = summary.evaluation
+    utterances = evaluation.utterances
+    lines = [_describe_method(summary), *reuse_notes(evaluation)]
     for name in evaluation.measures:
-        if missing := sum(name not in utterance.metrics for utterance in utterances):
+        missing = sum(name not in utterance.metrics for utterance in utterances)
+        if missing:
             lines.append(f"{missing} utterances have no {name}; give that metric again for them.")
-    if errors := [utterance.error for utterance in utterances if utterance.error]:
+    errors = [utterance.error for utterance in utterances if utterance.error]
+    if errors:
         failed = f"{len(errors)} utterances failed, and stay in the score."
         lines.append(f"{failed} The first: {errors[0]}")
     return lines
 
 
 def reuse_notes(evaluation: Evaluation) -> list[str]:
+    """A line for each kind of stale work that was reused."""
     nouns = {"audio": "clips", "transcript": "transcripts"}
-    return [
-        f"Reused {nouns.get(name, f'values of {name}')} were made with {', '.join(changes)}."
-        for name, changes in evaluation.reused.items()
-    ]
+    lines = []
+    for name, changes in evaluation.reused.items():
+        noun = nouns.get(name, f"values of {name}")
+        lines.append(f"Reused {noun} were made with {', '.join(changes)}.")
+    return lines
 
 
 def as_text(summary: Summary) -> str:
+    """The table with its heading, its notes, the verdict and the gates."""
     table = tabulate(columns(summary), "keys", disable_numparse=True)
     lines = [heading(summary.evaluation), "", table, "", *notes(summary)]
     if len(summary.cells) > 1:
         lines.append(str(summary.verdict))
-    lines += [f"gate {g.name}: {g.status} - {g.reason}" for g in summary.evaluation.gates]
+    for gate in summary.evaluation.gates:
+        lines.append(f"gate {gate.name}: {gate.status} - {gate.reason}")
     return "\n".join(lines)
 
 
 def as_latex(summary: Summary, metrics: Sequence[str] | None, changes: bool) -> str:
+    """A booktabs table of these `metrics`, or of all, with their `changes` if asked."""
     cells = summary.cells
-    table = _settings(cells)
-    alignment = ["left"] * len(table)
-    scales = scales_of(cells) if metrics is None else [Scale.measured(n, cells) for n in metrics]
+    if metrics is None:
+        scales = scales_of(cells)
+    else:
+        scales = [Scale.of_measured(name, cells) for name in metrics]
+    setting_columns = _setting_columns(cells)
+    table = dict(setting_columns)
     for scale in scales:
-        table[scale.title] = [scale.text(cell.metrics.get(scale.name)) for cell in cells]
+        table |= _metric_column(scale, cells)
         if changes:
-            table |= _changes(scale, cells)
-    alignment += ["right"] * (len(table) - len(alignment))
+            table |= _change_columns(scale, cells)
+
+    alignment = ["left" if title in setting_columns else "right" for title in table]
     latex = tabulate(table, "keys", "latex_booktabs", disable_numparse=True, colalign=alignment)
+    latex = re.sub(r"(?<=[ \[])-(?=\d)", "$-$", latex)  # minus signs
     # After a line's end, LaTeX would read a label's first bracket or star as an option.
-    return re.sub(r"(?m)^ ([\[*])", r" {\1}", re.sub(r"(?<=[ \[])-(?=\d)", "$-$", latex)) + "\n"
+    latex = re.sub(r"(?m)^ ([\[*])", r" {\1}", latex)
+    return latex + "\n"
 
 
-def _settings(cells: Sequence[Cell]) -> Table:
+def _setting_columns(cells: Sequence[Cell]) -> Table:
     """Each cell's label, and the options that differ although its label does not show them."""
-    values = [cell.settings | cell.conditions for cell in cells]
-    differing = varying(values)
-    unlabelled = [
-        {name: options[name] for name in differing if name in options.keys() - cell.coordinates}
-        for cell, options in zip(cells, values, strict=True)
-    ]
+    cell_options = [cell.settings | cell.conditions for cell in cells]
+    differing = varying_options(cell_options)
+    descriptions = []
+    for cell, options in zip(cells, cell_options, strict=True):
+        names = [name for name in differing if name in options and name not in cell.coordinates]
+        unlabelled = {name: options[name] for name in names}
+        descriptions.append(label_of(unlabelled) if unlabelled else "")
     table = {"setting": [cell.label for cell in cells]}
-    if any(unlabelled):
-        table["with"] = [label_of(options) if options else "" for options in unlabelled]
+    if any(descriptions):
+        table["with"] = descriptions
     return table
 
 
-def _changes(scale: Scale, cells: Sequence[Cell]) -> Table:
-    changes = [
-        "baseline" if cell.is_baseline else scale.text(cell.changes.get(scale.name), "+")
-        for cell in cells
-    ]
-    p_values = [p_text(cell.p_values.get(scale.name)) for cell in cells]
+def _metric_column(scale: Scale, cells: Sequence[Cell]) -> Table:
+    return {scale.title: [scale.format_estimate(cell.metrics.get(scale.name)) for cell in cells]}
+
+
+def _change_columns(scale: Scale, cells: Sequence[Cell]) -> Table:
+    changes = []
+    for cell in cells:
+        if cell.is_baseline:
+            changes.append("baseline")
+        else:
+            changes.append(scale.format_estimate(cell.changes.get(scale.name), signed=True))
+    p_values = [format_p_value(cell.p_values.get(scale.name)) for cell in cells]
     return {f"{scale.symbol} change": changes, f"{scale.symbol} p": p_values}
+
+
+def _format_edit_rates(cell: Cell) -> str:
+    percentages = [100 * cell.edit_rates[f"char_{kind}"] for kind in EDIT_KINDS]
+    return "/".join(f"{percentage:.1f}" for percentage in percentages)
+
+
+def _count_discarded_takes(cell: Cell) -> int:
+    takes = [take for utterance in cell.utterances for take in utterance.takes]
+    return sum(not take["is_kept"] for take in takes)
+
+
+def _format_flags(cell: Cell) -> str:
+    return ", ".join(f"{count} {flag}" for flag, count in cell.flags.items())
+
+
+def _describe_method(summary: Summary) -> str:
+    evaluation = summary.evaluation
+    averaging = protocol_named(evaluation.protocol).averaging
+    sentences = ["Brackets are 95% intervals."]
+    if len(summary.cells) > 1:
+        sentences.append("Changes are paired, and p is adjusted for the number of cells.")
+    sentences.append(f"Protocol {evaluation.protocol}, {averaging}.")
+    if evaluation.rtf is not None:
+        compiling = f"{evaluation.compile_seconds:.1f} s of compiling"
+        sentences.append(f"RTF {evaluation.rtf:.3f}, apart from {compiling}.")
+    return " ".join(sentences)

@@ -1,4 +1,4 @@
-"""Who listens: a Whisper, the speaking model itself, or the user's own function."""
+"""Who listens: a Whisper, the speaking model itself, or a user's function."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,10 +18,13 @@ from eval.records import JudgeInfo
 SELF = "self"
 # A reply's step limit must follow the clip, or a long one would lose its end.
 STEPS_PER_SECOND = 10
+MIN_STEP_LIMIT = 256
 
 
 @dataclass(frozen=True)
 class Judge:
+    """A speech recogniser, with what identifies it and how it is to be called."""
+
     info: JudgeInfo
     provenance: Provenance
     transcribe: Callable[[Sequence[Clip]], list[str]]
@@ -40,6 +43,7 @@ def provenance_of(function: Function) -> Provenance:
 
 
 def judge_for(judge: StrPath | Whisper | Listen, language: str, tts: object) -> Judge:
+    """Build the judge that the argument `judge` of `eval.run` names."""
     if callable(judge):
         return _function_judge(judge)
     if judge == SELF:
@@ -47,9 +51,13 @@ def judge_for(judge: StrPath | Whisper | Listen, language: str, tts: object) -> 
             raise InputError("the judge `self` needs a model, and there is none here")
         return _self_judge(tts)
     whisper = judge if isinstance(judge, Whisper) else load_whisper(judge, dtype="auto")
+    return _whisper_judge(whisper, language)
+
+
+def _whisper_judge(whisper: Whisper, language: str) -> Judge:
     return Judge(
-        JudgeInfo(whisper.name, whisper.revision, whisper.fingerprint),
-        whisper.provenance(),
+        info=JudgeInfo(whisper.name, whisper.revision, identity=whisper.fingerprint),
+        provenance=whisper.provenance(),
         transcribe=lambda clips: whisper.transcribe_many(clips, language),
         prepare=lambda: whisper.prepare(language),
         batch_size=lambda: whisper.batch_size,
@@ -59,21 +67,21 @@ def judge_for(judge: StrPath | Whisper | Listen, language: str, tts: object) -> 
 
 def _function_judge(listen: Listen) -> Judge:
     return Judge(
-        JudgeInfo(name_of(listen), revision_of(listen), identity_of(listen)),
-        provenance_of(listen),
+        info=JudgeInfo(name_of(listen), revision_of(listen), identity=identity_of(listen)),
+        provenance=provenance_of(listen),
         transcribe=lambda clips: [str(listen(*clip)) for clip in clips],
     )
 
 
 def _self_judge(tts: TTS) -> Judge:
     def listen(samples: Samples, rate: int) -> str:
-        max_steps = max(256, STEPS_PER_SECOND * len(samples) // rate)
+        max_steps = max(MIN_STEP_LIMIT, STEPS_PER_SECOND * len(samples) // rate)
         return tts.transcribe((samples, rate), max_steps).text
 
     silence = (np.zeros(tts.sample_rate, np.float32), tts.sample_rate)
     return Judge(
-        JudgeInfo(SELF, None, tts.fingerprint()),
-        tts.provenance(),
+        info=JudgeInfo(SELF, revision=None, identity=tts.fingerprint()),
+        provenance=tts.provenance(),
         transcribe=lambda clips: [listen(*clip) for clip in clips],
         prepare=lambda: tts.transcribe(silence, 1),
     )

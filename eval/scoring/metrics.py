@@ -22,25 +22,42 @@ from eval.scoring.protocols import COUNT_NAMES
 MetricsLike = str | Function | Iterable[str | Function] | Mapping[str, str | Function] | None
 # The other columns of the tables.
 RESERVED_NAMES = {
-    *("label", "utterances", "id", "text", "transcript", "stop_reason", "flags", "takes", "audio"),
-    *("seconds", "take_seed", "share_above_50", *ERROR_RATES, *COUNT_NAMES, *SCALARS),
+    "label",
+    "utterances",
+    "id",
+    "text",
+    "transcript",
+    "stop_reason",
+    "flags",
+    "takes",
+    "audio",
+    "seconds",
+    "take_seed",
+    "share_above_50",
+    *ERROR_RATES,
+    *COUNT_NAMES,
+    *SCALARS,
 }
 
 
 @dataclass(frozen=True)
 class Measure:
-    """A metric, and what is known of it. Asking for that loads the metric."""
+    """A metric, with what identifies it in stored results."""
 
     metric: Metric
-    built_in: str | None = None
+    built_in: str | None = None  # the name that asks for it, if it is not a user's
 
     @cached_property
     def description(self) -> str:
+        """Which version measures, or else the function's name. Asking loads the metric."""
+        if version := self.metric.prepare():
+            return version
         function = self.metric.function
-        return self.metric.prepare() or (name_of(function) if function else "built in")
+        return name_of(function) if function else "built in"
 
     @property
     def identity(self) -> str:
+        """A string that is equal for two metrics only if they are known to be the same."""
         function = self.metric.function
         if function is None:
             return f"{self.metric.name} {self.description}"
@@ -58,38 +75,56 @@ class Measure:
         return Provenance(name=self.identity, device=jax.local_devices()[0].device_kind)
 
 
-def measures_for(metrics: MetricsLike, similarity: StrPath | Embed | None) -> dict[str, Measure]:
-    """By name, from the arguments of `eval.run`."""
+def build_measures(
+    metrics: MetricsLike, similarity: StrPath | Embed | None = None
+) -> dict[str, Measure]:
+    """The measures by name, from the arguments `metrics` and `similarity` of `eval.run`."""
     measures: dict[str, Measure] = {}
-    for name, wanted in _entries(metrics):
-        if callable(wanted):
-            measure = Measure(users_metric(wanted, name))
-        elif isinstance(wanted, str):
-            measure = Measure(metric_named(wanted), built_in=wanted)
-        else:
-            raise InputError(f"a metric should be a name or a function, not {wanted!r:.40}")
-        name = measure.metric.name if name is None else name
-        is_clear = isinstance(name, str) and name.strip() and name[0] not in "+-<"
-        if not is_clear or name in RESERVED_NAMES or (name in measures and callable(wanted)):
+    for name, metric in _flatten(metrics):
+        measure = _build_measure(metric, name)
+        if name is None:
+            name = measure.metric.name
+        if not _is_valid_name(name) or (name in measures and callable(metric)):
             raise InputError(f"a metric cannot be called {name!r}; give {{name: function}}")
         measures[name] = measure
-    if callable(embed := similarity):
-        measures["similarity"] = Measure(replace(similarity_by(lambda: embed), function=embed))
-    elif similarity is not None:
-        measures["similarity"] = Measure(similarity_by(lambda: OnnxEmbedder(str(similarity))))
+    if similarity is not None:
+        measures["similarity"] = Measure(_similarity_metric(similarity))
     return measures
 
 
 def needs_reference(measures: Mapping[str, Measure]) -> bool:
+    """Whether any of the measures compares a take with a reference clip."""
     return any(measure.metric.needs_reference for measure in measures.values())
 
 
-def _entries(metrics: MetricsLike) -> Iterator[tuple[Any, Any]]:
-    """Each metric, after the name that it was given or else None."""
+def _flatten(metrics: MetricsLike) -> Iterator[tuple[Any, Any]]:
+    """Yield a name and a metric for each one. The name is None unless the user chose it."""
     if isinstance(metrics, Mapping):
         yield from metrics.items()
     elif isinstance(metrics, Iterable) and not isinstance(metrics, str):
         for nested in metrics:
-            yield from _entries(nested)
+            yield from _flatten(nested)
     elif metrics is not None and metrics not in ERROR_RATES:  # those are always measured
         yield None, metrics
+
+
+def _build_measure(metric: Any, name: str | None) -> Measure:
+    if callable(metric):
+        return Measure(users_metric(metric, name))
+    if isinstance(metric, str):
+        return Measure(metric_named(metric), built_in=metric)
+    raise InputError(f"a metric should be a name or a function, not {metric!r:.40}")
+
+
+def _is_valid_name(name: Any) -> bool:
+    if not isinstance(name, str) or not name.strip():
+        return False
+    # A sign would be read as a direction by `rank_by`, and a lambda's name starts with `<`.
+    return name[0] not in "+-<" and name not in RESERVED_NAMES
+
+
+def _similarity_metric(embedder: StrPath | Embed) -> Metric:
+    """Similarity by a user's function, or by an ONNX file."""
+    if callable(embedder):
+        return replace(similarity_by(lambda: embedder), function=embedder)
+    return similarity_by(lambda: OnnxEmbedder(str(embedder)))

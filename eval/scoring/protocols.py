@@ -11,28 +11,34 @@ from audex_jax.common.errors import InputError
 from audex_jax.text import error_rates
 from audex_jax.text.splitting import spoken_size
 from eval.records import Utterance
-from eval.scoring.spoken import as_spoken
+from eval.scoring.spoken import normalise_spoken
 
 Averaging = Literal["pooled", "mean"]
 KANA_AND_HAN = "\u3040-\u30ff\u3400-\u9fff"
 EDIT_KINDS = ("substitutions", "deletions", "insertions")
-UNITS = {"cer": "char", "wer": "word"}
-COUNT_NAMES = [unit + end for unit in UNITS.values() for end in ("s", "_edits")]
-COUNT_NAMES += [f"{unit}_{kind}" for unit in UNITS.values() for kind in EDIT_KINDS]
+UNITS = {"cer": "char", "wer": "word"}  # what each error rate counts
+# The counts that stand beside the error rates in an utterance's metrics.
+COUNT_NAMES = [
+    *(f"{unit}s" for unit in UNITS.values()),
+    *(f"{unit}_{kind}" for unit in UNITS.values() for kind in ("edits", *EDIT_KINDS)),
+]
 
-JUDGE_LOOP, NO_REFERENCE = "judge_loop", "no_reference"
-# Ordinary speech has about 15 characters in a second.
-MOST_CHARS_PER_SECOND, SPARE_CHARS = 30, 20
+JUDGE_LOOP = "judge_loop"
+NO_REFERENCE = "no_reference"
+MAX_CHARS_PER_SECOND = 30  # ordinary speech has about 15
+SPARE_CHARS = 20
 
 
 def is_loop(text: str, transcript: str, seconds: float) -> bool:
     """Whether a transcript is longer than both the text and what the audio could hold."""
-    limit = max(MOST_CHARS_PER_SECOND * seconds, spoken_size(text) + SPARE_CHARS)
+    limit = max(MAX_CHARS_PER_SECOND * seconds, spoken_size(text) + SPARE_CHARS)
     return spoken_size(transcript) > limit
 
 
 @dataclass(frozen=True)
-class Protocol:
+class ScoringProtocol:
+    """How texts are normalised before they are compared, and how errors are averaged."""
+
     name: str
     normalise: Callable[[str, str], str]  # from a text and its language
     averaging: Averaging = "pooled"
@@ -41,59 +47,74 @@ class Protocol:
     caps_loops: bool = False  # the protocols that copy an upstream count every insertion
 
     def words(self, text: str, language: str) -> list[str]:
-        normal = self.normalise(text, language)
+        """The words of the normalised text."""
+        normalised = self.normalise(text, language)
         if self.name == "seed-tts-eval":
-            return list("".join(normal.split())) if language == "zh" else normal.split()
+            words = normalised.split()
+            return list("".join(words)) if language == "zh" else words
         if self.name == "whisper":  # which splits at spaces, though Chinese has none
-            return re.findall(f"[{KANA_AND_HAN}]|[^\\s{KANA_AND_HAN}]+", normal)
-        return error_rates.words_of(normal)
+            return re.findall(f"[{KANA_AND_HAN}]|[^\\s{KANA_AND_HAN}]+", normalised)
+        return error_rates.words_of(normalised)
 
     def metrics(
         self, text: str, transcript: str, language: str, is_capped: bool = False
     ) -> dict[str, float]:
-        """Both error rates, with the counts behind them."""
-        pair = (text, transcript)
-        characters = error_rates.character_edits(*(self.normalise(x, language) for x in pair))
-        words = error_rates.word_edits(*(self.words(x, language) for x in pair))
-        if not characters.length:  # there is nothing to get wrong, so it stays out of the rates
-            characters = words = error_rates.Edits()
+        """Both error rates, with the counts behind them. A capped rate is at most 100%."""
+        character_edits = error_rates.character_edits(
+            self.normalise(text, language), self.normalise(transcript, language)
+        )
+        word_edits = error_rates.word_edits(
+            self.words(text, language), self.words(transcript, language)
+        )
+        if not character_edits.length:  # there is nothing to get wrong, so it stays out of rates
+            character_edits = word_edits = error_rates.Edits()
+
         metrics: dict[str, float] = {}
-        for (rate, unit), edits in zip(UNITS.items(), (characters, words), strict=True):
-            edits = edits.capped() if is_capped else edits
-            metrics |= {rate: edits.rate, f"{unit}_edits": edits.count, f"{unit}s": edits.length}
-            metrics |= {f"{unit}_{kind}": getattr(edits, kind) for kind in EDIT_KINDS}
+        for rate_name, edits in (("cer", character_edits), ("wer", word_edits)):
+            if is_capped:
+                edits = edits.capped()
+            unit = UNITS[rate_name]
+            metrics[rate_name] = edits.rate
+            metrics[f"{unit}_edits"] = edits.count
+            metrics[f"{unit}s"] = edits.length
+            for kind in EDIT_KINDS:
+                metrics[f"{unit}_{kind}"] = getattr(edits, kind)
         return metrics
 
     def score(self, utterance: Utterance, language: str) -> None:
         """Set the utterance's error rates, and the flags that follow from its transcript."""
-        text, transcript = utterance.text, utterance.transcript
-        has_looped = is_loop(text, transcript, utterance.metrics["seconds"])
-        rates = self.metrics(text, transcript, language, has_looped and self.caps_loops)
+        has_looped = is_loop(utterance.text, utterance.transcript, utterance.metrics["seconds"])
+        is_capped = has_looped and self.caps_loops
+        rates = self.metrics(utterance.text, utterance.transcript, language, is_capped)
         others = {name: value for name, value in utterance.metrics.items() if name not in rates}
         utterance.metrics = rates | others
+
         flags = dict.fromkeys(utterance.flags, True)
-        flags |= {JUDGE_LOOP: has_looped, NO_REFERENCE: not rates["chars"]}
+        flags[JUDGE_LOOP] = has_looped
+        flags[NO_REFERENCE] = not rates["chars"]
         utterance.flags = [flag for flag, applies in flags.items() if applies]
 
 
-def _audex(text: str, language: str) -> str:
-    """Punctuation becomes a space beside the space that follows it, and both count."""
+def _normalise_audex(text: str, language: str) -> str:
+    """Turn punctuation into a space. It counts, and so does the space that follows it."""
     if language != "en":  # upstream's rule would erase another script, and find no error in it
         return error_rates.normalise(text, language)
     return re.sub("[^a-z0-9 ]+", " ", text.lower()).strip()
 
 
-def _seed_tts_eval(text: str, language: str) -> str:
-    """Punctuation but the apostrophe is deleted, so hyphenated words fuse."""
+def _normalise_seed_tts_eval(text: str, language: str) -> str:
+    """Delete all punctuation but the apostrophe, so that hyphenated words fuse."""
     from zhon import hanzi
 
     marks = set(string.punctuation + hanzi.punctuation) - {"'"}
-    text = "".join(character for character in text if character not in marks).replace("  ", " ")
+    text = "".join(character for character in text if character not in marks)
+    text = text.replace("  ", " ")
     return error_rates.simplified(text) if language == "zh" else text.lower()
 
 
-def _whisper(text: str, language: str) -> str:
-    return _whisper_normalizer(language == "en")(text).strip()
+def _normalise_whisper(text: str, language: str) -> str:
+    normalizer = _whisper_normalizer(is_english=language == "en")
+    return normalizer(text).strip()
 
 
 @cache
@@ -108,16 +129,16 @@ def _whisper_normalizer(is_english: bool) -> Callable[[str], str]:
 PROTOCOLS = {
     protocol.name: protocol
     for protocol in (
-        Protocol("default", error_rates.normalise, caps_loops=True),
-        Protocol("spoken", as_spoken, caps_loops=True),
-        Protocol("audex", _audex, is_strict=True),
-        Protocol("seed-tts-eval", _seed_tts_eval, averaging="mean"),
-        Protocol("whisper", _whisper),
+        ScoringProtocol("default", error_rates.normalise, caps_loops=True),
+        ScoringProtocol("spoken", normalise_spoken, caps_loops=True),
+        ScoringProtocol("audex", _normalise_audex, is_strict=True),
+        ScoringProtocol("seed-tts-eval", _normalise_seed_tts_eval, averaging="mean"),
+        ScoringProtocol("whisper", _normalise_whisper),
     )
 }
 
 
-def protocol_named(name: str) -> Protocol:
+def protocol_named(name: str) -> ScoringProtocol:
     if name not in PROTOCOLS:
         raise InputError(f"unknown protocol {name!r}; choose from {', '.join(PROTOCOLS)}")
     return PROTOCOLS[name]

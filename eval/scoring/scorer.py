@@ -4,17 +4,25 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from audex_jax import metrics
 from audex_jax.audio.clips import read_audio
+from audex_jax.metrics import MeasuredTake, Metric
 from eval.names import key_of
 from eval.records import Utterance
 from eval.scoring.judges import Judge
 from eval.scoring.metrics import Measure
 from eval.storage.reuse import StoredWork
+
+
+class PendingScore(NamedTuple):
+    """An utterance, and where in the store its score will be found."""
+
+    utterance: Utterance
+    score_key: str
+    provenance_key: str
 
 
 class ScoreQueue:
@@ -24,54 +32,71 @@ class ScoreQueue:
         self,
         store: StoredWork,
         name: str,
-        maker: Judge | Measure,
-        score: Callable[[list[Utterance]], Sequence[Any]],
+        scorer: Judge | Measure,
+        score_batch: Callable[[list[Utterance]], Sequence[Any]],
+        *,
         batch_size: int = 1,
-        thread: ThreadPoolExecutor | None = None,  # without one it works between the engine's steps
+        executor: ThreadPoolExecutor | None = None,  # without one it works between engine steps
     ) -> None:
-        self._store, self._name, self._provenance = store, name, store.begin(maker.provenance)
-        self._identity = store.run_id if maker.provenance.unknowns else maker.info.identity
-        self._score, self._batch_size, self._thread = score, batch_size, thread
+        self._store = store
+        self._name = name
+        self._provenance_key = store.register(scorer.provenance)
+        self._identity = store.run_id if scorer.provenance.unknowns else scorer.info.identity
+        self._score_batch = score_batch
+        self._batch_size = batch_size
+        self._executor = executor
         self._batch: dict[str, Utterance] = {}  # by the key of its score
-        self._seen: set[str] = set()
-        self._added: list[tuple[Utterance, str, str]] = []  # with that key, and its provenance
-        self._running: deque[Future[None]] = deque()
+        self._queued_keys: set[str] = set()
+        self._pending: list[PendingScore] = []
+        self._futures: deque[Future[None]] = deque()
 
     def add(self, utterance: Utterance, inputs: Any) -> None:
-        key = key_of(self._identity, self._name, inputs)
-        stored = self._store.usable_score(self._name, key, self._provenance)
-        if not stored and key not in self._seen:
-            self._seen.add(key)
-            self._batch[key] = utterance
-        self._added.append((utterance, key, stored or self._provenance))
+        """Ask for an utterance's score, which depends on nothing but the `inputs`."""
+        score_key = key_of(self._identity, self._name, inputs)
+        stored_key = self._store.find_usable_score(self._name, score_key, self._provenance_key)
+        if not stored_key and score_key not in self._queued_keys:
+            self._queued_keys.add(score_key)
+            self._batch[score_key] = utterance
+        self._pending.append(PendingScore(utterance, score_key, stored_key or self._provenance_key))
         if len(self._batch) == self._batch_size:
-            self._submit()
-        while self._running and self._running[0].done():
-            self._running.popleft().result()  # a judge that fails stops the speaking too
+            self._submit_batch()
+        while self._futures and self._futures[0].done():
+            self._futures.popleft().result()  # a judge that fails stops the speaking too
 
     def finish(self, progress: bool) -> None:
         """Wait for all the scores, and give each to its utterance."""
         if self._batch:
-            self._submit()
-        is_shown = progress and self._running
-        for future in tqdm(self._running, "transcribing", unit="batch", disable=not is_shown):
-            future.result()
-        for utterance, key, provenance in self._added:
-            utterance.set_score(self._name, self._store.scores[key][provenance], provenance)
+            self._submit_batch()
+        if self._futures:
+            for future in tqdm(self._futures, "transcribing", unit="batch", disable=not progress):
+                future.result()
+        for utterance, score_key, provenance_key in self._pending:
+            value = self._store.scores[score_key][provenance_key]
+            utterance.set_score(self._name, value, provenance_key)
 
-    def _submit(self) -> None:
-        batch, self._batch = self._batch, {}
-        if self._thread:
-            self._running.append(self._thread.submit(self._store_scores, batch))
+    def _submit_batch(self) -> None:
+        batch = self._batch
+        self._batch = {}
+        if self._executor:
+            self._futures.append(self._executor.submit(self._score_and_store, batch))
         else:
-            self._store_scores(batch)
+            self._score_and_store(batch)
 
-    def _store_scores(self, batch: dict[str, Utterance]) -> None:
-        for key, value in zip(batch, self._score(list(batch.values())), strict=True):
-            self._store.put_score(key, self._provenance, value)
+    def _score_and_store(self, batch: dict[str, Utterance]) -> None:
+        values = self._score_batch(list(batch.values()))
+        for score_key, value in zip(batch, values, strict=True):
+            self._store.put_score(score_key, self._provenance_key, value)
 
 
-def score(
+def prepare_scorers(judge: Judge | None, measures: Mapping[str, Measure]) -> None:
+    """Load the metrics and the judge, so that one which cannot work fails before any work."""
+    for measure in measures.values():
+        measure.metric.prepare()
+    if judge:
+        judge.prepare()
+
+
+def score_utterances(
     utterances: Iterable[Utterance],
     judge: Judge | None,
     measures: Mapping[str, Measure],
@@ -79,14 +104,18 @@ def score(
     progress: bool,
 ) -> None:
     """Give the utterances their transcripts and metrics, as they arrive."""
-    thread, queues = ThreadPoolExecutor(1, "audex-judge"), {}
+    executor = ThreadPoolExecutor(max_workers=1, thread_name_prefix="audex-judge")
+    queues = {}
     for name, measure in measures.items():
         queues[name] = ScoreQueue(store, name, measure, partial(_measure, store, measure.metric))
     if judge:
-        transcribe = partial(_transcribe, store, judge)
-        its_thread = thread if judge.is_thread_safe else None
         queues["transcript"] = ScoreQueue(
-            store, "transcript", judge, transcribe, judge.batch_size(), its_thread
+            store,
+            "transcript",
+            judge,
+            partial(_transcribe, store, judge),
+            batch_size=judge.batch_size(),
+            executor=executor if judge.is_thread_safe else None,
         )
     try:
         for utterance in utterances:
@@ -100,17 +129,18 @@ def score(
         for queue in queues.values():
             queue.finish(progress)
     finally:
-        thread.shutdown(cancel_futures=True)
+        executor.shutdown(cancel_futures=True)
 
 
-def copy_values(
+def copy_metric(
     store: StoredWork, name: str, sources: Sequence[Utterance], utterances: Sequence[Utterance]
 ) -> None:
     """Give the utterances the values of a metric that equal ones among the `sources` have."""
 
     def inputs_of(utterance: Utterance) -> tuple[str | None, ...]:
         clip = store.clips.get(utterance.audio)
-        return clip.digest if clip else None, utterance.text, utterance.reference
+        clip_digest = clip.digest if clip else None
+        return clip_digest, utterance.text, utterance.reference
 
     measured = {inputs_of(source): source for source in sources if name in source.metrics}
     for utterance in utterances:
@@ -120,16 +150,23 @@ def copy_values(
 
 
 def _transcribe(store: StoredWork, judge: Judge, utterances: list[Utterance]) -> list[str]:
-    return judge.transcribe([read_audio(store.folder / take.audio) for take in utterances])
+    clips = [read_audio(store.folder / utterance.audio) for utterance in utterances]
+    return judge.transcribe(clips)
 
 
-def _measure(store: StoredWork, metric: metrics.Metric, utterances: list[Utterance]) -> list[Any]:
+def _measure(store: StoredWork, metric: Metric, utterances: list[Utterance]) -> list[Any]:
     (utterance,) = utterances
     samples, rate = read_audio(store.folder / utterance.audio)
-    clip, voice = store.clips[utterance.audio], None
+    clip = store.clips[utterance.audio]
+    reference = None
     if metric.needs_reference and utterance.reference:
-        voice = read_audio(store.folder / utterance.reference)
-    take = metrics.MeasuredTake(
-        samples, rate, utterance.text, tuple(clip.flags), clip.logprob, voice
+        reference = read_audio(store.folder / utterance.reference)
+    take = MeasuredTake(
+        samples,
+        rate,
+        utterance.text,
+        flags=tuple(clip.flags),
+        logprob=clip.logprob,
+        reference=reference,
     )
     return [metric(take)]

@@ -12,11 +12,14 @@ from audex_jax.text.error_rates import normalise, simplified
 
 TAGS = re.compile(r"<\|[^|<>]*\|>")
 # Apostrophes, the vowel points of Arabic and Hebrew, and the stress marks of Cyrillic.
-UNHEARD = regex.compile(
+INAUDIBLE = regex.compile(
     r"['’‘ʼ`´\u0640\u064b-\u0652\u0670]|(?=\p{Mn})[\u0591-\u05c7]|(?<=\p{Cyrillic})\u0301"
 )
-MONTHS = "january february march april may june july august september october november december"
-MONTH, DAY = f"({MONTHS.replace(' ', '|')})", r"(\d\d?)(?:st|nd|rd|th)?\b"
+MONTH = "(january|february|march|april|may|june|july|august|september|october|november|december)"
+MONTHS = MONTH.strip("()").split("|")
+DAY = r"(\d\d?)(?:st|nd|rd|th)?\b"
+THOUSANDS_COMMA = r"(?<=\d),(?=\d{3})"
+# The other languages whose numbers are read, each with its word for `%`.
 PERCENT = {
     "de": "prozent",
     "es": "por ciento",
@@ -25,59 +28,95 @@ PERCENT = {
     "nl": "procent",
     "pt": "por cento",
 }
+SYMBOL_WORDS = str.maketrans(
+    {"%": " percent ", "$": " dollar ", "€": " euro ", "£": " pound ", "¢": " cent "}
+)
 
 
-def as_spoken(text: str, language: str) -> str:
-    """Words become digits, and not the reverse, since one number has several readings."""
-    text = unicodedata.normalize("NFKC", TAGS.sub(" ", text).replace("´", "'"))
-    text = UNHEARD.sub("", text).replace("ё", "е").replace("Ё", "Е")
+def normalise_spoken(text: str, language: str) -> str:
+    """Normalise a text so that two spellings of the same speech become equal.
+
+    Words become digits, and not the reverse, since one number has several readings.
+    """
+    text = TAGS.sub(" ", text).replace("´", "'")
+    text = unicodedata.normalize("NFKC", text)
+    text = INAUDIBLE.sub("", text)
+    text = text.replace("ё", "е").replace("Ё", "Е")
     if language == "en":
-        text = _english(text.lower())
+        text = _normalise_english(text.lower())
     elif language in ("zh", "yue"):
-        text = _chinese(simplified(text))
+        text = _normalise_chinese(simplified(text))
     elif language in PERCENT:
-        from text_to_num import alpha2digit
-
-        text = alpha2digit(re.sub(rf"(?i)\s*\b{PERCENT[language]}\b", " %", text), language, 0)
-        text = re.sub(r"(?<=\d)[. ](?=\d{3}\b)", "", text)
-    # These marks are said, and would be dropped with the punctuation.
+        text = _normalise_numbers(text, language)
+    # A decimal point and the symbols are said, and would be dropped with the punctuation.
     text = re.sub(r"(?<=\d)[.,](?=\d)", "p", text)
-    said = {"%": " percent ", "$": " dollar ", "€": " euro ", "£": " pound ", "¢": " cent "}
-    return normalise(text.translate(str.maketrans(said)), language)
+    text = text.translate(SYMBOL_WORDS)
+    return normalise(text, language)
 
 
-def _english(text: str) -> str:
-    whisper, months = _whisper_english(), MONTHS.split()
+def _normalise_numbers(text: str, language: str) -> str:
+    from text_to_num import alpha2digit
 
-    def date(month: str, day: str, year: str) -> str:
-        month, day = (day, month) if int(month) > 12 else (month, day)
-        return f"{months[(int(month) - 1) % 12]} {int(day)} ; {year}"
+    text = re.sub(rf"(?i)\s*\b{PERCENT[language]}\b", " %", text)
+    text = alpha2digit(text, language, 0)
+    return re.sub(r"(?<=\d)[. ](?=\d{3}\b)", "", text)  # the separators of thousands
 
-    text = re.sub(r"\b(\d{4})-(\d\d)-(\d\d)\b", lambda m: date(m[2], m[3], m[1]), text)
-    text = re.sub(r"\b(\d\d?)/(\d\d?)/(\d{4})\b", lambda m: date(*m.groups()), text)
-    for name in months:
-        text = re.sub(rf"\b{name[:3]}t?\.? (?=\d)", f"{name} ", text)
-    for pattern, title in whisper.replacers.items():
-        text = re.sub(pattern, title, text) if title.endswith(" ") else text
-    text = re.sub(r"(?<=\d),(?=\d{3})|:00\b|\b(?<=[ap])\.(?=m\b)", "", text.replace("&", " and "))
-    text = re.sub(r"[^\w.%$¢€£]|\.(?!\d)", " ", re.sub(r"(?<![\w%])-(?=\d)", "minus ", text))
-    text = re.sub(r"\bone\b", "1", whisper.standardize_spellings(whisper.standardize_numbers(text)))
+
+def _normalise_english(text: str) -> str:
+    whisper = _whisper_english()
+    text = _spell_out_months(text)
+    for pattern, replacement in whisper.replacers.items():
+        if replacement.endswith(" "):  # a title such as "doctor", and not a contraction
+            text = re.sub(pattern, replacement, text)
+
+    text = text.replace("&", " and ")
+    # Drop the commas of thousands, the minutes of a full hour, and the first dot of "p.m.".
+    text = re.sub(rf"{THOUSANDS_COMMA}|:00\b|\b(?<=[ap])\.(?=m\b)", "", text)
+    text = re.sub(r"(?<![\w%])-(?=\d)", "minus ", text)
+    text = re.sub(r"[^\w.%$¢€£]|\.(?!\d)", " ", text)  # the punctuation outside of numbers
+
+    text = whisper.standardize_numbers(text)
+    text = whisper.standardize_spellings(text)
+    text = re.sub(r"\bone\b", "1", text)
+
+    # Both "the 3rd of march" and "march the 3rd" become "march 3".
     text = re.sub(rf"\b(?:the )?{DAY} (?:of )?{MONTH}\b", r"\2 \1", text)
     text = re.sub(rf"\b{MONTH} (?:the )?{DAY}", r"\1 \2", text)
+    text = re.sub(r"(?<![\w])-(?=\d)", "minus ", text)
     # The library joins "three thirty" into 330, so "3 30" must be joined too.
-    return re.sub(r"(?<=\d) (?=\d)", "", re.sub(r"(?<![\w])-(?=\d)", "minus ", text))
+    return re.sub(r"(?<=\d) (?=\d)", "", text)
 
 
-def _chinese(text: str) -> str:
+def _spell_out_months(text: str) -> str:
+    """Write the month's full name in dates such as 2024-03-05, 3/5/2024 and Mar. 5."""
+
+    def spell_out(date: re.Match[str]) -> str:
+        month = int(date["month"])
+        day = int(date["day"])
+        if month > 12:
+            month, day = day, month
+        return f"{MONTHS[(month - 1) % 12]} {day} ; {date['year']}"
+
+    text = re.sub(r"\b(?P<year>\d{4})-(?P<month>\d\d)-(?P<day>\d\d)\b", spell_out, text)
+    text = re.sub(r"\b(?P<month>\d\d?)/(?P<day>\d\d?)/(?P<year>\d{4})\b", spell_out, text)
+    for name in MONTHS:
+        text = re.sub(rf"\b{name[:3]}t?\.? (?=\d)", f"{name} ", text)
+    return text
+
+
+def _normalise_chinese(text: str) -> str:
     import cn2an
 
-    text = re.sub(
-        r"(\d{4})[-/](\d\d?)[-/](\d\d?)", r"\1年\2月\3日", re.sub(r"(?<=\d),(?=\d{3})", "", text)
-    )
-    text = re.sub(r"(\d):(\d\d)分?", r"\1点\2分", re.sub(r"(?<=\d):00", "点", text))
+    text = re.sub(THOUSANDS_COMMA, "", text)
+    text = re.sub(r"(\d{4})[-/](\d\d?)[-/](\d\d?)", r"\1年\2月\3日", text)
+    text = re.sub(r"(?<=\d):00", "点", text)
+    text = re.sub(r"(\d):(\d\d)分?", r"\1点\2分", text)
+    text = text.replace("幺", "一")
     with warnings.catch_warnings(action="ignore"):  # of each numeral that is not a number
-        text = cn2an.transform(cn2an.transform(text.replace("幺", "一"), "an2cn"), "cn2an")
-    return re.sub(r"(?<=\d)号", "日", text).replace("%", "百分")
+        text = cn2an.transform(text, "an2cn")
+        text = cn2an.transform(text, "cn2an")
+    text = re.sub(r"(?<=\d)号", "日", text)
+    return text.replace("%", "百分")
 
 
 @cache

@@ -37,23 +37,28 @@ class SentenceIdentity(NamedTuple):
     @property
     def key(self) -> str:
         """A digest of what decides its audio, a hyphen, and a digest of its id."""
-        content = (self.text, self.clip, self.clip_text)
-        content_key = key_of(*content, self.repeat) if self.repeat else key_of(*content)
-        return f"{content_key}-{key_of(self.id)}"
+        content: list[Any] = [self.text, self.clip, self.clip_text]
+        if self.repeat:
+            content.append(self.repeat)
+        return f"{key_of(*content)}-{key_of(self.id)}"
 
     def seed_in(self, run_seed: int) -> int:
-        """Its seed in every cell. The intervals need sentences to be drawn independently."""
+        """The sentence's seed under a run's seed, which is the same in every cell."""
+        # The intervals need sentences to be drawn independently.
         return int(key_of(run_seed, self.text, self.repeat), 16) % SEED_LIMIT
 
 
 @dataclass(frozen=True)
 class SentenceSet:
+    """The sentences of one evaluation, all in one language."""
+
     name: str
     language: str
     sentences: tuple[Sentence, ...]
 
     @cached_property
-    def rows(self) -> list[SentenceIdentity]:
+    def identities(self) -> list[SentenceIdentity]:
+        """The identity of each sentence, in order."""
         file_digest = cache(lambda path: digest(read_bytes(path)))
 
         def clip_digest(clip: Audio | None) -> str | None:
@@ -61,25 +66,37 @@ class SentenceSet:
                 return file_digest(clip)
             return content_digest(read_audio(clip)) if clip else None
 
-        rows, seen = [], Counter[str]()
+        identities = []
+        text_counts = Counter[str]()
         for sentence in self.sentences:
-            clip, repeat = clip_digest(sentence.ref_audio), seen[sentence.text]
-            rows.append(
-                SentenceIdentity(sentence.id, sentence.text, clip, sentence.ref_text, repeat)
+            identity = SentenceIdentity(
+                id=sentence.id,
+                text=sentence.text,
+                clip=clip_digest(sentence.ref_audio),
+                clip_text=sentence.ref_text,
+                repeat=text_counts[sentence.text],
             )
-            seen[sentence.text] += 1
-        return rows
+            identities.append(identity)
+            text_counts[sentence.text] += 1
+        return identities
 
     @property
     def info(self) -> SetInfo:
-        return SetInfo(self.name, self.language, len(self.rows), *digests_of(self.rows))
+        texts_digest, ids_and_clips_digest = digests_of(self.identities)
+        return SetInfo(
+            name=self.name,
+            language=self.language,
+            sentences=len(self.sentences),
+            hash=texts_digest,
+            ids_and_clips=ids_and_clips_digest,
+        )
 
 
-def digests_of(rows: Sequence[SentenceIdentity]) -> tuple[str, str]:
+def digests_of(identities: Sequence[SentenceIdentity]) -> tuple[str, str]:
     """A digest of the texts, and one of the ids and clips."""
-    texts = [row.text for row in rows]
-    others = [(row.id, row.clip, row.clip_text) for row in rows]
-    return digest(json.dumps(texts).encode()), digest(json.dumps(others).encode())
+    texts = [identity.text for identity in identities]
+    ids_and_clips = [(identity.id, identity.clip, identity.clip_text) for identity in identities]
+    return digest(json.dumps(texts).encode()), digest(json.dumps(ids_and_clips).encode())
 
 
 def select(
@@ -89,29 +106,40 @@ def select(
     limit: int | None = None,
     distinct: bool = False,
     references: bool = True,
-    **reading: Any,
+    **manifest_arguments: Any,
 ) -> SentenceSet:
-    """`distinct` keeps the first row of each text, and `limit` then keeps the first rows."""
-    name, language = "sentences", language and language_code(language)
-    limit, how = optional_count("limit", limit), ManifestOptions(**reading)
+    """Read the sentences of a built-in set, a manifest or a list.
+
+    `distinct` keeps the first row of each text, and `limit` then keeps the first rows.
+    """
+    if language:
+        language = language_code(language)
+    limit = optional_count("limit", limit)
+    manifest_options = ManifestOptions(**manifest_arguments)
     read = partial(read_manifest, references=references, distinct=distinct, limit=limit)
+
     if isinstance(source, str) and source in BUILT_IN:
-        name, rows = source, read(Path(__file__).with_name(f"{source}.txt"))
-        rows = [replace(row, origin=f"{source}, sentence {row.id}") for row in rows]
+        name = source
+        rows = read(Path(__file__).with_name(f"{source}.txt"))
+        sentences = [replace(row, origin=f"{source}, sentence {row.id}") for row in rows]
     elif isinstance(source, str | os.PathLike):
-        if not Path(source).suffix and not Path(source).expanduser().exists():
+        path = Path(source)
+        if not path.suffix and not path.expanduser().exists():
             raise InputError(f"{source} is not a file or one of the sets {', '.join(BUILT_IN)}")
-        name, rows = Path(source).name or "sentences", read(source, how)
+        name = path.name or "sentences"
+        sentences = read(source, manifest_options)
     else:
-        rows = read(source, how)
-    return SentenceSet(name, language or _language_of(rows), tuple(rows))
+        name = "sentences"
+        sentences = read(source, manifest_options)
+    return SentenceSet(name, language or _detect_language(sentences), tuple(sentences))
 
 
-def _language_of(rows: list[Sentence]) -> str:
-    """Chinese is plain from its script. Any other language but English has to be named."""
-    text = "".join(row.text for row in rows)
-    han, latin = len(re.findall("[\u4e00-\u9fff]", text)), len(re.findall("[A-Za-z]", text))
-    others = sum(character.isalpha() and character > "\u036f" for character in text) - han
-    if 4 * others > han + latin:
+def _detect_language(sentences: list[Sentence]) -> str:
+    """Tell English from Chinese by the script. Any other language has to be named."""
+    text = "".join(sentence.text for sentence in sentences)
+    han = len(re.findall("[\u4e00-\u9fff]", text))
+    latin = len(re.findall("[A-Za-z]", text))
+    non_latin = sum(character.isalpha() and character > "\u036f" for character in text)
+    if 4 * (non_latin - han) > han + latin:
         raise InputError("the sentences are neither English nor Chinese; give their --language")
     return "zh" if 3 * han > latin else "en"

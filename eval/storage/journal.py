@@ -38,34 +38,32 @@ class StoredClip:
 
 def as_wav(audio: Audio) -> bytes:
     """The audio as a WAV file. One that is a WAV file already is kept byte for byte."""
-    is_wav = isinstance(audio, Path) and audio.suffix.lower() == ".wav"
-    return read_bytes(str(audio)) if is_wav else encode_audio(*read_audio(audio))
+    if isinstance(audio, Path) and audio.suffix.lower() == ".wav":
+        return read_bytes(audio)
+    return encode_audio(*read_audio(audio))
 
 
 class Journal:
-    """Each line is a kind, a key and a value, and is on disk before it counts."""
+    """The clips and scores in a folder, kept as a file to which lines are only appended.
+
+    Each line is a kind, a key and a value, and is on disk before it counts.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._file = folder, folder / JOURNAL_FILE
+        self.folder = folder
+        self._file = folder / JOURNAL_FILE
         self.provenance: dict[str, Provenance] = {}
         self.clips: dict[str, StoredClip] = {}  # by path
         # By a key for the scorer and its input, and then by provenance, the latest last.
         self.scores: dict[str, dict[str, Any]] = defaultdict(dict)
         # What a function without a revision returns is filed under this, which no later run has.
         self.run_id = secrets.token_hex(8)
-        self._lock = threading.Lock()  # the judge has a thread of its own
-
-        content = self._file.read_bytes() if self._file.exists() else b""
-        whole_lines = content[: content.rfind(b"\n") + 1]  # a kill can leave half a line
-        for line in whole_lines.splitlines():
-            with suppress(ValueError, TypeError):  # a damaged line's work is simply done again
-                self._apply(*migrate_journal_line(*json.loads(line)))
-        if whole_lines != content:
-            with writing(self._file):
-                os.truncate(self._file, len(whole_lines))
+        self._lock = threading.Lock()  # the judge has a separate thread
+        if self._file.exists():
+            self._replay()
 
     def put_provenance(self, provenance: Provenance) -> str:
-        """Record it, and return the key by which clips and scores name it."""
+        """Record a provenance, and return the key by which clips and scores name it."""
         key = key_of(asdict(provenance))
         if key not in self.provenance:
             self._append("provenance", key, asdict(provenance))
@@ -75,7 +73,9 @@ class Journal:
         self._append("score", key, [provenance, value])
 
     def has_clip(self, path: str) -> bool:
-        clip, file = self.clips.get(path), self.folder / path
+        """Whether the WAV file is there, just as it was stored."""
+        clip = self.clips.get(path)
+        file = self.folder / path
         return clip is not None and file.is_file() and digest(file.read_bytes()) == clip.digest
 
     def put_clip(self, path: str, wav: bytes, clip: StoredClip) -> None:
@@ -83,7 +83,7 @@ class Journal:
         self._append("clip", path, vars(replace(clip, digest=digest(wav))))
 
     def put_reference(self, audio: Audio) -> str:
-        """Keep a reference clip, so that voices can be compared later. Returns its path."""
+        """Store a reference clip and return its path, so that voices can be compared later."""
         wav = as_wav(audio)
         path = f"references/{digest(wav)}.wav"
         if not (self.folder / path).is_file():
@@ -99,6 +99,18 @@ class Journal:
         for key, values in other.scores.items():
             for provenance_key, value in values.items():
                 self.put_score(key, provenance_key, value)
+
+    def _replay(self) -> None:
+        """Read the file, and cut off the half line that a kill can leave."""
+        content = self._file.read_bytes()
+        whole_lines = content[: content.rfind(b"\n") + 1]
+        for line in whole_lines.splitlines():
+            with suppress(ValueError, TypeError):  # a damaged line's work is simply done again
+                kind, key, value = migrate_journal_line(*json.loads(line))
+                self._apply(kind, key, value)
+        if whole_lines != content:
+            with writing(self._file):
+                os.truncate(self._file, len(whole_lines))
 
     def _append(self, kind: str, key: str, value: Any) -> None:
         line = json.dumps([kind, key, value])
@@ -116,6 +128,7 @@ class Journal:
             self.scores[key][provenance] = score
 
     def _write(self, path: str, wav: bytes) -> None:
-        with writing(self.folder / path):
-            (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
-        write_whole(self.folder / path, wav)
+        file = self.folder / path
+        with writing(file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(file, wav)

@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from more_itertools import map_reduce
-
 from audex_jax.metrics import built_in
 from eval.labels import coordinates_of, label_of
 from eval.names import folder_name, key_of
@@ -14,88 +12,110 @@ from eval.sets import SentenceIdentity, digests_of
 Json = dict[str, Any]
 
 # Results that do not record these came from one of the families that then had guidance.
-UNGUIDED = {"audex": 1.0, "ming": 0.0}
+UNGUIDED_SCALES = {"audex": 1.0, "ming": 0.0}
 
 
-def migrate_layout(
-    layout: Json, rows: Sequence[SentenceIdentity], fingerprints: Sequence[str]
+def migrate_run_file(
+    content: Json, sentences: Sequence[SentenceIdentity], fingerprints: Sequence[str]
 ) -> Json:
-    """The content of `run.json`, given the sentences and the model that are now to be used.
+    """The content of `run.json` in today's form, given the sentences and model that are to be used.
 
     The model's `fingerprints` are today's, and then those that earlier releases gave it.
     """
-    if layout["model"].get("fingerprint") in fingerprints:
-        layout = layout | {"model": layout["model"] | {"fingerprint": fingerprints[0]}}
-    if layout["format"] == 1:
-        layout = _layout_from_format_1(layout, rows)
-    if layout["format"] == 2:  # which had one folder for each cell
-        layout = layout | {"cells": {key: [name] for key, name in layout["cells"].items()}}
-    return layout
+    if content["model"].get("fingerprint") in fingerprints:
+        model = content["model"] | {"fingerprint": fingerprints[0]}
+        content = content | {"model": model}
+    if content["format"] == 1:
+        content = _run_file_from_format_1(content, sentences)
+    if content["format"] == 2:  # which had one folder for each cell
+        cells = {key: [folder] for key, folder in content["cells"].items()}
+        content = content | {"cells": cells}
+    return content
 
 
-def _layout_from_format_1(layout: Json, rows: Sequence[SentenceIdentity]) -> Json:
-    """Format 1 named its files by rule, and kept only digests of its sentences."""
-    stored_set, cells = layout["set"], dict[str, str]()
-    has_same_sentences = digests_of(rows[: stored_set["sentences"]]) == (
-        stored_set["hash"],
-        stored_set["ids_and_clips"],
-    )
-    all_coordinates = coordinates_of([({}, settings) for settings in layout["settings"]])
-    for settings, coordinates in zip(layout["settings"], all_coordinates, strict=True):
+def _run_file_from_format_1(content: Json, sentences: Sequence[SentenceIdentity]) -> Json:
+    """Convert to format 2. Format 1 named its files by rule, and kept only digests of its set."""
+    stored_set = content["set"]
+    stored_digests = (stored_set["hash"], stored_set["ids_and_clips"])
+    has_same_sentences = digests_of(sentences[: stored_set["sentences"]]) == stored_digests
+
+    cells = {}
+    all_coordinates = coordinates_of([({}, settings) for settings in content["settings"]])
+    for settings, coordinates in zip(content["settings"], all_coordinates, strict=True):
         # If it is not known what a folder's clips say, its name is only kept out of use.
         key = key_of(settings) if has_same_sentences else key_of(settings, "of other sentences")
         cells[key] = folder_name(label_of(coordinates))
     language = stored_set["language"]
-    return layout | {"format": 2, "language": language, "cells": cells, "sentences": {}}
+    return content | {"format": 2, "language": language, "cells": cells, "sentences": {}}
 
 
 def migrate_journal_line(kind: str, key: str, value: Any) -> tuple[str, str, Any]:
-    """Clips once had no provenance, and all those of a run had its seed."""
+    """A line of the journal in today's form."""
     if kind != "audio":
         return kind, key, value
-    seed = re.search(r"/seed-(\d+)/", key)
-    return "clip", key, value | {"seed": int(seed[1]) if seed else None}
+    # Such a clip has no provenance, and was spoken with the seed of its run.
+    match = re.search(r"/seed-(\d+)/", key)
+    seed = int(match[1]) if match else None
+    return "clip", key, value | {"seed": seed}
 
 
 def migrate_results(results: Json) -> Json:
-    """The content of `results.json`, with what earlier releases left out."""
-    if "measures" in results:
+    """The content of `results.json`, with all the keys that today's records need."""
+    # A file of format 1 that has `measures` lacks nothing. It only repeats some values, as
+    # `metrics`, `systems`, `unguided`, a cell's `similarity` and a run's `variants`.
+    if results["format"] > 1 or "measures" in results:
         return results
-    runs = [
-        run | {"utterances": [{"seed": run["seed"]} | utterance for utterance in run["utterances"]]}
-        for run in results["runs"]
-    ]
-    unknown = f"unknown {key_of(runs)}"  # as which a function equals nothing in other results
-    judge = results["judge"]
-    self_identity = results["model"].get("fingerprint") if judge["name"] == "self" else None
+    runs = [_migrate_run(run) for run in results["runs"]]
+    unknown_identity = f"unknown {key_of(runs)}"  # which equals nothing in other results
     return results | {
-        "judge": judge | {"identity": judge["revision"] or self_identity or unknown},
-        "measures": _measures(results, unknown),
-        **_anchor_of(results),
-        "cells": _cells(results),
+        "judge": _migrate_judge(results, unknown_identity),
+        "measures": _migrate_metrics(results, unknown_identity),
+        **_recover_anchor(results),
+        "cells": _rebuild_cells(results),
         "runs": runs,
     }
 
 
-def _measures(results: Json, unknown: str) -> Json:
-    descriptions = {"similarity": results["similarity"]} if results.get("similarity") else {}
+def _migrate_run(run: Json) -> Json:
+    """Give each utterance the seed of its run, with which it was spoken."""
+    utterances = [{"seed": run["seed"]} | utterance for utterance in run["utterances"]]
+    return run | {"utterances": utterances}
+
+
+def _migrate_judge(results: Json, unknown_identity: str) -> Json:
+    judge = results["judge"]
+    identity = judge["revision"]
+    if not identity and judge["name"] == "self":
+        identity = results["model"].get("fingerprint")
+    return judge | {"identity": identity or unknown_identity}
+
+
+def _migrate_metrics(results: Json, unknown_identity: str) -> Json:
+    """The `measures`, from the metrics' descriptions."""
+    descriptions = {}
+    if "metrics" in results:
+        descriptions = results["metrics"]
+    elif results.get("similarity"):
+        descriptions = {"similarity": results["similarity"]}
+
     measures = {}
-    for name, description in results.get("metrics", descriptions).items():
-        # A user's function was described by its bare name, and ours in several words.
-        is_ours = name in built_in() and " " in description
-        has_own_embedder = name == "similarity" and not description.startswith("microsoft/")
-        identity = f"{name} {description}" if is_ours else f"{name} {unknown}"
+    for name, description in descriptions.items():
+        # A user's function was described by its bare name, and a built-in metric in several words.
+        is_built_in = name in built_in() and " " in description
+        has_users_embedder = name == "similarity" and not description.startswith("microsoft/")
+        identity = description if is_built_in else unknown_identity
         measures[name] = {
             "description": description,
-            "identity": identity,
-            "built_in": name if is_ours and not has_own_embedder else None,
+            "identity": f"{name} {identity}",
+            "built_in": name if is_built_in and not has_users_embedder else None,
         }
     return measures
 
 
-def _anchor_of(results: Json) -> Json:
-    """The reason that the gate gave is the only record of its anchor."""
-    if not (percent := re.search(r"above ([\d.]+)%$", results["gates"][0]["reason"])):
+def _recover_anchor(results: Json) -> Json:
+    """The keys that record the anchor, read from the reason that its gate gave."""
+    percent = re.search(r"above ([\d.]+)%$", results["gates"][0]["reason"])
+    if not percent:
         return {}
     anchor = {
         "model": results["model"]["name"],
@@ -107,29 +127,40 @@ def _anchor_of(results: Json) -> Json:
     return {"anchors": [anchor], "required_gates": ["anchor"]}
 
 
-def _cells(results: Json) -> list[Json]:
-    first_runs = [runs[0] for runs in map_reduce(results["runs"], lambda run: run["cell"]).values()]
-    count, model = len(first_runs), results["model"]
-    systems = results.get("systems", [model] * count)
-    unguided = results.get("unguided", [UNGUIDED.get(model.get("family"))] * count)
+def _rebuild_cells(results: Json) -> list[Json]:
+    """The `cells`, from the first run of each and the lists `systems` and `unguided`."""
+    first_runs: dict[int, Json] = {}
+    for run in results["runs"]:
+        first_runs.setdefault(run["cell"], run)
+    model = results["model"]
+    systems = results.get("systems", [model] * len(first_runs))
+    family_scale = UNGUIDED_SCALES.get(model.get("family"))
+    unguided_scales = results.get("unguided", [family_scale] * len(first_runs))
+
     cells = []
-    for run, system, scale in zip(first_runs, systems, unguided, strict=True):
-        # Of a voice and of weights only digests were recorded, so a preset has to ask for them.
-        preset: Json = {"needs": list(system.get("voice") or ())}
-        if "hooks" in run.get("variants", {}):
-            preset["needs"].append("hooks")
-        elif system.get("fingerprint") != model.get("fingerprint"):
-            preset["weights"] = system.get("fingerprint")
-        cells.append(
-            {
-                "variants": run.get("variants", {}),
-                "settings": {k: v for k, v in run["settings"].items() if k != "seed"},
-                "system": system,
-                "unguided": scale,
-                "preset": preset if "family" in system else None,
-            }
-        )
+    for run, system, unguided in zip(first_runs.values(), systems, unguided_scales, strict=True):
+        variants = run.get("variants", {})
+        cell = {
+            "variants": variants,
+            "settings": {name: value for name, value in run["settings"].items() if name != "seed"},
+            "system": system,
+            "unguided": unguided,
+            "preset": _rebuild_preset(system, model, variants),
+        }
+        cells.append(cell)
     all_coordinates = coordinates_of([(cell["variants"], cell["settings"]) for cell in cells])
     for cell, coordinates in zip(cells, all_coordinates, strict=True):
         cell["coordinates"] = coordinates
     return cells
+
+
+def _rebuild_preset(system: Json, model: Json, variants: Json) -> Json | None:
+    """A cell's preset, which asks for its voice and weights since only their digests are known."""
+    if "family" not in system:
+        return None
+    preset: Json = {"needs": list(system.get("voice") or ())}
+    if "hooks" in variants:
+        preset["needs"].append("hooks")
+    elif system.get("fingerprint") != model.get("fingerprint"):
+        preset["weights"] = system.get("fingerprint")
+    return preset

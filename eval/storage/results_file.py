@@ -15,19 +15,21 @@ from eval.storage.migrations import migrate_results
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
-RESULTS_FORMAT = 1
+RESULTS_FORMAT = 2
 RESULTS_FILE = "results.json"
 
 
 @cache
-def _adapter() -> "TypeAdapter[Evaluation]":
+def type_adapter(kind: Any) -> "TypeAdapter[Any]":
+    """The pydantic adapter that converts a type of record to and from JSON. It is built once."""
     from pydantic import TypeAdapter  # slow to import
 
-    return TypeAdapter(Evaluation)
+    return TypeAdapter(kind)
 
 
 def to_json(evaluation: Evaluation) -> dict[str, Any]:
-    content = _adapter().dump_python(evaluation, mode="json")
+    """The evaluation as the keys of `results.json`."""
+    content = type_adapter(Evaluation).dump_python(evaluation, mode="json")
     criteria = content.pop("criteria")  # whose keys stand at the top
     return {"format": RESULTS_FORMAT} | content | criteria
 
@@ -38,12 +40,14 @@ def read_results(file: Path) -> tuple[Evaluation, dict[str, Any]]:
     check_format(content, RESULTS_FORMAT, file, "an evaluation's results")
     try:
         fields = migrate_results(content)
-        return _adapter().validate_python(fields | {"criteria": fields}), content
+        # The criteria's keys stand at the top, among others that they ignore.
+        evaluation = type_adapter(Evaluation).validate_python(fields | {"criteria": fields})
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{file} is damaged: {' '.join(repr(error).split()):.200}") from None
+    return evaluation, content
 
 
-def latest_in(folder: Path) -> Evaluation | None:
+def read_latest_evaluation(folder: Path) -> Evaluation | None:
     """The evaluation that a folder holds, if it holds one that can be read."""
     with suppress(InputError):
         return read_results(folder / RESULTS_FILE)[0]
@@ -52,13 +56,18 @@ def latest_in(folder: Path) -> Evaluation | None:
 
 def earlier_files(folder: Path) -> dict[int, Path]:
     """The results that later ones replaced, by their numbers in order."""
-    numbered = {file.suffixes[0][1:]: file for file in folder.glob("results.*.json")}
-    return dict(sorted((int(n), file) for n, file in numbered.items() if n.isdecimal()))
+    files = {}
+    for file in folder.glob("results.*.json"):
+        number = file.suffixes[0].removeprefix(".")
+        if number.isdecimal():
+            files[int(number)] = file
+    return dict(sorted(files.items()))
 
 
 def write_results(folder: Path, content: dict[str, Any]) -> None:
     """Replace the folder's results. Their preset goes with them, so that it cannot outlast them."""
-    file, preset = folder / RESULTS_FILE, folder / PRESET_FILE
+    file = folder / RESULTS_FILE
+    preset = folder / PRESET_FILE
     if file.is_file() and not _has_same_scores(file, content):
         number = max(earlier_files(folder), default=0) + 1
         for replaced in filter(Path.is_file, (file, preset)):
@@ -70,6 +79,11 @@ def write_results(folder: Path, content: dict[str, Any]) -> None:
 
 def _has_same_scores(file: Path, content: dict[str, Any]) -> bool:
     with suppress(InputError, KeyError, TypeError):  # what is damaged is kept too
-        earlier = read_json(file)
-        return all(earlier[name] == content[name] for name in ("protocol", "runs"))
+        return _scores_in(read_json(file)) == _scores_in(content)
     return False
+
+
+def _scores_in(content: dict[str, Any]) -> tuple[Any, ...]:
+    """The part of results that cannot be worked out again once they are replaced."""
+    variants = [cell["variants"] for cell in content["cells"]]
+    return content["protocol"], variants, content["runs"]

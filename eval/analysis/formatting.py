@@ -1,0 +1,58 @@
+"""How metrics, intervals and p-values are written."""
+
+from audex_jax.metrics import ERROR_RATES
+from eval.analysis.statistics import FEWEST_SENTENCES, Difference, Estimate
+
+PERCENTAGE_METRICS = (*ERROR_RATES, "flagged")
+SMALLEST_P_SHOWN = 0.001
+
+
+def format_metric_name(metric: str) -> str:
+    """A metric's name, in capitals if it is an abbreviation."""
+    return metric.upper() if metric in (*ERROR_RATES, "mos") else metric
+
+
+def format_estimate(estimate: Estimate, spec: str, factor: int = 1) -> str:
+    """`value [low, high]`, with each number multiplied by `factor` and formatted by `spec`."""
+    value, low, high = (format(factor * number, spec) for number in estimate)
+    return f"{value} [{low}, {high}]"
+
+
+def format_change(metric: str, change: Estimate) -> str:
+    """A signed difference for a sentence, such as `+1.20 [-0.30, +2.70] points`."""
+    if metric in PERCENTAGE_METRICS:
+        return f"{format_estimate(change, '+.2f', factor=100)} points"
+    return format_estimate(change, "+.4g")
+
+
+def format_p_value(p_value: float | None) -> str:
+    """A p-value for a table, such as `0.032` or `<0.001`."""
+    if p_value is None:
+        return ""
+    if p_value < SMALLEST_P_SHOWN:
+        return f"<{SMALLEST_P_SHOWN}"
+    return f"{p_value:.3f}"
+
+
+def describe_p_value(p_value: float) -> str:
+    """A p-value for a sentence, such as `p = 0.032` or `p < 0.001`."""
+    if p_value < SMALLEST_P_SHOWN:
+        return f"p < {SMALLEST_P_SHOWN}"
+    return f"p = {format_p_value(p_value)}"
+
+
+def describe_sensitivity(metric: str, difference: Difference) -> str:
+    """How large a difference would have had to be for the data to show it."""
+    if difference.detectable is None:
+        return f"With fewer than {FEWEST_SENTENCES} sentences, no difference could have been shown."
+    if metric in PERCENTAGE_METRICS:
+        amount = f"{_format_two_digits(100 * difference.detectable)} points"
+    else:
+        amount = _format_two_digits(difference.detectable)
+    return f"A difference of about {amount} would usually have been shown."
+
+
+def _format_two_digits(number: float) -> str:
+    """Two significant digits, as `120` rather than `1.2e+02`."""
+    rounded = float(f"{number:.2g}")
+    return f"{rounded:g}"
