@@ -3,10 +3,12 @@
 A slot holds one request. It has one branch, or two under classifier-free guidance (CFG), and its
 branches share each sampled row. Prefill takes all of a prompt but its last row, which is the first
 to be pending.
+
+Every function here is pure, and works eagerly and under `jit`, `vmap` and `scan`.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -17,7 +19,6 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from modeling.backbone import Backbone, BackboneState
 from modeling.config import BackboneConfig
-from modeling.jit import PlatformJit
 from modeling.ops.attention import KVCache
 from modeling.ops.dispatch import Backend, using
 from modeling.sequences import resized
@@ -92,6 +93,10 @@ class DecodeConfig:
     def placed(self, state: PyTree) -> Any:
         return place_state(state, self.head.backbone, self.mesh)
 
+    def using_backend(self) -> AbstractContextManager[None]:
+        """Inside it, operations choose among this config's kernels, if it names any."""
+        return using(self.backend) if self.backend else nullcontext()
+
     def slots_of(self, cache: "ModelCache") -> int:
         return len(cache.backbone.length) // self.spec.branches
 
@@ -148,7 +153,6 @@ def with_capacity(config: DecodeConfig, cache: ModelCache, capacity: int) -> Mod
     return config.placed(resized(cache, empty_cache.eval_shape(config, 1, capacity)))
 
 
-@jax.jit(static_argnums=0, donate_argnums=1)
 def insert(config: DecodeConfig, batch: Slots, one: Slots, slot: Int[Array, ""]) -> Slots:
     """Put a request in a slot, leaving nothing of the one before it."""
 
@@ -175,14 +179,15 @@ def forward(
     rows: Rows,
     n_valid: Int[Array, " B"] | Int[Array, "B branches"],
 ) -> tuple[BackboneState, Float[Array, "B branches T D"]]:
-    x = config.head.embed(params, rows)
-    counts = jnp.repeat(n_valid, x.shape[1]) if n_valid.ndim == 1 else n_valid.reshape(-1)
-    by_branch = (x.reshape(-1, *x.shape[2:]), state, counts)
-    hidden, state = call(Backbone(config.head.backbone), params["backbone"], *by_branch)
+    with config.using_backend():
+        x = config.head.embed(params, rows)
+        counts = jnp.repeat(n_valid, x.shape[1]) if n_valid.ndim == 1 else n_valid.reshape(-1)
+        by_branch = (x.reshape(-1, *x.shape[2:]), state, counts)
+        hidden, state = call(Backbone(config.head.backbone), params["backbone"], *by_branch)
     return state, hidden.reshape(x.shape)
 
 
-@partial(PlatformJit, static_argnums=0, donate_argnums=2)
+@jax.jit(static_argnums=0)
 def prefill(
     config: DecodeConfig,
     params: Params,
@@ -190,7 +195,7 @@ def prefill(
     rows: Rows,
     n_valid: Int[Array, " B"] | Int[Array, "B branches"],
 ) -> ModelCache:
-    with using(config.backend):
+    with config.using_backend():
         backbone, hidden = forward(config, params, cache.backbone, rows, n_valid)
         first = n_valid if n_valid.ndim == 1 else n_valid[:, 0]
         carry = config.head.prefill(params, cache.carry, hidden, rows, first)
@@ -211,9 +216,10 @@ def decode_step(
     seeds = jax.random.wrap_key_data(state.seed, impl="threefry2x32")
     keys = jax.vmap(jax.random.fold_in)(seeds, step)
     settings = hooked(spec.hooks.settings, state.settings, step, state.settings)
-    carry, row, stop, log_probability = head.sample(
-        params, cache.carry, hidden[:, :, 0], state.pending, settings, keys, step, spec
-    )
+    with config.using_backend():
+        carry, row, stop, log_probability = head.sample(
+            params, cache.carry, hidden[:, :, 0], state.pending, settings, keys, step, spec
+        )
 
     is_cut_off = (stop == Stop.RUNNING) & (step + 1 >= state.limit)
     stop = jnp.where(is_cut_off, Stop.LIMIT, stop) * running
@@ -228,7 +234,6 @@ def decode_step(
     return ModelCache(backbone, carry), state, sampled
 
 
-@partial(PlatformJit, static_argnums=0, donate_argnums=2)
 def decode_block(
     config: DecodeConfig,
     params: Params,
@@ -249,8 +254,7 @@ def decode_block(
 
     def advance(loop: Loop) -> Loop:
         batch, block = loop
-        with using(config.backend):
-            cache, state, sampled = decode_step(config, params, *batch)
+        cache, state, sampled = decode_step(config, params, *batch)
         kept = jax.tree.map(
             lambda kept, new: kept.at[block.steps].set(new),
             (block.rows, block.log_probabilities),

@@ -8,6 +8,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from audex_jax.checkpoint.loading.host_arrays import on_host
 from audex_jax.common.sizes import padded, round_up
+from audex_jax.engine import programs
 from audex_jax.engine.jobs import Job
 from audex_jax.engine.resizing import Size, resize_leaves, sizes_between
 from audex_jax.engine.runtime import Runtime, prefill_config
@@ -68,7 +69,7 @@ class RunningBatch:
 
     def insert(self, job: Job, cache: ModelCache) -> None:
         slot = next(slot for slot, other in enumerate(self._jobs) if not other or other.is_done)
-        self._cache, _ = step.insert(
+        self._cache, _ = programs.insert(
             self._cache_config, (self._cache, None), (cache, None), np.int32(slot)
         )
         leaves = jax.tree.leaves(self._host_sampling())
@@ -162,7 +163,7 @@ class RunningBatch:
     def _queue(self, steps: int, longest: int, earlier_stop: Any) -> tuple[Block, int]:
         burst, params = self.config.burst, self._runtime.params
         steps = min(steps, (self.size.capacity - longest + 1) // burst * burst)
-        (self._cache, self._sampling), block = step.decode_block(
+        (self._cache, self._sampling), block = programs.decode_block(
             self.config, params, (self._cache, self._sampling), np.int32(steps), earlier_stop
         )
         return block, steps

@@ -10,6 +10,7 @@ import numpy as np
 from audex_jax.backend.memory import is_out_of_memory
 from audex_jax.common.caching import BoundedCache, content_digest
 from audex_jax.common.sizes import padded
+from audex_jax.engine import programs
 from audex_jax.engine.jobs import Job, Prompt, charged
 from audex_jax.engine.resizing import Size
 from audex_jax.engine.runtime import Runtime, chunks, prefill_capacity, prefill_config
@@ -124,14 +125,14 @@ def run(
         batch = step.empty_cache(config, *size)
         for slot, cache in enumerate(caches):
             if cache:
-                batch, _ = step.insert(config, (batch, None), (cache, None), np.int32(slot))
+                batch, _ = programs.insert(config, (batch, None), (cache, None), np.int32(slot))
     pad = partial(padded, size=chunk_size, axis=1)
     parts = (prompt.span(start, end) for prompt, start, end in spans)
     rows = jax.tree.map(lambda *own: np.stack(list(map(pad, own))), *parts)
     n_valid = np.stack([prompt.n_valid(start, end) for prompt, start, end in spans])
     n_valid = n_valid[:, 0] if (n_valid == n_valid[:, :1]).all() else n_valid
     rows, n_valid = jax.tree.map(partial(padded, size=size.slots), (rows, n_valid))
-    batch = step.prefill(config, runtime.params, batch, rows, n_valid)
+    batch = programs.prefill(config, runtime.params, batch, rows, n_valid)
     if size.slots == 1:
         return [batch]
     return [step.extract(config, (batch, None), np.int32(slot))[0] for slot in range(len(caches))]

@@ -10,9 +10,9 @@ from helpers import FEW_CANDIDATES, TEXT, expected, job_of, request_args
 import audex_jax
 from audex_jax import InputError
 from audex_jax.common.caching import BoundedCache
+from audex_jax.engine import programs
 from audex_jax.engine.batch import RunningBatch
 from audex_jax.engine.resizing import Size
-from sampling import step
 
 LIVELY = {"temperature": 1.0, "max_steps": 30, "min_steps": 30}
 
@@ -212,7 +212,7 @@ def test_the_step_donates_its_state_and_never_widens_all_experts(checkpoint):
     batch.resize(Size(1, 256))
     state = (batch._cache, batch._sampling)
     compiled = (
-        step.decode_block.on("cpu")
+        programs.decode_block.on("cpu")
         .lower(batch.config, tts.params["lm"], state, np.int32(1), np.zeros(1, np.int32))
         .compile()
     )

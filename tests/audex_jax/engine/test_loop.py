@@ -6,9 +6,8 @@ import pytest
 from helpers import TEXT
 
 from audex_jax import Chunk, Failed, Finished, GenerationError
-from audex_jax.engine import codec
+from audex_jax.engine import codec, programs
 from audex_jax.engine.batch import RunningBatch
-from sampling import step
 
 
 def lively(steps, **options):
@@ -49,7 +48,7 @@ def test_requests_join_and_leave_between_steps(dense):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(step, "prefill"), (step, "decode_block"), (codec, "push_blocks")]
+    ("owner", "name"), [(programs, "prefill"), (programs, "decode_block"), (codec, "push_blocks")]
 )
 def test_an_error_on_the_device_fails_its_request_and_the_next_one_runs(
     dense, monkeypatch, owner, name
@@ -81,7 +80,7 @@ def test_a_broken_codec_fails_every_request_that_shares_its_clip(dense):
 def test_prompts_share_a_prefill_and_clips_share_the_codec(dense, monkeypatch):
     texts = ["One.", "The second.", "And a third one.", "Four!"]
     alone = [dense.speak(text, **lively(30)) for text in texts]
-    prefills = watch(monkeypatch, step, "prefill", lambda *given: len(given[-1]))
+    prefills = watch(monkeypatch, programs, "prefill", lambda *given: len(given[-1]))
     pushes = watch(monkeypatch, codec, "push_blocks", lambda *given: len(given[3]))
     for got, want in zip(dense.speak_many(texts, **lively(30)), alone, strict=True):
         assert_alike(got, want)
@@ -103,7 +102,7 @@ def test_a_long_prompt_is_prefilled_between_the_blocks_of_a_stream(dense, monkey
     engine, long = dense.engine(), lively(8, split=False)
     engine.add(dense.request(TEXT, stream=True, chunk_frames=4, **lively(100)))
     engine.step()
-    order = watch(monkeypatch, step, "prefill", lambda *given: f"prefill {given[3].shape[2]}")
+    order = watch(monkeypatch, programs, "prefill", lambda *given: f"prefill {given[3].shape[2]}")
     watch(monkeypatch, RunningBatch, "launch", lambda *_: order.append("decode"))
     engine.add(dense.request(f"{TEXT} " * 25, **long))
     first, _ = (own.result for own in engine.events() if isinstance(own, Finished))
