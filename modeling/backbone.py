@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from flax import struct
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from modeling.config import (
     AttentionConfig,
@@ -30,9 +30,13 @@ from modeling.weights import Embedding, parameter
 
 LayerState = KVCache | RecurrentState | None
 
+# The `length` of a sequence that has overflowed. It exceeds any capacity, so moving the state to a
+# larger cache cannot hide that keys and values were lost.
+OVERFLOWED = 2**30
+
 
 class BackboneState(struct.PyTreeNode):
-    """All that a stack remembers. The caller keeps `length` within the caches' capacity."""
+    """All that a stack remembers: each sequence's length, and each layer's state."""
 
     length: Int[Array, " B"]
     layers: tuple[LayerState, ...]
@@ -50,6 +54,17 @@ class BackboneState(struct.PyTreeNode):
             return None
 
         return cls(jnp.zeros(batch, jnp.int32), tuple(map(layer_state, config.layers)))
+
+    @property
+    def capacity(self) -> int | None:
+        """How many positions the KV caches have room for. None if there is no KV cache."""
+        caches = [layer for layer in self.layers if isinstance(layer, KVCache)]
+        return min((cache.keys.shape[-2] for cache in caches), default=None)
+
+    @property
+    def has_overflowed(self) -> Bool[Array, " B"]:
+        """Whether each sequence has been given more inputs than its KV caches had room for."""
+        return self.length >= OVERFLOWED
 
 
 class Layer(nn.Module):
@@ -118,11 +133,17 @@ class Backbone(nn.Module):
 
         With no state this is a whole pass from the start. `positions` overrides only the rotary
         angles, which otherwise follow each row's length.
+
+        A sequence that overflows the state's capacity gets NaN, in this pass and in later ones.
+        Padding takes no room. Inputs that not even an empty cache could hold raise a `ValueError`.
         """
         batch, length, _ = x.shape
         if state is None:
             state = BackboneState(jnp.zeros(batch, jnp.int32), (None,) * len(self.config.layers))
+        capacity = state.capacity
         if n_valid is None:
+            if capacity is not None and length > capacity:
+                raise ValueError(f"{length} inputs do not fit a cache of {capacity} positions")
             n_valid = jnp.full(batch, length, jnp.int32)
         places = state.length[:, None] + jnp.arange(length)
         if positions is None:
@@ -134,7 +155,12 @@ class Backbone(nn.Module):
             x, layer_state = layer(x, state.layers[index], places, positions, n_valid)
             after.append(layer_state)
         hidden = RMSNorm(self.config.norm_eps, name="norm")(x)
-        return hidden, BackboneState(state.length + n_valid, tuple(after))
+        new_length = state.length + n_valid
+        if capacity is not None:
+            overflows = (n_valid > 0) & (new_length > capacity)
+            hidden = jnp.where(overflows[:, None, None], jnp.nan, hidden)
+            new_length = jnp.where(overflows, OVERFLOWED, new_length)
+        return hidden, BackboneState(new_length, tuple(after))
 
 
 class LanguageModel(nn.Module):

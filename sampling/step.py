@@ -220,7 +220,10 @@ def decode_step(
         carry, row, stop, log_probability = head.sample(
             params, cache.carry, hidden[:, :, 0], state.pending, settings, keys, step, spec
         )
+    cache = ModelCache(backbone, _keep_idle_lengths(cache.carry, carry, running))
 
+    # An overflow gives the head NaN, but a head need not look for that.
+    stop = jnp.where(_has_overflowed(cache, slots=len(step)), Stop.NOT_FINITE, stop)
     is_cut_off = (stop == Stop.RUNNING) & (step + 1 >= state.limit)
     stop = jnp.where(is_cut_off, Stop.LIMIT, stop) * running
     # A weakly typed row would make the next block's inputs differ, and so compile it again.
@@ -231,7 +234,7 @@ def decode_step(
         running=running & (stop == Stop.RUNNING),
     )
     sampled = Sample(None, row, stop.astype(jnp.int32), log_probability if spec.records else 0.0)
-    return ModelCache(backbone, carry), state, sampled
+    return cache, state, sampled
 
 
 def decode_block(
@@ -273,3 +276,30 @@ def decode_block(
     rows = jax.tree.map(lambda a: jnp.zeros((*shape, *a.shape[2:]), a.dtype), batch[1].pending)
     start = Block(rows, jnp.zeros(shape), jnp.int32(0), taken=zeros, stop=zeros)
     return config.placed(jax.lax.while_loop(goes_on, advance_burst, (batch, start)))
+
+
+def _is_backbone_state(node: Any) -> bool:
+    return isinstance(node, BackboneState)
+
+
+def _keep_idle_lengths(before: Carry, after: Carry, running: Bool[Array, " B"]) -> Carry:
+    """`after`, in which idle slots have taken no room. A head cannot tell which slots are idle."""
+
+    def keep(old: Any, new: Any) -> Any:
+        if not _is_backbone_state(new):
+            return new
+        is_running = jnp.repeat(running, len(new.length) // len(running))
+        return new.replace(length=jnp.where(is_running, new.length, old.length))
+
+    return jax.tree.map(keep, before, after, is_leaf=_is_backbone_state)
+
+
+def _has_overflowed(cache: ModelCache, slots: int) -> Bool[Array, " B"]:
+    """Whether each slot has overflowed a KV cache, in any branch or in the head's carry."""
+    overflowed = jnp.zeros(slots, bool)
+    for node in jax.tree.leaves(cache, is_leaf=_is_backbone_state):
+        if _is_backbone_state(node):
+            # Branch by branch, which fuses where `any` would be a launch on a GPU.
+            for in_branch in jnp.unstack(node.has_overflowed.reshape(slots, -1), axis=1):
+                overflowed |= in_branch
+    return overflowed
