@@ -45,6 +45,8 @@ class BackboneState(struct.PyTreeNode):
     def empty(
         cls, config: BackboneConfig, batch: int, capacity: int, kv_dtype: DTypeLike = jnp.float32
     ) -> Self:
+        """Return the state of `batch` sequences before any input, with room for `capacity`."""
+
         def layer_state(layer: LayerConfig) -> LayerState:
             match layer.mixer:
                 case AttentionConfig():
@@ -68,6 +70,8 @@ class BackboneState(struct.PyTreeNode):
 
 
 class Layer(nn.Module):
+    """A mixer, a feed-forward network or both, each a pre-norm residual branch."""
+
     config: LayerConfig
     norm_eps: float
 
@@ -80,44 +84,55 @@ class Layer(nn.Module):
         positions: Int[Array, "B T"] | None = None,
         n_valid: Int[Array, " B"] | None = None,
     ) -> tuple[Float[Array, "B T D"], LayerState]:
-        eps, width, is_scaled = self.norm_eps, x.shape[-1], self.config.scaled
-
-        def around(name: str, x: Array) -> dict[str, Any]:
-            """A branch's norm, and the residual if the branch can add it itself."""
-            norm = RMSNorm(eps, name=f"{name}_norm").weights(width)
-            return {"norm": norm, "residual": None if is_scaled else x}
-
-        def joined(name: str, x: Array, y: Array) -> Float[Array, "B T D"]:
-            if not is_scaled:
-                return y
-            return x + y * parameter(self, f"{name}_scale", (width,), (None,), nn.initializers.ones)
-
-        if mixer := self.config.mixer:
-            if isinstance(mixer, AttentionConfig):
-                assert not isinstance(state, RecurrentState)
-                attention = Attention(mixer, eps, name="attention")
-                y, state = run_branch(attention, x, state, places, positions, **around("mixer", x))
+        mixer = self.config.mixer
+        if isinstance(mixer, AttentionConfig):
+            assert not isinstance(state, RecurrentState)
+            attention = Attention(mixer, self.norm_eps, name="attention")
+            wrapping = self._norm_and_residual("mixer", x)
+            y, state = run_branch(attention, x, state, places, positions, **wrapping)
+            x = self._finish_branch("mixer", x, y)
+        elif mixer:
+            assert not isinstance(state, KVCache)
+            recurrence: Mamba | GatedDelta
+            if isinstance(mixer, MambaConfig):
+                recurrence = Mamba(mixer, self.norm_eps, name="mamba")
             else:
-                assert not isinstance(state, KVCache)
-                recurrence = (
-                    Mamba(mixer, eps, name="mamba")
-                    if isinstance(mixer, MambaConfig)
-                    else GatedDelta(mixer, eps, name="delta")
-                )
-                y, state = run_branch(recurrence, x, state, n_valid, **around("mixer", x))
-            x = joined("mixer", x, y)
-        if config := self.config.feed_forward:
-            if isinstance(config, MLPConfig):
-                y = run_branch(MLP(config, name="mlp"), x, **around("feed_forward", x))
+                recurrence = GatedDelta(mixer, self.norm_eps, name="delta")
+            wrapping = self._norm_and_residual("mixer", x)
+            y, state = run_branch(recurrence, x, state, n_valid, **wrapping)
+            x = self._finish_branch("mixer", x, y)
+
+        if feed_forward := self.config.feed_forward:
+            wrapping = self._norm_and_residual("feed_forward", x)
+            if isinstance(feed_forward, MLPConfig):
+                y = run_branch(MLP(feed_forward, name="mlp"), x, **wrapping)
             else:
-                moe = MoE(config, name="moe")
-                y = run_branch(moe, x, n_valid=n_valid, **around("feed_forward", x))
-            x = joined("feed_forward", x, y)
+                y = run_branch(MoE(feed_forward, name="moe"), x, n_valid=n_valid, **wrapping)
+            x = self._finish_branch("feed_forward", x, y)
+
         self.sow("intermediates", "residual", x)
         return x, state
 
+    @nn.nowrap
+    def _norm_and_residual(self, branch: str, x: Float[Array, "B T D"]) -> dict[str, Any]:
+        """Return what a branch fuses: its norm and, unless it is scaled, its residual."""
+        norm = RMSNorm(self.norm_eps, name=f"{branch}_norm").weights(x.shape[-1])
+        return {"norm": norm, "residual": None if self.config.scaled else x}
+
+    @nn.nowrap
+    def _finish_branch(
+        self, branch: str, x: Float[Array, "B T D"], y: Float[Array, "B T D"]
+    ) -> Float[Array, "B T D"]:
+        """Scale `y` and add it to the residual `x`. An unscaled branch has added that itself."""
+        if not self.config.scaled:
+            return y
+        scale = parameter(self, f"{branch}_scale", x.shape[-1:], (None,), nn.initializers.ones)
+        return x + y * scale
+
 
 class Backbone(nn.Module):
+    """A stack of layers and a final norm."""
+
     config: BackboneConfig
     remat: bool = False  # a gradient computes each layer again, rather than keep what it made
 
@@ -149,18 +164,20 @@ class Backbone(nn.Module):
         if positions is None:
             positions = places
 
-        after, kind = [], nn.remat(Layer) if self.remat else Layer
+        layer_class = nn.remat(Layer) if self.remat else Layer
+        layer_states = []
         for index, config in enumerate(self.config.layers):
-            layer = kind(config, self.config.norm_eps, name=f"layer_{index}")
+            layer = layer_class(config, self.config.norm_eps, name=f"layer_{index}")
             x, layer_state = layer(x, state.layers[index], places, positions, n_valid)
-            after.append(layer_state)
+            layer_states.append(layer_state)
         hidden = RMSNorm(self.config.norm_eps, name="norm")(x)
+
         new_length = state.length + n_valid
         if capacity is not None:
             overflows = (n_valid > 0) & (new_length > capacity)
             hidden = jnp.where(overflows[:, None, None], jnp.nan, hidden)
             new_length = jnp.where(overflows, OVERFLOWED, new_length)
-        return hidden, BackboneState(new_length, tuple(after))
+        return hidden, BackboneState(new_length, tuple(layer_states))
 
 
 class LanguageModel(nn.Module):
@@ -179,14 +196,16 @@ class LanguageModel(nn.Module):
         return self.embedding(ids)
 
     def logits(self, hidden: Float[Array, "*rows D"]) -> Float[Array, "*rows V"]:
-        return (self.embedding if self.config.tied_head else self.head).logits(hidden)
+        return self._output_embedding().logits(hidden)
 
     def some_logits(
         self, hidden: Float[Array, "B D"], rows: range, others: Int[Array, "B N"]
     ) -> Float[Array, "B V"]:
-        """Right for the tokens in `rows` and in `others`. The rest of the head need not be read."""
-        table = (self.embedding if self.config.tied_head else self.head).table
-        return matmul_rows(hidden, table, rows, others)
+        """Return logits that are right only for the tokens in `rows` and in `others`.
+
+        The rest of the head need not be read.
+        """
+        return matmul_rows(hidden, self._output_embedding().table, rows, others)
 
     def __call__(
         self,
@@ -194,5 +213,10 @@ class LanguageModel(nn.Module):
         state: BackboneState | None = None,
         n_valid: Int[Array, " B"] | None = None,
     ) -> tuple[Float[Array, "B T V"], BackboneState]:
+        """Return the logits after each of `ids` and the next state, as `Backbone` describes."""
         hidden, state = self.backbone(self.embed(ids), state, n_valid)
         return self.logits(hidden), state
+
+    @nn.nowrap
+    def _output_embedding(self) -> Embedding:
+        return self.embedding if self.config.tied_head else self.head

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
 from typing import Any
 
 import jax
@@ -26,12 +25,24 @@ def intercepting(interceptor: Callable[..., Any]) -> Iterator[None]:
 
 
 class PlatformJit:
-    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
-        @cache
-        def on(platform: str) -> Any:
-            return jax.jit(function, compiler_options=COMPILER_OPTIONS.get(platform), **options)
+    """A jitted function that takes its platform's compiler options.
 
-        self.on, self.__doc__ = on, function.__doc__
+    JAX refuses such options inside another `jit`, so this is for outermost programs only.
+    """
+
+    def __init__(self, function: Callable[..., Any], **jit_options: Any) -> None:
+        self.__doc__ = function.__doc__
+        self._function = function
+        self._jit_options = jit_options
+        self._by_platform: dict[str, Any] = {}
+
+    def on(self, platform: str) -> Any:
+        """Return the `jax.jit` for `platform`, which can also be traced or lowered."""
+        if platform not in self._by_platform:
+            self._by_platform[platform] = jax.jit(
+                self._function, compiler_options=COMPILER_OPTIONS.get(platform), **self._jit_options
+            )
+        return self._by_platform[platform]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         jitted = self.on(jax.default_backend())

@@ -10,7 +10,7 @@ Time = Float[Array, ""] | None  # of the flow, from 0 at the noise to 1
 
 
 def is_guided_at(settings: Settings, step: Step, time: Time = None) -> Bool[Array, ""] | bool:
-    """Whether this lies in the guidance interval (arXiv 2404.07724)."""
+    """Whether this step and time lie in the guidance interval (arXiv 2404.07724)."""
     inside: Bool[Array, ""] | bool = True
     if settings.cfg_start is not None:
         inside &= step >= settings.cfg_start
@@ -28,13 +28,13 @@ def is_linear(settings: Settings, hooks: Hooks) -> bool:
     return hooks.guidance is None and settings.cfg_rescale is None
 
 
-def rescaled(guided: Prediction, cond: Prediction, share: Float[Array, ""] | float) -> Prediction:
-    """A `share` of the way back to the conditional spread (arXiv 2305.08891)."""
+def rescale(guided: Prediction, cond: Prediction, share: Float[Array, ""] | float) -> Prediction:
+    """Scale `guided` a `share` of the way back to the conditional spread (arXiv 2305.08891)."""
     spread = jnp.std(guided, where=jnp.isfinite(guided))
     return guided * (1 + share * (jnp.std(cond) / jnp.maximum(spread, 1e-20) - 1))
 
 
-def guided(
+def apply_guidance(
     cond: Prediction,
     uncond: Prediction,
     settings: Settings,
@@ -42,7 +42,10 @@ def guided(
     hooks: Hooks,
     time: Time = None,
 ) -> Prediction:
-    """The unguided `cfg_scale` is 1 for logits, and 0 for a flow, which has a `time`."""
+    """Mix the conditional and the unconditional prediction, by the guidance hook or else by CFG.
+
+    The unguided `cfg_scale` is 1 for logits, and 0 for a flow, which has a `time`.
+    """
     if hooks.guidance:
         offered = {"cfg_scale": settings.cfg_scale, "time": time, **(settings.extra_args or {})}
         mixed = call_hook(hooks.guidance, cond, uncond, step, **offered).astype(cond.dtype)
@@ -50,6 +53,6 @@ def guided(
         weight = settings.cfg_scale - 1 if time is None else settings.cfg_scale
         mixed = cond + weight * (cond - uncond)
     if settings.cfg_rescale is not None:
-        mixed = rescaled(mixed, cond, settings.cfg_rescale)
+        mixed = rescale(mixed, cond, settings.cfg_rescale)
     inside = is_guided_at(settings, step, time)
     return mixed if inside is True else jnp.where(inside, mixed, cond)

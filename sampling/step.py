@@ -33,6 +33,8 @@ Carry = Any  # what a head remembers, as a pytree of arrays with a leading slot 
 
 
 class Sample(NamedTuple):
+    """What a head samples in one step, for each slot."""
+
     carry: Carry
     row: Rows
     stop: Int[Array, " B"]
@@ -48,11 +50,13 @@ class Head(Protocol):
 
     @property
     def logits_shape(self) -> tuple[int, ...]:
-        """What a logits hook is given. Empty if there are no logits."""
+        """The shape of the logits that a logits hook sees. Empty if there are no logits."""
 
-    def init_carry(self, slots: int, capacity: int, spec: SamplerSpec) -> Carry: ...
+    def init_carry(self, slots: int, capacity: int, spec: SamplerSpec) -> Carry:
+        """Return the carry before any row. It may hold KV caches with this capacity."""
 
-    def embed(self, params: Params, rows: Rows) -> Float[Array, "B branches T D"]: ...
+    def embed(self, params: Params, rows: Rows) -> Float[Array, "B branches T D"]:
+        """Return the backbone's inputs for `rows`."""
 
     def prefill(
         self,
@@ -75,7 +79,7 @@ class Head(Protocol):
         step: Int[Array, " B"],
         spec: SamplerSpec,
     ) -> Sample:
-        """The row that follows `row` in each slot, and its `Stop`."""
+        """Sample the row that follows `row` in each slot, and say whether the slot stops."""
 
 
 @dataclass(frozen=True)
@@ -87,17 +91,18 @@ class DecodeConfig:
     kv_dtype: str = "float32"
     mesh: Mesh | None = None
     backend: Backend | None = None
-    # Steps between looks at whether to go on. On a GPU each look is a round trip to the host.
+    # Steps between tests of whether to go on. On a GPU each test is a round trip to the host.
     burst: int = 1
 
-    def placed(self, state: PyTree) -> Any:
+    def shard(self, state: PyTree) -> Any:
+        """Constrain `state` to its sharding on the mesh, if there is one."""
         return place_state(state, self.head.backbone, self.mesh)
 
     def using_backend(self) -> AbstractContextManager[None]:
-        """Inside it, operations choose among this config's kernels, if it names any."""
+        """Return a context in which operations use this config's backend, if it has one."""
         return using(self.backend) if self.backend else nullcontext()
 
-    def slots_of(self, cache: "ModelCache") -> int:
+    def count_slots(self, cache: "ModelCache") -> int:
         return len(cache.backbone.length) // self.spec.branches
 
 
@@ -109,7 +114,7 @@ class ModelCache(struct.PyTreeNode):
 
 
 class SamplingState(struct.PyTreeNode):
-    """Where each slot stands. All zeros is an idle slot."""
+    """Each slot's pending row, settings and progress. All zeros is an idle slot."""
 
     pending: Rows
     settings: Settings
@@ -134,42 +139,49 @@ class Block(struct.PyTreeNode):
 
 @jax.jit(static_argnums=(0, 1, 2))
 def empty_cache(config: DecodeConfig, slots: int, capacity: int) -> ModelCache:
+    """Return a cache for `slots` requests, with room for `capacity` positions in each branch."""
     head, spec = config.head, config.spec
     backbone = BackboneState.empty(head.backbone, slots * spec.branches, capacity, config.kv_dtype)
 
-    def is_cache(node: Any) -> bool:
+    def is_kv_cache(node: Any) -> bool:
         return isinstance(node, KVCache)
 
-    def typed(node: Any) -> Any:
-        return jax.tree.map(lambda a: a.astype(config.kv_dtype), node) if is_cache(node) else node
+    def cast_kv_cache(node: Any) -> Any:
+        if not is_kv_cache(node):
+            return node
+        return jax.tree.map(lambda leaf: leaf.astype(config.kv_dtype), node)
 
-    carry = jax.tree.map(typed, head.init_carry(slots, capacity, spec), is_leaf=is_cache)
-    return config.placed(ModelCache(backbone, carry))
+    carry = head.init_carry(slots, capacity, spec)
+    carry = jax.tree.map(cast_kv_cache, carry, is_leaf=is_kv_cache)
+    return config.shard(ModelCache(backbone, carry))
 
 
 @jax.jit(static_argnums=(0, 2))
 def with_capacity(config: DecodeConfig, cache: ModelCache, capacity: int) -> ModelCache:
-    """A copy of one slot's cache."""
-    return config.placed(resized(cache, empty_cache.eval_shape(config, 1, capacity)))
+    """Return a copy of one slot's cache, with room for `capacity` positions."""
+    return config.shard(resized(cache, empty_cache.eval_shape(config, 1, capacity)))
 
 
-def insert(config: DecodeConfig, batch: Slots, one: Slots, slot: Int[Array, ""]) -> Slots:
-    """Put a request in a slot, leaving nothing of the one before it."""
+def insert(config: DecodeConfig, batch: Slots, request: Slots, slot: Int[Array, ""]) -> Slots:
+    """Return `batch` with `request` in `slot`, and nothing left of the one before it."""
 
     def put(whole: Array, part: Array) -> Array:
         part = resized(part, jax.ShapeDtypeStruct((len(part), *whole.shape[1:]), whole.dtype))
         return jax.lax.dynamic_update_slice_in_dim(whole, part, slot * len(part), axis=0)
 
-    return config.placed(jax.tree.map(put, batch, one))
+    return config.shard(jax.tree.map(put, batch, request))
 
 
 @jax.jit(static_argnums=0)
 def extract(config: DecodeConfig, batch: Slots, slot: Int[Array, ""]) -> Slots:
-    def take(whole: Array) -> Array:
-        size = len(whole) // config.slots_of(batch[0])
-        return jax.lax.dynamic_slice_in_dim(whole, slot * size, size)
+    """Return a copy of one slot of `batch`."""
+    cache, _ = batch
 
-    return config.placed(jax.tree.map(take, batch))
+    def take(whole: Array) -> Array:
+        rows_per_slot = len(whole) // config.count_slots(cache)
+        return jax.lax.dynamic_slice_in_dim(whole, slot * rows_per_slot, rows_per_slot)
+
+    return config.shard(jax.tree.map(take, batch))
 
 
 def forward(
@@ -179,12 +191,15 @@ def forward(
     rows: Rows,
     n_valid: Int[Array, " B"] | Int[Array, "B branches"],
 ) -> tuple[BackboneState, Float[Array, "B branches T D"]]:
+    """Embed `rows` and run the backbone. Returns its next state, and the hidden states."""
     with config.using_backend():
-        x = config.head.embed(params, rows)
-        counts = jnp.repeat(n_valid, x.shape[1]) if n_valid.ndim == 1 else n_valid.reshape(-1)
-        by_branch = (x.reshape(-1, *x.shape[2:]), state, counts)
-        hidden, state = call(Backbone(config.head.backbone), params["backbone"], *by_branch)
-    return state, hidden.reshape(x.shape)
+        embedded = config.head.embed(params, rows)
+        _, branches, length, width = embedded.shape
+        n_valid = jnp.repeat(n_valid, branches) if n_valid.ndim == 1 else n_valid.reshape(-1)
+        sequences = embedded.reshape(-1, length, width)
+        backbone = Backbone(config.head.backbone)
+        hidden, state = call(backbone, params["backbone"], sequences, state, n_valid)
+    return state, hidden.reshape(embedded.shape)
 
 
 @jax.jit(static_argnums=0)
@@ -195,29 +210,36 @@ def prefill(
     rows: Rows,
     n_valid: Int[Array, " B"] | Int[Array, "B branches"],
 ) -> ModelCache:
+    """Return the cache after the first `n_valid` of `rows`.
+
+    A slot that overflows the capacity gets NaN at its next step, and stops there.
+    """
+    backbone, hidden = forward(config, params, cache.backbone, rows, n_valid)
+    n_valid_in_first_branch = n_valid if n_valid.ndim == 1 else n_valid[:, 0]
     with config.using_backend():
-        backbone, hidden = forward(config, params, cache.backbone, rows, n_valid)
-        first = n_valid if n_valid.ndim == 1 else n_valid[:, 0]
-        carry = config.head.prefill(params, cache.carry, hidden, rows, first)
-    return config.placed(ModelCache(backbone, carry))
+        carry = config.head.prefill(params, cache.carry, hidden, rows, n_valid_in_first_branch)
+    return config.shard(ModelCache(backbone, carry))
 
 
 def decode_step(
     config: DecodeConfig, params: Params, cache: ModelCache, state: SamplingState
 ) -> tuple[ModelCache, SamplingState, Sample]:
-    head, spec, step, running = config.head, config.spec, state.step, state.running
-    if spec.hooks.state:
-        by_slot = jax.tree.map(lambda a: a.reshape(-1, spec.branches, *a.shape[1:]), cache.backbone)
-        by_slot = hooked(spec.hooks.state, by_slot, step, state.settings)
-        cache = cache.replace(backbone=jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), by_slot))
+    """Feed each running slot's pending row, and sample the next one.
 
-    rows = jax.tree.map(lambda a: a[:, :, None], state.pending)
-    backbone, hidden = forward(config, params, cache.backbone, rows, running.astype(jnp.int32))
+    A slot that overflows the capacity stops with `Stop.NOT_FINITE`.
+    """
+    spec = config.spec
+    step, running = state.step, state.running
+
+    backbone = _apply_state_hook(spec, cache.backbone, state)
+    rows = jax.tree.map(lambda leaf: leaf[:, :, None], state.pending)
+    backbone, hidden = forward(config, params, backbone, rows, running.astype(jnp.int32))
+
     seeds = jax.random.wrap_key_data(state.seed, impl="threefry2x32")
     keys = jax.vmap(jax.random.fold_in)(seeds, step)
     settings = hooked(spec.hooks.settings, state.settings, step, state.settings)
     with config.using_backend():
-        carry, row, stop, log_probability = head.sample(
+        carry, row, stop, log_probability = config.head.sample(
             params, cache.carry, hidden[:, :, 0], state.pending, settings, keys, step, spec
         )
     cache = ModelCache(backbone, _keep_idle_lengths(cache.carry, carry, running))
@@ -229,11 +251,16 @@ def decode_step(
     # A weakly typed row would make the next block's inputs differ, and so compile it again.
     row = jax.tree.map(lambda new, old: new.astype(old.dtype), row, state.pending)
     state = state.replace(
-        pending=jax.tree.map(lambda a: jnp.repeat(a[:, None], spec.branches, axis=1), row),
+        pending=jax.tree.map(lambda leaf: jnp.repeat(leaf[:, None], spec.branches, axis=1), row),
         step=step + running,
         running=running & (stop == Stop.RUNNING),
     )
-    sampled = Sample(None, row, stop.astype(jnp.int32), log_probability if spec.records else 0.0)
+    sampled = Sample(
+        carry=None,
+        row=row,
+        stop=stop.astype(jnp.int32),
+        log_probability=log_probability if spec.records else 0.0,
+    )
     return cache, state, sampled
 
 
@@ -250,32 +277,57 @@ def decode_block(
     """
     steps = jnp.where(earlier_stop.any(), 0, steps)
     Loop = tuple[tuple[ModelCache, SamplingState], Block]
-    slots = len(batch[1].step)
 
-    def goes_on(loop: Loop) -> Bool[Array, ""]:
-        return (loop[1].steps < steps) & ~loop[1].stop.any()
+    def should_continue(loop: Loop) -> Bool[Array, ""]:
+        _, block = loop
+        return (block.steps < steps) & ~block.stop.any()
 
     def advance(loop: Loop) -> Loop:
-        batch, block = loop
-        cache, state, sampled = decode_step(config, params, *batch)
-        kept = jax.tree.map(
-            lambda kept, new: kept.at[block.steps].set(new),
-            (block.rows, block.log_probabilities),
-            (sampled.row, sampled.log_probability),
-        )
-        taken = block.taken + batch[1].running
-        block = Block(kept[0], kept[1], block.steps + 1, taken, block.stop + sampled.stop)
-        return config.placed((cache, state)), block
+        (cache, state), block = loop
+        was_running = state.running
+        cache, state, sampled = decode_step(config, params, cache, state)
+        block = _append_to_block(block, sampled, was_running)
+        return config.shard((cache, state)), block
 
     def advance_burst(loop: Loop) -> Loop:
         if config.burst == 1:
             return advance(loop)
         return jax.lax.fori_loop(0, config.burst, lambda _, loop: advance(loop), loop)
 
-    shape, zeros = (BLOCK_STEPS, slots), jnp.zeros(slots, jnp.int32)
-    rows = jax.tree.map(lambda a: jnp.zeros((*shape, *a.shape[2:]), a.dtype), batch[1].pending)
-    start = Block(rows, jnp.zeros(shape), jnp.int32(0), taken=zeros, stop=zeros)
-    return config.placed(jax.lax.while_loop(goes_on, advance_burst, (batch, start)))
+    _, state = batch
+    start = (batch, _empty_block(state))
+    return config.shard(jax.lax.while_loop(should_continue, advance_burst, start))
+
+
+def _empty_block(state: SamplingState) -> Block:
+    slots = len(state.step)
+    zeros = jnp.zeros(slots, jnp.int32)
+    rows = jax.tree.map(
+        lambda leaf: jnp.zeros((BLOCK_STEPS, slots, *leaf.shape[2:]), leaf.dtype), state.pending
+    )
+    log_probabilities = jnp.zeros((BLOCK_STEPS, slots))
+    return Block(rows, log_probabilities, steps=jnp.int32(0), taken=zeros, stop=zeros)
+
+
+def _append_to_block(block: Block, sampled: Sample, was_running: Bool[Array, " B"]) -> Block:
+    rows = jax.tree.map(lambda rows, row: rows.at[block.steps].set(row), block.rows, sampled.row)
+    return Block(
+        rows=rows,
+        log_probabilities=block.log_probabilities.at[block.steps].set(sampled.log_probability),
+        taken=block.taken + was_running,
+        steps=block.steps + 1,
+        stop=block.stop + sampled.stop,
+    )
+
+
+def _apply_state_hook(
+    spec: SamplerSpec, backbone: BackboneState, state: SamplingState
+) -> BackboneState:
+    if not spec.hooks.state:
+        return backbone
+    by_slot = jax.tree.map(lambda leaf: leaf.reshape(-1, spec.branches, *leaf.shape[1:]), backbone)
+    by_slot = hooked(spec.hooks.state, by_slot, state.step, state.settings)
+    return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), by_slot)
 
 
 def _is_backbone_state(node: Any) -> bool:
@@ -283,7 +335,7 @@ def _is_backbone_state(node: Any) -> bool:
 
 
 def _keep_idle_lengths(before: Carry, after: Carry, running: Bool[Array, " B"]) -> Carry:
-    """`after`, in which idle slots have taken no room. A head cannot tell which slots are idle."""
+    """Return `after` with idle slots' lengths as they were, since a head advances every slot."""
 
     def keep(old: Any, new: Any) -> Any:
         if not _is_backbone_state(new):

@@ -15,19 +15,27 @@ from modeling.weights import Params, call
 
 @dataclass(frozen=True)
 class SearchRules:
+    """The ids of the tokens that the search treats specially."""
+
     eos: int
-    never: tuple[int, ...]
-    never_first: tuple[int, ...]
+    suppress_tokens: tuple[int, ...]
+    begin_suppress_tokens: tuple[int, ...]  # which may not start a transcript
     no_speech: int
 
 
 class Search(NamedTuple):
+    """The transcript of each clip."""
+
     ids: Int[Array, "B positions"]  # the prompt and the transcript, padded with the end token
     log_probability: Float[Array, " B"]  # of the transcript and its end
     no_speech: Float[Array, " B"]  # the probability that the clip holds none
 
 
-Loop = tuple[Int[Array, ""], Search, list[KVCache], Bool[Array, " B"]]
+class _SearchLoop(NamedTuple):
+    position: Int[Array, ""]
+    search: Search
+    caches: list[KVCache]
+    running: Bool[Array, " B"]
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -37,30 +45,44 @@ def greedy_search(
     params: Params,
     encoded: Float[Array, "B S D"],
     prompt: Int[Array, "B P"],
-    wanted: Bool[Array, " B"],
+    is_clip: Bool[Array, " B"],
 ) -> Search:
+    """Transcribe the rows of `encoded` that hold a clip. The others are padding."""
     config = decoder.config
     batch, prompt_length = prompt.shape
-    heard = call(decoder, params, encoded, method="remember")
-    never, never_first = (
-        np.isin(np.arange(decoder.vocab_size), ids) for ids in (rules.never, rules.never_first)
-    )
+    cross_caches = call(decoder, params, encoded, method="remember")
+    vocabulary = np.arange(decoder.vocab_size)
+    is_suppressed = np.isin(vocabulary, rules.suppress_tokens)
+    is_suppressed_at_begin = np.isin(vocabulary, rules.begin_suppress_tokens)
 
-    def goes_on(loop: Loop) -> Bool[Array, ""]:
-        return (loop[0] + 1 < config.positions) & loop[3].any()
+    def should_continue(loop: _SearchLoop) -> Bool[Array, ""]:
+        return (loop.position + 1 < config.positions) & loop.running.any()
 
-    def advance(loop: Loop) -> Loop:
-        at, (ids, total, no_speech), caches, running = loop
-        logits, caches = call(decoder, params, ids[:, at, None], heard, caches, at, method="step")
-        barred = never | (never_first & (at + 1 == prompt_length))
-        allowed, is_new = jnp.where(barred, -jnp.inf, logits), running & (at + 1 >= prompt_length)
-        token = jnp.where(is_new, allowed.argmax(axis=-1), ids[:, at + 1])
-        total += is_new * jax.nn.log_softmax(allowed).max(axis=-1)
-        no_speech = jnp.where(at == 0, jax.nn.softmax(logits)[:, rules.no_speech], no_speech)
-        search = Search(ids.at[:, at + 1].set(token), total, no_speech)
-        return at + 1, search, caches, running & (token != rules.eos)
+    def advance(loop: _SearchLoop) -> _SearchLoop:
+        position, search, caches, running = loop
+        pending = search.ids[:, position, None]
+        logits, caches = call(
+            decoder, params, pending, cross_caches, caches, position, method="step"
+        )
+        masked = is_suppressed | (is_suppressed_at_begin & (position + 1 == prompt_length))
+        allowed = jnp.where(masked, -jnp.inf, logits)
+        is_generated = running & (position + 1 >= prompt_length)
+        token = jnp.where(is_generated, allowed.argmax(axis=-1), search.ids[:, position + 1])
+
+        token_log_probability = jax.nn.log_softmax(allowed).max(axis=-1)
+        log_probability = search.log_probability + is_generated * token_log_probability
+        no_speech = jnp.where(
+            position == 0, jax.nn.softmax(logits)[:, rules.no_speech], search.no_speech
+        )
+        search = Search(search.ids.at[:, position + 1].set(token), log_probability, no_speech)
+        return _SearchLoop(position + 1, search, caches, running & (token != rules.eos))
 
     ids = jnp.full((batch, config.positions), rules.eos).at[:, :prompt_length].set(prompt)
     empty = KVCache.empty(config.attention, batch, config.positions, decoder.kv_dtype)
-    start = (jnp.int32(0), Search(ids, *jnp.zeros((2, batch))), [empty] * config.num_layers, wanted)
-    return jax.lax.while_loop(goes_on, advance, start)[1]
+    start = _SearchLoop(
+        position=jnp.int32(0),
+        search=Search(ids, log_probability=jnp.zeros(batch), no_speech=jnp.zeros(batch)),
+        caches=[empty] * config.num_layers,
+        running=is_clip,
+    )
+    return jax.lax.while_loop(should_continue, advance, start).search

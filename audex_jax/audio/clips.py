@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from audex_jax.audio.decoding import Limit, Span, as_floats, decode, too_long
+from audex_jax.audio.decoding import Limit, Span, as_floats, decode, too_long_error
 from audex_jax.audio.resampling import Samples
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath, reading
@@ -19,55 +19,42 @@ Audio = StrPath | tuple[Any, int] | Mapping[str, Any]
 Clip = tuple[Samples, int]
 
 RATES = range(1_000, 768_001)
-MAX_CHANNELS, MAX_ENCODED_SECONDS = 64, 100
+MAX_CHANNELS = 64
+MAX_ENCODED_SECONDS = 100
+MAX_OFFSET_SECONDS = 1e7
 SILENCE = 1e-3  # a peak below -60 dB
 SUFFIXES = (".m4a", ".aac", ".mp4", ".webm", ".opus", ".sph", ".flac", ".mp3", ".ogg", ".wav")
 
 
 def describe(audio: Audio) -> str:
+    """Return what a message calls `audio`: its path, if it has one."""
     path = audio.get("path") if isinstance(audio, Mapping) else audio
     return os.fspath(path) if isinstance(path, str | os.PathLike) else "the audio"
 
 
 def is_audio(value: Any) -> bool:
+    """Whether `value` has the form of one clip, rather than of a list of clips."""
     if isinstance(value, tuple | list) and len(value) == 2:
         return np.isscalar(value[0]) != np.isscalar(value[1])  # samples, and their rate
     return isinstance(value, str | os.PathLike | Mapping) or hasattr(value, "get_all_samples")
 
 
 def read_audio(audio: Any, max_seconds: float = math.inf) -> tuple[Samples, int]:
-    """Mono float32 samples and their rate."""
-    name, limit = describe(audio), Limit(max_seconds)
-    if hasattr(audio, "get_all_samples"):  # the decoder that newer `datasets` give for a dict
-        audio = {key: audio[key] for key in ("array", "sampling_rate")}
-    fields = audio if isinstance(audio, Mapping) else {"path": audio}
-    if isinstance(audio, tuple | list) and len(audio) == 2:
-        samples, rate = _read_array(*audio)
-    elif fields.get("array") is not None:
-        samples, rate = _read_array(fields["array"], fields.get("sampling_rate"))
-    elif isinstance(data := fields.get("bytes"), bytes | bytearray | memoryview):
-        samples, rate = decode(io.BytesIO(data), name, _span_of(fields), limit)
-    elif isinstance(path := fields.get("path"), str | os.PathLike):
-        if not os.path.isfile(path := Path(path).expanduser()):
-            raise InputError(f"there is no audio file {path}")
-        with reading(path), path.open("rb") as file:
-            samples, rate = decode(file, name, _span_of(fields), limit)
-    else:
-        raise InputError(
-            "audio should be a path, (array, sample_rate), or a dict with array and sampling_rate "
-            f"or with bytes, not {type(audio).__name__}"
-        )
+    """Return the audio's mono float32 samples, and their rate."""
+    name = describe(audio)
+    limit = Limit(max_seconds)
+    samples, rate = _read_source(audio, name, limit)
     if rate not in RATES:
         raise InputError(f"{name} has a sample rate of {rate}, outside {RATES[0]} to {RATES[-1]}")
     if len(samples) > max_seconds * rate:
-        raise too_long(name, len(samples) / rate, limit)
+        raise too_long_error(name, len(samples) / rate, limit)
     if not np.isfinite(samples).all():
         raise InputError(f"{name} has samples that are not finite")
     return samples, rate
 
 
 def read_clip(audio: Audio, max_seconds: float) -> tuple[Samples, int]:
-    """A clip that must hold some sound."""
+    """Read audio as `read_audio` does, and refuse it if it is empty or silent."""
     samples, rate = read_audio(audio, max_seconds)
     if is_silent(samples):
         raise InputError(f"{describe(audio)} is {'silent' if len(samples) else 'empty'}")
@@ -75,17 +62,45 @@ def read_clip(audio: Audio, max_seconds: float) -> tuple[Samples, int]:
 
 
 def is_silent(samples: Samples) -> bool:
+    """Whether the clip is empty, or stays within `SILENCE` of a constant."""
     return not len(samples) or float(np.ptp(samples)) < 2 * SILENCE
 
 
-def _span_of(fields: Mapping[str, Any]) -> Span:
+def _read_source(audio: Any, name: str, limit: Limit) -> tuple[Samples, int]:
+    """Read the samples from an array, from bytes or from a file, whichever `audio` gives."""
+    if hasattr(audio, "get_all_samples"):  # the decoder that newer `datasets` give for a dict
+        audio = {key: audio[key] for key in ("array", "sampling_rate")}
+    if isinstance(audio, tuple | list) and len(audio) == 2:
+        return _read_array(*audio)
+
+    fields = audio if isinstance(audio, Mapping) else {"path": audio}
+    if fields.get("array") is not None:
+        return _read_array(fields["array"], fields.get("sampling_rate"))
+    if isinstance(fields.get("bytes"), bytes | bytearray | memoryview):
+        return decode(io.BytesIO(fields["bytes"]), name, _read_span(fields), limit)
+    if isinstance(fields.get("path"), str | os.PathLike):
+        path = Path(fields["path"]).expanduser()
+        if not os.path.isfile(path):
+            raise InputError(f"there is no audio file {path}")
+        with reading(path), path.open("rb") as file:
+            return decode(file, name, _read_span(fields), limit)
+    raise InputError(
+        "audio should be a path, (array, sample_rate), or a dict with array and sampling_rate "
+        f"or with bytes, not {type(audio).__name__}"
+    )
+
+
+def _read_span(fields: Mapping[str, Any]) -> Span:
     span = Span(**{name: fields[name] for name in Span._fields if fields.get(name) is not None})
-    if not all(isinstance(own, int | float) and own >= 0 for own in span[:2]) or span.offset > 1e7:
-        raise InputError(f"offset and duration should be seconds from 0, not {span[:2]!r:.60}")
+    times = (span.offset, span.duration)
+    are_seconds = all(isinstance(time, int | float) and time >= 0 for time in times)
+    if not are_seconds or span.offset > MAX_OFFSET_SECONDS:
+        raise InputError(f"offset and duration should be seconds from 0, not {times!r:.60}")
     return span
 
 
 def _read_array(values: Any, rate: Any) -> tuple[np.ndarray, int]:
+    """Validate a user's array and rate, and mix the channels down to one."""
     if np.isscalar(values):  # some libraries put the rate first
         values, rate = rate, values
     if not isinstance(rate, int | float | np.number) or not float(rate).is_integer():
@@ -103,5 +118,6 @@ def _read_array(values: Any, rate: Any) -> tuple[np.ndarray, int]:
         raise InputError(
             f"audio should be samples by channels, either way round, not {samples.shape}"
         )
-    by_channel = samples if len(samples) > samples.shape[1] else samples.T
-    return by_channel.mean(axis=1, dtype=np.float32), int(rate)
+    if len(samples) <= samples.shape[1]:  # the channels come first
+        samples = samples.T
+    return samples.mean(axis=1, dtype=np.float32), int(rate)

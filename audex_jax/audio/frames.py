@@ -12,11 +12,15 @@ Frames = Shaped[np.ndarray, "T K"]  # a code from each RVQ codebook, or float la
 
 
 def frame_dtype(config: CodecConfig) -> type:
+    """Return the type of this codec's frames: integer codes, or float latents."""
     return np.int32 if config.codebook_size else np.float32
 
 
 def checked_frames(frames: Any, config: CodecConfig, what: str = "frames") -> Frames:
-    """JAX clamps a bad index without a word, so codes are checked here."""
+    """Return a user's frames as an array for this codec, or raise an `InputError` about `what`.
+
+    JAX clamps a bad index without a word, so codes are checked here.
+    """
     try:
         array = np.asarray(frames)
     except ValueError:

@@ -16,10 +16,14 @@ MIN_SAMPLES = SAMPLE_RATE // 2
 
 
 class OnnxEmbedder:
-    """The graph takes 16 kHz samples, or Kaldi filter banks of shape `[1, frames, bands]`."""
+    """A function from a clip to its speaker embedding, by an ONNX graph.
+
+    The graph takes 16 kHz samples, or Kaldi filter banks of shape `[1, frames, bands]`.
+    """
 
     def __init__(self, path: StrPath) -> None:
-        self.name = f"{Path(path).name} ({hashlib.sha256(read_bytes(path)).hexdigest()[:12]})"
+        digest = hashlib.sha256(read_bytes(path)).hexdigest()
+        self.name = f"{Path(path).name} ({digest[:12]})"
         import onnxruntime  # slow to import
 
         try:
@@ -32,24 +36,25 @@ class OnnxEmbedder:
     def __call__(self, samples: Samples, sample_rate: int) -> Float[np.ndarray, " features"]:
         samples = resample(*read_audio((samples, sample_rate)), SAMPLE_RATE)
         samples = np.pad(samples, (0, max(MIN_SAMPLES - len(samples), 0)))
-        port = self._session.get_inputs()[0]
-        bands = port.shape[-1] if len(port.shape) == 3 else None
+        graph_input = self._session.get_inputs()[0]
+        bands = graph_input.shape[-1] if len(graph_input.shape) == 3 else None
         if isinstance(bands, int):
             features = filter_banks(samples, bands)[None]
         else:
-            features = samples.reshape((1,) * (len(port.shape) - 1) + (-1,))
+            features = samples.reshape((1,) * (len(graph_input.shape) - 1) + (-1,))
         try:
-            return np.ravel(self._session.run(None, {port.name: features})[0])
+            return np.ravel(self._session.run(None, {graph_input.name: features})[0])
         except Exception as error:
             raise InputError(f"{self.name} cannot embed a clip: {error}") from None
 
 
 def filter_banks(samples: Samples, bands: int) -> Float[np.ndarray, "frames bands"]:
-    """Kaldi's features without dither, less each band's mean."""
+    """Return Kaldi's features without dither, less each band's mean."""
     import kaldi_native_fbank as kaldi
 
     options = kaldi.FbankOptions()
-    options.frame_opts.dither, options.mel_opts.num_bins = 0, bands
+    options.frame_opts.dither = 0
+    options.mel_opts.num_bins = bands
     banks = kaldi.OnlineFbank(options)
     banks.accept_waveform(SAMPLE_RATE, samples.tolist())
     banks.input_finished()

@@ -14,9 +14,11 @@ class Tempo:
     """Stretches one clip, chunk by chunk."""
 
     def __init__(self, speed: float, rate: int) -> None:
-        self._rate, self._graph = rate, None if speed == 1 else _graph(speed, rate)
+        self._rate = rate
+        self._graph = None if speed == 1 else _build_graph(speed, rate)
 
     def chunk(self, samples: Samples, is_last: bool = False) -> Samples:
+        """Take the clip's next samples, and return the stretched ones that are ready."""
         if self._graph is None:
             return samples
         if len(samples):
@@ -32,9 +34,9 @@ class Tempo:
         return np.concatenate(ready)
 
 
-def _graph(speed: float, rate: int) -> Any:
+def _build_graph(speed: float, rate: int) -> Any:
     graph = Graph()
-    stages = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2  # the range that one does well
+    stages = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2  # one filter's best range
     source = graph.add_abuffer(sample_rate=rate, format="flt", layout="mono")
     filters = [graph.add("atempo", str(stage)) for stage in stages]
     graph.link_nodes(source, *filters, graph.add("abuffersink")).configure()

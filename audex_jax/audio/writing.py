@@ -21,7 +21,7 @@ ENCODINGS = {  # libsndfile's subtype, byte order and format
 
 
 def encode_audio(samples: Samples, rate: int, kind: str = "wav") -> bytes:
-    """Peaks past full scale are clipped."""
+    """Return the bytes of a file of this `kind`. Peaks past full scale are clipped."""
     import soundfile
 
     buffer = io.BytesIO()
@@ -32,6 +32,7 @@ def encode_audio(samples: Samples, rate: int, kind: str = "wav") -> bytes:
 
 
 def format_of(path: StrPath) -> str:
+    """Return the kind of file that the path's suffix asks for."""
     suffix = Path(path).suffix.lower() or ".wav"
     if suffix not in SUFFIXES:
         raise InputError(f"cannot write {path}: the name should end in {', '.join(SUFFIXES)}")
@@ -39,4 +40,5 @@ def format_of(path: StrPath) -> str:
 
 
 def write_audio(path: StrPath, samples: Samples, rate: int) -> Path:
+    """Write the clip in the format that the path's suffix asks for."""
     return write_whole(path, encode_audio(samples, rate, format_of(path)))

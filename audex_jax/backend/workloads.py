@@ -145,10 +145,7 @@ def _run_workload(model: ModelShapes, workload: EngineProgram, params: Params) -
     zeros = jnp.zeros(slots, jnp.int32)
     if workload.tokens > 1:
         rows = _blank_rows(model.head, slots, workload.branches, workload.tokens)
-        prefill = step.prefill.on(
-            model.backend.platform
-        ).__wrapped__  # a nested `jit` has no options
-        return prefill(config, params, cache, rows, zeros)
+        return step.prefill(config, params, cache, rows, zeros)
     state = step.SamplingState(
         pending=_blank_rows(model.head, slots, workload.branches),
         settings=jax.tree.map(lambda value: jnp.full(slots, value), Settings()),

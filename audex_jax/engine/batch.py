@@ -1,6 +1,6 @@
 """The slots that share a decode step."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,20 +17,34 @@ from sampling.settings import Stop
 from sampling.step import Block, ModelCache, SamplingState
 
 
-class RunningBatch:
-    """`launch` queues a block of steps and `collect` fetches it. Slots change only in between."""
+class _BlockInFlight(NamedTuple):
+    block: Block
+    max_steps: int  # that it was asked for
 
-    def __init__(self, runtime: Runtime, first: Job, most_slots: int) -> None:
-        self.config, self.most_slots = first.config, most_slots
-        self.size, self.is_oversized, self.steps_oversized = Size(0, 0), False, 0
-        self._runtime, self._cache_config = runtime, prefill_config(first.config)
-        self._replicated = self.config.mesh and NamedSharding(self.config.mesh, PartitionSpec())
-        self._idle = jax.tree.map(np.zeros_like, first.sampling)
-        self._jobs: list[Job | None] = []
+
+class RunningBatch:
+    """The jobs of one config that are being decoded, each in a slot of one cache.
+
+    `launch` queues a block of steps and `collect` fetches it. Slots change only in between.
+    """
+
+    def __init__(self, runtime: Runtime, first: Job, max_slots: int) -> None:
+        self.config = first.config
+        self.max_slots = max_slots
+        self.size = Size(0, 0)
+        self.is_oversized = False  # a smaller size would do
+        self.steps_oversized = 0
+        self._runtime = runtime
+        self._cache_config = prefill_config(first.config)
+        mesh = self.config.mesh
+        self._replicated = NamedSharding(mesh, PartitionSpec()) if mesh else None
+        self._idle_slot = jax.tree.map(np.zeros_like, first.sampling)
+        self._jobs: list[Job | None] = []  # by slot
         self._cache: Any = None
         # It is edited on the host, so that any number of new jobs cost one transfer.
         self._sampling: Any = None
-        self._in_flight: tuple[Block, int] | None = None  # and the steps that it was asked for
+        self._no_stops: Any = None  # the `earlier_stop` of a block that is queued behind none
+        self._in_flight: _BlockInFlight | None = None
 
     @property
     def running(self) -> list[Job]:
@@ -39,6 +53,7 @@ class RunningBatch:
 
     @property
     def is_in_flight(self) -> bool:
+        """Whether a block has been launched and not collected."""
         return self._in_flight is not None
 
     @property
@@ -51,7 +66,8 @@ class RunningBatch:
         if self.running:
             self._vacate_slots_from(size.slots)
             self._resize_cache(size)
-            self._jobs = [*self._jobs, *[None] * size.slots][: size.slots]
+            self._jobs = self._jobs[: size.slots]
+            self._jobs += [None] * (size.slots - len(self._jobs))
             self._sampling = jax.tree.map(
                 lambda leaf: padded(leaf[: size.slots], size.slots), self._host_sampling()
             )
@@ -59,16 +75,24 @@ class RunningBatch:
             self.clear()  # frees the old state first
             self._cache = jax.block_until_ready(step.empty_cache(self._cache_config, *size))
             self._jobs = [None] * size.slots
-            self._sampling = jax.tree.map(lambda leaf: leaf.repeat(size.slots, axis=0), self._idle)
-        self._no_stop = jax.device_put(np.zeros(size.slots, np.int32), self._replicated)
-        self.size, self.steps_oversized = size, 0
+            self._sampling = jax.tree.map(
+                lambda leaf: leaf.repeat(size.slots, axis=0), self._idle_slot
+            )
+        self._no_stops = jax.device_put(np.zeros(size.slots, np.int32), self._replicated)
+        self.size = size
+        self.steps_oversized = 0
 
     def clear(self) -> None:
         """Drop every slot, with its state."""
-        self._cache, self._jobs, self._in_flight, self.size = None, [], None, Size(0, 0)
+        self._cache = None
+        self._jobs = []
+        self._in_flight = None
+        self.size = Size(0, 0)
 
     def insert(self, job: Job, cache: ModelCache) -> None:
-        slot = next(slot for slot, other in enumerate(self._jobs) if not other or other.is_done)
+        """Put a job and its cache in the first free slot."""
+        is_free = [other is None or other.is_done for other in self._jobs]
+        slot = is_free.index(True)
         self._cache, _ = programs.insert(
             self._cache_config, (self._cache, None), (cache, None), np.int32(slot)
         )
@@ -82,29 +106,32 @@ class RunningBatch:
         slot = self._jobs.index(job)
         cache, _ = step.extract(self._cache_config, (self._cache, None), np.int32(slot))
         job.sampling = jax.tree.map(lambda leaf: leaf[[slot]], self._host_sampling())
-        self._host_sampling().running[slot] = False
-        self._jobs[slot] = None
+        self._free_slot(slot)
         return cache
 
     def swap_out(self, job: Job) -> None:
-        """Move a job's cache to the host's memory, where it stands in for the job's prefill."""
+        """Preempt a job. Its cache moves to the host's memory, and stands in for its prefill."""
         cache = jax.tree.map(on_host, self.take_out(job))
         job.head_start = (cache, len(job.prompt) - 1)
 
     def launch(self, steps: int) -> None:
+        """Queue a block of at most `steps` steps, without waiting for it."""
         for slot, job in enumerate(self._jobs):
             if job and job.is_dropped:  # or it would go on reading experts up to its limit
-                self._host_sampling().running[slot] = False
-                self._jobs[slot] = None
+                self._free_slot(slot)
         if self._is_sampling_on_host:
             self._sampling = jax.device_put(self._sampling, self._replicated)
-        self._in_flight = self._queue(steps, self._longest, self._no_stop)
+        self._in_flight = self._queue(steps, self._longest, self._no_stops)
 
     def collect(self, steps_ahead: int = 0) -> None:
-        """With `steps_ahead` the next block is queued first, so that the device does not wait."""
+        """Wait for the block in flight, and give its rows to the jobs.
+
+        With `steps_ahead` the next block is queued first, so that the device does not wait.
+        """
         assert self._in_flight
-        (block, count), self._in_flight = self._in_flight, None
-        longest = self._longest + round_up(count, self.config.burst)
+        block, max_steps = self._in_flight
+        self._in_flight = None
+        longest = self._longest + round_up(max_steps, self.config.burst)
         if steps_ahead and longest + self.config.burst - 1 <= self.size.capacity:
             self._in_flight = self._queue(steps_ahead, longest, block.stop)
         block = jax.device_get(block)
@@ -114,9 +141,9 @@ class RunningBatch:
             self.steps_oversized += int(block.steps)
         else:
             self.steps_oversized = 0
-        self._hand_out(block)
+        self._append_rows(block)
 
-    def _hand_out(self, block: Block) -> None:
+    def _append_rows(self, block: Block) -> None:
         """Give each running job the rows that its slot sampled."""
         leaves, structure = jax.tree.flatten(block.rows)
         outcomes = zip(self._jobs, block.taken.tolist(), block.stop.tolist(), strict=True)
@@ -130,6 +157,7 @@ class RunningBatch:
 
     @property
     def _longest(self) -> int:
+        """The length of the longest running job, with its prompt."""
         return max((job.length for job in self.running), default=0)
 
     @property
@@ -137,13 +165,18 @@ class RunningBatch:
         return isinstance(self._sampling.step, np.ndarray)
 
     def _host_sampling(self) -> Any:
-        """The slots' `SamplingState`, as numpy arrays that may be edited until the next launch."""
+        """Return the slots' `SamplingState` as numpy arrays, to be edited until the next launch."""
         if not self._is_sampling_on_host:
             fetched: SamplingState = jax.device_get(self._sampling)
             self._sampling = jax.tree.map(np.array, fetched)
         return self._sampling
 
+    def _free_slot(self, slot: int) -> None:
+        self._host_sampling().running[slot] = False
+        self._jobs[slot] = None
+
     def _vacate_slots_from(self, first: int) -> None:
+        """Move the running jobs from slot `first` on into earlier slots."""
         for job in self._jobs[first:]:
             if job and not job.is_done:
                 self.insert(job, self.take_out(job))
@@ -160,10 +193,14 @@ class RunningBatch:
         finally:
             self._cache = jax.tree.unflatten(structure, leaves)
 
-    def _queue(self, steps: int, longest: int, earlier_stop: Any) -> tuple[Block, int]:
-        burst, params = self.config.burst, self._runtime.params
-        steps = min(steps, (self.size.capacity - longest + 1) // burst * burst)
-        (self._cache, self._sampling), block = programs.decode_block(
-            self.config, params, (self._cache, self._sampling), np.int32(steps), earlier_stop
+    def _queue(self, steps: int, longest: int, earlier_stop: Any) -> _BlockInFlight:
+        """Start a block, cut to the whole bursts that fit after a job of length `longest`."""
+        burst = self.config.burst
+        room = self.size.capacity - longest + 1  # its pending row is not in the cache yet
+        steps = min(steps, room // burst * burst)
+        batch = (self._cache, self._sampling)
+        batch, block = programs.decode_block(
+            self.config, self._runtime.params, batch, np.int32(steps), earlier_stop
         )
-        return block, steps
+        self._cache, self._sampling = batch
+        return _BlockInFlight(block, steps)

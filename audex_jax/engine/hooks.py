@@ -23,10 +23,12 @@ ARGUMENTS = {
     "logits": ("logits", "step"),
     "guidance": ("conditional", "unconditional", "step"),
 }
-FOR_GUIDANCE: dict[str, Any] = {"cfg_scale": np.float32(0), "time": np.float32(0)}
+GUIDANCE_KEYWORDS: dict[str, Any] = {"cfg_scale": np.float32(0), "time": np.float32(0)}
 
 
 class TracedHooks(NamedTuple):
+    """What tells one set of hooks from another."""
+
     program: str  # a digest of the traced programs with their constants
     callbacks: list[Function]  # the Python behind `jax.pure_callback`, which no trace shows
     compiled: str  # hooks with the same one may share a compiled program
@@ -34,15 +36,21 @@ class TracedHooks(NamedTuple):
     @property
     def stored(self) -> list[str]:
         """The digest for a fingerprint, and then the one that leaves the callbacks out."""
-        return [" ".join([self.program, *map(identity_of, self.callbacks)]), self.program]
+        with_callbacks = " ".join([self.program, *map(identity_of, self.callbacks)])
+        return [with_callbacks, self.program]
 
 
 def check_signatures(hooks: Hooks) -> None:
-    unread = set() if hooks.settings else set(hooks.extra_args)  # it may read `settings.extra_args`
+    """Raise unless each hook can be called, and each of `extra_args` is taken by one."""
+    # A settings hook may read any of them from `settings.extra_args`.
+    unused = set() if hooks.settings else set(hooks.extra_args)
     for name, positional in ARGUMENTS.items():
-        if (hook := getattr(hooks, name)) is None:
+        hook = getattr(hooks, name)
+        if hook is None:
             continue
-        offered = {**hooks.extra_args, **(FOR_GUIDANCE if name == "guidance" else {})}
+        offered = dict(hooks.extra_args)
+        if name == "guidance":
+            offered |= GUIDANCE_KEYWORDS
         try:
             keywords = keywords_of(hook, offered)
             inspect.signature(hook).bind(*positional, **keywords)
@@ -51,47 +59,62 @@ def check_signatures(hooks: Hooks) -> None:
                 f"the {name} hook should take ({', '.join(positional)}), and then only what "
                 f"extra_args names: {error}"
             ) from None
-        unread -= set(keywords)
-    if unread:
-        raise InputError(f"no hook has a parameter {min(unread)}, which extra_args names")
+        unused -= set(keywords)
+    if unused:
+        raise InputError(f"no hook has a parameter {min(unused)}, which extra_args names")
 
 
 def trace_hooks(head: Head, hooks: Hooks, branches: int, settings: Settings) -> TracedHooks:
     """Trace each hook, and check that it returns what it is given."""
-    shape = head.patch_shape if isinstance(head, FlowHead) else head.logits_shape
-    values: dict[str, Callable[[], Any]] = {
-        "state": lambda: BackboneState.empty(head.backbone, branches, PROBE_CAPACITY),
-        "settings": lambda: settings,
-        "logits": lambda: np.zeros(shape, np.float32),
-        "guidance": lambda: np.zeros(shape, np.float32),
-    }
-    digest, callbacks, identities = hashlib.sha256(), [], ""
-    for name, make in values.items():
-        if hook := getattr(hooks, name):
-            value, offered = jax.eval_shape(make), dict[str, Any](settings.extra_args or {})
-            if name == "guidance":
-                offered |= FOR_GUIDANCE | ({"time": None} if head.logits_shape else {})
-            traced = _traced(hook, [value] * (len(ARGUMENTS[name]) - 1), offered)
-            if _layout(traced.out_info) != _layout(value):
-                raise InputError(
-                    f"the {name} hook must return the structure and shapes it is given"
-                )
-            digest.update(f"{name} {traced.lower().as_text()}".encode())
-            for key in sorted(offered):
-                digest.update(key.encode())
-            for equation in _equations(traced.jaxpr):
-                if equation.primitive.name == "pure_callback":
-                    callbacks.append(equation.params["callback"].callback_func)
-                if "callback" in equation.params:  # it may write to what its own hook closes over
-                    identities += f" {id(hook)}"
+    digest = hashlib.sha256()
+    callbacks = []
+    identities = ""  # of the Python objects that a compiled program would call
+    for name in ARGUMENTS:
+        hook = getattr(hooks, name)
+        if not hook:
+            continue
+        value = jax.eval_shape(partial(_example_value, name, head, branches, settings))
+        offered = _offered_keywords(name, head, settings)
+        traced = _trace_hook(hook, [value] * (len(ARGUMENTS[name]) - 1), offered)
+        if _layout(traced.out_info) != _layout(value):
+            raise InputError(f"the {name} hook must return the structure and shapes it is given")
+
+        digest.update(f"{name} {traced.lower().as_text()}".encode())
+        for key in sorted(offered):
+            digest.update(key.encode())
+        for equation in _equations(traced.jaxpr):
+            if equation.primitive.name == "pure_callback":
+                callbacks.append(equation.params["callback"].callback_func)
+            if "callback" in equation.params:  # it may write to what its hook closes over
+                identities += f" {id(hook)}"
+
     program = digest.hexdigest()[:16] if hooks != Hooks() else ""
     for callback in callbacks:
         identities += f" {[id(part) for part in _parts_of(callback)]} {revision_of(callback)}"
-    return TracedHooks(program, callbacks, program + identities)
+    return TracedHooks(program, callbacks, compiled=program + identities)
+
+
+def _example_value(name: str, head: Head, branches: int, settings: Settings) -> Any:
+    """Return a value like the one that the hook called `name` takes and returns."""
+    if name == "state":
+        return BackboneState.empty(head.backbone, branches, PROBE_CAPACITY)
+    if name == "settings":
+        return settings
+    shape = head.patch_shape if isinstance(head, FlowHead) else head.logits_shape
+    return np.zeros(shape, np.float32)
+
+
+def _offered_keywords(name: str, head: Head, settings: Settings) -> dict[str, Any]:
+    offered: dict[str, Any] = dict(settings.extra_args or {})
+    if name == "guidance":
+        offered |= GUIDANCE_KEYWORDS
+        if head.logits_shape:  # only a flow has a time
+            offered["time"] = None
+    return offered
 
 
 def _parts_of(callback: Function) -> list[Any]:
-    """The objects that it is made of. A hook may put them together anew at each trace."""
+    """Return the objects that it is made of. A hook may put them together anew at each trace."""
     if isinstance(callback, partial):
         return [*_parts_of(callback.func), *callback.args, *callback.keywords.values()]
     if inspect.ismethod(callback):
@@ -102,10 +125,10 @@ def _parts_of(callback: Function) -> list[Any]:
     return [callback]
 
 
-def _traced(hook: Callable[..., Any], values: list[Any], offered: dict[str, Any]) -> Any:
+def _trace_hook(hook: Callable[..., Any], values: list[Any], offered: dict[str, Any]) -> Any:
     if not offered:  # stored fingerprints hold the text of exactly this program
         return jax.jit(lambda value, step: hook(value, step)).trace(*values, np.int32(0))
-    whole = jax.jit(lambda *own, **named: call_hook(hook, *own, **named), keep_unused=True)
+    whole = jax.jit(lambda *args, **named: call_hook(hook, *args, **named), keep_unused=True)
     return whole.trace(*values, np.int32(0), **offered)
 
 
@@ -115,6 +138,7 @@ def _layout(tree: Any) -> tuple[Any, list[tuple[int, ...]]]:
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
+    """Yield the equations of `jaxpr`, and of every jaxpr within it."""
     for equation in jaxpr.eqns:
         yield equation
         for inner in jax.tree.leaves(equation.params):

@@ -1,7 +1,7 @@
 """One prompt on its way through the decode loop."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -14,8 +14,9 @@ from jaxtyping import Int
 from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames
 from audex_jax.backend.memory import is_out_of_memory
+from audex_jax.common import timing
 from audex_jax.common.errors import DeviceMemoryError, GenerationError
-from audex_jax.common.timing import Stage, Timing, timed
+from audex_jax.common.timing import Stage, Timing
 from audex_jax.engine.codec import CodecRunner, block_sizes
 from sampling.settings import Stop
 from sampling.step import DecodeConfig, ModelCache, Rows, SamplingState
@@ -31,11 +32,14 @@ class StopReason(StrEnum):
 
     @property
     def is_cut_off(self) -> bool:
+        """Whether a limit ended it, rather than the model."""
         return self in (StopReason.MAX_STEPS, StopReason.CONTEXT_LIMIT)
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """The rows that a job starts from, for each branch."""
+
     rows: Rows  # arrays of shape [branches, P, ...]
     ids: Int[np.ndarray, " P"]  # the first branch, as the family's authors write it
     shared: int = 0  # this many leading rows are the same whatever the text
@@ -45,22 +49,24 @@ class Prompt:
         return max(self.lengths, default=len(self.ids))
 
     def against(self, negative: "Prompt") -> "Prompt":
-        """With `negative` as its second branch. The shorter one repeats its last row."""
+        """Return it with `negative` as its second branch. The shorter one repeats its last row."""
         lengths = (len(self), len(negative))
 
-        def stacked(*branches: np.ndarray) -> np.ndarray:
+        def stack(*branches: np.ndarray) -> np.ndarray:
             places = np.arange(max(lengths))
-            return np.stack([own[0].take(places, axis=0, mode="clip") for own in branches])
+            return np.stack([rows[0].take(places, axis=0, mode="clip") for rows in branches])
 
-        rows = jax.tree.map(stacked, self.rows, negative.rows)
-        return Prompt(rows, self.ids, min(self.shared, negative.shared), lengths)
+        rows = jax.tree.map(stack, self.rows, negative.rows)
+        return Prompt(rows, self.ids, shared=min(self.shared, negative.shared), lengths=lengths)
 
     def n_valid(self, start: int, end: int) -> Int[np.ndarray, " branches"]:
-        """How many of these rows prefill takes. A branch's last row is left for the first step."""
-        lengths = self.lengths or (len(self),) * len(jax.tree.leaves(self.rows)[0])
+        """Return how many of these rows prefill takes. It leaves each branch's last row."""
+        branches = len(jax.tree.leaves(self.rows)[0])
+        lengths = self.lengths or (len(self),) * branches
         return np.clip(np.array(lengths, np.int32) - 1 - start, 0, end - start)
 
     def span(self, start: int, end: int) -> Rows:
+        """Return each branch's rows from `start` to `end`."""
         return jax.tree.map(lambda rows: rows[:, start:end], self.rows)
 
 
@@ -77,6 +83,11 @@ class AudioOutput(NamedTuple):
         return block_sizes(self.decoder.config, self.chunk_frames)
 
 
+class _JobStart(NamedTuple):
+    sampling: SamplingState
+    head_start: tuple[ModelCache, int] | None
+
+
 @dataclass(eq=False)
 class Job:
     """One take of one piece of a request: what vLLM calls a sequence."""
@@ -84,11 +95,11 @@ class Job:
     config: DecodeConfig
     prompt: Prompt
     sampling: SamplingState  # for one slot, before its next step on the device
-    at_limit: StopReason
+    at_limit: StopReason  # the reason to give if it reaches its step limit
     # The state after the first rows of the prompt, and how many they are, if the caller has one.
     head_start: tuple[ModelCache, int] | None = None
     output: AudioOutput | None = None  # None for text
-    text_of: "Callable[[Job], str] | None" = None  # what is settled so far, if it streams text
+    text_of: "Callable[[Job], str] | None" = None  # its final text so far, if it streams text
     text: str = ""  # what has been streamed
     earlier_pieces: int = 0  # how many the prompt of a later piece may quote
     timing: Timing = field(default_factory=Timing)
@@ -99,17 +110,23 @@ class Job:
     stop: Stop = Stop.RUNNING
     error: Exception | None = None
     is_aborted: bool = False
-    # Its `sampling` and `head_start` when it was admitted, since the engine changes both.
-    beginning: tuple[SamplingState, tuple[ModelCache, int] | None] | None = None
+    _start: _JobStart | None = None
+
+    def save_start(self) -> None:
+        """Remember `sampling` and `head_start` for `restart`, since the engine changes both."""
+        self._start = _JobStart(self.sampling, self.head_start)
 
     def restart(self) -> None:
         """Forget every step, so that it can run again from its prompt."""
-        assert self.beginning
-        self.sampling, self.head_start = self.beginning
-        self.blocks, self.log_probabilities, self.steps = [], [], 0
+        assert self._start
+        self.sampling, self.head_start = self._start
+        self.blocks = []
+        self.log_probabilities = []
+        self.steps = 0
 
     @cached_property
     def limit(self) -> int:
+        """The most steps that it may take."""
         return int(self.sampling.limit[0])
 
     @property
@@ -118,18 +135,20 @@ class Job:
 
     @property
     def is_done(self) -> bool:
+        """Whether it has stopped, failed or been aborted."""
         return self.stop != Stop.RUNNING or self.is_dropped
 
     @property
     def is_dropped(self) -> bool:
+        """Whether it has failed or been aborted, and so gives no result."""
         return self.is_aborted or self.error is not None
 
     @property
     def length(self) -> int:
         return len(self.prompt) + self.steps
 
-    def positions_wanted(self, room: int) -> int:
-        """Of a cache that holds its next burst of steps, and `room` steps after its prompt."""
+    def positions_needed(self, room: int) -> int:
+        """Return the capacity for its next burst of steps, and `room` steps after its prompt."""
         return len(self.prompt) + max(min(self.limit, room), self.steps + self.config.burst - 1)
 
     @property
@@ -146,12 +165,16 @@ class Job:
         return self.at_limit if self.stop == Stop.LIMIT else StopReason[self.stop.name]
 
 
+def timed(stage: Stage, jobs: Sequence[Job]) -> AbstractContextManager[None]:
+    """Divide the block's time equally among the jobs."""
+    return timing.timed(stage, *(job.timing for job in jobs))
+
+
 @contextmanager
-def charged(stage: Stage, *jobs: Job) -> Iterator[None]:
-    """The jobs share the block's time. An error in it ends them, and leaves the others running."""
+def fail_on_error(stage: Stage, jobs: Sequence[Job]) -> Iterator[None]:
+    """Give an error in the block to these jobs, rather than raise it, so that others go on."""
     try:
-        with timed(stage, *(job.timing for job in jobs)):
-            yield
+        yield
     except Exception as error:
         if is_out_of_memory(error):
             cause = str(error).partition("\n")[0]

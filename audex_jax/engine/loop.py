@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any, Protocol
 
 from audex_jax.audio.clips import Samples
-from audex_jax.engine.jobs import Job, charged
+from audex_jax.engine.jobs import Job, fail_on_error, timed
 from audex_jax.engine.outputs import AudioOutputs
 from audex_jax.engine.runtime import Runtime
 from audex_jax.engine.scheduler import Scheduler
@@ -88,7 +88,7 @@ class Engine:
     @property
     def running(self) -> int:
         """The requests that are being prefilled or decoded."""
-        return len({self._owners[job] for job in self._scheduler.started})
+        return len({self._owners[job] for job in self._scheduler.running})
 
     @property
     def is_idle(self) -> bool:
@@ -106,7 +106,7 @@ class Engine:
         """Free a request's slot. It gives no more events. An id that has ended is ignored."""
         self._end(request_id)
         self._events = [event for event in self._events if event.request_id != request_id]
-        self._scheduler.drop_ended()
+        self._scheduler.free_finished()
 
     def pause(self, request_id: int) -> None:
         """Let a request finish its present piece, and then wait without a slot for `resume`."""
@@ -130,15 +130,15 @@ class Engine:
         if outputs.has_first_chunk:  # nothing else may delay it
             decoded = outputs.launch(more_will_come=False)
         else:
-            scheduler.fill()
+            scheduler.schedule()
             decoded = outputs.launch(more_will_come=scheduler.has_backlog)
-            scheduler.launch(outputs.steps_wanted)
+            scheduler.launch(outputs.steps_until_output)
         self._events += [Chunk(self._owners[job], audio) for job, audio in outputs.collect()]
         for job in dict.fromkeys([*advanced, *decoded, *scheduler.take_failed()]):
             if (request_id := self._owners.get(job)) is not None:
                 self._stream_text(job)
                 self._check_round(request_id)
-        scheduler.drop_ended()
+        scheduler.free_finished()
         events, self._events = self._events, []
         return events
 
@@ -170,7 +170,7 @@ class Engine:
 
     def _stream_text(self, job: Job) -> None:
         if job.text_of and not job.is_dropped:
-            with charged("decode", job):
+            with fail_on_error("decode", [job]), timed("decode", [job]):
                 if new := job.text_of(job)[len(job.text) :]:
                     job.text += new
                     self._events.append(TextChunk(self._owners[job], new))

@@ -11,10 +11,12 @@ from sampling.step import DecodeConfig
 
 # Up to so many sequences, a step takes about as long as reading the weights. So one batch with
 # spare branches beats two batches in a row.
-MAX_CPU_SEQUENCES, MAX_ACCELERATOR_SEQUENCES = 4, 256
+MAX_CPU_SEQUENCES = 4
+MAX_ACCELERATOR_SEQUENCES = 256
 
 
-def most_mixed_jobs(is_on_cpu: bool) -> int:
+def max_mixed_jobs(is_on_cpu: bool) -> int:
+    """Return the most jobs, of two branches each, for which mixing pays."""
     return (MAX_CPU_SEQUENCES if is_on_cpu else MAX_ACCELERATOR_SEQUENCES) // 2
 
 
@@ -32,7 +34,10 @@ def can_join(job: Job, guided: DecodeConfig) -> bool:
 
 
 def give_second_branch(jobs: Sequence[Job], guided: DecodeConfig) -> None:
-    """The new branch repeats the first, so it chooses no further expert."""
+    """Move unguided jobs to the `guided` config.
+
+    The new branch repeats the first, so it chooses no further expert.
+    """
     for job in jobs:
         rows = jax.tree.map(lambda leaf: leaf.repeat(2, axis=0), job.prompt.rows)
         pending = jax.tree.map(lambda leaf: leaf.repeat(2, axis=1), job.sampling.pending)

@@ -1,7 +1,7 @@
 """Finding the programs that some requests will need first, from the shapes of the weights alone.
 
 The engine's own scheduler runs inside a trace, so it allocates nothing and chooses what it will
-choose for the real weights. Each call that takes weights is noted, and answered with zeros.
+choose for the real weights. Each call that takes weights is recorded, and answered with zeros.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from jax.stages import Traced
 
 from audex_jax.audio.frames import frame_dtype
 from audex_jax.engine import codec
-from audex_jax.engine.codec import CodecRunner, Decoding, Inputs
+from audex_jax.engine.codec import CodecBlock, CodecRunner, Decoding
 from audex_jax.engine.jobs import Job
 from audex_jax.engine.outputs import AudioOutputs
 from audex_jax.engine.runtime import Runtime
@@ -30,7 +30,7 @@ from sampling.step import DecodeConfig
 def language_programs(
     runtime: Runtime, jobs: Sequence[Job], batch_size: int | None, spare_bytes: int
 ) -> list[Traced]:
-    """The prefills and the decode block of the first batch of each kind of job.
+    """Trace the prefills and the decode block of the first batch of each kind of job.
 
     `runtime.params` are shapes, and `spare_bytes` is what the weights will leave on each device.
     """
@@ -38,28 +38,28 @@ def language_programs(
     shapes.spare_bytes = spare_bytes
     programs: dict[Any, Traced] = {}
 
-    def note(jitted: Any, config: DecodeConfig, params: Params, *inputs: Any) -> Any:
+    def record_call(jitted: Any, config: DecodeConfig, params: Params, *inputs: Any) -> Any:
         traced = jitted.trace(config, params, *_as_shapes(config, inputs))
         programs.setdefault(traced.jaxpr, traced)  # JAX gives equal calls the same jaxpr
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), traced.out_info)
 
-    with intercepting(note):
+    with intercepting(record_call):
         jax.eval_shape(lambda: _launch_first_batches(runtime, shapes, list(jobs)))
     return list(programs.values())
 
 
 def codec_program(decoder: CodecRunner) -> Traced:
-    """The call that decodes one clip. How many clips will end together cannot be foreseen."""
+    """Trace the call that decodes one clip. How many will end together cannot be foreseen."""
     config = decoder.config
     settings = {field.name: getattr(decoder, field.name) for field in fields(decoder)}
     decoding = Decoding(_WeightlessDecoder(**settings))
     decoding.feed(np.zeros((1, config.codebooks), frame_dtype(config)), final=True)
-    _, inputs = decoding.next_block()
-    return decoding.decoder.push([decoding.state], [inputs])
+    _, block = decoding.next_block()
+    return decoding.decoder.push([decoding.state], [block])
 
 
 class _WeightlessDecoder(CodecRunner):
-    """Its `params` are shapes, and `push` returns the program in place of running it."""
+    """A codec whose `params` are shapes, and whose `push` returns its program without running."""
 
     def with_capacity(self, state: Any, capacity: int) -> Any:
         sharding = jax.tree.leaves(self.params)[0].sharding
@@ -68,27 +68,27 @@ class _WeightlessDecoder(CodecRunner):
             lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), empty
         )
 
-    def push(self, states: list[Any], inputs: Sequence[Inputs]) -> Traced:
-        stacked = map(np.stack, zip(*inputs, strict=True))
+    def push(self, states: list[Any], blocks: Sequence[CodecBlock]) -> Traced:
+        stacked = codec.stack_blocks(blocks)
         return codec.push_blocks.trace(self.module, self.tf32, self.params, states, *stacked)
 
 
 def _launch_first_batches(runtime: Runtime, shapes: Shapes, jobs: list[Job]) -> None:
-    """Later batches of one kind depend on when jobs end, so they are left out."""
+    """Launch one batch for each config. Later ones depend on when jobs end."""
     while jobs:
         scheduler = Scheduler(runtime, shapes)
         scheduler.submit(jobs, first=False)
-        scheduler.fill()
-        scheduler.launch(AudioOutputs(shapes).steps_wanted)
+        scheduler.schedule()
+        scheduler.launch(AudioOutputs(shapes).steps_until_output)
         for job in jobs:
             if job.error:
                 raise job.error
-        launched = {job.config for job in scheduler.started}
+        launched = {job.config for job in scheduler.running}
         jobs = [job for job in jobs if job.config not in launched]
 
 
 def _as_shapes(config: DecodeConfig, inputs: Any) -> Any:
-    """A call's inputs, with each traced one as a shape that is placed as the real one will be."""
+    """Replace each traced input with a shape that is sharded as the real one will be."""
 
     def as_shape(leaf: Any, sharding: Any = None) -> Any:
         if not isinstance(leaf, jax.core.Tracer):

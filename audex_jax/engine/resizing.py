@@ -13,12 +13,14 @@ from sampling.step import DecodeConfig
 
 
 class Size(NamedTuple):
+    """A batch's slots, and the positions that each has room for."""
+
     slots: int
     capacity: int
 
 
 def leaf_forms(config: DecodeConfig, size: Size) -> list[tuple[tuple[int, ...], Any]]:
-    """The shape of each leaf of a cache, and its sharding if there is a mesh."""
+    """Return the shape of each leaf of a cache, and its sharding if there is a mesh."""
     cache = step.empty_cache.eval_shape(replace(config, mesh=None), *size)
     shapes = [leaf.shape for leaf in jax.tree.leaves(cache)]
     if not config.mesh:
@@ -28,7 +30,7 @@ def leaf_forms(config: DecodeConfig, size: Size) -> list[tuple[tuple[int, ...], 
 
 
 def sizes_between(old: Size, new: Size) -> list[Size]:
-    """A way to `new` that changes slots and capacity in turn, so that it needs few programs."""
+    """Return a path to `new` that changes slots and capacity in turn, to need few programs."""
     fewer = min(old.slots, new.slots)
     return [Size(fewer, old.capacity), Size(fewer, new.capacity), new]
 
@@ -42,5 +44,6 @@ def resize_leaves(config: DecodeConfig, leaves: list[Array], size: Size) -> None
 
 @jax.jit(static_argnums=(1, 2))
 def resize_leaf(leaf: Array, shape: tuple[int, ...], sharding: Any) -> Array:
+    """Cut `leaf` to `shape`, or pad it with zeros."""
     leaf = resized(leaf, jax.ShapeDtypeStruct(shape, leaf.dtype))
     return leaf if sharding is None else jax.lax.with_sharding_constraint(leaf, sharding)

@@ -1,16 +1,19 @@
 """A language model's weights on their devices, and the jobs that run on them."""
 
+import threading
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
+from cachetools import LRUCache
 from flax.traverse_util import flatten_dict
 from jaxtyping import PyTree
 
 from audex_jax.backend.placement import Placement, kv_dtype_on
 from audex_jax.checkpoint.loading.host_arrays import on_host
-from audex_jax.common.caching import BoundedCache
+from audex_jax.common.caching import size_in_bytes
 from audex_jax.common.errors import GenerationError, InputError
 from audex_jax.common.sizes import bucket
 from audex_jax.engine.jobs import Job, Prompt, StopReason
@@ -60,13 +63,21 @@ class Runtime:
         self.params = params
         self.mesh = placement.mesh
         self.max_context = max_context
-        self.prefixes: BoundedCache[ModelCache] = BoundedCache(KEPT_PREFIX_BYTES)
+        self.prefixes: LRUCache[Hashable, ModelCache] = LRUCache(
+            KEPT_PREFIX_BYTES, getsizeof=size_in_bytes
+        )
+        self.prefixes_lock = threading.Lock()  # engines in several threads may share them
         self._leaves: list[jax.Array] = []
         self.backend = placement.backend
 
     @property
     def dtype(self) -> str:
         return dtype_of(self.params)
+
+    def clear_prefixes(self) -> None:
+        """Empty the prefix cache."""
+        with self.prefixes_lock:
+            self.prefixes.clear()
 
     def decode_config(self, head: Head, spec: SamplerSpec) -> DecodeConfig:
         backend = self.backend
@@ -116,7 +127,7 @@ class Runtime:
             # Each step would notice NaN from a matrix, but a router can hide it.
             flat = flatten_dict(self.params, sep="/")
             check_numbers({path: leaf for path, leaf in flat.items() if not path.endswith(MATRIX)})
-            self.prefixes.clear()
+            self.clear_prefixes()
             self._leaves = leaves
 
 

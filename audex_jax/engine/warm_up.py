@@ -47,7 +47,7 @@ def _batch_sizes(shapes: Shapes, job: Job, capacities: list[int]) -> list[Size]:
 
     A batch keeps its slots when its capacity changes, so each count is met wherever it fits.
     """
-    widest = shapes.most_slots([job])
+    widest = shapes.max_slots([job])
     budget = shapes.slots_budget
     most_at = {
         capacity: min(widest, shapes.fitting_slots(job.config, capacity, budget))

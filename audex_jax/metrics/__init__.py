@@ -23,6 +23,8 @@ SYNONYMS = {"likelihood": "logprob"}
 
 @dataclass(frozen=True)
 class MeasuredTake:
+    """All that a metric may look at."""
+
     samples: Samples
     rate: int
     text: str
@@ -33,7 +35,10 @@ class MeasuredTake:
 
 @dataclass(frozen=True)
 class Metric:
-    """`measure` gives None where there is nothing to measure, such as the pitch of a whisper."""
+    """A named function from a take to a number.
+
+    `measure` gives None where there is nothing to measure, such as the pitch of a whisper.
+    """
 
     name: str
     measure: Callable[[MeasuredTake], Any]
@@ -41,77 +46,87 @@ class Metric:
     prepare: Callable[[], str] = lambda: ""  # fails early, and says which version measures
     needs_reference: bool = False
 
-    def __call__(self, utterance: MeasuredTake) -> float | None:
-        return as_number(self.measure(utterance), self.name)
+    def __call__(self, take: MeasuredTake) -> float | None:
+        return as_number(self.measure(take), self.name)
 
 
 def as_number(value: Any, name: str) -> float | None:
+    """Return what the function `name` gave as a float, or None if it is missing or not finite."""
     if value is None:
         return None
     if np.size(value) != 1 or np.asarray(value).dtype.kind in "OSUc":
         raise InputError(f"{name} should return a number, not {value!r:.40}")
-    return number if math.isfinite(number := float(np.asarray(value).item())) else None
+    number = float(np.asarray(value).item())
+    return number if math.isfinite(number) else None
 
 
 def users_metric(function: Callable[..., Any], name: str | None = None) -> Metric:
-    """A function of `(samples, sample_rate, text)`. It is not shown a take with no audio."""
+    """Wrap a function of `(samples, sample_rate, text)`. It is not shown a take with no audio."""
 
-    def measure(own: MeasuredTake) -> Any:
-        return function(own.samples.copy(), own.rate, own.text) if len(own.samples) else None
+    def measure(take: MeasuredTake) -> Any:
+        return function(take.samples.copy(), take.rate, take.text) if len(take.samples) else None
 
     return Metric(name or name_of(function), measure, function)
 
 
 def similarity_by(embedder: Callable[[], similarity.Embed]) -> Metric:
-    """Silence has no voice, and counts as 0 rather than leaving the mean."""
-    compare = cache(lambda: similarity.Similarity(embedder()))
+    """Return the metric of speaker similarity, which calls `embedder` when it is first needed."""
+    load_similarity = cache(lambda: similarity.Similarity(embedder()))
 
-    def measure(own: MeasuredTake) -> float | None:
-        if own.reference is None:
+    def measure(take: MeasuredTake) -> float | None:
+        if take.reference is None:
             return None
-        return 0.0 if is_silent(own.samples) else compare()((own.samples, own.rate), own.reference)
+        if is_silent(take.samples):  # it has no voice, and counts rather than leave the mean
+            return 0.0
+        return load_similarity()((take.samples, take.rate), take.reference)
 
-    return Metric("similarity", measure, prepare=lambda: compare().name, needs_reference=True)
+    return Metric(
+        "similarity", measure, prepare=lambda: load_similarity().name, needs_reference=True
+    )
 
 
-def _pace(own: MeasuredTake) -> float | None:
-    size = spoken_size(without_markup(own.text))
-    return size * own.rate / len(own.samples) if len(own.samples) else None
+def _pace(take: MeasuredTake) -> float | None:
+    """Return the English characters that are spoken in a second."""
+    size = spoken_size(without_markup(take.text))
+    return size * take.rate / len(take.samples) if len(take.samples) else None
 
 
 def _acoustic(name: str, measure: Callable[[Samples, int], Any], library: str) -> Metric:
     return Metric(
         name,
-        lambda own: measure(own.samples, own.rate),
+        lambda take: measure(take.samples, take.rate),
         prepare=lambda: f"{library} {version(library)}",
     )
 
 
 def built_in() -> dict[str, Metric]:
+    """Return the metrics that need no judge, by name."""
     metrics = (
-        Metric("duration", lambda own: len(own.samples) / own.rate),
+        Metric("duration", lambda take: len(take.samples) / take.rate),
         Metric("pace", _pace),
         _acoustic("pitch", acoustics.pitch, "librosa"),
         _acoustic("pitch_spread", acoustics.pitch_spread, "librosa"),
         _acoustic("loudness", acoustics.loudness, "pyloudnorm"),
-        Metric("flagged", lambda own: bool(own.flags)),
+        Metric("flagged", lambda take: bool(take.flags)),
         _acoustic("mos", acoustics.mos, "speechmos"),
         similarity_by(similarity.speaker_model),
-        Metric("logprob", lambda own: own.logprob),
+        Metric("logprob", lambda take: take.logprob),
     )
     return {metric.name: metric for metric in metrics}
 
 
 def metric_named(name: str) -> Metric:
+    """Return the built-in metric with this name, or raise an `InputError`."""
     known = built_in()
-    if (name := SYNONYMS.get(name, name)) not in known:
+    name = SYNONYMS.get(name, name)
+    if name not in known:
         hint = suggestion(name, known) or f"; choose from {', '.join(known)}"
         raise InputError(f"unknown metric {name!r:.40}{hint}")
     return known[name]
 
 
 def direction_of(name: str) -> tuple[str, int]:
-    """The bare name, and 1 if higher is better or else -1. A leading `+` or `-` decides."""
+    """Return the bare name, and 1 if higher is better or else -1. A leading `+` or `-` decides."""
     if name.startswith(("+", "-")):
         return name[1:], 1 if name[0] == "+" else -1
     return name, -1 if name in LOWER_IS_BETTER else 1

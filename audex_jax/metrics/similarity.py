@@ -1,10 +1,12 @@
 """Speaker similarity: the cosine between the embeddings of two clips."""
 
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache, cached
 from jaxtyping import Float
 
 from audex_jax.audio.clips import Audio, Clip, Samples, read_audio
@@ -15,7 +17,7 @@ from audex_jax.checkpoint.formats.torch_file import TorchFile
 from audex_jax.checkpoint.hub.repository import open_repository
 from audex_jax.checkpoint.network import Network, floats, ints
 from audex_jax.checkpoint.tensors import SINGLE_FILE, SafeTensors, Tensors
-from audex_jax.common.caching import BoundedCache, content_digest
+from audex_jax.common.caching import content_digest, size_in_bytes
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.common.functions import name_of
@@ -26,7 +28,9 @@ Embed = Callable[[Samples, int], Any]
 
 WAVLM = "microsoft/wavlm-base-plus-sv"
 RATE = 16_000
-FEWEST_SAMPLES, MOST_SAMPLES = RATE // 2, 30 * RATE
+MIN_SAMPLES = RATE // 2
+MAX_SAMPLES = 30 * RATE
+REFERENCE_CACHE_BYTES = 2**22
 
 
 class WavLM:
@@ -37,43 +41,54 @@ class WavLM:
         config = hubert.read_xvector(repository.config())
         self.name = f"{repository.name} ({repository.fingerprint[:12]})"
         self._normalises = repository.config("preprocessor_config.json").flag("do_normalize")
-        tensors: Tensors = (
-            SafeTensors(repository)
-            if repository.has(SINGLE_FILE)
-            else TorchFile(repository.file("pytorch_model.bin"))
-        )
+        tensors: Tensors
+        if repository.has(SINGLE_FILE):
+            tensors = SafeTensors(repository)
+        else:
+            tensors = TorchFile(repository.file("pytorch_model.bin"))
         is_legacy = any(name.endswith(hubert.LEGACY) for name in tensors.names)
         names = hubert.xvector_names(config, hubert.LEGACY if is_legacy else hubert.PARAMETRIZED)
-        self._module, unused = XVector(config), ("classifier.*", "objective.*")
+        self._module = XVector(config)
+        unused = ("classifier.*", "objective.*")
         network = Network(self._module, (floats(1, RATE), ints(1)), names, lambda: tensors, unused)
         prepare_jax()
         self._params = network.load(network.checked_tensors())
 
     def __call__(self, samples: Samples, rate: int) -> Float[np.ndarray, " E"]:
-        clip = resample(samples, rate, RATE)[:MOST_SAMPLES]
+        clip = resample(samples, rate, RATE)[:MAX_SAMPLES]
         if self._normalises:
             clip = (clip - clip.mean()) / np.sqrt(clip.var() + 1e-7)
-        length = max(len(clip), FEWEST_SAMPLES)
-        audio = padded(clip, min(bucket(length, 2**16), MOST_SAMPLES))[None]
+        length = max(len(clip), MIN_SAMPLES)
+        audio = padded(clip, min(bucket(length, 2**16), MAX_SAMPLES))[None]
         return np.asarray(apply_module(self._module, self._params, audio, np.array([length])))[0]
 
 
 @cache
 def speaker_model() -> WavLM:
+    """Return the default embedder, which is loaded once."""
     return WavLM(WAVLM)
 
 
 class Similarity:
+    """A function from a clip and a reference to the cosine between their embeddings."""
+
     def __init__(self, embed: Embed) -> None:
-        self._embed, self.name = embed, name_of(embed)
-        self._references: BoundedCache[np.ndarray] = BoundedCache(2**22)
+        self.name = name_of(embed)
+        self._embed = embed
+        references: LRUCache[str, np.ndarray] = LRUCache(
+            REFERENCE_CACHE_BYTES, getsizeof=size_in_bytes
+        )
+        remember = cached(references, key=content_digest, lock=threading.Lock())
+        self._reference_direction = remember(self.direction)
 
     def __call__(self, clip: Clip, reference: Clip) -> float:
-        wanted = self._references.get(content_digest(reference), lambda: self.direction(reference))
-        return float(self.direction(clip) @ wanted)
+        reference_direction = self._reference_direction(reference)
+        return float(self.direction(clip) @ reference_direction)
 
     def direction(self, audio: Audio) -> Float[np.ndarray, " E"]:
-        vector = np.ravel(np.asarray(self._embed(resample(*read_audio(audio), RATE), RATE), float))
+        """Return the clip's embedding, scaled to a length of 1."""
+        samples = resample(*read_audio(audio), RATE)
+        vector = np.ravel(np.asarray(self._embed(samples, RATE), float))
         if not np.isfinite(vector).all():
             raise InputError(f"the embedder {self.name} gave values that are not finite")
         return vector / max(np.linalg.norm(vector), 1e-30)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 from more_itertools import chunked
 
 from audex_jax.audio.clips import Audio, Samples, is_silent, read_audio
@@ -43,7 +44,20 @@ SIZES = ("tiny", "base", "small", "medium", "large")
 # A long clip is cut where its window's last third is quietest for a fifth of a second.
 PAUSE_SAMPLES = SAMPLE_RATE // 5
 # OpenAI's bounds on both probabilities. A few invented words, such as "you", can pass the second.
-NO_SPEECH, UNSURE_LOG_PROBABILITY, FEW_TOKENS = 0.6, -1.0, 5
+NO_SPEECH_THRESHOLD = 0.6
+LOG_PROBABILITY_THRESHOLD = -1.0
+FEW_TOKENS = 5
+ENGLISH_VOCAB_SIZE = 51_864  # a multilingual model's is larger
+
+
+class _WhisperParams(NamedTuple):
+    encoder: Params
+    decoder: Params
+
+
+class _ClipWindow(NamedTuple):
+    clip_index: int
+    samples: Samples
 
 
 def load_whisper(
@@ -59,15 +73,22 @@ def load_whisper(
     storage = WeightForm(dtype)
     if dtype == "auto":
         storage = WeightForm("float32" if jax.default_backend() == "cpu" else "bfloat16")
-    if isinstance(source, str) and "/" not in source and not Path(source).is_dir():
-        source = TURBO if source in ("turbo", "whisper-turbo") else source
-        is_short = source.startswith(tuple(f"whisper-{size}" for size in SIZES))
-        source = f"openai/{source}" if is_short else source
-    return Whisper(open_repository(source, revision), storage)
+    return Whisper(open_repository(_expand_short_name(source), revision), storage)
+
+
+def _expand_short_name(source: StrPath) -> StrPath:
+    """Return the hub id for a name such as `whisper-tiny`. Any other source stays as it is."""
+    if not isinstance(source, str) or "/" in source or Path(source).is_dir():
+        return source
+    if source in ("turbo", "whisper-turbo"):
+        return f"openai/{TURBO}"
+    if source.startswith(tuple(f"whisper-{size}" for size in SIZES)):
+        return f"openai/{source}"
+    return source
 
 
 def windows(samples: Samples, size: int) -> Iterator[Samples]:
-    """Stretches of at most `size` samples that hold the whole clip, cut at pauses."""
+    """Yield stretches of at most `size` samples that hold the whole clip, cut at pauses."""
     while len(samples) > size:
         start = 2 * size // 3
         energy = np.cumsum(samples[start:size].astype(float) ** 2)
@@ -80,7 +101,7 @@ def windows(samples: Samples, size: int) -> Iterator[Samples]:
 def networks(
     encoder: WhisperEncoder, decoder: WhisperDecoder, tensors: OpenTensors
 ) -> tuple[Network, Network]:
-    """The encoder and the decoder. Each leaves the other's tensors alone."""
+    """Return the encoder's network and the decoder's. Each leaves the other's tensors alone."""
     audio = floats(1, encoder.config.clip_samples)
     encoded = floats(1, 1, encoder.config.stack.hidden_size)
     encoder_names = stack_names(encoder.config.stack, "model.encoder.")
@@ -93,11 +114,17 @@ def networks(
 
 
 class Whisper:
-    """Made by `audex_jax.load_whisper`. The weights are fetched when they are first needed."""
+    """A speech recogniser, made by `audex_jax.load_whisper`.
+
+    The weights are fetched when they are first needed.
+    """
 
     def __init__(self, repository: Repository, storage: WeightForm) -> None:
-        self._repository, self._storage, self.dtype = repository, storage, storage.dtype
-        self.name, self.revision = repository.name, repository.revision
+        self.name = repository.name
+        self.revision = repository.revision
+        self.dtype = storage.dtype
+        self._repository = repository
+        self._storage = storage
         file = repository.config()
         file.choice("model_type", ("whisper",))
         kv_dtype = kv_dtype_on(jax.default_backend(), self.dtype)
@@ -131,7 +158,8 @@ class Whisper:
 
     def download_notice(self) -> str:
         """The size of the weights, and whether they have yet to be downloaded."""
-        repository, shards = self._repository, {SINGLE_FILE}
+        repository = self._repository
+        shards = {SINGLE_FILE}
         if repository.has(INDEX):
             shards = set(map(str, repository.config(INDEX).section("weight_map").fields.values()))
         megabytes = sum(map(repository.size, shards)) / 1e6
@@ -149,16 +177,17 @@ class Whisper:
 
     def transcribe_many(self, clips: Iterable[Audio], language: str = "en") -> list[str]:
         """What is said in each of `clips`, in the `language` with this code, decoded in batches."""
-        prompt, size = self._prompt(language), self._encoder.config.clip_samples
-        heard = [list(windows(resample(*read_audio(clip), SAMPLE_RATE), size)) for clip in clips]
-        # Whisper invents words for silence, so it is never shown any.
-        work = [(n, part) for n, parts in enumerate(heard) for part in parts if not is_silent(part)]
-        texts: list[list[str]] = [[] for _ in heard]
-        for batch in chunked(work, self.batch_size) if work else ():
-            owners, parts = zip(*batch, strict=True)
-            for owner, text in zip(owners, self._search(parts, prompt), strict=True):
-                texts[owner].append(text)
-        return [" ".join(filter(None, parts)) for parts in texts]
+        prompt = self._prompt(language)
+        recordings = [resample(*read_audio(clip), SAMPLE_RATE) for clip in clips]
+        audible = self._audible_windows(recordings)
+        texts: list[list[str]] = [[] for _ in recordings]
+        if audible:  # asking for the batch size may load the weights
+            for batch in chunked(audible, self.batch_size):
+                transcripts = self._search([window.samples for window in batch], prompt)
+                for window, text in zip(batch, transcripts, strict=True):
+                    if text:
+                        texts[window.clip_index].append(text)
+        return [" ".join(parts) for parts in texts]
 
     def detect_language(self, audio: Audio) -> str:
         """The likeliest language of the clip's first 30 seconds, as a code such as `en`."""
@@ -168,7 +197,7 @@ class Whisper:
         samples = resample(*read_audio(audio), SAMPLE_RATE)
         encoded = self._encode([samples[: self._encoder.config.clip_samples]])
         start = np.array([[self._tokenizer.id("<|startoftranscript|>")]], np.int32)
-        logits = np.asarray(apply_module(self._decoder, self._params[1], start, encoded))[0]
+        logits = np.asarray(apply_module(self._decoder, self._params.decoder, start, encoded))[0]
         return max(languages, key=lambda token: logits[languages[token]]).strip("<|>")
 
     def word_times(
@@ -184,38 +213,51 @@ class Whisper:
         if len(ids) > self._decoder.config.positions:
             raise InputError(f"the transcript is too long to align: {len(ids)} tokens")
         heads = tuple(map(tuple, self._rules.get("alignment_heads", list, [])))
-        size = self._decoder.config.positions
+        padded_ids = padded(ids, self._decoder.config.positions)
         attention = alignment.cross_attention(
-            self._decoder, heads, self._params[1], padded(ids, size), self._encode([samples])
+            self._decoder, heads, self._params.decoder, padded_ids, self._encode([samples])
         )
         # The row before a token is the one that looks for it.
         rows = np.asarray(attention)[:, len(prompt) - 1 : len(ids)]
-        starts = alignment.token_starts(rows[..., : max(len(samples) // SAMPLES_PER_POSITION, 1)])
-        edges = starts[np.cumsum([0, *map(len, tokens)])] * SAMPLES_PER_POSITION / SAMPLE_RATE
-        return list(zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True))
+        audio_positions = max(len(samples) // SAMPLES_PER_POSITION, 1)
+        token_starts = alignment.token_starts(rows[..., :audio_positions])
+        first_tokens = np.cumsum([0, *map(len, tokens)])
+        edges = token_starts[first_tokens] * SAMPLES_PER_POSITION / SAMPLE_RATE
+        return list(pairwise(edges.tolist()))
+
+    def _audible_windows(self, clips: Sequence[Samples]) -> list[_ClipWindow]:
+        """Cut the clips into windows, and drop the silent ones, for which Whisper invents words."""
+        audible = []
+        for index, samples in enumerate(clips):
+            for window in windows(samples, self._encoder.config.clip_samples):
+                if not is_silent(window):
+                    audible.append(_ClipWindow(index, window))
+        return audible
 
     def _prompt(self, language: str) -> list[int]:
-        """The decoder's first tokens. Refuses a language that the model does not know."""
-        tokens = ["<|startoftranscript|>", "<|notimestamps|>"]
-        if self._rules.flag("is_multilingual", self._decoder.vocab_size > 51_864):
-            tokens[1:1] = [f"<|{language}|>", "<|transcribe|>"]
-            is_known = len(language) <= 3 and self._tokenizer.has(tokens[1])
+        """Return the decoder's first tokens, or raise if the model does not know the language."""
+        if self._rules.flag("is_multilingual", self._decoder.vocab_size > ENGLISH_VOCAB_SIZE):
+            language_token = f"<|{language}|>"
+            task = [language_token, "<|transcribe|>"]
+            is_known = len(language) <= 3 and self._tokenizer.has(language_token)
         else:
+            task = []
             is_known = language == "en"
         if not is_known:
             raise InputError(f"{self.name} does not know the language {language!r}")
-        return list(map(self._tokenizer.id, tokens))
+        tokens = ["<|startoftranscript|>", *task, "<|notimestamps|>"]
+        return [self._tokenizer.id(token) for token in tokens]
 
     @cached_property
     def _tokenizer(self) -> PromptTokenizer:
         return PromptTokenizer(self._repository.file("tokenizer.json"))
 
     @cached_property
-    def _params(self) -> tuple[Params, Params]:
+    def _params(self) -> _WhisperParams:
         tensors = SafeTensors(self._repository)
         prepare_jax()
         encoder, decoder = networks(self._encoder, self._decoder, lambda: tensors)
-        return (
+        return _WhisperParams(
             encoder.load(encoder.checked_tensors(), self._storage),
             decoder.load(decoder.checked_tensors(), self._storage),
         )
@@ -234,33 +276,52 @@ class Whisper:
         return self._encoder.clone(fused_attention=library)
 
     def _encode(self, clips: Sequence[Samples], rows: int = 1) -> Float[Array, "rows S D"]:
+        """Run the encoder on the clips, padded with silence to `rows` whole windows."""
         audio = np.zeros((rows, self._encoder.config.clip_samples), np.float32)
         for row, samples in enumerate(clips):
             audio[row, : len(samples)] = samples
-        return apply_module(self._fastest_encoder, self._params[0], audio)
+        return apply_module(self._fastest_encoder, self._params.encoder, audio)
 
-    def _search(self, parts: Sequence[Samples], prompt: list[int]) -> list[str]:
-        together, size = Widths(1, 1) if len(parts) == 1 else self._widths
-        encoded = [self._encode(group, together) for group in chunked(parts, together)]
-        # The search ignores the rows past the last clip, so any values will do for them.
-        encoded += [encoded[0]] * (size // together - len(encoded))
-
-        def suppressed(key: str) -> tuple[int, ...]:
+    @cached_property
+    def _search_rules(self) -> SearchRules:
+        def token_ids(key: str) -> tuple[int, ...]:
             return self._rules.sizes(key, low=0) if key in self._rules else ()
 
-        eos = self._tokenizer.id("<|endoftext|>")
-        no_speech = self._tokenizer.id("<|notimestamps|>") - 1  # its name differs between versions
-        never, never_first = suppressed("suppress_tokens"), suppressed("begin_suppress_tokens")
-        rules = SearchRules(eos, never, never_first, no_speech)
-        prompts = np.tile(np.array(prompt, np.int32), (size, 1))
-        wanted = np.arange(size) < len(parts)
-        search = greedy_search(
-            self._decoder, rules, self._params[1], jnp.concatenate(encoded), prompts, wanted
+        return SearchRules(
+            eos=self._tokenizer.id("<|endoftext|>"),
+            # Found by its neighbour, since its name differs between versions.
+            no_speech=self._tokenizer.id("<|notimestamps|>") - 1,
+            suppress_tokens=token_ids("suppress_tokens"),
+            begin_suppress_tokens=token_ids("begin_suppress_tokens"),
         )
-        texts = []
-        for ids, total, silence in islice(zip(*jax.device_get(search), strict=True), len(parts)):
-            words = ids[ids < eos]  # every id from the end token on is a control token or a time
-            is_unsure = total / (len(words) + 1) < UNSURE_LOG_PROBABILITY
-            is_invented = silence > NO_SPEECH and (is_unsure or len(words) <= FEW_TOKENS)
-            texts.append("" if is_invented else self._tokenizer.decode(words.tolist()).strip())
-        return texts
+
+    def _search(self, clips: Sequence[Samples], prompt: list[int]) -> list[str]:
+        """Transcribe one batch of clips, each of which fits a window."""
+        widths = Widths(encoder=1, search=1) if len(clips) == 1 else self._widths
+        encoded = [self._encode(group, widths.encoder) for group in chunked(clips, widths.encoder)]
+        # The search ignores the rows past the last clip, so any values will do for them.
+        encoded += [encoded[0]] * (widths.search // widths.encoder - len(encoded))
+        search = greedy_search(
+            self._decoder,
+            self._search_rules,
+            self._params.decoder,
+            encoded=jnp.concatenate(encoded),
+            prompt=np.tile(np.array(prompt, np.int32), (widths.search, 1)),
+            is_clip=np.arange(widths.search) < len(clips),
+        )
+        ids, log_probabilities, no_speech = jax.device_get(search)
+        return [
+            self._to_text(ids[row], log_probabilities[row], no_speech[row])
+            for row in range(len(clips))
+        ]
+
+    def _to_text(
+        self, ids: Int[np.ndarray, " positions"], log_probability: float, no_speech: float
+    ) -> str:
+        """Return a search's transcript, or nothing if it was probably invented for noise."""
+        # Every id from the end token on is a control token or a time.
+        text_ids = ids[ids < self._search_rules.eos]
+        is_unsure = log_probability / (len(text_ids) + 1) < LOG_PROBABILITY_THRESHOLD
+        if no_speech > NO_SPEECH_THRESHOLD and (is_unsure or len(text_ids) <= FEW_TOKENS):
+            return ""
+        return self._tokenizer.decode(text_ids.tolist()).strip()

@@ -190,7 +190,7 @@ class Pipeline:
         self.voices.clear()
         self._judges.cache_clear()
         speaker_model.cache_clear()
-        self._runtime.prefixes.clear()
+        self._runtime.clear_prefixes()
 
 
 def _validate_streamable(options: SpeechOptions) -> None:

@@ -1,1 +1,1 @@
-"""Tokenizing, splitting and comparing text, and reading lists of it."""
+"""Tokenizing, splitting and comparing text."""

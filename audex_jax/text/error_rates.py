@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Edits:
+    """The edits that turn a reference into a transcript."""
+
     substitutions: int = 0
     deletions: int = 0
     insertions: int = 0
@@ -26,36 +28,46 @@ class Edits:
         return self.substitutions + self.deletions + self.insertions
 
     def capped(self) -> "Edits":
-        """Without the insertions that take the rate above 1."""
+        """Return the edits without the insertions that take the rate above 1."""
         hits = self.length - self.substitutions - self.deletions
         return replace(self, insertions=min(self.insertions, hits))
 
     @property
     def rate(self) -> float:
-        """Can pass 1. Against an empty reference it is the number of insertions."""
+        """The error rate, which can pass 1. For an empty reference it is the count of edits."""
         return self.count / max(self.length, 1)
 
 
 def normalise(text: str, language: str = "en") -> str:
-    """Lower case, with each run of punctuation, symbols and spaces as one space.
+    """Return the text in lower case, with each run of punctuation, symbols and spaces as one space.
 
     Combining marks stay, since they tell words apart in Hindi and Thai.
     """
-    text = unicodedata.normalize("NFKC", simplified(text) if language in ("zh", "yue") else text)
-    text = text.replace("I", "ı") if language in ("tr", "az") else text
+    if language in ("zh", "yue"):
+        text = simplified(text)
+    text = unicodedata.normalize("NFKC", text)
+    if language in ("tr", "az"):
+        text = text.replace("I", "ı")
     text = unicodedata.normalize("NFC", text.replace("İ", "i").casefold())
-    kinds = ((character, unicodedata.category(character)) for character in text)
-    kept = (character if kind[0] in "LMN" else " " for character, kind in kinds if kind != "Cf")
-    return re.sub(f"(?<=[{UNSPACED}]) | (?=[{UNSPACED}])", "", " ".join("".join(kept).split()))
+
+    characters = []
+    for character in text:
+        category = unicodedata.category(character)
+        if category[0] in "LMN":  # letters, marks and numbers
+            characters.append(character)
+        elif category != "Cf":  # an invisible one, such as a joiner, does not part words
+            characters.append(" ")
+    text = " ".join("".join(characters).split())
+    return re.sub(f"(?<=[{UNSPACED}]) | (?=[{UNSPACED}])", "", text)
 
 
 def words_of(text: str) -> list[str]:
-    """Words between spaces. In a script without spaces, each grapheme counts as one."""
+    """Split the text at spaces. In a script without spaces, each grapheme counts as a word."""
     return regex.findall(rf"(?=[{UNSPACED}])\X|[^\s{UNSPACED}]+", text)
 
 
 def simplified(text: str) -> str:
-    """Whisper writes Chinese in either script as it pleases."""
+    """Convert Chinese to the simplified script, since Whisper writes either as it pleases."""
     return _to_simplified().convert(text)
 
 
@@ -66,16 +78,16 @@ def _to_simplified() -> Any:
     return opencc.OpenCC("t2s")
 
 
-def character_edits(reference: str, heard: str) -> Edits:
+def character_edits(reference: str, hypothesis: str) -> Edits:
     import jiwer
 
-    return _edits(jiwer.process_characters(reference, heard))
+    return _edits(jiwer.process_characters(reference, hypothesis))
 
 
-def word_edits(reference: list[str], heard: list[str]) -> Edits:
+def word_edits(reference: list[str], hypothesis: list[str]) -> Edits:
     import jiwer
 
-    return _edits(jiwer.process_words(" ".join(reference), " ".join(heard)))
+    return _edits(jiwer.process_words(" ".join(reference), " ".join(hypothesis)))
 
 
 def cer(text: str, transcript: str, language: str = "en") -> float:
@@ -85,7 +97,9 @@ def cer(text: str, transcript: str, language: str = "en") -> float:
 
 def wer(text: str, transcript: str, language: str = "en") -> float:
     """The word error rate of `transcript` against `text`, under the default protocol."""
-    return word_edits(*(words_of(normalise(own, language)) for own in (text, transcript))).rate
+    reference = words_of(normalise(text, language))
+    hypothesis = words_of(normalise(transcript, language))
+    return word_edits(reference, hypothesis).rate
 
 
 def _edits(counts: "CharacterOutput | WordOutput") -> Edits:

@@ -18,6 +18,8 @@ class Plain:
 
 
 class PromptTokenizer:
+    """A model's tokenizer, which finds control tokens in a template but not in `Plain` text."""
+
     def __init__(
         self,
         path: Path,
@@ -39,13 +41,15 @@ class PromptTokenizer:
             self.check_fits(vocab_size)
 
     def copy(self) -> Tokenizer:
-        """The library's own tokenizer, which its owner may change."""
+        """Return a copy of the underlying tokenizer, which the caller may change."""
         return Tokenizer.from_str(self._full.to_str())
 
     def label(self, token: int) -> str:
-        """The token as it reads, or as the vocabulary spells it if it is part of a character."""
+        """Return the token's text, or its vocabulary entry if it is only part of a character."""
         text = self._full.decode([token], skip_special_tokens=False)
-        return text if text and "\ufffd" not in text else self._full.id_to_token(token) or ""
+        if text and "\ufffd" not in text:
+            return text
+        return self._full.id_to_token(token) or ""
 
     def has(self, token: str) -> bool:
         return self._full.token_to_id(token) is not None
@@ -57,8 +61,9 @@ class PromptTokenizer:
         return found
 
     def id_range(self, pattern: str, count: int) -> range:
-        """The ids of the tokens `pattern.format(0)` and onwards, which must be consecutive."""
-        ids = range(first := self.id(pattern.format(0)), first + count)
+        """Return the ids of `pattern.format(0)` and onwards, which must be consecutive."""
+        first = self.id(pattern.format(0))
+        ids = range(first, first + count)
         if any(self.id(pattern.format(n)) != expected for n, expected in enumerate(ids)):
             raise CheckpointError(
                 f"{self._path}: the ids of {pattern.format('N')} are not in order"
@@ -66,33 +71,39 @@ class PromptTokenizer:
         return ids
 
     def check_fits(self, vocab_size: int) -> None:
-        """An id past the embedding's end would be clamped without a word."""
+        """Raise if an id lies past the embedding's end, where JAX would silently clamp it."""
         last = max(self._control_ids | {self._full.get_vocab_size(with_added_tokens=False) - 1})
         if last >= vocab_size:
             raise CheckpointError(f"{self._path} has id {last}, but vocab_size is {vocab_size}")
 
     def encode(self, *parts: str | Plain) -> list[int]:
-        """The ids of the parts as one string, in which only the `str` parts hold control tokens."""
-        items = [item for part in parts for item in self._around_controls(part)]
+        """Encode the parts as one string, in which only the `str` parts hold control tokens."""
+        items = [item for part in parts for item in self._split_at_controls(part)]
         ids: list[int] = []
         for is_text, run in groupby(items, key=lambda item: isinstance(item, str)):
-            members = list(run)
-            ids += self._encode_text("".join(map(str, members))) if is_text else map(int, members)
+            if is_text:
+                ids += self._encode_text("".join(map(str, run)))
+            else:
+                ids += map(int, run)
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._full.decode([i for i in ids if i not in self._control_ids])
+        """Return the text of `ids`, without control tokens."""
+        return self._full.decode([token for token in ids if token not in self._control_ids])
 
-    def _around_controls(self, part: str | Plain) -> Iterator[str | int]:
+    def _split_at_controls(self, part: str | Plain) -> Iterator[str | int]:
+        """Yield the part's stretches of text, and the id of each control token between them."""
         if isinstance(part, Plain):
             yield part.text
             return
-        encoding, done = self._full.encode(part, add_special_tokens=False), 0
+        encoding = self._full.encode(part, add_special_tokens=False)
+        text_start = 0
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if token in self._control_ids:
-                yield from (part[done:start], token)
-                done = end
-        yield part[done:]
+                yield part[text_start:start]
+                yield token
+                text_start = end
+        yield part[text_start:]
 
     def _encode_text(self, text: str) -> list[int]:
         ids = self._plain.encode(text, add_special_tokens=False).ids

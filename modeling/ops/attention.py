@@ -16,6 +16,8 @@ from modeling.rotary import rotate
 
 
 class Projected(NamedTuple):
+    """An attention layer's projections of its input, before any norm or RoPE."""
+
     queries: Float[Array, "B T H D"]
     keys: Float[Array, "B T KV D"]
     values: Float[Array, "B T KV D"]
@@ -23,6 +25,8 @@ class Projected(NamedTuple):
 
 
 class KVCache(struct.PyTreeNode):
+    """One layer's keys and values."""
+
     keys: Float[Array, "B KV capacity D"]
     values: Float[Array, "B KV capacity D"]
 
@@ -33,17 +37,23 @@ class KVCache(struct.PyTreeNode):
 
     @classmethod
     def of(cls, keys: Float[Array, "B T KV D"], values: Float[Array, "B T KV D"]) -> Self:
+        """Return a cache that holds just these keys and values."""
         return cls(keys.swapaxes(1, 2), values.swapaxes(1, 2))
 
-    def written(self, new: Self, places: Int[Array, "B T"]) -> Self:
-        """A copy with `new` at `places`. Only padding may lie past the capacity: it is dropped."""
+    def write(self, new: Self, places: Int[Array, "B T"]) -> Self:
+        """Return a copy with `new` at `places`.
 
-        def write(head: Array, entries: Array, at: Array) -> Array:
-            return head.at[at].set(entries.astype(head.dtype), mode="drop", unique_indices=True)
+        What lies past the capacity is dropped. `Backbone` checks that only padding does.
+        """
+
+        def write_head(head: Array, entries: Array, indices: Array) -> Array:
+            return head.at[indices].set(
+                entries.astype(head.dtype), mode="drop", unique_indices=True
+            )
 
         # Given one index for all heads, XLA would copy a lone row's cache at every step.
         by_head = jnp.broadcast_to(places[:, None], new.keys.shape[:3])
-        write_all = jax.vmap(jax.vmap(write))
+        write_all = jax.vmap(jax.vmap(write_head))
         return jax.tree.map(lambda old, entries: write_all(old, entries, by_head), self, new)
 
 
@@ -77,8 +87,12 @@ def attend(
 def causal_mask(
     places: Int[Array, "B T"], capacity: int, window: int | None = None
 ) -> Bool[Array, "B T capacity"]:
+    """Return which places of a cache the query at each of `places` may see."""
     distance = places[:, :, None] - jnp.arange(capacity)
-    return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+    visible = distance >= 0
+    if window is not None:
+        visible &= distance < window
+    return visible
 
 
 def attend_fused(
@@ -127,7 +141,7 @@ def positioned(
     rotary: RotaryConfig | None,
     norm: Norm | None = None,
 ) -> Float[Array, "B T H D"]:
-    """Queries or keys, ready to be compared."""
+    """Apply the norm and RoPE to queries or keys, so that they can be compared."""
     x = normed(x, norm)
     return rotate(x, positions, rotary) if rotary else x
 
@@ -143,21 +157,28 @@ def causal_attention(
     config: AttentionConfig,
 ) -> tuple[Float[Array, "B T H*D"], KVCache]:
     """Write the new keys and values at `places`, and attend to the cache up to there."""
-    queries = positioned(x.queries, positions, config.rotary, norms[0])
-    new = KVCache.of(positioned(x.keys, positions, config.rotary, norms[1]), x.values)
-    cache = new if cache is None else cache.written(new, places)
+    query_norm, key_norm = norms
+    queries = positioned(x.queries, positions, config.rotary, query_norm)
+    keys = positioned(x.keys, positions, config.rotary, key_norm)
+    new = KVCache.of(keys, x.values)
+    cache = new if cache is None else cache.write(new, places)
     if implementation := current_backend().fused_attention:
         mixed = attend_fused(queries, cache, places, config.window, implementation)
     else:
         visible = causal_mask(places, cache.keys.shape[2], config.window)
-        mixed, _ = attend(queries, cache, visible, places[:, -1] + 1)
-    return mixed if x.gate is None else mixed * jax.nn.sigmoid(x.gate).reshape(mixed.shape), cache
+        mixed, _ = attend(queries, cache, visible, filled=places[:, -1] + 1)
+    if x.gate is not None:
+        mixed *= jax.nn.sigmoid(x.gate).reshape(mixed.shape)
+    return mixed, cache
 
 
 @operation
 def bidirectional_attention(
     x: Projected, *, rotary: RotaryConfig | None, dtype: str
 ) -> Float[Array, "B T H*D"]:
+    """Attend from every position of a sequence to every other."""
     positions = jnp.arange(x.queries.shape[1])[None]
-    queries, keys = (positioned(own, positions, rotary) for own in (x.queries, x.keys))
-    return attend(queries, KVCache.of(keys, x.values))[0].astype(dtype)
+    queries = positioned(x.queries, positions, rotary)
+    keys = positioned(x.keys, positions, rotary)
+    mixed, _ = attend(queries, KVCache.of(keys, x.values))
+    return mixed.astype(dtype)

@@ -13,7 +13,7 @@ from modeling.config import BackboneConfig
 from modeling.models.flow_lm import FlowLM, FlowRows, NotText
 from modeling.sequences import length_mask, take_window
 from modeling.weights import Params, call
-from sampling.guidance import guided
+from sampling.guidance import apply_guidance
 from sampling.scoring import NLL, Batch, log_probability
 from sampling.settings import Hooks, SamplerSpec, Settings, Stop
 from sampling.step import Sample
@@ -33,6 +33,7 @@ GRIDS = {
 
 
 def time_grid(steps: int) -> Float[np.ndarray, " steps+1"]:
+    """Return the solver's times, from 0 at the noise to 1."""
     marks = np.array(GRIDS[steps]) / 32 if steps in GRIDS else np.linspace(0, 1, steps + 1)
     return (1 - np.cos(np.pi / 2 * marks)).astype(np.float32)
 
@@ -46,29 +47,37 @@ def solve(
     step: Int[Array, " B"] | int = 0,
     hooks: Hooks | None = None,
 ) -> Float[Array, "steps B patch L"]:
-    """The state after each Euler step. Noise is added between steps, and not after the last."""
-    by_slot = jax.tree.map(
+    """Integrate the flow from `start`, and return the patch after each Euler step.
+
+    `leads` condition `velocity` at each step. `kicks` are standard normal noise, which is added
+    between steps and not after the last.
+    """
+    slot_settings, slot_step = jax.tree.map(
         lambda value: jnp.broadcast_to(value, len(start)), (settings.replace(noise=None), step)
     )
-    sigma, temperature = (
-        jnp.reshape(value, (-1, 1, 1)) for value in (settings.sigma, settings.temperature)
-    )
+    sigma = jnp.reshape(settings.sigma, (-1, 1, 1))
+    temperature = jnp.reshape(settings.temperature, (-1, 1, 1))
     times = jnp.asarray(time_grid(len(kicks)))
 
     def advance(patch: Patch, inputs: tuple[Array, Array, Array, Patch]) -> tuple[Patch, Patch]:
-        lead, time, span, kick = inputs
-        guide = jax.vmap(partial(guided, hooks=hooks or Hooks(), time=time))
-        drift = guide(*velocity(patch, lead), *by_slot)
-        patch += span * drift + sigma * jnp.sqrt(temperature * span) * kick
+        lead, time, dt, kick = inputs
+        guide = jax.vmap(partial(apply_guidance, hooks=hooks or Hooks(), time=time))
+        cond, uncond = velocity(patch, lead)
+        drift = guide(cond, uncond, slot_settings, slot_step)
+        patch += dt * drift + sigma * jnp.sqrt(temperature * dt) * kick
         return patch, patch
 
     inputs = (leads, times[:-1], jnp.diff(times), kicks.at[-1].set(0))
-    return jax.lax.scan(advance, start, inputs)[1]
+    _, patches = jax.lax.scan(advance, start, inputs)
+    return patches
 
 
 @dataclass(frozen=True)
 class FlowHead:
-    """The carry is the latest latents, oldest first, with zeros before the start."""
+    """The head of a flow-matching model. A row is a token, a patch of latents or a speaker.
+
+    The carry is the latest latents, oldest first, with zeros before the start.
+    """
 
     model: FlowLM
 
@@ -99,12 +108,20 @@ class FlowHead:
         rows: FlowRows,
         n_valid: Int[Array, " B"],
     ) -> History:
-        """The patches of a prompt are its last rows, so those of a chunk are too."""
-        token, latents = rows.token[:, 0], rows.patch[:, 0].reshape(len(carry), -1, carry.shape[-1])
-        n_patches = jnp.sum((token == NotText.PATCH) & length_mask(n_valid, token.shape[1]), axis=1)
-        patch, size = self.model.flow.patch, latents.shape[1]
-        own = take_window(jnp.tile(latents, (1, 2, 1)), (n_valid - n_patches) * patch, size)
-        return take_window(jnp.concatenate([carry, own], axis=1), n_patches * patch, carry.shape[1])
+        """Slide the history past the patches among `rows`."""
+        slots, history_length, latent_width = carry.shape
+        patch_length = self.model.flow.patch
+        token = rows.token[:, 0]
+        latents = rows.patch[:, 0].reshape(slots, -1, latent_width)
+        is_patch = (token == NotText.PATCH) & length_mask(n_valid, token.shape[1])
+        n_patches = jnp.sum(is_patch, axis=1)
+
+        # The patches of a prompt are its last rows, so those of a chunk are too. A window of two
+        # copies rolls them to the front.
+        doubled = jnp.tile(latents, (1, 2, 1))
+        patches = take_window(doubled, (n_valid - n_patches) * patch_length, latents.shape[1])
+        joined = jnp.concatenate([carry, patches], axis=1)
+        return take_window(joined, n_patches * patch_length, history_length)
 
     def sample(
         self,
@@ -117,7 +134,7 @@ class FlowHead:
         step: Int[Array, " B"],
         spec: SamplerSpec,
     ) -> Sample:
-        last = jax.tree.map(lambda a: a[:, :, None], row)
+        last = jax.tree.map(lambda leaf: leaf[:, :, None], row)
         history = self.prefill(params, carry, hidden, last, jnp.ones_like(step))
         hidden, *negative = jnp.unstack(hidden, axis=1)
         shape = (1 + spec.solver_steps, *row.patch.shape[2:])
@@ -131,36 +148,37 @@ class FlowHead:
             return apply(patch, lead, history, method="velocity")
 
         patch = solve(velocity, start, leads, noise[1:], settings, step, spec.hooks)[-1]
-        probability = jax.nn.softmax(apply(hidden, method="stop_logits"))[:, 1]
-        is_finite = jnp.isfinite(patch.sum(axis=(1, 2)) + probability)
-        stops = (step >= settings.min_steps) & (probability > settings.stop_threshold)
+        stop_probability = jax.nn.softmax(apply(hidden, method="stop_logits"))[:, 1]
+        is_finite = jnp.isfinite(patch.sum(axis=(1, 2)) + stop_probability)
+        stops = (step >= settings.min_steps) & (stop_probability > settings.stop_threshold)
         no_speaker = jnp.zeros_like(row.speaker[:, 0])
-        sampled = FlowRows(jnp.full_like(step, NotText.PATCH), patch, no_speaker, probability)
-        return Sample(
-            history, sampled, jnp.select([~is_finite, stops], [Stop.NOT_FINITE, Stop.EOS])
-        )
+        sampled = FlowRows(jnp.full_like(step, NotText.PATCH), patch, no_speaker, stop_probability)
+        stop = jnp.select([~is_finite, stops], [Stop.NOT_FINITE, Stop.EOS])
+        return Sample(history, sampled, stop)
 
     def nll(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> NLL:
-        """The squared error of the velocity at one random point on each patch's straight path."""
-        flow, (slots, length) = self.model.flow, hidden.shape[:2]
+        """Return the velocity's squared error at a random point on each patch's straight path."""
+        flow = self.model.flow
+        slots, length, _ = hidden.shape
         is_patch = (batch.rows.token == NotText.PATCH)[..., None, None]
         latents = jnp.where(is_patch, batch.rows.patch, 0).reshape(slots, -1, flow.latent_width)
         latents = jnp.pad(latents, ((0, 0), (flow.history, 0), (0, 0)))
-        firsts = flow.patch * np.arange(1, length + 1)
-        history = latents[:, firsts[:, None] + np.arange(flow.history)]
+        history_starts = flow.patch * np.arange(1, length + 1)
+        history = latents[:, history_starts[:, None] + np.arange(flow.history)]
 
-        def point(key: PRNGKeyArray, step: Int[Array, ""]) -> tuple[Array, Array]:
-            for_start, for_time = jax.random.split(jax.random.fold_in(key, step))
-            start = jax.random.normal(for_start, (flow.patch, flow.latent_width))
-            return start, jax.random.uniform(for_time)
+        def random_point(key: PRNGKeyArray, step: Int[Array, ""]) -> tuple[Array, Array]:
+            start_key, time_key = jax.random.split(jax.random.fold_in(key, step))
+            start = jax.random.normal(start_key, (flow.patch, flow.latent_width))
+            return start, jax.random.uniform(time_key)
 
         # Noise depends on the step, and not on the prompt's length or the padding.
         steps = jnp.cumsum(batch.loss_mask[:, 1:], axis=1)
         keys = jax.random.wrap_key_data(batch.seed, impl="threefry2x32")
-        start, time = jax.vmap(jax.vmap(point, (None, 0)))(keys, steps)
+        start, time = jax.vmap(jax.vmap(random_point, (None, 0)))(keys, steps)
         path = batch.rows.patch[:, 1:] - start
-        told = jnp.where(batch.is_null[:, None, None], 0, hidden)
-        inputs = (start + time[..., None, None] * path, time, told, history)
+        condition = jnp.where(batch.is_null[:, None, None], 0, hidden)
+        point = start + time[..., None, None] * path
+        inputs = (point, time, condition, history)
         flat = (jax.lax.collapse(x, 0, 2) for x in inputs)
         velocity = call(self.model, params, *flat, method="one_velocity").reshape(path.shape)
         error = jnp.mean((velocity - path) ** 2, axis=(2, 3))

@@ -1,7 +1,7 @@
 """Sampling one token of the language model's own vocabulary at each step."""
 
+import math
 from dataclasses import dataclass
-from functools import partial
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -13,24 +13,25 @@ from modeling.ops.dispatch import current_backend
 from modeling.ops.matmul import row_block
 from modeling.weights import Params, call
 from sampling.guidance import is_linear
-from sampling.sampler import History, empty_history, guide_slots, remember, sample_tokens
+from sampling.sampler import History, empty_history, guide_slots, sample_tokens, update_history
 from sampling.scoring import NLL, Batch, in_spans, log_probability
 from sampling.settings import SamplerSpec, Settings, Stop
 from sampling.step import Rows, Sample
 
 
 def is_among(ids: Int[Array, "*shape"], members: tuple[int, ...]) -> Bool[Array, "*shape"]:
+    """Whether each of `ids` is one of a few `members`."""
     return sum((ids == member for member in members), jnp.zeros(ids.shape, bool))
 
 
 @dataclass(frozen=True)
 class TokenHead:
-    """A row is one token id."""
+    """The head of a plain language model. A row is one token id."""
 
     lm: LMConfig
     eos: tuple[int, ...]
     audio_end: tuple[int, ...] = ()
-    min_steps_bars_eos: bool = True
+    min_steps_masks_eos: bool = True
     codes: range = range(0)  # the codec's tokens
     samples_only_codes: ClassVar[bool] = False  # and `audio_end`, whatever the request allows
 
@@ -44,9 +45,11 @@ class TokenHead:
 
     @property
     def head_rows(self) -> range:
-        """The whole blocks of the head that hold the codes."""
+        """The rows of the output matrix that hold the codes, widened to whole blocks."""
         block = row_block(self.lm.vocab_size)
-        return range(self.codes.start // block * block, -(-self.codes.stop // block) * block)
+        first_block = self.codes.start // block
+        end_block = math.ceil(self.codes.stop / block)
+        return range(first_block * block, end_block * block)
 
     def init_carry(self, slots: int, capacity: int, spec: SamplerSpec) -> History:
         return empty_history(slots, 1, spec)
@@ -62,12 +65,14 @@ class TokenHead:
         rows: Rows,
         n_valid: Int[Array, " B"],
     ) -> History:
-        return remember(carry, rows[:, 0, :, None], n_valid)
+        return update_history(carry, rows[:, 0, :, None], n_valid)
 
-    def barred(self, settings: Settings, step: Int[Array, " B"]) -> Shaped[Array, "B N"]:
-        """A GPU fuses a mask into the sampler. A CPU would copy the logits, so it gets ids."""
-        stops, size = self.audio_end + self.eos * self.min_steps_bars_eos, self.lm.vocab_size
+    def masked(self, settings: Settings, step: Int[Array, " B"]) -> Shaped[Array, "B N"]:
+        """Return the tokens that may not be sampled at this step, as a mask or as ids."""
+        stops = self.audio_end + self.eos if self.min_steps_masks_eos else self.audio_end
+        size = self.lm.vocab_size
         is_early = (step < settings.min_steps)[:, None]
+        # A GPU fuses a mask into the sampler. A CPU would copy the logits, so it gets ids.
         if current_backend().platform == "cpu":
             return jnp.where(is_early, jnp.array(stops, jnp.int32), size)
         return is_early & is_among(jnp.arange(size), stops)
@@ -83,32 +88,44 @@ class TokenHead:
         step: Int[Array, " B"],
         spec: SamplerSpec,
     ) -> Sample:
-        carry = remember(carry, row[:, :1, None], jnp.ones_like(step))
-        project = partial(call, LanguageModel(self.lm), params, method="logits")
+        carry = update_history(carry, row[:, :1, None], jnp.ones_like(step))
         # Guiding the head's input takes half the work of guiding its output.
         guides_input = is_linear(settings, spec.hooks)
         inputs = guide_slots(hidden, settings, step, spec) if guides_input else hidden
-        needs_all = spec.records or spec.hooks.logits or not guides_input
-        if (spec.codes_only or self.samples_only_codes) and not needs_all:
-            ends = (jnp.full_like(step, end) for end in self.audio_end)
-            others = jnp.stack([jnp.maximum(settings.allowed_special_token, 0), *ends], axis=1)
-            arguments = (inputs, self.head_rows, others)
-            logits = call(LanguageModel(self.lm), params, *arguments, method="some_logits")
+        needs_all_logits = spec.records or spec.hooks.logits or not guides_input
+        if (spec.codes_only or self.samples_only_codes) and not needs_all_logits:
+            logits = self._code_logits(params, inputs, settings)
         else:
-            logits = project(inputs)
-        barred = self.barred(settings, step)[:, None]
+            logits = self._logits(params, inputs)
+
+        masked = self.masked(settings, step)[:, None]
         by_branch = logits.reshape(len(step), -1, 1, self.lm.vocab_size)
-        tokens, finite = sample_tokens(by_branch, carry, barred, settings, keys, step, spec)
+        tokens, is_finite = sample_tokens(by_branch, carry, masked, settings, keys, step, spec)
         token = tokens[:, 0]
-        reasons = [~finite, is_among(token, self.eos), is_among(token, self.audio_end)]
+        reasons = [~is_finite, is_among(token, self.eos), is_among(token, self.audio_end)]
         stop = jnp.select(reasons, [Stop.NOT_FINITE, Stop.EOS, Stop.AUDIO_END])
-        is_mixed = guides_input and spec.branches == 2
-        unguided = project(hidden[:, 0]) if is_mixed else by_branch[:, 0, 0]
+
+        if guides_input and spec.branches == 2:
+            unguided = self._logits(params, hidden[:, 0])
+        else:
+            unguided = by_branch[:, 0, 0]
         return Sample(carry, token, stop, log_probability(unguided, token))
 
     def nll(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> NLL:
         def score(hidden: Float[Array, "B S D"], tokens: Int[Array, "B S"]) -> Float[Array, "B S"]:
-            logits = call(LanguageModel(self.lm), params, hidden, method="logits")
-            return -log_probability(batch.tempered(logits), tokens)
+            return -log_probability(batch.tempered(self._logits(params, hidden)), tokens)
 
         return NLL(in_spans(score, hidden, batch.rows[:, 1:], self.lm.vocab_size))
+
+    def _logits(self, params: Params, hidden: Float[Array, "*rows D"]) -> Float[Array, "*rows V"]:
+        return call(LanguageModel(self.lm), params, hidden, method="logits")
+
+    def _code_logits(
+        self, params: Params, hidden: Float[Array, "B D"], settings: Settings
+    ) -> Float[Array, "B V"]:
+        """Return logits that are right only for the codes, the special token and `audio_end`."""
+        special = jnp.maximum(settings.allowed_special_token, 0)
+        ends = [jnp.full(len(hidden), end, jnp.int32) for end in self.audio_end]
+        others = jnp.stack([special, *ends], axis=1)
+        model = LanguageModel(self.lm)
+        return call(model, params, hidden, self.head_rows, others, method="some_logits")

@@ -22,7 +22,9 @@ from scripts.gpu.inspection import InspectedProgram, inspect_program
 _stack = partial(StackConfig, hidden_size=768, num_layers=12, heads=12, mlp_width=3072)
 ENCODER = WhisperEncoder(EncoderConfig(_stack(positions=1500), bands=80), kv_dtype="bfloat16")
 DECODER = WhisperDecoder(_stack(positions=448), vocab_size=51_865, kv_dtype="bfloat16")
-RULES = SearchRules(eos=50_257, never=(1,), never_first=(220,), no_speech=50_362)
+RULES = SearchRules(
+    eos=50_257, suppress_tokens=(1,), begin_suppress_tokens=(220,), no_speech=50_362
+)
 PROMPT_TOKENS = 4
 
 

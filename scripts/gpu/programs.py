@@ -15,6 +15,7 @@ from audex_jax.backend.placement import Placement
 from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.common.sizes import data_shards
+from audex_jax.engine import programs
 from audex_jax.engine.codec import CodecRunner, block_sizes, push_blocks, takes_tf32
 from audex_jax.engine.jobs import Job
 from audex_jax.engine.runtime import SHORT_CHUNK, Runtime, prefill_config
@@ -87,7 +88,7 @@ class AbstractModel(NamedTuple):
         sampling = jax.tree.map(partial(np.repeat, repeats=slots, axis=0), self.sampling)
         arguments = (params, (cache, sampling), np.int32(0), np.zeros(slots, np.int32))
         compiled = h100.compiled(
-            step.decode_block.on("gpu"), config, arguments=arguments, mesh=config.mesh
+            programs.decode_block.on("gpu"), config, arguments=arguments, mesh=config.mesh
         )
         tokens = math.ceil(slots * config.spec.branches / data_shards(config.mesh))  # on each card
         weight_bytes = step_bytes(self.family, shard_shapes(params), tokens)
@@ -109,7 +110,7 @@ class AbstractModel(NamedTuple):
         )
         arguments = (params, cache, rows, np.zeros(slots, np.int32))
         compiled = h100.compiled(
-            step.prefill.on("gpu"), config, arguments=arguments, mesh=config.mesh
+            programs.prefill.on("gpu"), config, arguments=arguments, mesh=config.mesh
         )
         tokens = slots * SHORT_CHUNK * config.spec.branches
         return inspect_program(

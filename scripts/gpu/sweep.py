@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.engine import codec
 from audex_jax.engine.runtime import SHORT_CHUNK
-from audex_jax.engine.scheduler import KEPT_PROMPT_BYTES
+from audex_jax.engine.scheduler import PROMPT_CACHE_BYTES
 from audex_jax.engine.shapes import Shapes, state_bytes
 from modeling.ops.gpu.occupancy import BYTES_A_SECOND, LAUNCH_SECONDS
 from scripts.gpu import hlo
@@ -48,7 +48,7 @@ class SweepPlan(NamedTuple):
         shapes.spare_bytes = CLAIMED_BYTES - weight_bytes
         prompt_capacity = shapes.capacity(len(model.job.prompt))
         return cls(
-            slots=shapes.most_slots([model.job]),
+            slots=shapes.max_slots([model.job]),
             capacity=shapes.batch_capacity([model.job]),
             prefill_width=shapes.prefill_width(model.config, SHORT_CHUNK, prompt_capacity),
             codec_width=shapes.codec_width(model.decoder, codec.FIRST_CAPACITY),
@@ -139,7 +139,7 @@ def _peak_bytes(
     """The weights, all states, and the largest call of the speaking and of the judging thread."""
     one_state = state_bytes(model.config, 1, plan.capacity)
     waiting = plan.prefill_width * one_state
-    cached = one_state + KEPT_PROMPT_BYTES  # the shared prefix, and prompts that may come again
+    cached = one_state + PROMPT_CACHE_BYTES  # the shared prefix, and prompts that may come again
     states = state_bytes(model.config, plan.slots, plan.capacity) + waiting + cached
     speaking = max(
         compiled["decode"].temporary_bytes,

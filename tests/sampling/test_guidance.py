@@ -6,7 +6,7 @@ import pytest
 from helpers import TEXT
 
 from audex_jax import Hooks, InputError
-from sampling.guidance import guided
+from sampling.guidance import apply_guidance
 from sampling.settings import Settings
 
 slow = pytest.mark.slow
@@ -16,7 +16,7 @@ GREEDY = {"temperature": 0, "max_steps": 12, "min_steps": 12}
 def test_rescaling_restores_the_conditional_spread():
     cond, uncond = np.random.default_rng(0).standard_normal((2, 50))
     plain, half, whole = (
-        guided(cond, uncond, Settings(cfg_scale=4, cfg_rescale=share), 0, Hooks())
+        apply_guidance(cond, uncond, Settings(cfg_scale=4, cfg_rescale=share), 0, Hooks())
         for share in (None, 0.5, 1)
     )
     np.testing.assert_allclose(whole, plain * cond.std() / plain.std(), rtol=1e-5)
@@ -28,10 +28,10 @@ def test_an_interval_is_swept_with_one_compile(dense, compiles):
     plain, whole = (dense.speak(TEXT, cfg_scale=scale, **GREEDY).rows for scale in (1, 9))
     compiles.clear()
     spans = {"cfg_start": [0, 4, 0, 0], "cfg_end": [99, 99, 0, 4]}
-    rows = [own.rows for own in dense.speak_many([TEXT] * 4, cfg_scale=9, **spans, **GREEDY)]
+    rows = [speech.rows for speech in dense.speak_many([TEXT] * 4, cfg_scale=9, **spans, **GREEDY)]
     assert compiles.count("jit(decode_block)") == 1
-    assert [np.array_equal(own, whole) for own in rows] == [True, False, False, False]
-    assert [np.array_equal(own, plain) for own in rows] == [False, False, True, False]
+    assert [np.array_equal(got, whole) for got in rows] == [True, False, False, False]
+    assert [np.array_equal(got, plain) for got in rows] == [False, False, True, False]
     assert np.array_equal([rows[1][:4], rows[3][:4]], [plain[:4], whole[:4]])
 
 
@@ -41,9 +41,9 @@ def test_a_guidance_hook_reads_its_own_numbers_without_compiling_again(dense, co
         return cond + strength * (cond - uncond)
 
     hooks = Hooks(guidance=mine, extra_args={"strength": 0.0})
-    wanted = [dense.speak(TEXT, cfg_scale=scale, **GREEDY).rows for scale in (1, 9)]
+    want = [dense.speak(TEXT, cfg_scale=scale, **GREEDY).rows for scale in (1, 9)]
     speeches = dense.speak_many([TEXT] * 2, hooks=hooks, strength=[None, 8], **GREEDY)
-    assert np.array_equal([own.rows for own in speeches], wanted)
+    assert np.array_equal([speech.rows for speech in speeches], want)
     assert speeches[1].settings["strength"] == 8
     compiles.clear()
     dense.speak_many([TEXT] * 2, hooks=hooks, strength=[2, 3], **GREEDY)
@@ -74,10 +74,9 @@ def test_mings_hook_sees_two_velocities_and_the_time(model):
     def late(cond, uncond, step, cfg_scale, time):
         return cond + jnp.where(time >= 0.3, cfg_scale, 0) * (cond - uncond)
 
-    np.testing.assert_allclose(
-        frames(hooks=Hooks(guidance=late)), own := frames(cfg_time_start=0.3), atol=1e-4
-    )
-    assert not np.allclose(own, frames(), atol=1e-2)
+    by_option = frames(cfg_time_start=0.3)
+    np.testing.assert_allclose(frames(hooks=Hooks(guidance=late)), by_option, atol=1e-4)
+    assert not np.allclose(by_option, frames(), atol=1e-2)
     second = Hooks(guidance=lambda cond, uncond, step: uncond)
     np.testing.assert_allclose(
         frames(negative_prompt="No.", hooks=second), frames("No.", cfg_scale=0), atol=1e-4

@@ -18,8 +18,8 @@ candidates = jax.jit(top_k.candidates, static_argnums=2)
 
 
 def probabilities(logits, count=None, **options):
-    own = filters.filters_of(settings_for(options), SamplerSpec(compacts=True))
-    odds, ids = candidates(logits, own, count or len(logits))
+    top_k_filters = filters.filters_of(settings_for(options), SamplerSpec(compacts=True))
+    odds, ids = candidates(logits, top_k_filters, count or len(logits))
     return np.bincount(ids, odds, len(logits)) / np.sum(odds)
 
 
@@ -92,16 +92,17 @@ def test_repetition_aware_redraw(step, threshold, want):
 
 
 @pytest.mark.parametrize(
-    ("low", "high", "special", "kept"), [(1, 2, 5, [1, 2, 5]), (3, 1, 4, [4]), (-1, 2, 4, range(6))]
+    ("low", "high", "special", "allowed"),
+    [(1, 2, 5, [1, 2, 5]), (3, 1, 4, [4]), (-1, 2, 4, range(6))],
 )
-def test_the_allowed_set(low, high, special, kept):
+def test_the_allowed_set(low, high, special, allowed):
     options = {
         "allowed_token_min": low,
         "allowed_token_max": high,
         "allowed_special_token": special,
     }
-    assert np.flatnonzero(sampled_shares(LOGITS, [-1], **options)).tolist() == list(kept)
-    assert sampled_shares(LOGITS, [-1], temperature=0, **options)[kept[0]] == 1
+    assert np.flatnonzero(sampled_shares(LOGITS, [-1], **options)).tolist() == list(allowed)
+    assert sampled_shares(LOGITS, [-1], temperature=0, **options)[allowed[0]] == 1
 
 
 def test_random_settings_equal_transformers():

@@ -29,7 +29,7 @@ class SoundHead(TokenHead):
 
     samples_only_codes = True
 
-    def barred(self, settings: Settings, step: Int[Array, " B"]) -> Bool[Array, "B V"]:
+    def masked(self, settings: Settings, step: Int[Array, " B"]) -> Bool[Array, "B V"]:
         ids = jnp.arange(self.lm.vocab_size)
         turn = step[:, None] % CODEBOOKS
         in_turn = (ids - self.codes.start) // (len(self.codes) // CODEBOOKS) == turn

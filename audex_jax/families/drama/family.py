@@ -159,10 +159,10 @@ class Drama(Family[DramaConfig], SupportsScoring, SupportsCloning, HasStructured
         return np.concatenate([*system, self._text(END), *takes])
 
     def frames(self, rows: DepthRows) -> Frames:
-        return np.asarray(rows.own)[rows.own[:, 0] != self.head.eos, 1:]
+        return np.asarray(rows.current)[rows.current[:, 0] != self.head.eos, 1:]
 
     def unpack_rows(self, rows: DepthRows) -> UnpackedRows:
-        return UnpackedRows(np.asarray(rows.own))
+        return UnpackedRows(np.asarray(rows.current))
 
     def pack_rows(self, array: np.ndarray) -> DepthRows:
         return DepthRows(array, np.zeros_like(array))

@@ -114,7 +114,7 @@ class OuteTTS(
         audio_end = self.tokenizer.id("<|audio_end|>")
         codes = range(min(ids.start for ids in self.codes), max(ids.stop for ids in self.codes))
         return TokenHead(
-            self.config.lm, (eos,), (audio_end,), min_steps_bars_eos=False, codes=codes
+            self.config.lm, (eos,), (audio_end,), min_steps_masks_eos=False, codes=codes
         )
 
     def defaults(self, overrides: Options) -> Options:

@@ -92,7 +92,7 @@ def test_an_error_in_choosing_the_backend_is_raised(monkeypatch):
 
 
 def test_a_fault_in_compiling_ahead_is_reported_and_the_model_still_loads(monkeypatch, caplog):
-    monkeypatch.setattr(Scheduler, "fill", lambda self: 1 / 0)
+    monkeypatch.setattr(Scheduler, "schedule", lambda self: 1 / 0)
     assert audex_jax.load(precompile=[TEXT]).family == "audex"
     assert "Compiling ahead failed" in caplog.text and "ZeroDivisionError" in caplog.text
 
@@ -100,7 +100,7 @@ def test_a_fault_in_compiling_ahead_is_reported_and_the_model_still_loads(monkey
 @pytest.mark.parametrize("precompile", [(), [{"text": TEXT, "sigma": 1}]])
 def test_nothing_is_traced_for_a_load_that_will_not_speak(precompile, monkeypatch, caplog):
     traced = []
-    monkeypatch.setattr(Scheduler, "fill", traced.append)
+    monkeypatch.setattr(Scheduler, "schedule", traced.append)
     monkeypatch.setattr(jax.stages.Traced, "lower", traced.append)
     audex_jax.load(precompile=precompile)
     assert not traced and "failed" not in caplog.text

@@ -17,7 +17,7 @@ from audex_jax.backend.placement import Placement
 from audex_jax.checkpoint.loading.footprints import footprint
 from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.common.caching import size_in_bytes
-from audex_jax.engine import runtime
+from audex_jax.engine import programs, runtime
 from audex_jax.engine.runtime import ACCELERATOR_BURST, Runtime
 from audex_jax.engine.specs import spec_for
 from audex_jax.families.base import Conditions
@@ -52,7 +52,7 @@ def traced_step(family, storage, platform="gpu"):
     sampling = Runtime({}, Placement(), 4096).job(program, prompt, options).sampling
     state = (step.empty_cache.eval_shape(program, 1, 512), sampling)
     arguments = (program, params, state, np.int32(64), np.zeros(1, np.int32))
-    return step.decode_block.on(platform).trace(*arguments), forms, state
+    return programs.decode_block.on(platform).trace(*arguments), forms, state
 
 
 def shape_text(shape):

@@ -1,16 +1,17 @@
-"""Batching, streaming, limits and kept state, on the small dense Audex case."""
+"""Batching, streaming, limits and saved state, on the small dense Audex case."""
 
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
+from cachetools import LRUCache
 from helpers import FEW_CANDIDATES, TEXT, expected, job_of, request_args
 
 import audex_jax
 from audex_jax import InputError
-from audex_jax.common.caching import BoundedCache
-from audex_jax.engine import programs
+from audex_jax.common.caching import size_in_bytes
+from audex_jax.engine import outputs, programs
 from audex_jax.engine.batch import RunningBatch
 from audex_jax.engine.resizing import Size
 
@@ -20,7 +21,8 @@ LIVELY = {"temperature": 1.0, "max_steps": 30, "min_steps": 30}
 @pytest.fixture
 def blocks(monkeypatch):
     """The steps that each block takes."""
-    steps, collect = [], RunningBatch.collect
+    steps = []
+    collect = RunningBatch.collect
 
     def counting(batch, *arguments):
         job = batch.running[0]
@@ -32,7 +34,7 @@ def blocks(monkeypatch):
     return steps
 
 
-def same(a, b):
+def is_same_speech(a, b):
     return np.array_equal(a.rows, b.rows) and np.allclose(a.audio, b.audio, atol=1e-5)
 
 
@@ -49,7 +51,7 @@ def test_a_request_does_not_depend_on_its_neighbours(dense):
     ]
     batch = dense.speak_many(requests, batch_size=2)
     assert all(
-        same(speech, dense.speak(**request))
+        is_same_speech(speech, dense.speak(**request))
         for speech, request in zip(batch, requests, strict=True)
     )
 
@@ -72,7 +74,7 @@ def test_new_settings_compile_nothing(dense, compiles):
 
 def test_seeds(dense):
     first, again, other, far = (dense.speak(TEXT, seed=s, **LIVELY) for s in (5, 5, 6, 2**32 + 5))
-    assert same(first, again)
+    assert is_same_speech(first, again)
     assert not np.array_equal(first.rows, other.rows)
     assert not np.array_equal(first.rows, far.rows)
 
@@ -97,7 +99,7 @@ def test_an_abandoned_stream_leaves_no_trace(dense):
     with dense.stream(TEXT, **LIVELY) as stream:
         next(stream)
     assert list(stream) == []
-    assert same(dense.speak(TEXT, **LIVELY), before)
+    assert is_same_speech(dense.speak(TEXT, **LIVELY), before)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +122,7 @@ def test_caches_grow_without_changing_the_output(dense, monkeypatch):
     assert len(grown.frames) > 512
     monkeypatch.setattr("audex_jax.engine.shapes.ROOM_ALONE", 700)
     monkeypatch.setattr("audex_jax.engine.codec.FIRST_CAPACITY", 1024)
-    assert same(dense.speak(TEXT, **options), grown)
+    assert is_same_speech(dense.speak(TEXT, **options), grown)
 
 
 def test_long_text_is_spoken_whole_in_pieces(dense):
@@ -138,7 +140,7 @@ def test_long_text_is_spoken_whole_in_pieces(dense):
 def test_the_language_says_where_sentences_end(dense):
     tts = dense.replace(config=replace(dense.config, piece_chars=50))
     text = "Wir sprachen lange. Es ist am 14. August im alten Hof."
-    assert [tts.request(text, language=own).texts[0][-6:] for own in ("de-AT", "en")] == [
+    assert [tts.request(text, language=code).texts[0][-6:] for code in ("de-AT", "en")] == [
         "lange.",
         "am 14.",
     ]
@@ -158,7 +160,7 @@ def test_control_tokens_in_the_text_stay_text(dense):
     assert "".join(typed) in tokenizer.decode(spelled)
 
 
-def test_a_kept_prefix_changes_nothing_even_for_mamba(model):
+def test_a_cached_prefix_changes_nothing_even_for_mamba(model):
     tts = model("audex/hybrid").replace()
     cold = tts.speak(TEXT, **LIVELY)
     tts.speak("Something else entirely.", **LIVELY)
@@ -168,18 +170,23 @@ def test_a_kept_prefix_changes_nothing_even_for_mamba(model):
     assert np.array_equal(cold.audio, warm.audio)
 
 
-def test_the_least_recently_used_entry_makes_room():
-    cache, made = BoundedCache(max_bytes=25), []
-    for key in "abacab":
-        cache.get(key, lambda key=key: made.append(key) or np.zeros(10, np.uint8))
-    assert made == ["a", "b", "c", "b"]
+def test_what_is_too_large_to_cache_is_spoken_all_the_same(dense, monkeypatch):
+    usual = dense.speak(TEXT, **LIVELY)
+    monkeypatch.setattr(outputs, "AUDIO_CACHE_BYTES", 1)
+    tts = dense.replace()
+    runtime = tts._pipeline.runtime
+    runtime.prefixes = LRUCache(1, getsizeof=size_in_bytes)
+    assert is_same_speech(tts.speak(TEXT, **LIVELY), usual)
+    assert len(runtime.prefixes) == 0
 
 
 def test_a_state_can_be_saved_restored_and_edited(dense, tmp_path):
     direct = dense.speak(TEXT, **LIVELY)
     for state in (dense.state(TEXT), dense.state()):
         restored = dense.load_state(state.copy().save(tmp_path / "state.safetensors"))
-        assert all(same(dense.speak(TEXT, state=restored, **LIVELY), direct) for _ in range(2))
+        assert all(
+            is_same_speech(dense.speak(TEXT, state=restored, **LIVELY), direct) for _ in range(2)
+        )
 
     state = dense.state(TEXT)
     blank = state.replace(
@@ -202,13 +209,13 @@ def test_release_frees_programs_and_prefixes_but_keeps_the_weights(dense, compil
     dense.release()
     compiles.clear()
     assert len(dense._pipeline.runtime.prefixes) == 0
-    assert same(dense.speak(TEXT, **LIVELY), before)
+    assert is_same_speech(dense.speak(TEXT, **LIVELY), before)
     assert "jit(decode_block)" in compiles
 
 
 def test_the_step_donates_its_state_and_never_widens_all_experts(checkpoint):
     tts = audex_jax.load(checkpoint("audex/hybrid") / "model", dtype="bfloat16")
-    batch = RunningBatch(tts._pipeline.runtime, job_of(tts, TEXT), most_slots=1)
+    batch = RunningBatch(tts._pipeline.runtime, job_of(tts, TEXT), max_slots=1)
     batch.resize(Size(1, 256))
     state = (batch._cache, batch._sampling)
     compiled = (

@@ -15,9 +15,15 @@ def lively(steps, **options):
 
 
 def watch(monkeypatch, owner, name, note):
-    """A list that gains `note(*arguments)` at each call."""
-    notes, usual = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *given: notes.append(note(*given)) or usual(*given))
+    """Return a list that gains `note(*args)` at each call of the owner's function `name`."""
+    notes = []
+    function = getattr(owner, name)
+
+    def noting(*args):
+        notes.append(note(*args))
+        return function(*args)
+
+    monkeypatch.setattr(owner, name, noting)
     return notes
 
 
@@ -27,7 +33,8 @@ def assert_alike(got, want):
 
 
 def test_requests_join_and_leave_between_steps(dense):
-    engine, events = dense.engine(batch_size=2), []
+    engine = dense.engine(batch_size=2)
+    events = []
     streamed = engine.add(dense.request(TEXT, stream=True, chunk_frames=8, **lively(60)))
     aborted = engine.add(dense.request(TEXT, **lively(200, seed=1)))
     for _ in range(3):
@@ -37,13 +44,15 @@ def test_requests_join_and_leave_between_steps(dense):
     engine.abort(aborted)
     events += engine.events()
 
-    results = {own.request_id: own.result for own in events if isinstance(own, Finished)}
+    results = {event.request_id: event.result for event in events if isinstance(event, Finished)}
     assert list(results) == [late, streamed] and len(engine) == 0
     assert_alike(results[late], dense.speak("Late.", **lively(20, seed=2)))
     assert_alike(results[streamed], dense.speak(TEXT, **lively(60)))
-    chunks = [own for own in events if isinstance(own, Chunk)]
-    assert {own.request_id for own in chunks} == {streamed}
-    assert np.array_equal(np.concatenate([own.audio for own in chunks]), results[streamed].audio)
+    chunks = [event for event in events if isinstance(event, Chunk)]
+    assert {chunk.request_id for chunk in chunks} == {streamed}
+    assert np.array_equal(
+        np.concatenate([chunk.audio for chunk in chunks]), results[streamed].audio
+    )
     engine.abort(late)  # which has ended
 
 
@@ -53,7 +62,8 @@ def test_requests_join_and_leave_between_steps(dense):
 def test_an_error_on_the_device_fails_its_request_and_the_next_one_runs(
     dense, monkeypatch, owner, name
 ):
-    engine, request = dense.engine(), dense.request("A text of its own.", **lively(20))
+    engine = dense.engine()
+    request = dense.request("A text of its own.", **lively(20))
     with monkeypatch.context() as broken:
         broken.setattr(owner, name, lambda *_: 1 / 0)
         engine.add(request)
@@ -63,7 +73,7 @@ def test_an_error_on_the_device_fails_its_request_and_the_next_one_runs(
 
 
 def test_equal_clips_are_decoded_once_and_each_has_its_own_array(dense, monkeypatch):
-    pushes = watch(monkeypatch, codec, "push_blocks", lambda *given: len(given[3]))
+    pushes = watch(monkeypatch, codec, "push_blocks", lambda *args: len(args[3]))
     first, second = dense.speak_many([TEXT] * 2, **lively(20))
     assert pushes == [1] and np.array_equal(first.audio, second.audio)
     assert not np.shares_memory(first.audio, second.audio)
@@ -80,8 +90,8 @@ def test_a_broken_codec_fails_every_request_that_shares_its_clip(dense):
 def test_prompts_share_a_prefill_and_clips_share_the_codec(dense, monkeypatch):
     texts = ["One.", "The second.", "And a third one.", "Four!"]
     alone = [dense.speak(text, **lively(30)) for text in texts]
-    prefills = watch(monkeypatch, programs, "prefill", lambda *given: len(given[-1]))
-    pushes = watch(monkeypatch, codec, "push_blocks", lambda *given: len(given[3]))
+    prefills = watch(monkeypatch, programs, "prefill", lambda *args: len(args[-1]))
+    pushes = watch(monkeypatch, codec, "push_blocks", lambda *args: len(args[3]))
     for got, want in zip(dense.speak_many(texts, **lively(30)), alone, strict=True):
         assert_alike(got, want)
     assert prefills == pushes == [4]
@@ -90,7 +100,7 @@ def test_prompts_share_a_prefill_and_clips_share_the_codec(dense, monkeypatch):
 def test_the_next_block_is_queued_before_the_codec_is_waited_for(dense, monkeypatch):
     batches = watch(monkeypatch, RunningBatch, "launch", lambda batch, _: batch)
     queued = watch(monkeypatch, codec.Decoding, "wait", lambda _: batches[-1].is_in_flight)
-    pushes = watch(monkeypatch, codec, "push_blocks", lambda *given: given[4].shape[1])
+    pushes = watch(monkeypatch, codec, "push_blocks", lambda *args: args[4].shape[1])
     list(dense.stream(TEXT, chunk_frames=6, **lively(40)))
     _first, *later, _last = queued
     assert len(later) > 1 and all(later)
@@ -99,13 +109,14 @@ def test_the_next_block_is_queued_before_the_codec_is_waited_for(dense, monkeypa
 
 @pytest.mark.slow
 def test_a_long_prompt_is_prefilled_between_the_blocks_of_a_stream(dense, monkeypatch):
-    engine, long = dense.engine(), lively(8, split=False)
+    engine = dense.engine()
+    long = lively(8, split=False)
     engine.add(dense.request(TEXT, stream=True, chunk_frames=4, **lively(100)))
     engine.step()
-    order = watch(monkeypatch, programs, "prefill", lambda *given: f"prefill {given[3].shape[2]}")
+    order = watch(monkeypatch, programs, "prefill", lambda *args: f"prefill {args[3].shape[2]}")
     watch(monkeypatch, RunningBatch, "launch", lambda *_: order.append("decode"))
     engine.add(dense.request(f"{TEXT} " * 25, **long))
-    first, _ = (own.result for own in engine.events() if isinstance(own, Finished))
+    first, _ = (event.result for event in engine.events() if isinstance(event, Finished))
     assert order.count("prefill 256") >= 2
     assert "prefill 256, prefill" not in ", ".join(order)
     assert_alike(first, dense.speak(f"{TEXT} " * 25, **long))
@@ -114,7 +125,8 @@ def test_a_long_prompt_is_prefilled_between_the_blocks_of_a_stream(dense, monkey
 @pytest.mark.slow
 def test_a_batch_grows_and_shrinks_without_changing_any_result(dense, monkeypatch):
     sizes = watch(monkeypatch, RunningBatch, "resize", lambda _, size: size.slots)
-    engine, requests = dense.engine(), [lively(n, seed=n) for n in (180, 20, 21, 22)]
+    engine = dense.engine()
+    requests = [lively(n, seed=n) for n in (180, 20, 21, 22)]
     engine.add(dense.request(TEXT, **requests[0]))
     engine.step()
     for options in requests[1:]:
@@ -126,10 +138,13 @@ def test_a_batch_grows_and_shrinks_without_changing_any_result(dense, monkeypatc
 
 
 def test_online_a_request_gives_up_its_slot_between_pieces_and_can_be_paused(dense):
-    engine, long = dense.engine(1, online=True), dense.request("Some words. " * 60, **lively(4))
-    first, second = engine.add(long), engine.add(dense.request("Hi.", **lively(4)))
+    engine = dense.engine(1, online=True)
+    long = dense.request("Some words. " * 60, **lively(4))
+    first = engine.add(long)
+    second = engine.add(dense.request("Hi.", **lively(4)))
     assert [event.request_id for event in engine.events()] == [second, first]
-    engine.pause(paused := engine.add(long))
+    paused = engine.add(long)
+    engine.pause(paused)
     assert (list(engine.events()), len(engine), engine.running) == ([], 1, 0)
     engine.resume(paused)
     (event,) = engine.events()

@@ -33,10 +33,14 @@ def every_request_starts_in_the_smallest_cache(monkeypatch):
 @pytest.fixture
 def sizes(monkeypatch):
     """The size of the batch at each block of steps."""
-    seen, launch = [], RunningBatch.launch
-    monkeypatch.setattr(
-        RunningBatch, "launch", lambda self, n: seen.append(self.size) or launch(self, n)
-    )
+    seen = []
+    launch = RunningBatch.launch
+
+    def noting(batch, steps):
+        seen.append(batch.size)
+        launch(batch, steps)
+
+    monkeypatch.setattr(RunningBatch, "launch", noting)
     return seen
 
 
@@ -91,8 +95,9 @@ def test_the_default_batch_is_what_fits(dense, fitting, sizes, monkeypatch):
 @pytest.mark.slow
 def test_a_long_request_waits_and_the_batch_stays_within_memory(dense, sizes, monkeypatch):
     leave_room_for(Size(4, 256), dense, monkeypatch)
-    swapped, swap_out = [], RunningBatch.swap_out
-    monkeypatch.setattr(RunningBatch, "swap_out", lambda *given: swapped.append(swap_out(*given)))
+    swapped = []
+    swap_out = RunningBatch.swap_out
+    monkeypatch.setattr(RunningBatch, "swap_out", lambda *args: swapped.append(swap_out(*args)))
     events = outcomes(dense, ONE_LONG)
     assert swapped
     assert {Size(4, 256)} < set(sizes) and max(size.capacity for size in sizes) == 512
@@ -123,7 +128,8 @@ def test_a_request_that_memory_cannot_hold_fails_alone(dense, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["_queue", "take_out"])
 def test_a_batch_that_runs_out_of_memory_starts_again_smaller(method, dense, monkeypatch):
-    refusals, usual = [], getattr(RunningBatch, method)
+    refusals = []
+    usual = getattr(RunningBatch, method)
 
     def refusing(batch, *arguments):
         is_large = batch.size == (4, 512 if method == "_queue" else 256)
@@ -184,7 +190,8 @@ def test_the_warm_up_has_each_count_of_slots_at_each_capacity_that_it_fits(dense
 
 
 def test_a_prefill_that_the_device_refuses_is_made_narrower(dense, monkeypatch):
-    widths, run = [], prefill.run
+    widths = []
+    run = prefill.run
 
     def run_if_narrow(*arguments):
         widths.append(arguments[-1].slots)
@@ -201,11 +208,12 @@ def test_a_prefill_that_the_device_refuses_is_made_narrower(dense, monkeypatch):
 
 def test_a_batch_that_grows_holds_one_leaf_twice_and_no_more(dense, monkeypatch):
     job, size = job_of(dense, TEXT), Size(4, 512)
-    batch = RunningBatch(dense._pipeline.runtime, job, most_slots=4)
+    batch = RunningBatch(dense._pipeline.runtime, job, max_slots=4)
     batch.resize(Size(4, 256))
     batch.insert(job, step.empty_cache(batch._cache_config, 1, 256))
     others = size_in_bytes(jax.live_arrays()) - size_in_bytes(batch._cache)
-    held, resize_leaf = [], resizing.resize_leaf
+    held = []
+    resize_leaf = resizing.resize_leaf
 
     def measured(*arguments):
         grown = resize_leaf(*arguments)

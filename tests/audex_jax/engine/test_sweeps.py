@@ -18,7 +18,8 @@ def take(steps, seed=0, **options):
 @pytest.fixture
 def batches(monkeypatch):
     """The branches and the running jobs of each block of steps."""
-    seen, launch = [], RunningBatch.launch
+    seen = []
+    launch = RunningBatch.launch
 
     def noting(batch, steps):
         seen.append((batch.config.spec.branches, len(batch.running)))
@@ -43,14 +44,15 @@ def test_guided_and_unguided_share_a_batch_with_the_same_frames(case, model, bat
 
 
 def test_a_sweep_too_large_to_gain_by_it_keeps_them_apart(dense, batches):
-    count = mixing.most_mixed_jobs(is_on_cpu=True)
+    count = mixing.max_mixed_jobs(is_on_cpu=True)
     dense.speak_many([take(5, seed, cfg_scale=s) for s in (1, 1.5) for seed in range(count)])
     assert set(batches) == {(1, count), (2, count)}
 
 
 @pytest.mark.slow
 def test_a_slot_that_has_finished_or_been_aborted_reads_no_expert(model, monkeypatch):
-    readers, run_experts = [], moe.run_experts
+    readers = []
+    run_experts = moe.run_experts
 
     def note(top_k_ids):
         readers.append(int((top_k_ids >= 0).any(axis=1).sum()))
@@ -79,12 +81,20 @@ def test_a_slot_that_has_finished_or_been_aborted_reads_no_expert(model, monkeyp
 @pytest.mark.slow
 def test_an_accelerator_fills_its_prefills_and_its_codec(dense, monkeypatch):
     monkeypatch.setattr(shapes, "working_bytes", lambda *_: 70e9)
-    prompts, clips = [], []
+    prompts = []
+    clips = []
     run, push = prefill.run, codec.CodecRunner.push
-    monkeypatch.setattr(prefill, "run", lambda *given: prompts.append(len(given[2])) or run(*given))
-    monkeypatch.setattr(
-        codec.CodecRunner, "push", lambda *given: clips.append(len(given[1])) or push(*given)
-    )
+
+    def counting_run(runtime, config, caches, *args):
+        prompts.append(len(caches))
+        return run(runtime, config, caches, *args)
+
+    def counting_push(decoder, states, blocks):
+        clips.append(len(states))
+        return push(decoder, states, blocks)
+
+    monkeypatch.setattr(prefill, "run", counting_run)
+    monkeypatch.setattr(codec.CodecRunner, "push", counting_push)
     # They end one by one, so each free slot could start a prefill and a call of the codec.
     requests = [take(8 + 4 * (n % 16), n, text=f"Sentence {n}.") for n in range(48)]
     spoken = as_on_a_gpu(dense).speak_many(requests, batch_size=16)
