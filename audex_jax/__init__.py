@@ -14,6 +14,7 @@ shadowing.guard_imports()  # before anything imports `sampling` or `modeling`
 
 from audex_jax.api.lm import LM
 from audex_jax.api.loading import load, load_lm
+from audex_jax.api.stepping import DecodeInputs
 from audex_jax.api.tts import TTS
 from audex_jax.checkpoint.saving.adapters import apply_lora
 from audex_jax.common.errors import (
@@ -52,6 +53,7 @@ __all__ = [
     "ChatStream",
     "CheckpointError",
     "Chunk",
+    "DecodeInputs",
     "DeviceMemoryError",
     "Engine",
     "EngineRequest",

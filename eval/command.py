@@ -23,7 +23,8 @@ from audex_jax.cli.flags import (
 from audex_jax.cli.sections import flag_in
 from audex_jax.common.hosts import is_leader
 from audex_jax.metrics import built_in
-from audex_jax.options.schema import SCALARS, Options, checked
+from audex_jax.options.schema import SCALARS, Options
+from audex_jax.options.validation import validate_options
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
 from eval.analysis.anchors import anchors_file, record_anchor
 from eval.analysis.criteria import build_rubric
@@ -222,7 +223,7 @@ def _pop_numeric_axes(flags: Flags, is_sweep: bool) -> Axes:
     for name in SCALARS:
         values = flags.pop(name) or []
         for value in values:
-            checked({name: value})
+            validate_options({name: value})
         if len(values) == 1:
             flags[name] = values[0]
         elif values:

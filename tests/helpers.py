@@ -42,7 +42,7 @@ def request_args(case, name):
 
 
 def job_of(tts, text, **options):
-    return next(tts.request(text, **options).rounds())[0]
+    return tts.request(text, **options).first_job()
 
 
 def relative_error(got, want):

@@ -27,8 +27,9 @@ from audex_jax.backend.selection import check_choices, devices_of
 from audex_jax.checkpoint.architectures import read_architecture, read_eos
 from audex_jax.checkpoint.hub.repository import open_repository
 from audex_jax.checkpoint.loading.footprints import check_fit, footprint
+from audex_jax.checkpoint.loading.reader import Weights
 from audex_jax.checkpoint.loading.weight_form import WeightForm
-from audex_jax.checkpoint.network import Network, Weights
+from audex_jax.checkpoint.network import Network
 from audex_jax.checkpoint.saving.adapters import Adapter, apply_lora, replicated
 from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.common.files import StrPath

@@ -10,8 +10,9 @@ from jax.sharding import Mesh
 
 from audex_jax.backend.devices import make_mesh, mesh_sizes
 from audex_jax.checkpoint.formats.orbax_params import OrbaxParams
+from audex_jax.checkpoint.loading.reader import Weights
 from audex_jax.checkpoint.loading.weight_form import WeightForm
-from audex_jax.checkpoint.network import Network, Weights
+from audex_jax.checkpoint.network import Network
 from audex_jax.checkpoint.saving.conversion import Conversion, open_conversion
 from audex_jax.common.files import StrPath
 from audex_jax.families import find_model, open_family

@@ -15,8 +15,9 @@ from audex_jax.backend.memory import working_bytes
 from audex_jax.backend.placement import Placement
 from audex_jax.backend.selection import devices_of
 from audex_jax.checkpoint.loading.footprints import Footprint, check_fit, footprint
+from audex_jax.checkpoint.loading.reader import Weights
 from audex_jax.checkpoint.loading.weight_form import WeightForm
-from audex_jax.checkpoint.network import Network, Weights
+from audex_jax.checkpoint.network import Network
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.common.hosts import spans_hosts
 from audex_jax.families.base import Family

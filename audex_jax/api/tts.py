@@ -14,9 +14,9 @@ from audex_jax.api import adapting, identity, listening, presets, saving, speaki
 from audex_jax.api.listening import Messages, Speak
 from audex_jax.api.speaking import SpeakArguments
 from audex_jax.api.stepping import DecodeInputs
-from audex_jax.audio.clips import MAX_ENCODED_SECONDS, Audio, Samples, read_clip
+from audex_jax.audio.clips import MAX_ENCODED_SECONDS, Audio, read_clip
 from audex_jax.audio.frames import Frames, checked_frames
-from audex_jax.audio.resampling import resample
+from audex_jax.audio.resampling import Samples, resample
 from audex_jax.backend.selection import describe
 from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.checkpoint.saving import adapters

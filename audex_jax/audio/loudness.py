@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from audex_jax.audio.clips import Samples
+from audex_jax.audio.resampling import Samples
 
 TARGET_LUFS = -18.0
 PEAK_DB = -1.0

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
-from audex_jax.audio.clips import Samples, read_audio
-from audex_jax.audio.resampling import resample
+from audex_jax.audio.clips import read_audio
+from audex_jax.audio.resampling import Samples, resample
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath, read_bytes
 

@@ -7,7 +7,7 @@ import av
 import numpy as np
 from av.filter import Graph
 
-from audex_jax.audio.clips import Samples
+from audex_jax.audio.resampling import Samples
 
 
 class Tempo:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from audex_jax.audio.clips import Samples
+from audex_jax.audio.resampling import Samples
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath, write_whole
 

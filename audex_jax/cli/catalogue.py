@@ -9,14 +9,15 @@ import click
 import jax
 from jax.sharding import AbstractMesh
 
-from audex_jax.api.loading import OpenModel, open_model, storage_for
+from audex_jax.api.opening import OpenModel, open_model, weight_form_for
 from audex_jax.backend.cpu import use_kernel
 from audex_jax.backend.devices import mesh_sizes
 from audex_jax.backend.hardware import cpu_fallback, device_names
 from audex_jax.backend.selection import card_obstacle, jax_obstacle
 from audex_jax.checkpoint.loading.footprints import footprint
+from audex_jax.checkpoint.loading.reader import Weights
 from audex_jax.checkpoint.loading.weight_form import WeightForm
-from audex_jax.checkpoint.network import Network, Weights
+from audex_jax.checkpoint.network import Network
 from audex_jax.cli.flags import source_flags, storage_flags
 from audex_jax.cli.sections import sectioned_command
 from audex_jax.families import DEFAULT_MODEL, RELEASES
@@ -50,7 +51,7 @@ def models() -> None:
 @storage_flags
 def inspect(model: str, revision: str | None, codec: str | None, mesh: Any, **flags: Any) -> None:
     """Show MODEL's sizes, memory and defaults. The language model's weights are not downloaded."""
-    storage = storage_for(flags["dtype"], flags["quantize"], flags["device_expert_layers"])
+    storage = weight_form_for(flags["dtype"], flags["quantize"], flags["device_expert_layers"])
     if mesh:
         storage = replace(storage, mesh=AbstractMesh(mesh_sizes(mesh), MESH_AXES))
     opened = open_model(model, revision, Parts(codec))

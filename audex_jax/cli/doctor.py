@@ -13,7 +13,7 @@ from flax.traverse_util import unflatten_dict
 from jax.sharding import Sharding
 
 import audex_jax
-from audex_jax.api.loading import open_model, storage_for
+from audex_jax.api.opening import open_model, weight_form_for
 from audex_jax.backend.attention import library_for
 from audex_jax.backend.cases import Case
 from audex_jax.backend.catalogue import KERNELS, standard_cases
@@ -92,7 +92,7 @@ def _cases_of_model(source: str, flags: dict[str, Any]) -> list[Case]:
     """The kernels' calls at the shapes that this model would have, were it loaded with `flags`."""
     model = open_model(source, flags["revision"], Parts(flags["codec"]))
     mesh = make_mesh(flags["mesh"]) or model.saved_mesh
-    storage = storage_for(flags["dtype"], flags["quantize"], flags["device_expert_layers"])
+    storage = weight_form_for(flags["dtype"], flags["quantize"], flags["device_expert_layers"])
     storage = replace(storage, mesh=mesh)
     is_on_disk = model.family.repository.revision is None or model.conversion
     weights = model.checked_weights() if is_on_disk else None

@@ -23,7 +23,8 @@ from audex_jax.cli.running import warn
 from audex_jax.cli.sections import sectioned_command
 from audex_jax.common.files import check_writable
 from audex_jax.common.text_files import check_plain, decoded_lines, read_text
-from audex_jax.options.schema import SCALARS, checked
+from audex_jax.options.schema import SCALARS
+from audex_jax.options.validation import validate_options
 from audex_jax.text.splitting import check_text
 
 
@@ -46,7 +47,7 @@ def speak(
     if text_file is not None:
         text = _read_text_file(text_file, encoding)
     text = check_text(text)
-    checked({"language": flags["language"]})
+    validate_options({"language": flags["language"]})
     _check_before_loading(output, flags)
     # By the time that this is called, `load_model` has left only the options of `speak`.
     workload = Workload(lambda _: [flags | {"text": text}])
@@ -121,7 +122,7 @@ def _check_before_loading(output: str, flags: dict[str, Any]) -> None:
     """Check the output's path and the numeric options, since a large model loads for minutes."""
     format_of(output)
     check_writable(output)
-    checked({name: flags[name] for name in SCALARS})
+    validate_options({name: flags[name] for name in SCALARS})
 
 
 def _save_and_report(speech: Speech, output: str) -> None:

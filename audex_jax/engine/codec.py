@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Array, PyTree
 from more_itertools import chunked
 
-from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames, frame_dtype
+from audex_jax.audio.resampling import Samples
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.common.errors import GenerationError
 from audex_jax.common.sizes import bucket, padded

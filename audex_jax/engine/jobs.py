@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames
+from audex_jax.audio.resampling import Samples
 from audex_jax.backend.memory import is_out_of_memory
 from audex_jax.common import timing
 from audex_jax.common.errors import DeviceMemoryError, GenerationError

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, Protocol
 
-from audex_jax.audio.clips import Samples
+from audex_jax.audio.resampling import Samples
 from audex_jax.engine.jobs import Job, fail_on_error, timed
 from audex_jax.engine.outputs import AudioOutputs
 from audex_jax.engine.runtime import Runtime

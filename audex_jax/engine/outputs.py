@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from cachetools import LRUCache
 
-from audex_jax.audio.clips import Samples
+from audex_jax.audio.resampling import Samples
 from audex_jax.common.caching import content_digest
 from audex_jax.engine import codec
 from audex_jax.engine.codec import Decoding

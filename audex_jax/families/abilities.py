@@ -11,9 +11,9 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, runtime_checkab
 import numpy as np
 from jaxtyping import Float, Shaped
 
-from audex_jax.audio.clips import Audio, Samples
+from audex_jax.audio.clips import Audio
 from audex_jax.audio.frames import Frames
-from audex_jax.audio.resampling import resample
+from audex_jax.audio.resampling import Samples, resample
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.data.voices import Voice

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames
+from audex_jax.audio.resampling import Samples
 from audex_jax.data.voices import Voice
 from audex_jax.options.speech import SpeechOptions
 from modeling.weights import Params

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from audex_jax.audio.clips import Clip, Samples, is_silent
+from audex_jax.audio.clips import Clip, is_silent
+from audex_jax.audio.resampling import Samples
 from audex_jax.common.errors import InputError
 from audex_jax.common.functions import name_of
+from audex_jax.common.suggestions import suggestion
 from audex_jax.metrics import acoustics, similarity
-from audex_jax.options.schema import suggestion
 from audex_jax.text.splitting import spoken_size, without_markup
 
 ERROR_RATES = ("cer", "wer")  # these need a judge

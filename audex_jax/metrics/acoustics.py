@@ -6,9 +6,9 @@ import numpy as np
 from cachetools import LRUCache, cached
 from jaxtyping import Float
 
-from audex_jax.audio.clips import Samples, is_silent
+from audex_jax.audio.clips import is_silent
 from audex_jax.audio.loudness import integrated_loudness
-from audex_jax.audio.resampling import resample
+from audex_jax.audio.resampling import Samples, resample
 from audex_jax.common.caching import content_digest, size_in_bytes
 
 RATE = 16_000

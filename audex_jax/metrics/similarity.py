@@ -9,8 +9,8 @@ import numpy as np
 from cachetools import LRUCache, cached
 from jaxtyping import Float
 
-from audex_jax.audio.clips import Audio, Clip, Samples, read_audio
-from audex_jax.audio.resampling import resample
+from audex_jax.audio.clips import Audio, Clip, read_audio
+from audex_jax.audio.resampling import Samples, resample
 from audex_jax.backend.programs import apply_module, prepare_jax
 from audex_jax.checkpoint.architectures import hubert
 from audex_jax.checkpoint.formats.torch_file import TorchFile

@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from more_itertools import chunked
 
-from audex_jax.audio.clips import Audio, Samples, is_silent, read_audio
-from audex_jax.audio.resampling import resample
+from audex_jax.audio.clips import Audio, is_silent, read_audio
+from audex_jax.audio.resampling import Samples, resample
 from audex_jax.backend.attention import library_for_encoder
 from audex_jax.backend.memory import spare_bytes
 from audex_jax.backend.placement import kv_dtype_on

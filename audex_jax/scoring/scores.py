@@ -49,7 +49,7 @@ def _losses_per_example(
     mesh: Mesh | None,
 ) -> list[Float[np.ndarray, " steps"]]:
     # Examples of like length share a pass.
-    order = np.argsort([len(example) for example in examples], kind="stable")
+    order = sorted(range(len(examples)), key=lambda index: len(examples[index]))
     size = slots_for(min(bucket(len(examples)), batch_size), mesh)
     losses = {}
     for indices in chunked(order, size):

@@ -10,8 +10,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from audex_jax.audio.clips import Samples
-from audex_jax.audio.resampling import resample
+from audex_jax.audio.resampling import Samples, resample
 from audex_jax.audio.tempo import Tempo
 from audex_jax.audio.writing import ENCODINGS, encode_audio
 from audex_jax.server.refusals import RefusalError

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from audex_jax.options.schema import Options
+from audex_jax.options.schema import NEEDS_WHOLE_AUDIO, Options
 from audex_jax.server.bodies import json_object
 from audex_jax.server.clips import ClipReader, read_cloning_options
 from audex_jax.server.compat import LANGUAGES, OPENAI_MODELS, OPENAI_VOICES, Compat
@@ -11,7 +11,6 @@ from audex_jax.server.formats import AudioFileEncoder
 from audex_jax.server.refusals import RefusalError
 from audex_jax.server.schemas import SpeechBody, SpeechFields
 from audex_jax.server.service import Service
-from audex_jax.synthesis.requests import NEEDS_WHOLE_AUDIO
 
 StreamFormat = Literal["audio", "sse"]
 

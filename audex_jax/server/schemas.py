@@ -18,7 +18,8 @@ from pydantic import (
     field_validator,
 )
 
-from audex_jax.options.schema import MAX_COUNT, SCALARS, Number, Options
+from audex_jax.options.bounds import Number
+from audex_jax.options.schema import SCALARS, Options
 from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError
 from audex_jax.server.validation import (
@@ -30,6 +31,7 @@ from audex_jax.server.validation import (
     refused_with,
     within,
 )
+from sampling.declarations import MAX_COUNT
 
 NUMERIC_OPTIONS = tuple(name for name in SCALARS if name != "best_of")  # that one needs a judge
 

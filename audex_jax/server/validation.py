@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from audex_jax.common.errors import InputError
-from audex_jax.options.schema import suggestion
+from audex_jax.common.suggestions import suggestion
 from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError
 from audex_jax.server.voices import is_default

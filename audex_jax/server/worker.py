@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
-from audex_jax.audio.clips import Samples
+from audex_jax.audio.resampling import Samples
 from audex_jax.common.errors import AudexError
 from audex_jax.engine.loop import Chunk, Engine, EngineRequest, Failed, Finished, TextChunk
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from audex_jax import metrics
-from audex_jax.audio.clips import Clip, Samples, is_silent
+from audex_jax.audio.clips import Clip, is_silent
+from audex_jax.audio.resampling import Samples
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.common.functions import name_of

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from audex_jax.audio.clips import Samples
+from audex_jax.audio.resampling import Samples
 from audex_jax.audio.writing import encode_audio, write_audio
 from audex_jax.common.files import StrPath
 from audex_jax.common.timing import Timing

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator
 from typing import Any, Self, TypeVar
 
-from audex_jax.audio.clips import Samples
+from audex_jax.audio.resampling import Samples
 from audex_jax.engine.loop import Chunk, Engine, EngineRequest, Failed, Finished, TextChunk
 from audex_jax.synthesis.chat import Reply
 from audex_jax.synthesis.speech import Speech

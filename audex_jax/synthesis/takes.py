@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from audex_jax.audio.clips import Samples, is_silent
+from audex_jax.audio.clips import is_silent
+from audex_jax.audio.resampling import Samples
 from audex_jax.engine.jobs import StopReason
 from audex_jax.text.splitting import spoken_size, without_markup
 

@@ -82,7 +82,7 @@ def select_rows(rows: Sequence[Row], step: int, recipe: Recipe) -> list[Row]:
     start = step_in_epoch * rows_per_step
     # An epoch's last step wraps around, so that every step has the same shapes.
     indices = shuffled.take(range(start, start + rows_per_step), mode="wrap")
-    return [rows[index] for index in indices]
+    return [rows[index] for index in indices.tolist()]
 
 
 def collate(

@@ -12,7 +12,7 @@ from audex_jax.common.errors import InputError, located
 from audex_jax.common.files import StrPath
 from audex_jax.data.readers import iterate_python_rows, read_records
 from audex_jax.data.records import ManifestOptions
-from audex_jax.options.schema import Number
+from audex_jax.options.bounds import Number
 from audex_jax.training.rows import (
     PreferencePair,
     TrainingRow,

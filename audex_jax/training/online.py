@@ -6,7 +6,7 @@ from typing import Any
 from jaxtyping import PyTree
 
 from audex_jax.common.functions import name_of
-from audex_jax.options.schema import numeric
+from audex_jax.options.schema import scalars_in
 from audex_jax.training.algorithm import Algorithm
 from audex_jax.training.batches import select_rows
 from audex_jax.training.data import Splits
@@ -47,7 +47,7 @@ class OnlineObjective(Objective):
         return {
             **self._algorithm.identity,
             "data": self._data_digest,
-            "sampling": numeric(rollouts.options),
+            "sampling": scalars_in(rollouts.options),
             "group_size": self._group_size,
             "reward": _describe(rollouts.reward),
             "judge": _describe(rollouts.judge),

@@ -8,8 +8,9 @@ from audex_jax.api.tts import TTS
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.data.records import ManifestOptions
+from audex_jax.options.bounds import POSITIVE_COUNT, Number
 from audex_jax.options.presets import without_preset
-from audex_jax.options.schema import POSITIVE_COUNT, VOICE_OPTIONS, Number, Options
+from audex_jax.options.schema import VOICE_OPTIONS, Options
 from audex_jax.training.algorithm import Algorithm
 from audex_jax.training.data import DEFAULT_VALIDATION_SHARE, Data, read_splits
 from audex_jax.training.dpo import DPO

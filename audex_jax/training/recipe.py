@@ -8,7 +8,10 @@ from typing import Any, Self
 from audex_jax.api.tts import TTS
 from audex_jax.checkpoint.saving.adapters import RANK, rank_in
 from audex_jax.common.errors import InputError
-from audex_jax.options.schema import MAX_COUNT, POSITIVE_COUNT, SCALARS, Number, Switch, suggestion
+from audex_jax.common.suggestions import suggestion
+from audex_jax.options.bounds import POSITIVE_COUNT, Number, Switch
+from audex_jax.options.schema import SCALARS
+from sampling.declarations import MAX_COUNT
 
 LORA_LEARNING_RATE = 1e-3
 FULL_LEARNING_RATE = 2e-5

@@ -55,9 +55,9 @@ class Tally:
             totals = np.where(is_measured, values, 0).sum(axis=0)
             sizes = is_measured.astype(float).sum(axis=0)
 
-        takes = max(is_measured.sum(), 1)
+        takes = max(int(is_measured.sum()), 1)
         if is_error_rate:
-            words = max(table("words").sum(), 1)
+            words = max(float(table("words").sum()), 1)
             return cls(totals, sizes, error_in_take=takes / words, error_in_all=1 / words)
         if metric == "flagged":  # in which an error is a whole take
             return cls(totals, sizes, error_in_take=1.0, error_in_all=1 / takes)

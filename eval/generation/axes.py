@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 from audex_jax.audio.clips import SUFFIXES
 from audex_jax.common.errors import InputError
-from audex_jax.options.schema import KNOWN, NOT_SETTINGS, SCALARS, Options, suggestion
+from audex_jax.common.suggestions import suggestion
+from audex_jax.options.schema import OPTIONS, SCALARS, Options
 
 # The axes whose values are not numbers, and so have names.
 NAMED_AXES = (
     "model",
     "adapter",
     "voice",
-    *(name for name in (*KNOWN, *NOT_SETTINGS) if name not in SCALARS),
+    *(name for name in OPTIONS if name not in SCALARS),
 )
 # On these axes a dict is one value of the option, rather than several options.
 DICT_VALUED_AXES = ("instruction", "ref_audio", "select")

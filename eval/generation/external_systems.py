@@ -20,7 +20,7 @@ from audex_jax.common.functions import Function, name_of, revision_of
 from audex_jax.common.provenance import Provenance
 from audex_jax.data.manifests import Sentence
 from audex_jax.options.schema import SCALARS, Options
-from audex_jax.synthesis.cloning import several
+from audex_jax.synthesis.cloning import as_list
 from audex_jax.synthesis.takes import flags_of
 from eval.generation.systems import Item, SpokenClip, System
 from eval.names import digest
@@ -147,7 +147,7 @@ def _option_as_text(name: str, value: Any) -> str | None:
         return content_digest(item) if hasattr(item, "dtype") else os.fspath(item)
 
     if name == "ref_audio":
-        return content_digest([read_audio(clip) for clip in several(value)])
+        return content_digest([read_audio(clip) for clip in as_list(value)])
     try:
         return json.dumps(value, default=encode_array_or_path)
     except (TypeError, ValueError):

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from audex_jax.common.errors import InputError
-from audex_jax.options.schema import SCALARS, Number, Options
+from audex_jax.options.bounds import Number
+from audex_jax.options.schema import SCALARS, Options
 from eval.generation.axes import VariantChoice, choices_from_axes, choices_from_cells, values_of
 from eval.generation.systems import System
 

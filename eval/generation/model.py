@@ -22,8 +22,9 @@ from audex_jax.data.manifests import Sentence
 from audex_jax.data.voices import Voice, is_name, load_voice
 from audex_jax.metrics import ERROR_RATES, direction_of
 from audex_jax.options.presets import Preset, without_preset
-from audex_jax.options.schema import SCALARS, VOICE_OPTIONS, Options, extra_args_of
-from audex_jax.synthesis.cloning import several
+from audex_jax.options.schema import SCALARS, VOICE_OPTIONS, Options
+from audex_jax.options.validation import extra_args_of
+from audex_jax.synthesis.cloning import as_list
 from eval.generation.effects import missing_condition
 from eval.generation.systems import Item, SpokenClip, System
 from eval.names import digest
@@ -211,7 +212,7 @@ class EngineSystem(System):
 
     def _encode_fixed_voices(self, options: Options) -> Sequence[Voice]:
         """The voices that the options name, which are the same whatever the text."""
-        return self.tts.request("Any text.", **options).given.voices
+        return self.tts.voices(**options)
 
     def _encode_reference(self, sentence: Sentence) -> Voice:
         assert sentence.ref_audio is not None
@@ -265,7 +266,7 @@ def _clip_from_speech(item: Item, speech: Speech) -> SpokenClip:
 
 def _option_digest(name: str, value: Any) -> str:
     """A digest of what an option holds, wherever that is stored."""
-    contents = [_content_of(name, entry) for entry in several(value)]
+    contents = [_content_of(name, entry) for entry in as_list(value)]
     return digest(repr(contents).encode())
 
 

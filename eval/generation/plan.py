@@ -12,7 +12,8 @@ from audex_jax import TTS
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.common.functions import name_of
-from audex_jax.options.schema import SCALARS, Options, optional_count
+from audex_jax.options.bounds import optional_count
+from audex_jax.options.schema import SCALARS, Options
 from eval.generation.external_systems import AudioFolder, FunctionSystem
 from eval.generation.grid import Grid, GridCell, GridLike, build_grid
 from eval.generation.model import EngineSystem

@@ -11,7 +11,7 @@ from audex_jax.data.manifests import Sentence
 from audex_jax.families.base import Guidance
 from audex_jax.options.presets import Preset
 from audex_jax.options.schema import Options
-from audex_jax.synthesis.cloning import several
+from audex_jax.synthesis.cloning import as_list
 from eval.records import SystemInfo
 from eval.storage.journal import StoredClip
 
@@ -84,4 +84,4 @@ class System(ABC):
 
     def reference(self, sentence: Sentence) -> Audio | None:
         """A clip of the voice that the sentence should have."""
-        return sentence.ref_audio or several(self.options.get("ref_audio"))[0]
+        return sentence.ref_audio or as_list(self.options.get("ref_audio"))[0]

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from audex_jax import TTS, Whisper, load_whisper
-from audex_jax.audio.clips import Clip, Samples
+from audex_jax.audio.clips import Clip
+from audex_jax.audio.resampling import Samples
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.common.functions import Function, identity_of, name_of, revision_of

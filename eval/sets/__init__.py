@@ -17,7 +17,7 @@ from audex_jax.common.files import StrPath, read_bytes
 from audex_jax.common.languages import language_code
 from audex_jax.data.manifests import Sentence, read_manifest
 from audex_jax.data.records import ManifestOptions
-from audex_jax.options.schema import optional_count
+from audex_jax.options.bounds import optional_count
 from eval.names import digest, key_of
 from eval.records import SetInfo
 

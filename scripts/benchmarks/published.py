@@ -14,15 +14,15 @@ import numpy as np
 from more_itertools import first
 
 from audex_jax.checkpoint.architectures import read_architecture
+from audex_jax.checkpoint.formats.safetensors_file import TYPES
 from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.loading.host_arrays import allocate
 from audex_jax.checkpoint.names import Shape
 from audex_jax.checkpoint.network import Network
-from audex_jax.checkpoint.tensors import TYPES
 from audex_jax.families import RELEASES, open_family
 from audex_jax.families.audex import Audex, speech_decoder
 from audex_jax.families.audex.family import THINKER_ONLY
-from audex_jax.families.base import Family, ModelConfig
+from audex_jax.families.base import Family, ModelConfig, Parts
 from audex_jax.families.drama import Drama
 from audex_jax.families.drama.config import DramaConfig, read_lm
 from audex_jax.families.drama.release import DramaRelease
@@ -95,7 +95,7 @@ def _build_outetts(repository: Repository, tokenizer: PromptTokenizer) -> OuteTT
     lm = read_architecture(repository.config())
     config = ModelConfig(lm.config, dac.read_config(codec_file), MAX_CONTEXT, PIECE_CHARS)
     codes = (_numbered_ids(tokenizer, "<|c1_{}|>"), _numbered_ids(tokenizer, "<|c2_{}|>"))
-    return OuteTTS(repository, config, tokenizer, lm, codec_file, codes)
+    return OuteTTS(repository, config, tokenizer, lm, codec_file, codes, Parts().aligner)
 
 
 def _build_drama(

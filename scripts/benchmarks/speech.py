@@ -9,7 +9,8 @@ from typing import Any
 import jax
 
 import audex_jax
-from audex_jax.api.loading import load_pipeline, open_model
+from audex_jax.api.loading import load_pipeline
+from audex_jax.api.opening import open_model
 from audex_jax.backend.devices import claim_gpu_share, make_mesh
 from audex_jax.backend.memory import spare_bytes
 from audex_jax.checkpoint.loading.footprints import footprint

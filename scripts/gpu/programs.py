@@ -10,7 +10,7 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
 
-from audex_jax.audio.frames import frame_dtype
+from audex_jax.audio.frames import Frames, frame_dtype
 from audex_jax.backend.placement import Placement
 from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.common.caching import size_in_bytes
@@ -20,8 +20,9 @@ from audex_jax.engine.codec import CodecRunner, block_sizes, push_blocks, takes_
 from audex_jax.engine.jobs import Job
 from audex_jax.engine.runtime import SHORT_CHUNK, Runtime, prefill_config
 from audex_jax.engine.specs import spec_for
-from audex_jax.families.base import Conditions, Family
-from audex_jax.options.schema import checked, completed
+from audex_jax.families.base import Family
+from audex_jax.families.inputs import Conditions
+from audex_jax.synthesis.arguments import resolve_arguments
 from modeling.ops.dispatch import Backend, using
 from modeling.sharding import state_shardings
 from modeling.weights import Params
@@ -51,10 +52,7 @@ class AbstractModel(NamedTuple):
         **overrides: Any,
     ) -> "AbstractModel":
         """A model with a request for one sentence, whose options are defaults and `overrides`."""
-        options = family.checked(checked(overrides))
-        options = completed(
-            options, family.defaults(options), family.name, family.head.logits_shape
-        )
+        options = resolve_arguments(family, overrides)
         runtime = Runtime(params, Placement(mesh, backend=backend), family.config.max_context)
         config = runtime.decode_config(family.head, spec_for(family.head, options))
         prompt = family.prompt(SENTENCE, Conditions(options=options, branches=config.spec.branches))
@@ -131,7 +129,8 @@ class AbstractModel(NamedTuple):
         decoder = self.decoder
         config = self.family.config.codec
         state = jax.eval_shape(partial(decoder.module.init_state, 1, CAPACITY))
-        frames = np.zeros((clips, *block_sizes(config), config.codebooks), frame_dtype(config))
+        shape = (clips, *block_sizes(config), config.codebooks)
+        frames: Frames = np.zeros(shape, frame_dtype(config))
         counts = np.zeros(clips, np.int32)
         is_last = np.zeros(clips, bool)
         arguments = (decoder.params, [state] * clips, frames, counts, is_last)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors.numpy import save_file
 
+from audex_jax.checkpoint.formats.safetensors_file import TYPES
 from audex_jax.checkpoint.names import Shape
-from audex_jax.checkpoint.tensors import TYPES
 
 # Drawing billions of numbers would take minutes, so this many are drawn and repeated. It is a
 # prime, so that no two rows of a matrix are alike.

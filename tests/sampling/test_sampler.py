@@ -7,7 +7,7 @@ import torch
 import transformers
 from helpers import expected
 
-from audex_jax.engine.specs import settings_for
+from audex_jax.options.resolving import build_settings
 from modeling.ops import top_k
 from sampling import filters
 from sampling.sampler import sample_token
@@ -18,7 +18,7 @@ candidates = jax.jit(top_k.candidates, static_argnums=2)
 
 
 def probabilities(logits, count=None, **options):
-    top_k_filters = filters.filters_of(settings_for(options), SamplerSpec(compacts=True))
+    top_k_filters = filters.filters_of(build_settings(options), SamplerSpec(compacts=True))
     odds, ids = candidates(logits, top_k_filters, count or len(logits))
     return np.bincount(ids, odds, len(logits)) / np.sum(odds)
 
@@ -35,7 +35,7 @@ def sampled_shares(logits, history, step=99, **options):
         np.array(history),
         np.zeros(len(logits), bool),
         grid,
-        settings_for(options),
+        build_settings(options),
         step,
     )
     sample = jax.jit(jax.vmap(lambda *a: sample_token(*a, spec), (None, None, None, 0, None, None)))
@@ -66,7 +66,7 @@ def test_a_tie_at_rank_k_keeps_the_lower_id():
     ("window", "want"), [(3, [2, -2, 3, 2]), (4, [2, -2, 3, 1]), (0, [4, -1, 3, 2])]
 )
 def test_the_penalty_counts_each_token_of_its_window_once(window, want):
-    settings = settings_for({"repetition_penalty": 2, "repetition_window": window})
+    settings = build_settings({"repetition_penalty": 2, "repetition_window": window})
     logits = jax.numpy.array([4.0, -1, 3, 2])
     assert filters.penalise(logits, np.array([-1, 3, 0, 1, 1]), settings).tolist() == want
 
@@ -125,7 +125,7 @@ def test_random_settings_equal_transformers():
 
 
 def test_min_p_alone_needs_no_order():
-    uniforms, settings = (np.arange(160, dtype="f4") + 0.5) / 160, settings_for({"min_p": 0.3})
+    uniforms, settings = (np.arange(160, dtype="f4") + 0.5) / 160, build_settings({"min_p": 0.3})
     sampled = jax.vmap(
         lambda uniform: filters.sample(LOGITS[::-1], uniform, settings, SamplerSpec())
     )(uniforms)
@@ -150,7 +150,7 @@ def test_upstreams_default_distributions():
     options = {"temperature": 0.4, "top_k": 40, "top_p": 0.9, "min_p": 0.05}
     raw = jax.numpy.asarray(oute["stage.speaker.logits"][0])
     history = oute["speaker.prompt_ids"][-64:]
-    logits = filters.penalise(raw, history, settings_for({"repetition_penalty": 1.1}))
+    logits = filters.penalise(raw, history, build_settings({"repetition_penalty": 1.1}))
     np.testing.assert_allclose(
         probabilities(logits, **options), oute["stage.speaker.sampling_probs"][0], atol=1e-5
     )

@@ -21,14 +21,14 @@ from pathlib import Path
 import numpy as np
 
 import audex_jax
-from audex_jax.api.loading import open_model
+from audex_jax.api.opening import open_model
 from audex_jax.checkpoint.formats.torch_file import TorchFile
 from audex_jax.data.manifests import read_manifest
 from audex_jax.data.voices import Voice, Word
 from audex_jax.families.base import Parts
 from audex_jax.options.deployment import read_deploy_config
 from audex_jax.options.presets import read_preset
-from audex_jax.options.schema import checked
+from audex_jax.options.validation import validate_options
 from audex_jax.server.bodies import json_object
 from audex_jax.server.limits import Limits
 from audex_jax.server.protocol import parse
@@ -198,7 +198,7 @@ def targets(folder, service, checkpoints):
     yield (
         written("request.json", REQUEST),
         scramble_json,
-        lambda path: checked(parse(service, json_object(path.read_bytes())).options),
+        lambda path: validate_options(parse(service, json_object(path.read_bytes())).options),
     )
     for number, source in enumerate(checkpoints):
         root = Path(shutil.copytree(source, folder / str(number), copy_function=copy_or_link))

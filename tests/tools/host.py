@@ -11,7 +11,7 @@ import numpy as np
 
 import audex_jax
 import eval
-from audex_jax.checkpoint.tensors import SafeTensorsFile
+from audex_jax.checkpoint.formats.safetensors_file import SafeTensorsFile
 from audex_jax.common import hosts
 
 MESH = {"data": 2, "model": 2}

@@ -20,7 +20,7 @@ from audex_jax.common import hosts
 from audex_jax.common.errors import CheckpointError, InputError
 from audex_jax.common.files import StrPath, check_format, new_folder, write_json
 from audex_jax.common.text_files import read_json
-from audex_jax.options.schema import Number
+from audex_jax.options.bounds import Number
 from modeling.adapters import Adapted
 from modeling.weights import MATRIX, ROUTED_EXPERTS, Params
 

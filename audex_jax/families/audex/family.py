@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from audex_jax.audio.clips import Audio, Samples
+from audex_jax.audio.clips import Audio
 from audex_jax.audio.frames import Frames
+from audex_jax.audio.resampling import Samples
 from audex_jax.checkpoint.architectures import Architecture, read_architecture, read_eos
 from audex_jax.checkpoint.hub.repository import Repository, open_repository
 from audex_jax.checkpoint.network import Network

@@ -3,8 +3,8 @@
 import numpy as np
 from jaxtyping import Float
 
-from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames
+from audex_jax.audio.resampling import Samples
 from audex_jax.audio.speaker_embedding import filter_banks
 from audex_jax.backend.programs import apply_module
 from audex_jax.checkpoint.formats.config_file import ConfigFile

@@ -7,8 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames
+from audex_jax.audio.resampling import Samples
 from audex_jax.backend.programs import apply_module
 from audex_jax.checkpoint.hub.repository import Repository, open_repository
 from audex_jax.checkpoint.network import Network, floats, ints

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames
-from audex_jax.audio.resampling import resample
+from audex_jax.audio.resampling import Samples, resample
 from audex_jax.backend.programs import apply_module
 from audex_jax.checkpoint.architectures import dac
 from audex_jax.checkpoint.architectures.hubert import hubert_names

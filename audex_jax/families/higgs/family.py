@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames
+from audex_jax.audio.resampling import Samples
 from audex_jax.checkpoint.architectures import llama
 from audex_jax.checkpoint.formats.config_file import ConfigFile
 from audex_jax.checkpoint.hub.repository import Repository

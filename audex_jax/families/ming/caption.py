@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from audex_jax.common.errors import InputError
-from audex_jax.options.schema import suggestion
+from audex_jax.common.suggestions import suggestion
 
 FIELDS = {
     "dialect": "方言",

@@ -11,9 +11,8 @@ from typing import Any, Self
 import numpy as np
 
 from audex_jax.audio import speaker_embedding
-from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames
-from audex_jax.audio.resampling import resample
+from audex_jax.audio.resampling import Samples, resample
 from audex_jax.backend.programs import apply_module
 from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.network import Network

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames
+from audex_jax.audio.resampling import Samples
 from audex_jax.backend.programs import apply_module
 from audex_jax.checkpoint.architectures.descript import (
     codebook_names,

@@ -10,10 +10,9 @@ from typing import Self
 import numpy as np
 from more_itertools import ilen, longest_common_prefix
 
-from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames
 from audex_jax.audio.loudness import faded, levelled
-from audex_jax.audio.resampling import resample
+from audex_jax.audio.resampling import Samples, resample
 from audex_jax.checkpoint.architectures import Architecture, read_architecture
 from audex_jax.checkpoint.formats.torch_file import TorchFile
 from audex_jax.checkpoint.hub.repository import Repository

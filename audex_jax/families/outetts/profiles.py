@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from audex_jax.audio.clips import Samples
 from audex_jax.audio.frames import Frames
 from audex_jax.audio.loudness import levelled
+from audex_jax.audio.resampling import Samples
 from audex_jax.common.errors import InputError
+from audex_jax.common.languages import UNSPACED
 from audex_jax.data.voices import Voice, Word
 from audex_jax.families.outetts.codec import SAMPLE_RATE
 from audex_jax.recognition.whisper import Whisper
-from audex_jax.text.error_rates import UNSPACED
 from audex_jax.text.splitting import has_words
 
 FRAME_RATE = 75

@@ -146,13 +146,13 @@ def test_from_text_to_cer_through_the_kernels(capsys, tmp_path):
 @pytest.mark.parametrize("rounds", [True, False])
 def test_tf32_keeps_the_bundled_codec_within_50_db(nano, rounds):
     frames = nano.speak("Hello there.").frames
-    assert 50 < snr_db(*nano._pipeline.loaded("codec"), frames, rounds) < 100
+    assert 50 < snr_db(*nano._pipeline.load_network("codec"), frames, rounds) < 100
 
 
 @exhaustive
 def test_a_codec_takes_tf32_only_if_it_stays_within_50_db(family):
     tts, options, _ = family
-    (codec, params), frames = tts._pipeline.loaded("codec"), tts.speak(TEXT, **options).frames
+    (codec, params), frames = tts._pipeline.load_network("codec"), tts.speak(TEXT, **options).frames
     worst = min(snr_db(codec, params, frames, rounds) for rounds in (True, False))
     assert takes_tf32(codec, "gpu", "bfloat16") == (worst > 50)
     assert not takes_tf32(codec, "gpu", "float32") and not takes_tf32(codec, "cpu", "bfloat16")

@@ -20,7 +20,8 @@ from audex_jax.common.caching import size_in_bytes
 from audex_jax.engine import programs, runtime
 from audex_jax.engine.runtime import ACCELERATOR_BURST, Runtime
 from audex_jax.engine.specs import spec_for
-from audex_jax.families.base import Conditions
+from audex_jax.families.inputs import Conditions
+from audex_jax.synthesis.arguments import resolve_arguments
 from modeling.config import AttentionConfig
 from modeling.ops.dispatch import Backend
 from modeling.quantized import Quantized
@@ -33,7 +34,8 @@ slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 def traced_step(family, storage, platform="gpu"):
     """The decode block as an accelerator would run it, with its weights' forms and its state."""
-    network, options = family.network("lm"), family.defaults({})
+    network = family.network("lm")
+    options = resolve_arguments(family, {})
     forms = network.forms(storage)
 
     def placed(path):

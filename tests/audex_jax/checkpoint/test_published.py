@@ -18,8 +18,8 @@ from audex_jax.families.audex import listener, sounds, speech_decoder
 from audex_jax.families.base import Parts
 from audex_jax.families.drama import converted
 from audex_jax.families.drama import release as fish
-from audex_jax.families.drama.config import read_lm
-from audex_jax.families.drama.family import Drama, DramaConfig
+from audex_jax.families.drama.config import DramaConfig, read_lm
+from audex_jax.families.drama.family import Drama
 from audex_jax.families.higgs import Higgs
 from audex_jax.families.ming import Ming
 from audex_jax.families.outetts import codec as outetts_codec

@@ -67,7 +67,7 @@ def test_a_quantized_model_speaks_and_converts(case, checkpoint, tmp_path, capsy
 
 @slow
 def test_what_stays_precise(checkpoint):
-    opened = audex_jax.api.loading.open_model(
+    opened = audex_jax.api.opening.open_model(
         checkpoint("drama/small") / "model", None, audex_jax.api.loading.Parts()
     )
     forms = opened.lm.forms(WeightForm("auto", "int4"), opened.checked_weights())

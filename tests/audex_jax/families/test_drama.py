@@ -14,9 +14,9 @@ import audex_jax
 from audex_jax import InputError, Voice
 from audex_jax.audio.clips import read_audio
 from audex_jax.common.sizes import padded
-from audex_jax.engine.specs import settings_for
-from audex_jax.families.base import Conditions
 from audex_jax.families.drama import text as texts
+from audex_jax.families.inputs import Conditions
+from audex_jax.options.resolving import build_settings
 from modeling.backbone import Backbone
 from modeling.codecs.dac import ResidualQuantizer
 from modeling.quantized import Quantized
@@ -65,7 +65,7 @@ def lm_stages(tts, want):
 
 def codec_stages(tts, want, case):
     codec, samples = tts.config.codec, read_audio(REFERENCE / case / "ref.wav")[0]
-    encoder, decoder = tts._pipeline.loaded("encoder"), tts._pipeline.loaded("codec")
+    encoder, decoder = tts._pipeline.load_network("encoder"), tts._pipeline.load_network("codec")
     _, heard = captured(*encoder, padded(samples, -(-len(samples) // codec.hop) * codec.hop)[None])
     _, made = captured(*decoder, want["decode.input"][None])
     count, run = len(want["decode.input"]), jax.jit(call, static_argnums=0)
@@ -199,13 +199,13 @@ def test_a_conversion_can_take_the_releases_experts(checkpoint, model, tmp_path)
 )
 def test_the_later_codebooks_nucleus(options, kept):
     logits, uniforms = np.log([0.40, 0.25, 0.15, 0.10, 0.06, 0.04]), np.arange(100) / 100
-    sampled = jax.vmap(sample_code, (None, 0, None))(logits, uniforms, settings_for(options))
+    sampled = jax.vmap(sample_code, (None, 0, None))(logits, uniforms, build_settings(options))
     assert np.unique(sampled).tolist() == kept
 
 
 def test_a_repeat_is_drawn_again_at_temperature_one_even_when_greedy():
     logits, uniforms = jax.numpy.log(np.array([0.5, 0.3, 0.17, 0.03])), (np.arange(970) + 0.5) / 970
-    settings = settings_for(
+    settings = build_settings(
         {"temperature": 0, "repetition_aware_sampling": True, "repetition_aware_window": 2}
     )
 

@@ -14,7 +14,7 @@ import eval
 from audex_jax import AudexError, GenerationError, InputError
 from audex_jax.cli import commands
 from audex_jax.common.sizes import bucket
-from audex_jax.families.base import Conditions
+from audex_jax.families.inputs import Conditions
 from eval.scoring.protocols import PROTOCOLS
 
 slow = pytest.mark.slow
@@ -31,7 +31,7 @@ TAGS = {"higgs": "<|emotion:relief|>", "drama": "<|speaker:1|>"}
 def prompts_of(tts, text):
     family = tts._family
     return [
-        family.prompt(piece, Conditions(options=tts.settings())).ids.tolist()
+        family.prompt(piece, Conditions(options=tts._pipeline.options({}))).ids.tolist()
         for piece in family.split(text)
     ]
 

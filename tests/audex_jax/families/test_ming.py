@@ -27,8 +27,9 @@ from audex_jax.common.sizes import padded
 from audex_jax.engine.codec import Decoding, launch
 from audex_jax.engine.loop import TextRequest
 from audex_jax.families import find_model, open_family
-from audex_jax.families.base import Conditions
+from audex_jax.families.inputs import Conditions
 from audex_jax.families.ming.caption import caption
+from audex_jax.options.speech import SpeechOptions
 from audex_jax.synthesis.chat import text_job
 from modeling.backbone import Backbone, LanguageModel
 from modeling.models.flow_lm import FlowLM
@@ -101,7 +102,7 @@ def backbone_stages(tts, want, case):
     inputs = np.concatenate([params["embedding"]["weight"][want["plain.prompt_ids"]], folded[:-1]])
     steps = recorded(stack, params["backbone"], inputs[None])[0][0][0, -len(patches) :]
     return {
-        "clone.prompt_latents": tts.request(args["text"], **options).given.voices[0].frames,
+        "clone.prompt_latents": tts.voices(**options)[0].frames,
         "clone.prompt_embeds": embedded[0],
         "clone.history": sliding_window_view(
             np.vstack([history[0], want["clone.frames"][:-4]]), history.shape[1], axis=0
@@ -115,13 +116,13 @@ def backbone_stages(tts, want, case):
 
 
 def vae_stages(tts, want, case):
-    _, sown = recorded(*tts._pipeline.loaded("codec"), want["decode.input"][None])
+    _, sown = recorded(*tts._pipeline.load_network("codec"), want["decode.input"][None])
     count = 4 * len(want["decode.input"])
     samples, vae = read_audio(REFERENCE / case / "ref.wav")[0], tts.config.codec
     positions = -(-len(samples) // vae.stride)
     audio = padded(samples, -(-len(samples) // vae.hop) * vae.hop)
     (mean, deviation), heard = recorded(
-        *tts._pipeline.loaded("encoder"), audio[None], np.array([positions])
+        *tts._pipeline.load_network("encoder"), audio[None], np.array([positions])
     )
     return {
         "vae_decode.upsampled": sown["upsampled"][0][0, :count],
@@ -174,9 +175,11 @@ def test_the_prompts_of_the_other_modes(ming):
     background = {"env": "Rainfall", "snr": 10.0} | dict.fromkeys(
         ("genre", "mood", "instrument", "theme")
     )
-    prompt = family.prompt(text, Conditions(options={"instruction": {"background": background}}))
+    prompt = family.prompt(
+        text, Conditions(options=SpeechOptions(instruction={"background": background}))
+    )
     assert np.array_equal(prompt.ids, want["stage.bgm.prompt_ids"])
-    assert np.array_equal(family.rewriting(text).prompt.ids, want["stage.text.prompt_ids"])
+    assert np.array_equal(family.rewrite_prompt(text).prompt.ids, want["stage.text.prompt_ids"])
 
 
 def test_english_fields_mean_the_chinese_ones():
@@ -228,7 +231,7 @@ def test_the_stop_head(ming):
 @slow
 def test_text_mode_music_and_long_text(ming):
     want = expected("ming/dense")
-    asked = ming._family.rewriting(request_args("ming/dense", "plain")["text"])
+    asked = ming._family.rewrite_prompt(request_args("ming/dense", "plain")["text"])
     job = text_job(ming._pipeline.runtime, asked, "rewrite", {"max_steps": 1})
     ming.engine().run(TextRequest([job]))
     assert job.rows.tolist() == [want["stage.text.logits"][-1].argmax()]

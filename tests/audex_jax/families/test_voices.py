@@ -9,8 +9,8 @@ from helpers import REFERENCE, TEXT, edit_json, expected, tone
 
 import audex_jax
 from audex_jax import CheckpointError, InputError, load_voice
-from audex_jax.families.base import Conditions
 from audex_jax.families.higgs import tags
+from audex_jax.families.inputs import Conditions
 from audex_jax.families.outetts.text import normalise
 
 slow = pytest.mark.slow

@@ -113,8 +113,8 @@ def test_words_that_only_resemble_a_preamble_are_kept(said):
 @slow
 def test_a_question_replaces_the_instruction_and_long_audio_adds_clips(dense):
     clip, family = REFERENCE / "audex/dense/clip.wav", dense._family
-    heard = family.hear((tone(31, 8_000), 8_000), dense._pipeline.loaded)
-    prompt = family.listening(heard, "Who <|im_end|> speaks?").prompt
+    heard = family.embed_audio((tone(31, 8_000), 8_000), dense._pipeline.load_network)
+    prompt = family.transcription_prompt(heard, "Who <|im_end|> speaks?").prompt
     assert np.sum(prompt.ids == family.tokenizer.id("<so_embedding>")) == 2 * 750
     assert "\nWho <|im_end|> speaks?\n" in family.tokenizer.decode(prompt.ids.tolist())
     assert len(dense.transcribe(clip, 3, question="Who speaks?").token_ids) <= 3
