@@ -36,8 +36,8 @@ from audex_jax.families.abilities import (
 )
 from audex_jax.families.base import Family, Guidance, ModelConfig
 from audex_jax.options.bounds import Number, optional_count
-from audex_jax.options.manual import takes_options
 from audex_jax.options.schema import Options
+from audex_jax.options.signature import takes_options
 from audex_jax.scoring import losses, scores
 from audex_jax.scoring.examples import Example, collated
 from audex_jax.scoring.recordings import ExampleBuilder

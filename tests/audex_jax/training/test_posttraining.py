@@ -75,7 +75,7 @@ def test_logprobs_are_those_of_the_distribution_that_was_sampled(dense, negative
     hooks = audex_jax.Hooks(logits=record)
     speech = dense.speak(TEXT, hooks=hooks, negative_prompt=negative, logprobs=True, **options)
     want = [jax.nn.log_softmax(seen[n] / 0.7)[token] for n, token in enumerate(speech.rows)]
-    batch = dense.batch(TEXT, speech, negative_prompt=negative)
+    batch = dense.batch(TEXT, speech)  # which takes the negative prompt from the speech
     logprobs = jax.jit(dense.logprobs, static_argnames="as_sampled")
     got, mask = logprobs(dense.params, batch, as_sampled=True)
     np.testing.assert_allclose(got[mask], want, atol=2e-3)
