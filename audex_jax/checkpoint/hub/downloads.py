@@ -82,7 +82,7 @@ def is_known_absent(repo_id: str, file: str, commit: str | None) -> bool:
 
 def check_disk_space(repo_id: str, needed_bytes: int) -> None:
     """Raise unless the cache's disk can take that much more."""
-    cache = _cache_folder(repo_id).absolute()
+    cache = _cache_folder(repo_id)
     existing = cache
     while not existing.exists():
         existing = existing.parent
@@ -98,7 +98,7 @@ def check_disk_space(repo_id: str, needed_bytes: int) -> None:
 def download(repo_id: str, file: str, commit: str | None) -> Path:
     """Download a file into the cache. The library retries, and resumes a broken transfer."""
     try:
-        return Path(hf_hub_download(repo_id, file, revision=commit))
+        return Path(hf_hub_download(repo_id, file, revision=commit, cache_dir=_cache_root()))
     except Exception as error:  # the library's versions use different HTTP clients
         raise explain_failure(f"{repo_id}/{file}", error) from None
 
@@ -119,8 +119,14 @@ def _find_unlisted_folder(repo_id: str, revision: str) -> Path | None:
     return None
 
 
+def _cache_root() -> Path:
+    """The hub's cache, with its links resolved."""
+    # The library resolves the paths that it returns, and they must lie in our snapshot's folder.
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve()
+
+
 def _cache_folder(repo_id: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model"))
+    return _cache_root() / repo_folder_name(repo_id=repo_id, repo_type="model")
 
 
 def _snapshots_folder(repo_id: str) -> Path:

@@ -13,6 +13,7 @@ import audex_jax
 from audex_jax import CheckpointError
 from audex_jax.checkpoint.hub.repository import open_repository
 from audex_jax.families import RELEASES, find_model, open_family
+from audex_jax.options.speech import SpeechOptions
 from audex_jax.synthesis.cloning import VoiceEncoder
 from scripts.rehearsal.hub import files_in, size_of
 
@@ -71,6 +72,16 @@ def test_a_passing_fault_is_waited_out_and_a_lasting_one_is_named(hub, status, m
         repository.file(WEIGHTS)
 
 
+def test_a_download_lies_in_the_folder_when_the_cache_is_a_link(hub, tmp_path, monkeypatch):
+    (tmp_path / "large-disk").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "large-disk")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "link"))
+    repository = open_repository(NAME)
+    downloaded = repository.file(WEIGHTS)
+    assert downloaded.is_relative_to(repository.folder)
+    assert downloaded.read_bytes() == b"old"
+
+
 def test_a_gated_model_says_how_to_get_in(hub):
     hub.faults = [403]
     with pytest.raises(CheckpointError, match="hf auth login"):
@@ -119,7 +130,7 @@ def test_offline_an_uncached_embedder_is_not_taken_for_absent(hub, checkpoint, b
     hub.is_down = True
     voices = VoiceEncoder(open_family(open_repository(NAME)), None)
     with pytest.raises(CheckpointError, match=r"campplus\.onnx: no network, and not cached"):
-        voices.named_by({"ref_audio": (tone(), 24_000), "ref_text": "A tone."})
+        voices.voices_for(SpeechOptions(ref_audio=(tone(), 24_000), ref_text="A tone."))
 
 
 @pytest.mark.parametrize("revision", ["main", OLD, OLD[:7]], ids=["branch", "hash", "short hash"])
