@@ -74,7 +74,7 @@ def _with_base_weights(pipeline: Pipeline, full_run: Adapter | None) -> Pipeline
         quantize = quantization_of(converted.forms)
     form = replace(_lm_form(pipeline), dtype=pipeline.runtime.dtype, quantize=quantize)
     network = pipeline.family.network("lm")
-    weights = network.checked_weights(full_run.store if full_run else converted)
+    weights = network.checked_weights(full_run.saved if full_run else converted)
     base_adapter = full_run.folder if full_run else None
     return Pipeline(
         pipeline.family,

@@ -160,7 +160,7 @@ def _download_and_load(
     with loader.preparation(workload) as preparation:
         with repository.before_each_download(partial(loader.start_on_a_guess, preparation)):
             codec_weights = model.codec.checked_tensors()
-            lm_weights = model.checked_weights(full_run.store if full_run else None)
+            lm_weights = model.checked_weights(full_run.saved if full_run else None)
         loader.check_memory(lm_weights)
         return loader.load(lm_weights, codec_weights, preparation)
 

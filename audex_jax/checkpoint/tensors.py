@@ -6,7 +6,6 @@ from typing import Protocol
 
 import numpy as np
 
-from audex_jax.checkpoint.formats.safetensors_file import TYPES as TYPES
 from audex_jax.checkpoint.formats.safetensors_file import SafeTensorsFile
 from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.names import Shape

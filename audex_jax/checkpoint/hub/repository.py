@@ -40,7 +40,7 @@ class Repository:
 
     def has(self, file: str) -> bool:
         """Whether the file belongs to the repository, downloaded or not."""
-        return self.is_at_hand(file)
+        return self.is_on_disk(file)
 
     def offers(self, file: str) -> bool:
         """As `has`, for an optional file that changes a result. It raises if that is unknown."""
@@ -91,7 +91,7 @@ class Repository:
     def size(self, file: str) -> int:
         return self.file(file).stat().st_size
 
-    def is_at_hand(self, file: str) -> bool:
+    def is_on_disk(self, file: str) -> bool:
         """Whether the file is on disk."""
         return (self.folder / file).is_file()
 
@@ -135,7 +135,7 @@ class HubRepository(Repository):
     def check_room(self, files: Iterable[str]) -> None:
         from audex_jax.checkpoint.hub import downloads
 
-        missing = (file for file in set(files) if not self.is_at_hand(file))
+        missing = (file for file in set(files) if not self.is_on_disk(file))
         downloads.check_disk_space(self.name, sum(self._sizes.get(file, 0) for file in missing))
 
     def file(self, file: str) -> Path:

@@ -136,7 +136,7 @@ class Adapter:
     def __init__(self, source: StrPath, family: str) -> None:
         self.folder = Path(source).expanduser().resolve()
         contents = _open_adapter(self.folder, source, family)
-        self.store = contents.params
+        self.saved = contents.params
         self.is_full = contents.is_full
         self.digest = contents.params.digest
         self._model = contents.fields.get("model", "another model")
@@ -155,19 +155,19 @@ class Adapter:
 
     def check_fits(self, shapes: dict[str, tuple[int, ...]]) -> None:
         """Raise unless each pair of factors multiplies to the shape of its matrix."""
-        factor_shapes = {path: form.shape for path, form in self.store.forms.items()}
+        factor_shapes = {path: form.shape for path, form in self.saved.forms.items()}
         matrices = {path.rpartition("/")[0] for path in factor_shapes}
         for path in matrices:
             down = factor_shapes.get(f"{path}/down")
             up = factor_shapes.get(f"{path}/up")
             if not down or not up or (*up[:-1], down[-1]) != shapes.get(path):
                 raise CheckpointError(
-                    f"{self.store.origin} was trained on {self._model}, and its {path} does not fit"
+                    f"{self.saved.origin} was trained on {self._model}, and its {path} does not fit"
                 )
 
     def lora(self) -> Params:
         """Read the factors onto the host."""
-        return unflatten_dict(dict(self.store.read()), sep="/")
+        return unflatten_dict(dict(self.saved.read()), sep="/")
 
 
 class _AdapterContents(NamedTuple):

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import zlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,20 +12,8 @@ import numpy as np
 from audex_jax.checkpoint.loading.host_arrays import on_host
 from audex_jax.checkpoint.loading.threads import map_in_threads
 from audex_jax.checkpoint.saving.migrations import earlier_config_fields
-from audex_jax.common.files import read_bytes
 from audex_jax.common.waits import waiting
 from modeling.weights import Params
-
-
-def fingerprint_in(record: Path, fingerprints: Sequence[str]) -> str | None:
-    """The first of `fingerprints` that the file `record` holds. Resumed work goes on under it."""
-    if not record.is_file():
-        return None
-    content = read_bytes(record)
-    for fingerprint in fingerprints:
-        if fingerprint.encode() in content:
-            return fingerprint
-    return None
 
 
 class Fingerprinter:

@@ -46,7 +46,7 @@ def prompt(tokenizer: PromptTokenizer, turns: Sequence[Turn], reasons: bool = Fa
         return Prompt(tokens[None], tokens)
     vectors = np.zeros((len(tokens), clips[0].shape[1]), clips[0].dtype)
     vectors[tokens == NOT_A_TOKEN] = np.concatenate(clips)
-    ids = np.where(tokens == NOT_A_TOKEN, tokenizer.id(template.HEARD), tokens)
+    ids = np.where(tokens == NOT_A_TOKEN, tokenizer.id(template.CLIP_PLACEHOLDER), tokens)
     return Prompt(MultimodalRows(tokens[None], vectors[None]), ids)
 
 
@@ -60,5 +60,5 @@ def _parts(turn: Turn) -> Iterator[str | Plain | AudioEmbeddings]:
         if isinstance(part, str):
             yield Plain(part)
         else:
-            yield from (template.HEARD_START, part, template.HEARD_END)
+            yield from (template.CLIP_START, part, template.CLIP_END)
     yield "<|im_end|>\n"

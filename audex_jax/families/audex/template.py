@@ -23,8 +23,8 @@ SPEECH_CODE = "<speechcodec_{}>"
 SOUND_START, SOUND_END = "<audiogen_start>", "<audiogen_end>"
 SOUND_CODE = "<audiocodec_{}>"
 # Around the placeholders that a clip's embeddings replace.
-HEARD_START, HEARD_END = "<so_start>", "<so_end>"
-HEARD = "<so_embedding>"
+CLIP_START, CLIP_END = "<so_start>", "<so_end>"
+CLIP_PLACEHOLDER = "<so_embedding>"
 
 
 def opening(instruction: str) -> str:

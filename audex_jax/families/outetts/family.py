@@ -204,7 +204,7 @@ class OuteTTS(
             text, timed = profiles.aligned_times(self._whisper, samples, clip.text)
         else:
             seconds = len(samples) / codec.SAMPLE_RATE
-            text, timed = profiles.given_times(clip.words, clip.text, seconds)
+            text, timed = profiles.parse_word_times(clip.words, clip.text, seconds)
         frames = clip.frames
         if frames is None:
             frames = profiles.encoded(samples, lambda window: self.encode(window, load_network))

@@ -38,7 +38,7 @@ class TimedWord(NamedTuple):
     end: float
 
 
-def given_times(words: Any, text: str, seconds: float) -> tuple[str, list[TimedWord]]:
+def parse_word_times(words: Any, text: str, seconds: float) -> tuple[str, list[TimedWord]]:
     """Parse a user's word times for a clip of `seconds`, and return them with the transcript.
 
     `words` is a list of `{word, start, end}`, or a dict with that list as `words` and a `text`.

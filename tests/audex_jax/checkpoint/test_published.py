@@ -77,7 +77,9 @@ def test_audex(size, parameters, tensors, folder, tmp_path):
     )
     config = speech_decoder.read_config(repository.config(f"{speech_decoder.FOLDER}/config.json"))
     decoder = speech_decoder.network(repository, config)
-    listed = [thinker, decoder] + [ears] * (size != "2B")  # the 2B's list leaves its ears out
+    listed = [thinker, decoder]
+    if size != "2B":  # whose list leaves its listener out
+        listed.append(ears)
     assert_accounts_for(release, listed, decoder.unused)
     assert count(thinker) == parameters
     assert len(thinker.stored_shapes()) + len(ears.stored_shapes()) == tensors

@@ -13,11 +13,13 @@ from flax.traverse_util import flatten_dict
 from helpers import ROOT, TEXT, relative_error, run_command
 
 import audex_jax
+from audex_jax.api.opening import open_model
 from audex_jax.backend import devices
 from audex_jax.checkpoint.loading import footprints
 from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.cli import commands
 from audex_jax.common.caching import size_in_bytes
+from audex_jax.families.base import Parts
 from audex_jax.options.deployment import read_deploy_config
 from modeling.ops.matmul import look_up
 from modeling.quantized import Quantized, as_floats, quantize
@@ -49,7 +51,7 @@ def test_rounding_is_within_half_a_step(kind, levels):
 @slow
 def test_a_quantized_model_speaks_and_converts(case, checkpoint, tmp_path, capsys):
     root = checkpoint(case)
-    codec = ("--codec", root / "codec") * (root / "codec").exists()
+    codec = ("--codec", root / "codec") if (root / "codec").exists() else ()
     arguments = ("convert", root / "model", "--quantize", "int4", "-o", tmp_path / "q", *codec)
     assert run_command(commands, capsys, *arguments)[0] == 0
     (tmp_path / "q").rename(tmp_path / "moved")
@@ -67,9 +69,7 @@ def test_a_quantized_model_speaks_and_converts(case, checkpoint, tmp_path, capsy
 
 @slow
 def test_what_stays_precise(checkpoint):
-    opened = audex_jax.api.opening.open_model(
-        checkpoint("drama/small") / "model", None, audex_jax.api.loading.Parts()
-    )
+    opened = open_model(checkpoint("drama/small") / "model", None, Parts())
     forms = opened.lm.forms(WeightForm("auto", "int4"), opened.checked_weights())
     kinds = {
         path: form.codes.dtype.name if isinstance(form, Quantized) else "float"
@@ -179,6 +179,7 @@ def test_a_deploy_config_places_the_model(checkpoint, tmp_path, caplog):
     assert "devices are ignored" in caplog.text
 
 
+# On Linux, psutil has no peak of resident memory, and `ru_maxrss` is inherited from the parent.
 PEAK = """
 import re, sys, jax, audex_jax
 from audex_jax.common.caching import size_in_bytes
