@@ -277,7 +277,8 @@ class SamplerSpec:
     # Hooks compare by what they compute, so a function whose globals changed is a new one.
     hooks: Hooks = field(default=Hooks(), compare=False)
     hooks_digest: str = ""
-    given: tuple[str, ...] = ()  # which of the settings that may be None are not, and extra args
+    # The names of the settings that may be None and are not, and of the extra args.
+    optional_settings: tuple[str, ...] = ()
 
 
 class Stop(IntEnum):

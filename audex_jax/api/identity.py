@@ -11,10 +11,12 @@ from sampling.settings import Hooks
 
 
 def fingerprints(pipeline: Pipeline, hooks: Hooks | None) -> list[str]:
+    """Return the digest of the weights, config and `hooks`, and then those of earlier releases."""
     return pipeline.fingerprints(None if hooks is None else _trace(pipeline, hooks).stored)
 
 
 def provenance(pipeline: Pipeline, hooks: Hooks | None) -> Provenance:
+    """Return all that decides the model's speech with `hooks`, apart from the options."""
     family = pipeline.family
     hooks_digests = None
     revisions = {}  # of the user's code, which cannot be known otherwise

@@ -24,6 +24,7 @@ Speak = bool | Mapping[str, Any]  # whether to speak an answer, or the options t
 def transcription_request(
     pipeline: Pipeline, audio: Audio, question: str | None, options: Options
 ) -> TranscriptionRequest:
+    """Check the arguments of `transcribe`, embed the clip, and return the request."""
     if question is not None:
         check_text(question, "question")
     clip = _embed_audio(pipeline, audio)
@@ -33,6 +34,7 @@ def transcription_request(
 def chat_request(
     pipeline: Pipeline, messages: Messages, speak: Speak, stream: bool, options: Options
 ) -> ChatRequest:
+    """Check the arguments of `chat`, embed any clips, and return the request."""
     if not isinstance(speak, bool | Mapping):
         raise InputError(f"speak should be True, False or a dict, not {speak!r:.40}")
     turns = read_messages(messages, partial(_embed_audio, pipeline))
@@ -41,6 +43,7 @@ def chat_request(
 
 
 def rewrite(pipeline: Pipeline, text: str, max_steps: int) -> str:
+    """Have the model write out the formulas and symbols in `text`."""
     family = pipeline.family
     text_prompt = require(family, SupportsRewriting).rewrite_prompt(check_text(text))
     job = text_job(pipeline.runtime, text_prompt, "rewrite", {"max_steps": max_steps})
@@ -62,4 +65,6 @@ def _answer_setup(pipeline: Pipeline, speak: Speak, stream: bool) -> SpeechSetup
     if guidance and arguments.get("cfg_scale") is None:
         arguments["cfg_scale"] = guidance.guided
     arguments = {name: value for name, value in arguments.items() if value is not None}
-    return speech_setup(pipeline, arguments, stream)
+    setup = speech_setup(pipeline, arguments, stream)
+    setup.validate()  # before the answer is written
+    return setup

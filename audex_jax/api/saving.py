@@ -13,6 +13,7 @@ from modeling.adapters import folded
 
 
 def save_adapter(pipeline: Pipeline, folder: StrPath, full: bool) -> Path:
+    """Write the LoRA, or with `full` all the language model's weights, as a training run would."""
     lm = pipeline.params["lm"]
     params = folded(lm) if full else adapters.lora_in(lm)
     if not params:
@@ -26,6 +27,7 @@ def save_adapter(pipeline: Pipeline, folder: StrPath, full: bool) -> Path:
 
 
 def convert(pipeline: Pipeline, folder: StrPath) -> Path:
+    """Write the language model as it is held, with the files that `load` needs beside it."""
     _validate_writable(pipeline)
     family = pipeline.family
     origin = pipeline.origin
@@ -42,6 +44,7 @@ def convert(pipeline: Pipeline, folder: StrPath) -> Path:
 
 
 def export(pipeline: Pipeline, folder: StrPath, dtype: str) -> Path:
+    """Write the language model into a copy of its published files."""
     check_export(pipeline, folder)
     family = pipeline.family
     return write_export(
@@ -50,6 +53,7 @@ def export(pipeline: Pipeline, folder: StrPath, dtype: str) -> Path:
 
 
 def check_export(pipeline: Pipeline, folder: StrPath) -> None:
+    """Raise an `InputError` if `export` would refuse `folder` or this model."""
     if pipeline.origin.converted_weights:
         raise InputError(
             f"{pipeline.name} is converted; to export, load its source with the adapter"

@@ -14,6 +14,7 @@ from audex_jax.common.errors import InputError
 from audex_jax.engine.jobs import Prompt
 from audex_jax.families.abilities import pack_rows
 from audex_jax.options.bounds import Number
+from audex_jax.options.schema import OPTIONS
 from audex_jax.synthesis.pipeline import Pipeline
 from audex_jax.synthesis.state import State, state_after
 from sampling.step import DecodeConfig, Head, Rows, SamplingState
@@ -54,8 +55,10 @@ class DecodeInputs:
 
 
 def decode_inputs(pipeline: Pipeline, text: str, options: Mapping[str, Any]) -> DecodeInputs:
+    """Return the inputs of the one job that `speak` would run for these arguments."""
+    resolved = pipeline.options(options)
     for name in ("state", "retries", "best_of"):
-        if options.get(name) is not None:
+        if getattr(resolved, name) != OPTIONS[name].default:
             raise InputError(f"decode_inputs does not support {name}: it starts one take afresh")
     request = speech_request(pipeline, text, options)
     if len(request.texts) > 1:
@@ -68,6 +71,7 @@ def decode_inputs(pipeline: Pipeline, text: str, options: Mapping[str, Any]) -> 
 
 
 def frames_of(pipeline: Pipeline, rows: Rows, steps: Any) -> Frames:
+    """Return the frames in the first `steps` of one take's `rows`, or in all of them."""
     rows = jax.device_get(rows)
     if isinstance(rows, np.ndarray | list):
         rows = pack_rows(pipeline.family, np.asarray(rows))

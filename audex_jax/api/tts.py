@@ -152,8 +152,7 @@ class TTS:
 
     def check_options(self, *, stream: bool = False, **options: Any) -> None:
         """Raise the error that `speak`, or `stream`, would raise for `options` with any text."""
-        setup = speaking.speech_setup(self._pipeline, options, stream)
-        self._family.validate(setup.conditions)
+        speaking.speech_setup(self._pipeline, options, stream).validate()
 
     def supports(self, option: str) -> bool:
         """Whether `speak` takes the `option` of this name with this model, such as `ref_audio`."""

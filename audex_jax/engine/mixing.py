@@ -27,7 +27,7 @@ def can_join(job: Job, guided: DecodeConfig) -> bool:
     a flow is guided without a second branch.
     """
     spec = job.config.spec
-    is_plain = spec.hooks == Hooks() and "cfg_rescale" not in spec.given
+    is_plain = spec.hooks == Hooks() and "cfg_rescale" not in spec.optional_settings
     if spec.branches != 1 or not is_plain or job.head_start or not job.config.head.logits_shape:
         return False
     return replace(job.config, spec=replace(spec, branches=2)) == guided

@@ -30,7 +30,7 @@ def spec_for(head: Head, options: SpeechOptions) -> SamplerSpec:
             spec = replace(spec, branches=2)
     else:
         spec = _flow_spec(options)
-    spec = replace(spec, given=_optional_settings_in(options.sampling))
+    spec = replace(spec, optional_settings=_optional_settings_in(options.sampling))
     if hooks == Hooks():
         return spec
     traced = trace_hooks_of(head, options, spec.branches)

@@ -15,6 +15,7 @@ from sampling.settings import Settings
 ARRAY_TYPES = {float: np.float32, int: np.int32, bool: np.bool_}
 MIN_NOISE_STEPS = 64
 SAMPLER_OPTIONS = declarations_of(Settings)
+HOST_OPTIONS = declarations_of(SpeechOptions)
 
 
 def resolve_options(
@@ -35,7 +36,7 @@ def resolve_options(
     values["min_steps"] = min(values["min_steps"], values["max_steps"])
     if logits_shape:
         _validate_token_options(values, vocab_size=logits_shape[-1])
-    host_values = {name: value for name, value in values.items() if name not in SAMPLER_OPTIONS}
+    host_values = {name: value for name, value in values.items() if name in HOST_OPTIONS}
     return SpeechOptions(
         **host_values,
         sampling=build_settings(values, extra_args),

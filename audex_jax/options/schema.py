@@ -39,12 +39,14 @@ NEEDS_WHOLE_AUDIO = {
     name: option.default for name, option in OPTIONS.items() if not option.can_stream
 }
 
-# What `Family.defaults` is built from.
+# What `Family.defaults` is built from. A sweep's labels, and so the names of its folders, list
+# options in the order of these keys, in which `split` leads the others for audio.
 SAMPLER_DEFAULTS = _defaults_of(Scope.TOKENS)
 GUIDANCE_DEFAULTS = _defaults_of(Scope.GUIDANCE)
 CLONING_DEFAULTS = _defaults_of(Scope.CLONING)
-SPEECH_DEFAULTS = _defaults_of(Scope.AUDIO | Scope.SPEECH)
-SOUND_DEFAULTS = _defaults_of(Scope.AUDIO) | {"split": False}  # a caption describes one sound
+_AUDIO_DEFAULTS = {"split": OPTIONS["split"].default} | _defaults_of(Scope.AUDIO)
+SPEECH_DEFAULTS = _AUDIO_DEFAULTS | _defaults_of(Scope.SPEECH)
+SOUND_DEFAULTS = _AUDIO_DEFAULTS | {"split": False}  # a caption describes one sound
 
 
 def scalars_in(options: Options) -> Options:

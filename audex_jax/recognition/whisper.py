@@ -70,17 +70,17 @@ def load_whisper(
         revision: A branch, tag or commit on the hub.
         dtype: Of its matrices: `float32`, `bfloat16`, or `auto` for bfloat16 on a GPU alone.
     """
-    storage = WeightForm(dtype)
+    form = WeightForm(dtype)
     if dtype == "auto":
-        storage = WeightForm("float32" if jax.default_backend() == "cpu" else "bfloat16")
-    return Whisper(open_repository(_expand_short_name(source), revision), storage)
+        form = WeightForm("float32" if jax.default_backend() == "cpu" else "bfloat16")
+    return Whisper(open_repository(_expand_short_name(source), revision), form)
 
 
 def _expand_short_name(source: StrPath) -> StrPath:
     """Return the hub id for a name such as `whisper-tiny`. Any other source stays as it is."""
     if not isinstance(source, str) or "/" in source or Path(source).is_dir():
         return source
-    if source in ("turbo", "whisper-turbo"):
+    if source == "turbo":
         return f"openai/{TURBO}"
     if source.startswith(tuple(f"whisper-{size}" for size in SIZES)):
         return f"openai/{source}"
@@ -119,12 +119,12 @@ class Whisper:
     The weights are fetched when they are first needed.
     """
 
-    def __init__(self, repository: Repository, storage: WeightForm) -> None:
+    def __init__(self, repository: Repository, form: WeightForm) -> None:
         self.name = repository.name
         self.revision = repository.revision
-        self.dtype = storage.dtype
+        self.dtype = form.dtype
         self._repository = repository
-        self._storage = storage
+        self._form = form
         file = repository.config()
         file.choice("model_type", ("whisper",))
         kv_dtype = kv_dtype_on(jax.default_backend(), self.dtype)
@@ -163,8 +163,8 @@ class Whisper:
         if repository.has(INDEX):
             shards = set(map(str, repository.config(INDEX).section("weight_map").fields.values()))
         megabytes = sum(map(repository.size, shards)) / 1e6
-        is_at_hand = all(map(repository.is_at_hand, shards))
-        return f"{self.name}, {megabytes:,.0f} MB {'on disk' if is_at_hand else 'to download'}"
+        is_on_disk = all(map(repository.is_on_disk, shards))
+        return f"{self.name}, {megabytes:,.0f} MB {'on disk' if is_on_disk else 'to download'}"
 
     def prepare(self, language: str = "en") -> None:
         """Check the language and load the weights now, rather than at the first clip."""
@@ -258,8 +258,8 @@ class Whisper:
         prepare_jax()
         encoder, decoder = networks(self._encoder, self._decoder, lambda: tensors)
         return _WhisperParams(
-            encoder.load(encoder.checked_tensors(), self._storage),
-            decoder.load(decoder.checked_tensors(), self._storage),
+            encoder.load(encoder.checked_tensors(), self._form),
+            decoder.load(decoder.checked_tensors(), self._form),
         )
 
     @cached_property

@@ -113,7 +113,8 @@ class ExampleBuilder:
             raise InputError("only speech can be scored, and this is a sound")
         family = self.family
         options = conditions.options
-        if options.negative_prompt is None:
+        # Training drops conditions through the second branch, which must stay unconditional.
+        if options.negative_prompt is None and not self.for_training:
             options = replace(options, negative_prompt=speech.negative_prompt)
         texts = [piece.text for piece in speech.pieces]
         if len(texts) == 1 or text != speech.text:

@@ -108,6 +108,7 @@ class Pipeline:
         return CodecRunner(module, params, tf32, device.platform)
 
     def engine(self, batch_size: int | None = None, online: bool = False) -> Engine:
+        """Return a new generation loop on these weights."""
         batch_size = optional_count("batch_size", batch_size) or self.deployment.batch_size
         return Engine(self.runtime, batch_size, online)
 
@@ -117,7 +118,8 @@ class Pipeline:
         """Return the options of a call, with the deploy config's and the family's defaults."""
         family = sound_family or self.family
         deployed = {}
-        if self.deployment.is_for_sounds == bool(sound_family):
+        is_sound = sound_family is not None
+        if self.deployment.is_for_sounds == is_sound:  # a deploy config is for one task
             deployed = self.deployment.options_among(family.defaults({}))
         options = resolve_arguments(family, arguments, deployed)
         if options.previous_takes is None:
@@ -187,6 +189,7 @@ class Pipeline:
         return self._fingerprinter.of(self.params, configs, hooks_digests)
 
     def release(self) -> None:
+        """Drop the cached voices, judges and prefixes."""
         self.voices.clear()
         self._judges.cache_clear()
         speaker_model.cache_clear()

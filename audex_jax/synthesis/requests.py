@@ -53,6 +53,14 @@ class SpeechSetup:
     def options(self) -> SpeechOptions:
         return self.conditions.options
 
+    def validate(self) -> None:
+        """Raise an `InputError` if no text could be spoken with this setup."""
+        self.family.validate(self.conditions)
+        if self.options.state:
+            self.options.state.validate(self.config)
+        if self.conditions.voices or self.options.previous_takes:  # which may fill the context
+            self.runtime.room_after(self.prompt(text=""))
+
     def prompt(self, text: str, earlier: Sequence[Speech] = ()) -> Prompt:
         """Return the prompt for one piece, which may quote the `earlier` ones."""
         quoted = tuple(Voice(self.family.name, piece.frames, piece.text) for piece in earlier)
@@ -82,12 +90,12 @@ class SpeechRequest:
     def __init__(self, text: str, setup: SpeechSetup) -> None:
         self.text = check_text(text)
         self.setup = setup
-        options = setup.options
-        self.texts = (
-            setup.family.split(self.text, options.language) if options.split else [self.text]
-        )
+        self.texts = [self.text]  # of the pieces
+        if setup.options.split:
+            self.texts = setup.family.split(self.text, setup.options.language)
         self.first_prompt = setup.prompt(self.texts[0])
-        # A piece that cannot be spoken fails before any is spoken.
+
+        # Weights that hold NaN, or a piece that cannot be spoken, fail before any piece is spoken.
         setup.runtime.notice_changes()
         self._validate(self.first_prompt)
         for piece_text in self.texts[1:]:
@@ -95,12 +103,18 @@ class SpeechRequest:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
+        """The numeric options, as `Speech.settings` shows them."""
         return dict(self.setup.options.scalars)
 
     def first_job(self) -> Job:
+        """Return the job for the first take of the first piece."""
         return self.setup.job(self.texts[0], self.first_prompt)
 
     def rounds(self) -> Generator[list[Job], None, Speech]:
+        """Speak the pieces in turn, and return their joined speech.
+
+        The engine runs each list of jobs that this yields, and resumes it when they have finished.
+        """
         pieces: list[Speech] = []
         for text in self.texts:
             piece = yield from self._speak_piece(text, pieces)
@@ -108,6 +122,7 @@ class SpeechRequest:
         return join_pieces(self.text, pieces)
 
     def _validate(self, prompt: Prompt) -> None:
+        """Raise if `prompt` fills the context, or does not start with the rows of the `state`."""
         self.setup.runtime.room_after(prompt)
         if state := self.setup.options.state:
             state.head_start(self.setup.config, prompt)
@@ -143,6 +158,7 @@ class SpeechRequest:
         return replace(best, takes=takes, timing=timing)
 
     def _take_of(self, speech: Speech, piece: int, index: int) -> Take:
+        """Return the record of one take, with its score if takes are compared."""
         take = Take(piece, index, speech.seconds, speech.stop_reason, speech.flags)
         selector = self.setup.selector
         score = selector.score(speech) if selector else None
@@ -151,6 +167,7 @@ class SpeechRequest:
         return replace(take, score=score, cer=-score if selector.name == "cer" else None)
 
     def _speech_of(self, job: Job, text: str) -> Speech:
+        """Return the speech of a finished job, whose audio the engine has decoded."""
         setup = self.setup
         family = setup.family
         audio = job.audio

@@ -64,10 +64,14 @@ class State:
         header = {"format": FORMAT} | {key: getattr(self, name) for name, key in HEADER.items()}
         return write_whole(path, safetensors.numpy.save(leaves, {"audex_jax": json.dumps(header)}))
 
-    def head_start(self, config: DecodeConfig, prompt: Prompt) -> tuple[ModelCache, int]:
-        """Return the cache and how many rows of `prompt` it holds, or raise if it is another's."""
+    def validate(self, config: DecodeConfig) -> None:
+        """Raise unless the state has the branches and the window that `config` needs."""
         if (self.branches, self.window) != (config.spec.branches, config.spec.window):
             raise InputError("the state was made with other guidance or repetition options")
+
+    def head_start(self, config: DecodeConfig, prompt: Prompt) -> tuple[ModelCache, int]:
+        """Return the cache and how many rows of `prompt` it holds, or raise if it is another's."""
+        self.validate(config)
         is_prefix = content_digest(prompt.span(0, self.length)) == self.rows_digest
         if self.length >= len(prompt) or not is_prefix:
             raise InputError("the state was made for another text or voice")
