@@ -153,6 +153,8 @@ def evaluate(flags: Flags, *, is_sweep: bool) -> Results:
     out = flags.pop("out")
 
     # Validate what needs no model before minutes are spent on loading one.
+    if not records_anchor:
+        check_anchors_exist(anchors)
     references = not flags.pop("no_refs")
     sentences = select(lang or manifest, references=references, **_pop_all(flags, SELECT_ARGUMENTS))
     numeric_axes = _pop_numeric_axes(flags, is_sweep)
@@ -160,7 +162,6 @@ def evaluate(flags: Flags, *, is_sweep: bool) -> Results:
         initial_criteria(require_gates=not is_sweep),
         protocol=flags.pop("protocol") or "default",
         anchors=anchors,
-        allow_new_anchors=records_anchor,
         **_pop_all(flags, RUBRIC_ARGUMENTS),
     )
     folder = None if out is None else validate_folder(out, manifest)
@@ -206,6 +207,12 @@ def evaluate(flags: Flags, *, is_sweep: bool) -> Results:
     if records_anchor and is_leader():
         _record_baseline_as_anchor(results, anchors_file(anchors))
     return results
+
+
+def check_anchors_exist(path: str | None) -> None:
+    """Refuse an `--anchors` that names no file, since a misspelt one would skip the gate."""
+    if path and not anchors_file(path).is_file():
+        raise click.UsageError(f"there is no file of anchors {anchors_file(path)}")
 
 
 def print_results(results: Results) -> None:

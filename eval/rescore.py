@@ -6,7 +6,7 @@ import click
 
 from audex_jax.cli import running
 from audex_jax.cli.sections import sectioned_command
-from eval.command import print_results, scoring_flags
+from eval.command import check_anchors_exist, print_results, scoring_flags
 from eval.results import load_results
 
 
@@ -20,6 +20,7 @@ def command(folder: str, gates: tuple[str, ...], **flags: Any) -> int:
     What you leave out stays as it was, and earlier scores are kept. The exit status is 1 if a
     gate fails that this command or the first run asked for. `eval.cer` asks for them all.
     """
+    check_anchors_exist(flags["anchors"])
     results = load_results(folder).rescore(gates=gates or None, **flags)
     print_results(results)
     return results.exit_status

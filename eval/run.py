@@ -110,7 +110,7 @@ def run(
         max_cer: A CER that no cell may exceed, such as `10%`. Without an anchor it is 25%.
         require_gates: Make every gate decide the `exit_status`, as `eval.cer` does.
         reuse: Take stored work even if other code, kernels or devices made it.
-        anchors: The file of CERs that the anchor gate compares with. It must exist.
+        anchors: The file of CERs that the anchor gate compares with.
         strict: Fail the guidance gate whenever guided speech is worse than unguided.
         batch_size: The most requests that run at once.
         progress: Whether to show progress bars.
@@ -208,10 +208,11 @@ def run_validated(
 
     temporary = None
     if folder is None and under is not None:
-        folder = validate_folder(Path(under) / driver.folder_name)
+        folder = Path(under) / driver.folder_name
     elif folder is None:
         temporary = _TemporaryFolder()
         folder = temporary.path
+    folder = validate_folder(folder)  # files may have come into it while the models loaded
 
     hosts.check_agree(driver.folder_name)
     if not is_leader():

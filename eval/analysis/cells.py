@@ -43,10 +43,6 @@ class Cell(CellInfo, HasDifferences):
     def wer(self) -> Estimate:
         return self.metrics["wer"]
 
-    @property
-    def similarity(self) -> float | None:
-        return self.metrics["similarity"].value if "similarity" in self.metrics else None
-
     @cached_property
     def utterances(self) -> list[Utterance]:
         return [utterance for run in self.runs for utterance in run.utterances]

@@ -78,14 +78,12 @@ def build_rubric(
     max_cer: float | str | None,
     anchors: StrPath | None,
     stored_metrics: Iterable[str] = (),
-    allow_new_anchors: bool = False,
 ) -> Rubric:
     """Validate these arguments of `eval.run`.
 
     Args:
         base: The criteria that hold wherever an argument is None.
         stored_metrics: The metrics that are measured already, which may be ranked and gated too.
-        allow_new_anchors: Whether `anchors` may name a file that is yet to be written.
     """
     protocol = protocol_named(protocol).name
     measures = build_measures(metrics, similarity)
@@ -99,7 +97,7 @@ def build_rubric(
         criteria = replace(criteria, rules=[Rule.parse(text, metric_names).text for text in texts])
     if max_cer is not None:
         criteria = replace(criteria, max_cer=_parse_max_cer(max_cer))
-    criteria = _add_anchors(criteria, anchors, allow_new_anchors)
+    criteria = _add_anchors(criteria, anchors)
     return Rubric(protocol, measures, criteria)
 
 
@@ -111,17 +109,15 @@ def _validate_rank_by(rank_by: Any, metric_names: list[str]) -> str:
     raise InputError(f"rank_by should be one of {', '.join(metric_names)}, not {rank_by!r:.40}")
 
 
-def _add_anchors(criteria: Criteria, path: StrPath | None, allow_new: bool) -> Criteria:
+def _add_anchors(criteria: Criteria, path: StrPath | None) -> Criteria:
     """Add the anchors of a file. If the user named it they come first, and are a required gate."""
-    file = anchors_file(path)
+    from_file = read_anchors(anchors_file(path))
     if path is None:
-        anchors = criteria.anchors + read_anchors(file)
+        anchors = criteria.anchors + from_file
         required_gates = criteria.required_gates
-    elif file.is_file() or allow_new:
-        anchors = read_anchors(file) + criteria.anchors
-        required_gates = ["anchor", *criteria.required_gates]
     else:
-        raise InputError(f"there is no file of anchors {file}")
+        anchors = from_file + criteria.anchors
+        required_gates = ["anchor", *criteria.required_gates]
     return replace(
         criteria,
         anchors=list(dict.fromkeys(anchors)),

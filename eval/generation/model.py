@@ -128,7 +128,7 @@ class EngineSystem(System):
         if has_voice or "select" in options:
             self.tts.check_options(**options)
         if has_voice:
-            self._fixed_voices = self._encode_fixed_voices(options)
+            self._fixed_voices = self.tts.voices(**options)
         for sentence in sentences:
             if sentence.ref_audio:
                 self._sentence_voices[sentence.id] = self._encode_reference(sentence)
@@ -209,10 +209,6 @@ class EngineSystem(System):
         if self._judge and metric in ERROR_RATES:
             return replace(self._judge.provenance, name=selector)
         return replace(self._model_provenance, name=selector)
-
-    def _encode_fixed_voices(self, options: Options) -> Sequence[Voice]:
-        """The voices that the options name, which are the same whatever the text."""
-        return self.tts.voices(**options)
 
     def _encode_reference(self, sentence: Sentence) -> Voice:
         assert sentence.ref_audio is not None

@@ -40,7 +40,7 @@ def swept(dense, tmp_path_factory):
 def test_the_record(swept, dense):
     results, judge = swept
     record = json.loads((results.folder / "results.json").read_text())
-    assert record["format"] == 1
+    assert record["format"] == 2
     assert [(r["cfg_scale"], r["temperature"], r["seed"]) for r in record["runs"]] == [
         (cfg, temperature, seed) for cfg in (1, 2) for temperature in (0, 1) for seed in (0, 1)
     ]

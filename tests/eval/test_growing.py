@@ -35,10 +35,9 @@ def test_a_larger_grid_speaks_only_its_new_cells_and_equals_a_fresh_one(dense, t
     spoken.clear()
     moved = run(dense, tmp_path / "a", ["First of all.", *TEXTS], **SWEEP | {"seeds": 3})
     assert len(spoken) == 4 * (3 + len(TEXTS))  # the new text, and the others under the new seed
-    heard = [
-        [utterance["transcript"] for utterance in x.runs[0]["utterances"]] for x in (moved, small)
-    ]
-    assert heard[0][1:] == heard[1]
+    after = [utterance["transcript"] for utterance in moved.runs[0]["utterances"]]
+    before = [utterance["transcript"] for utterance in small.runs[0]["utterances"]]
+    assert after[1:] == before
 
 
 def test_metrics_get_intervals_gates_and_a_ranking(tmp_path):
@@ -60,16 +59,16 @@ def test_metrics_get_intervals_gates_and_a_ranking(tmp_path):
 def test_rescoring_needs_no_model_and_keeps_earlier_scores(tmp_path, capsys):
     first = beeps(None, seeds=2, metrics="duration")
     runs = first.runs
-    second = first.rescore(judge=lambda *_: TEXTS[0], protocol="whisper", metrics={"own": peak})
+    second = first.rescore(judge=lambda *_: TEXTS[0], protocol="whisper", metrics={"custom": peak})
     del first
-    assert list(second.baseline.metrics) == ["cer", "wer", "duration", "own"]
+    assert list(second.baseline.metrics) == ["cer", "wer", "duration", "custom"]
     assert second.cells[1].cer_change.value == 0
     assert [earlier.runs for earlier in second.earlier] == [runs]
 
     status, out, _ = run_command(
         rescore.command, capsys, second.folder, metrics="pace", gate="pace>30"
     )
-    assert (status, "gate pace>30: fail" in out, "own" in out) == (1, True, True)
+    assert (status, "gate pace>30: fail" in out, "custom" in out) == (1, True, True)
     next(second.folder.rglob("*.wav")).write_bytes(b"RIFF")
     with pytest.raises(InputError, match="missing or was changed"):
         second.rescore(metrics="pace")
@@ -83,7 +82,8 @@ def test_similarity_can_be_measured_later(tmp_path):
     with pytest.raises(InputError, match="target_voice"):
         results.rescore(similarity=spectrum)
     results = results.rescore(similarity=spectrum, target_voice=beeper("Anything at all.", 300))
-    assert [cell.similarity for cell in results.cells] == pytest.approx([0, 0, 1], abs=0.01)
+    similarities = [cell.metrics["similarity"].value for cell in results.cells]
+    assert similarities == pytest.approx([0, 0, 1], abs=0.01)
 
 
 @slow
@@ -151,7 +151,7 @@ def test_variants_from_the_command_line(tmp_path, capsys, monkeypatch):
         ({"metrics": ["moss"]}, "did you mean mos"),
         ({"metrics": [lambda *_: 0]}, "give {name: function}"),
         ({"metrics": {"cer": peak}}, "cannot be called 'cer'"),
-        ({"metrics": {"own": lambda *_: "high"}}, "own should return a number"),
+        ({"metrics": {"custom": lambda *_: "high"}}, "custom should return a number"),
         ({"metrics": "similarity"}, "needs reference clips"),
         ({"gates": ["mos>3"]}, "needs mos among the metrics"),
         ({"gates": ["good"]}, "a gate should be like"),
@@ -230,3 +230,13 @@ def test_the_report_on_a_phone(tmp_path):
         page.get_by_role("button", name="Play in turn").click()
         while not page.evaluate("document.querySelectorAll('#one audio')[2].played.length"):
             assert not page.evaluate("document.querySelectorAll('#one audio')[1].error")
+
+
+def test_a_folder_that_gains_a_users_file_while_the_run_is_planned_is_refused(tmp_path):
+    def seeds():
+        (tmp_path / "cells.csv").write_text("mine")
+        yield 0
+
+    with pytest.raises(InputError, match="other files"):
+        beeps(tmp_path, seeds=seeds())
+    assert (tmp_path / "cells.csv").read_text() == "mine"

@@ -61,6 +61,14 @@ def test_flags_that_would_not_do_what_they_say_are_refused(on_noise, flags):
     assert (status, next(iter(flags)) in error) == (2, True)
 
 
+def test_commands_refuse_a_file_of_anchors_that_is_missing(on_noise, tmp_path, capsys):
+    anchors = tmp_path / "misspelt.json"
+    on_noise(sweep)
+    rescored = run_command(rescore.command, capsys, tmp_path / "out", anchors=anchors)
+    for status, _, error in (on_noise(cer, anchors=anchors), rescored):
+        assert (status, "there is no file of anchors" in error) == (2, True)
+
+
 def test_a_ceiling_does_not_pass_when_nothing_was_scored(tmp_path):
     assert not beeps(tmp_path, ["Hmm."], protocol="whisper").passed
 
