@@ -51,9 +51,9 @@ def models() -> None:
 @storage_flags
 def inspect(model: str, revision: str | None, codec: str | None, mesh: Any, **flags: Any) -> None:
     """Show MODEL's sizes, memory and defaults. The language model's weights are not downloaded."""
-    storage = weight_form_for(flags["dtype"], flags["quantize"], flags["device_expert_layers"])
+    weight_form = weight_form_for(flags["dtype"], flags["quantize"], flags["device_expert_layers"])
     if mesh:
-        storage = replace(storage, mesh=AbstractMesh(mesh_sizes(mesh), MESH_AXES))
+        weight_form = replace(weight_form, mesh=AbstractMesh(mesh_sizes(mesh), MESH_AXES))
     opened = open_model(model, revision, Parts(codec))
     family = opened.family
     repository = family.repository
@@ -72,7 +72,7 @@ def inspect(model: str, revision: str | None, codec: str | None, mesh: Any, **fl
         "family": family.name,
         "backbone": _describe_backbone(config.lm.backbone),
         "vocabulary": f"{config.lm.vocab_size:,}",
-        **_describe_sizes(opened, storage, weights),
+        **_describe_sizes(opened, weight_form, weights),
         "device": cpu_fallback() or device_names(jax.local_devices()),
         "products": _describe_matmul_kernels(),
         "audio": f"{config.codec.sample_rate} Hz, {frame_rate:.4g} frames a second",
@@ -95,9 +95,9 @@ def _describe_matmul_kernels() -> str:
 
 
 def _describe_sizes(
-    model: OpenModel, storage: WeightForm, weights: Weights | None
+    model: OpenModel, weight_form: WeightForm, weights: Weights | None
 ) -> dict[str, str]:
-    """The lines `parameters`, `weights` and `memory`. The last is for this `storage`."""
+    """The lines `parameters`, `weights` and `memory`. The last is for this `weight_form`."""
     lm_count = _count_parameters(model.lm)
     codec_count = _count_parameters(model.codec)
     codec_megabytes = footprint(model.codec, WeightForm()).device / 1e6
@@ -106,7 +106,7 @@ def _describe_sizes(
         lm_megabytes = footprint(model.lm, WeightForm(dtype), weights).device / 1e6
         return f"{lm_megabytes + codec_megabytes:,.0f} MB in {dtype}"
 
-    device_bytes, host_bytes = footprint(model.lm, storage, weights)
+    device_bytes, host_bytes = footprint(model.lm, weight_form, weights)
     memory = f"{device_bytes / 1e6:,.1f} MB per device for the language model"
     if host_bytes:
         memory += f", {host_bytes / 1e6:,.1f} MB more for each in host memory"

@@ -92,13 +92,13 @@ def _cases_of_model(source: str, flags: dict[str, Any]) -> list[Case]:
     """The kernels' calls at the shapes that this model would have, were it loaded with `flags`."""
     model = open_model(source, flags["revision"], Parts(flags["codec"]))
     mesh = make_mesh(flags["mesh"]) or model.saved_mesh
-    storage = weight_form_for(flags["dtype"], flags["quantize"], flags["device_expert_layers"])
-    storage = replace(storage, mesh=mesh)
+    weight_form = weight_form_for(flags["dtype"], flags["quantize"], flags["device_expert_layers"])
+    weight_form = replace(weight_form, mesh=mesh)
     is_on_disk = model.family.repository.revision is None or model.conversion
     weights = model.checked_weights() if is_on_disk else None
-    params = unflatten_dict(model.lm.forms(storage, weights), sep="/")
+    params = unflatten_dict(model.lm.forms(weight_form, weights), sep="/")
     if mesh:
-        params = jax.tree.map(_with_sharding, params, model.lm.shardings(params, storage))
+        params = jax.tree.map(_with_sharding, params, model.lm.shardings(params, weight_form))
     return cases_to_check(params, model.family.head, mesh)
 
 

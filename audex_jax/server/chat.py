@@ -8,18 +8,17 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
+from audex_jax import EngineRequest, Reply
 from audex_jax.common.errors import AudexError
-from audex_jax.engine.loop import EngineRequest
 from audex_jax.options.schema import Options
 from audex_jax.server.clips import ClipReader
 from audex_jax.server.formats import AudioFileEncoder, to_base64
 from audex_jax.server.protocol import resolve_speech_fields
 from audex_jax.server.refusals import RefusalError, error_json
 from audex_jax.server.responses import ResponseParts, finish_reason, sse_event
-from audex_jax.server.schemas import ChatBody, ChatMessage
+from audex_jax.server.schemas import ChatAudio, ChatBody, ChatMessage
 from audex_jax.server.service import Service
 from audex_jax.server.speech import encode_chunks
-from audex_jax.synthesis.chat import Reply
 
 
 @dataclass(frozen=True)
@@ -109,10 +108,9 @@ def _build_request(
     speak: Options | bool = False
     encoder = None
     if "audio" in body.modalities:
-        audio_format = "pcm" if body.audio.format == "pcm16" else body.audio.format
-        fields = body.audio.model_copy(
-            update={"response_format": audio_format, "stream": body.stream}
-        )
+        audio = ChatAudio.parse(body.audio, service.limits)
+        audio_format = "pcm" if audio.format == "pcm16" else audio.format
+        fields = audio.model_copy(update={"response_format": audio_format, "stream": body.stream})
         speak, delivery = resolve_speech_fields(service, fields)
         encoder = delivery.make_encoder(service.tts.sample_rate)
     reader = ClipReader(service.limits)

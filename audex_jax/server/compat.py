@@ -19,6 +19,18 @@ OPENAI_VOICES = (
     "shimmer",
     "verse",
 )
+# From another client's name for a field to ours.
+FIELD_ALIASES = {
+    "speaker": "voice",
+    "cfg": "cfg_scale",
+    "max_tokens": "max_steps",
+    "max_new_tokens": "max_steps",
+    "max_completion_tokens": "max_steps",  # OpenAI's, in a chat
+    "max_decode_steps": "max_steps",  # sglang-omni's, for Ming
+    "min_tokens": "min_steps",  # vLLM's
+    "instruct": "instructions",  # mlx-audio's
+    "lang_code": "language",  # mlx-audio's
+}
 LANGUAGES = {
     "chinese": "zh",
     "english": "en",

@@ -6,7 +6,8 @@ Only the fields named here get through, and none of them can be a path.
 import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -18,7 +19,7 @@ from pydantic import (
     field_validator,
 )
 
-from audex_jax.options.bounds import Number
+from audex_jax.options.bounds import POSITIVE_COUNT, Number
 from audex_jax.options.schema import SCALARS, Options
 from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError
@@ -31,7 +32,6 @@ from audex_jax.server.validation import (
     refused_with,
     within,
 )
-from sampling.declarations import MAX_COUNT
 
 NUMERIC_OPTIONS = tuple(name for name in SCALARS if name != "best_of")  # that one needs a judge
 
@@ -83,13 +83,6 @@ else:
 class SamplingFields(NumericFields):
     """A field for each of `NUMERIC_OPTIONS`, with that option's type and bounds."""
 
-    aliases: ClassVar[Mapping[str, str]] = {
-        "max_new_tokens": "max_steps",
-        "max_tokens": "max_steps",
-        "max_decode_steps": "max_steps",  # sglang-omni's, for Ming
-        "cfg": "cfg_scale",
-    }
-
     @field_validator("top_k", mode="before", check_fields=False)
     @classmethod
     def _translate_top_k(cls, value: Any) -> Any:
@@ -127,12 +120,6 @@ References = Annotated[list[Annotated[ReferenceItem, REFERENCE_SHAPE]], LIST_LIM
 class SpeechFields(SamplingFields):
     """All that a request for speech says apart from its text."""
 
-    aliases: ClassVar[Mapping[str, str]] = {
-        **SamplingFields.aliases,
-        "speaker": "voice",
-        "instruct": "instructions",
-    }
-
     model: str | None = None
     language: str = "auto"
     task_type: str = "tts"
@@ -154,7 +141,7 @@ class SpeechFields(SamplingFields):
     speed: Annotated[float, within(Number(float, 0.25, 4))] = 1.0
     stream: bool | None = None
     stream_format: Literal["audio", "sse"] | None = None
-    initial_codec_chunk_frames: Annotated[int, within(Number(int, 0, MAX_COUNT))] = 0
+    initial_codec_chunk_frames: Annotated[int, within(replace(POSITIVE_COUNT, low=0))] = 0
 
     # vllm-omni's clients may send these.
     non_streaming_mode: Unsupported = False
@@ -179,7 +166,6 @@ class BatchBody(Body):
     """
 
     model_config = ConfigDict(extra="allow")
-    aliases: ClassVar[Mapping[str, str]] = SpeechBody.aliases
 
     items: list[Any] = Field(default=[], validate_default=True)
     model: str | None = None
@@ -257,7 +243,7 @@ class ChatMessage(StrictModel):
     """An item of a chat's `messages`. Its other fields, such as `name`, are ignored."""
 
     role: str | None = None
-    content: str | JsonObject | list[Any] | None = None
+    content: Any = None  # a part or a list of parts, each checked as its clip is read
 
 
 class ChatAudio(SpeechFields):
@@ -270,16 +256,10 @@ class ChatAudio(SpeechFields):
 class ChatBody(SamplingFields):
     """The body of `POST /v1/chat/completions`."""
 
-    aliases: ClassVar[Mapping[str, str]] = {
-        **SamplingFields.aliases,
-        "max_completion_tokens": "max_steps",  # OpenAI's
-        "min_tokens": "min_steps",  # vllm-omni's
-    }
-
     messages: list[Annotated[ChatMessage, refused_with("each of {field} should be a JSON object")]]
     model: str | None = None
     modalities: Annotated[list[Literal["text", "audio"]], LIST_LIMIT] = Field(default=["text"])
-    audio: ChatAudio = ChatAudio()
+    audio: JsonObject = Field(default={})  # a `ChatAudio`, read only if the answer is spoken
     stream: bool = False
     # OpenAI's clients may send these, which are unused.
     stream_options: JsonObject | None = None

@@ -9,9 +9,8 @@ from typing import Any, TypeVar
 
 from cachetools import FIFOCache
 
-from audex_jax.api.tts import TTS
+from audex_jax import TTS, EngineRequest
 from audex_jax.common.errors import AudexError, CheckpointError, InputError
-from audex_jax.engine.loop import EngineRequest
 from audex_jax.server.compat import OPENAI_LISTENERS, OPENAI_MODELS, Compat
 from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError

@@ -10,8 +10,8 @@ from typing import Any
 from fastapi import Response
 from fastapi.responses import JSONResponse
 
+from audex_jax import EngineRequest, Speech
 from audex_jax.common.errors import AudexError
-from audex_jax.engine.loop import EngineRequest
 from audex_jax.server import protocol
 from audex_jax.server.formats import AudioFileEncoder, to_base64
 from audex_jax.server.protocol import AudioDelivery, SpeechCall, has_clips
@@ -20,7 +20,6 @@ from audex_jax.server.responses import ResponseParts, finish_reason, sse_event
 from audex_jax.server.schemas import BatchBody, SpeechBody
 from audex_jax.server.service import Service
 from audex_jax.server.worker import Ticket
-from audex_jax.synthesis.speech import Speech
 
 
 async def speak(service: Service, document: dict[str, Any]) -> ResponseParts:

@@ -2,7 +2,7 @@
 
 from fastapi.responses import JSONResponse, PlainTextResponse
 
-from audex_jax.engine.loop import EngineRequest
+from audex_jax import EngineRequest
 from audex_jax.server.bodies import FormFields
 from audex_jax.server.clips import ClipReader
 from audex_jax.server.responses import ResponseParts, finish_reason

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from audex_jax.api.tts import TTS
-from audex_jax.data.voices import Voice
+from audex_jax import TTS, Voice
 from audex_jax.server.bodies import FormFields
 from audex_jax.server.clips import ClipReader
 from audex_jax.server.refusals import RefusalError

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from pydantic import (
     BaseModel,
@@ -18,6 +18,8 @@ from pydantic import (
 
 from audex_jax.common.errors import InputError
 from audex_jax.common.suggestions import suggestion
+from audex_jax.options.bounds import Number, Switch
+from audex_jax.server.compat import FIELD_ALIASES
 from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError
 from audex_jax.server.voices import is_default
@@ -48,12 +50,10 @@ class StrictModel(BaseModel):
 class Body(StrictModel):
     """A request's body. A field that is null counts as left out, and an unknown one is refused."""
 
-    aliases: ClassVar[Mapping[str, str]] = {}  # from a client's spelling to the field's name
-
     @classmethod
     def parse(cls, document: Any, limits: Limits) -> Self:
         """Validate a decoded JSON document."""
-        return cls.model_validate(_require_object(document, "the request"), context=limits)
+        return cls.model_validate(document, context=limits)
 
     @classmethod
     def parse_form(cls, form: Mapping[str, str | bytes], limits: Limits) -> Self:
@@ -72,7 +72,7 @@ class Body(StrictModel):
         for spelling, value in _flatten(document):
             if value is None:
                 continue
-            name = cls.aliases.get(spelling, spelling)
+            name = FIELD_ALIASES.get(spelling, spelling)
             if name not in accepted:
                 hint = suggestion(spelling[:60], accepted)
                 raise RefusalError(f"the field {spelling!r:.60} is not supported{hint}", spelling)
@@ -85,9 +85,7 @@ class Body(StrictModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _normalize(cls, document: Any) -> Any:
-        if not isinstance(document, dict):
-            return document  # pydantic refuses it, under the name of the field that holds it
+    def _normalize(cls, document: Any) -> JsonObject:
         fields = cls.collect_fields(document)
         for name, field in cls.model_fields.items():
             if field.is_required() and name not in fields:
@@ -101,15 +99,15 @@ def limits_of(info: ValidationInfo) -> Limits:
     return info.context
 
 
-def check_range(bounds: Any, name: str, value: Any) -> Any:
-    """Return `bounds.check(name, value)`, where `bounds` are such as an option's in `SCALARS`."""
+def check_range(bounds: Number | Switch, name: str, value: Any) -> Any:
+    """Return `value` as the type of `bounds`, or refuse it if it lies outside them."""
     try:
         return bounds.check(name, value)
     except InputError as error:  # a ValueError, whose message pydantic would bury
         raise RefusalError(str(error)) from None
 
 
-def within(bounds: Any) -> BeforeValidator:
+def within(bounds: Number | Switch) -> BeforeValidator:
     """An annotation for a field that must pass `check_range`."""
 
     def validate(value: Any, info: ValidationInfo) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from audex_jax.api.tts import TTS
+from audex_jax import TTS
 from audex_jax.common.errors import InputError, located
 from audex_jax.common.files import writing
 from audex_jax.data.voices import Voice, VoiceName, load_voice

@@ -8,6 +8,7 @@ from typing import Any
 
 from fastapi import WebSocket, WebSocketDisconnect
 
+from audex_jax import Speech
 from audex_jax.common.errors import AudexError
 from audex_jax.options.schema import Options
 from audex_jax.server.bodies import json_object
@@ -18,7 +19,6 @@ from audex_jax.server.refusals import RefusalError, error_json
 from audex_jax.server.schemas import InputTextMessage, SessionConfigMessage
 from audex_jax.server.service import Service
 from audex_jax.server.speech import build_request, encode_chunks, outcome_json
-from audex_jax.synthesis.speech import Speech
 from audex_jax.text.splitting import check_unicode, finished_sentences, has_words
 
 MAX_WAITING_SENTENCES = 256

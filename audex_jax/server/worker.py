@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
+from audex_jax import Chunk, Engine, EngineRequest, Failed, Finished, TextChunk
 from audex_jax.audio.resampling import Samples
 from audex_jax.common.errors import AudexError
-from audex_jax.engine.loop import Chunk, Engine, EngineRequest, Failed, Finished, TextChunk
 
 MAX_UNREAD_CHUNKS = 8  # a request with more than these is paused
 PAUSED_POLL_SECONDS = 0.05

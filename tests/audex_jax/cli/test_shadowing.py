@@ -66,6 +66,12 @@ def test_importing_the_package_names_what_shadows_it(python, tmp_path, file, sho
     assert "Rename it" in result.stderr
 
 
+@pytest.mark.parametrize("file", ["sampling.py", "modeling.py"])
+def test_running_our_eval_names_what_shadows_the_other_packages(python, tmp_path, file):
+    result = python({file: MUST_NOT_RUN}, "-m", "eval.cer")
+    assert f"ImportError: {tmp_path / file} shadows" in result.stderr
+
+
 @pytest.mark.parametrize("file", ["eval.py", "eval/__init__.py"])
 def test_running_our_module_through_the_users_eval_is_explained(python, file):
     result = python({file: "import audex_jax"}, "-m", "eval.cer")

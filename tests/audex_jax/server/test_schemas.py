@@ -1,17 +1,15 @@
-"""The request bodies, and what the server may import."""
+"""The request bodies."""
 
-import ast
 import json
 
 import pytest
-from helpers import ROOT
 
-import audex_jax
 from audex_jax.options.schema import SCALARS
 from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError
 from audex_jax.server.schemas import (
     BatchBody,
+    ChatAudio,
     ChatBody,
     SessionConfigMessage,
     SpeechBody,
@@ -21,7 +19,6 @@ from audex_jax.server.schemas import (
 
 HELLO = {"input": "Hello."}
 CHAT = {"messages": [{"role": "user", "content": "Hello."}]}
-SHARED_PACKAGES = ("server", "common", "options", "audio", "text", "data")
 
 
 def test_every_numeric_option_but_best_of_is_a_field():
@@ -37,6 +34,7 @@ def test_every_numeric_option_but_best_of_is_a_field():
         ({"stage_params": {"tts_engine": {"max_decode_steps": 9}}}, {"max_steps": 9}),
         ({"stage_params": {"seed": 2**64 - 1}}, {"seed": 2**64 - 1}),
         ({"max_tokens": 9.0, "max_new_tokens": 9}, {"max_steps": 9}),
+        ({"max_completion_tokens": 9, "min_tokens": 2}, {"max_steps": 9, "min_steps": 2}),
     ],
 )
 def test_spellings_and_nestings(fields, options):
@@ -48,10 +46,21 @@ def test_a_chat_has_openais_and_vllms_names_for_its_length():
     assert body.sampling_options() == {"max_steps": 9, "min_steps": 2}
 
 
+def test_mlx_audios_names():
+    body = SpeechBody.parse(HELLO | {"lang_code": "de", "instruct": "Sadly."}, Limits())
+    assert (body.language, body.instructions) == ("de", "Sadly.")
+
+
+def test_a_chat_that_is_not_spoken_leaves_its_audio_unread():
+    body = ChatBody.parse(CHAT | {"audio": {"accent": "none"}}, Limits())
+    assert body.modalities == ["text"]
+
+
 @pytest.mark.parametrize(
     ("body", "document", "message", "param"),
     [
         (SpeechBody, {}, "input is missing", "input"),
+        (SpeechBody, [], "should be a JSON object", "the request"),
         (SpeechBody, HELLO | {"temprature": 1}, "did you mean temperature", "temprature"),
         (SpeechBody, HELLO | {"temperature": "1"}, "temperature should be a number", None),
         (SpeechBody, HELLO | {"seed": True}, "seed should be a whole number", None),
@@ -69,7 +78,7 @@ def test_a_chat_has_openais_and_vllms_names_for_its_length():
         (ChatBody, {"messages": ["Hello."]}, "each of messages", "messages"),
         (ChatBody, CHAT | {"modalities": ["video"]}, "be text or audio", "modalities"),
         (ChatBody, CHAT | {"audio": "alloy"}, "audio cannot be", "audio"),
-        (ChatBody, CHAT | {"audio": {"retries": 4}}, "from 0 to 3,", None),
+        (ChatAudio, {"retries": 4}, "from 0 to 3,", None),
     ],
 )
 def test_a_refusal_names_its_cause(body, document, message, param):
@@ -94,14 +103,3 @@ def test_a_forms_text_holds_numbers_and_json():
     for text in ("words.json", json.dumps("words.json"), "null"):
         with pytest.raises(RefusalError, match="ref_words"):
             VoiceUploadForm.parse_form({"ref_words": text}, Limits())
-
-
-def test_the_server_reaches_the_model_only_through_public_names():
-    internal = []
-    for file in (ROOT / "audex_jax/server").glob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-            if not isinstance(node, ast.ImportFrom) or not node.module.startswith("audex_jax."):
-                continue
-            if node.module.split(".")[1] not in SHARED_PACKAGES:
-                internal += [name.name for name in node.names if name.name not in audex_jax.__all__]
-    assert set(internal) <= {"NEEDS_WHOLE_AUDIO"}
