@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from audex_jax.api.tts import TTS
+from audex_jax.training.losses import Sums
 from audex_jax.training.objective import LossAndMetrics
-from audex_jax.training.objectives import Sums
 from audex_jax.training.recipe import Recipe
 from audex_jax.training.rollouts import Group
 from modeling.weights import Params

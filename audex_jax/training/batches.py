@@ -13,21 +13,20 @@ from jax.sharding import Mesh
 from more_itertools import chunked
 
 from audex_jax.common.sizes import bucket, round_up, slots_for
-from audex_jax.scoring.examples import Example, collated
+from audex_jax.scoring.examples import MIN_LENGTH, Example, collated
 from audex_jax.scoring.scores import placed
 from audex_jax.training.recipe import Recipe
 from sampling.scoring import Batch
 
 Row = TypeVar("Row")
 
-MIN_PADDED_LENGTH = 64
 LENGTH_MULTIPLE = 32  # the longest examples are padded to a multiple of this, not to a power of two
 
 
 class Batches:
     """The batches of supervised fine-tuning, in which examples of like length go together.
 
-    `max_length` is that of the longest example that `parts` will be given.
+    `max_length` is that of the longest example that `micro_batches` will be given.
     """
 
     def __init__(
@@ -60,7 +59,7 @@ class Batches:
             for index in batches[batch_order[step_in_epoch]]
         ]
 
-    def parts(self, examples: Sequence[Example]) -> list[Batch]:
+    def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
         """`examples` as micro-batches on the devices."""
         size = self._micro_batch_size
         batches = []
@@ -70,7 +69,7 @@ class Batches:
         return batches
 
     def _padded_length(self, length: int) -> int:
-        return min(bucket(length, MIN_PADDED_LENGTH), self._max_padded_length)
+        return min(bucket(length, MIN_LENGTH), self._max_padded_length)
 
 
 def select_rows(rows: Sequence[Row], step: int, recipe: Recipe) -> list[Row]:

@@ -11,7 +11,7 @@ from more_itertools import chunked
 from audex_jax.api.tts import TTS
 from audex_jax.common.sizes import slots_for
 from audex_jax.scoring.examples import Example
-from audex_jax.training import objectives
+from audex_jax.training import losses
 from audex_jax.training.algorithm import Algorithm, divide_sums
 from audex_jax.training.batches import collate
 from audex_jax.training.objective import LossAndMetrics
@@ -65,7 +65,7 @@ class DPO(Algorithm):
     def loss(self, params: Params, micro_batch: DPOMicroBatch) -> LossAndMetrics:
         batch, reference_logprobs, num_pairs = micro_batch
         logprobs = self._logprobs(params, batch, self.recipe.remat)
-        sums = objectives.dpo(
+        sums = losses.dpo(
             _sum_each_take(logprobs),
             _sum_each_take(reference_logprobs),
             mask=batch.loss_mask[::2].any(axis=1),  # the pairs that are not padding

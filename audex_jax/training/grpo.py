@@ -11,7 +11,7 @@ from more_itertools import chunked
 from audex_jax.api.tts import TTS
 from audex_jax.common.sizes import padded, slots_for
 from audex_jax.scoring.examples import Example
-from audex_jax.training import objectives
+from audex_jax.training import losses
 from audex_jax.training.algorithm import Algorithm, divide_sums
 from audex_jax.training.batches import collate
 from audex_jax.training.objective import LossAndMetrics
@@ -89,7 +89,7 @@ class GRPO(Algorithm):
             old_logprobs = detached_logprobs
         if reference_logprobs is None:
             reference_logprobs = detached_logprobs
-        sums = objectives.grpo(
+        sums = losses.grpo(
             logprobs,
             old_logprobs,
             reference_logprobs,
@@ -107,7 +107,7 @@ def _collect_completions(groups: list[Group]) -> list[_Completion]:
     for group in groups:
         if np.ptp(group.rewards) == 0:  # equal rewards have nothing to teach
             continue
-        advantages = objectives.advantages(group.rewards)
+        advantages = losses.advantages(group.rewards)
         for example, advantage in zip(group.examples, advantages, strict=True):
             if example is not None:
                 completions.append(_Completion(example, advantage))

@@ -28,7 +28,7 @@ class Step:
     """The jitted programs of a training step. `params` need only have shapes and shardings."""
 
     def __init__(self, loss: Loss, optimizer: Optimizer, params: Params) -> None:
-        def metrics_and_grads(params: Params, micro_batch: PyTree) -> tuple[Metrics, Params]:
+        def compute_gradients(params: Params, micro_batch: PyTree) -> tuple[Metrics, Params]:
             (value, metrics), grads = jax.value_and_grad(loss, has_aux=True)(params, micro_batch)
             return {"loss": value, **metrics}, grads
 
@@ -44,8 +44,8 @@ class Step:
         shardings = _infer_shardings(params, optimizer)
         self.param_shardings = shardings.params
         self.init = jax.jit(optimizer.init, out_shardings=shardings.opt_state)
-        self.of_part = jax.jit(
-            metrics_and_grads, out_shardings=(shardings.scalar, shardings.params)
+        self.compute_gradients = jax.jit(
+            compute_gradients, out_shardings=(shardings.scalar, shardings.params)
         )
         # Compiled apart from the gradient, so that a new batch shape does not compile it again.
         self.update = jax.jit(
@@ -64,9 +64,9 @@ class Step:
         micro_batches = batch if isinstance(batch, list) else [batch]
         if not micro_batches:
             return {"loss": 0.0, "gradient": 0.0}, None
-        total = self.of_part(params, micro_batches[0])
+        total = self.compute_gradients(params, micro_batches[0])
         for micro_batch in micro_batches[1:]:
-            total = self._add(total, self.of_part(params, micro_batch))
+            total = self._add(total, self.compute_gradients(params, micro_batch))
         metrics, grads = total
         metrics["gradient"] = self._norm(grads)
         return {name: float(value) for name, value in metrics.items()}, grads

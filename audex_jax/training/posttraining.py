@@ -18,8 +18,8 @@ from audex_jax.training.grpo import GRPO
 from audex_jax.training.objective import Objective
 from audex_jax.training.offline import OfflineObjective
 from audex_jax.training.online import OnlineObjective
+from audex_jax.training.plots import Curve
 from audex_jax.training.recipe import SETTING_NAMES, Recipe
-from audex_jax.training.record import Curve
 from audex_jax.training.reporting import Callback
 from audex_jax.training.rollouts import Rollouts
 from audex_jax.training.rows import PreferencePair
@@ -52,8 +52,8 @@ class Posttrained(Finetuned):
     validation_rewards: dict[int, float]
 
     @property
-    def _main_curves(self) -> dict[str, Curve]:
-        return {"reward": self.rewards, "validation reward": self.validation_rewards}
+    def _main_metric(self) -> tuple[str, Curve, Curve]:
+        return "reward", self.rewards, self.validation_rewards
 
 
 def posttrain(

@@ -16,7 +16,7 @@ from audex_jax.common.files import (
 from audex_jax.common.hosts import is_leader
 from audex_jax.common.text_files import read_json
 from audex_jax.training.migrations import upgrade_run_record
-from audex_jax.training.record import Curve, plot_curves
+from audex_jax.training.plots import Curve, plot_curves
 
 FORMAT = 1
 PLOT_FILE = "loss.png"
@@ -90,9 +90,9 @@ class RunRecord:
         write_json(self.folder / adapters.RECORD, content)
 
         if history.rewards:
-            curves = {"reward": history.rewards, "validation reward": history.validation_rewards}
+            figure = plot_curves("reward", history.rewards, history.validation_rewards)
         elif history.losses:
-            curves = {"loss": history.losses, "validation loss": history.validation_losses}
+            figure = plot_curves("loss", history.losses, history.validation_losses)
         else:
             return
-        write_whole(self.folder / PLOT_FILE, plot_curves(curves).encoded(dpi=120))
+        write_whole(self.folder / PLOT_FILE, figure.encoded(dpi=120))

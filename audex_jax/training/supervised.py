@@ -118,7 +118,8 @@ class SupervisedObjective(Objective):
 
     def _build_micro_batches(self, examples: list[Example]) -> list[SupervisedMicroBatch]:
         num_tokens = np.float32(sum(example.steps for example in examples))
-        return [SupervisedMicroBatch(batch, num_tokens) for batch in self._batches.parts(examples)]
+        batches = self._batches.micro_batches(examples)
+        return [SupervisedMicroBatch(batch, num_tokens) for batch in batches]
 
 
 def _build_request(

@@ -14,7 +14,7 @@ from modeling.quantized import as_floats
 from modeling.weights import MATRIX, Params
 
 
-def initial(tts: TTS, recipe: Recipe) -> Params:
+def init_params(tts: TTS, recipe: Recipe) -> Params:
     """Build the float32 tree to train, in new arrays: all weights, or a LoRA's factors."""
     if recipe.full:
         sources = flatten_dict(tts.params["lm"], sep="/")
@@ -30,7 +30,7 @@ def initial(tts: TTS, recipe: Recipe) -> Params:
     return unflatten_dict(copies, sep="/")
 
 
-def joined(frozen: Params | None, trained: Params, dtype: str) -> Params:
+def merge_params(frozen: Params | None, trained: Params, dtype: str) -> Params:
     """Build the language model's weights: `frozen` with a LoRA, or else `trained` in `dtype`."""
     if frozen is not None:
         return apply_lora(frozen, trained)

@@ -17,8 +17,8 @@ from audex_jax.common.errors import InputError, TrainingError
 from audex_jax.common.files import StrPath, check_outside, locked_folder, remove_partial_files
 from audex_jax.training import trainable
 from audex_jax.training.objective import LossAndMetrics, Objective
+from audex_jax.training.plots import Curve, plot_curves
 from audex_jax.training.recipe import Recipe
-from audex_jax.training.record import Curve, plot_curves
 from audex_jax.training.reporting import Callback, Reporter
 from audex_jax.training.run_record import History, RunRecord
 from modeling.weights import Params
@@ -40,15 +40,21 @@ class Finetuned:
     validation_cers: dict[int, float]
 
     @property
-    def _main_curves(self) -> dict[str, Curve]:
-        return {"loss": self.losses, "validation loss": self.validation_losses}
+    def _main_metric(self) -> tuple[str, Curve, Curve]:
+        """The name of the metric that shows progress, and its training and validation curves."""
+        return "loss", self.losses, self.validation_losses
 
     def plot(self) -> "Figure":
         """The training and the validation curve, as a matplotlib figure."""
-        return plot_curves(self._main_curves)
+        return plot_curves(*self._main_metric)
 
     def __repr__(self) -> str:
-        curves = self._main_curves | {"validation CER": self.validation_cers}
+        metric, training, validation = self._main_metric
+        curves = {
+            metric: training,
+            f"validation {metric}": validation,
+            "validation CER": self.validation_cers,
+        }
         changes = []
         for name, curve in curves.items():
             if curve:
@@ -75,7 +81,7 @@ class Trainer:
         if optimizer is not None and not is_from_optax:
             raise InputError("optimizer should be from optax, such as optax.adamw(1e-4)")
         if callback is not None and not callable(callback):
-            raise InputError("callback should be a function of (step, figures)")
+            raise InputError("callback should be a function of (step, metrics)")
         self.folder = check_outside(out, tts.folder)
         self._tts = tts
         self._recipe = recipe
@@ -87,7 +93,7 @@ class Trainer:
 
     def train(self, objective: Objective) -> tuple[TTS, History]:
         """Train to the last step and save the adapter. Returns the model and the run's metrics."""
-        initial_params = trainable.initial(self._tts, self._recipe)
+        initial_params = trainable.init_params(self._tts, self._recipe)
         fingerprints = self._tts.fingerprints()
         identity = self._build_identity(objective, weights=fingerprints[0])
         record = RunRecord(self.folder, identity, self._tts.base_adapter)
@@ -150,7 +156,7 @@ class Trainer:
 
             def loss(trained_params: Params, inputs: tuple[Params, PyTree]) -> LossAndMetrics:
                 frozen_params, micro_batch = inputs
-                params = trainable.joined(frozen_params, trained_params, self._tts.dtype)
+                params = trainable.merge_params(frozen_params, trained_params, self._tts.dtype)
                 return objective.loss(params, micro_batch)
 
             def batch_at(step: int, trained_params: Params) -> list[PyTree]:
@@ -213,7 +219,7 @@ class Trainer:
         tts = self._tts
         if tts.mesh and not self._recipe.full:
             trained_params = adapters.replicated(trained_params, tts.mesh)
-        params = trainable.joined(self._frozen_params, trained_params, tts.dtype)
+        params = trainable.merge_params(self._frozen_params, trained_params, tts.dtype)
         if tts.mesh and self._recipe.full:
             params = jax.device_put(params, tts.shardings(params))
         if self._model is None:

@@ -42,7 +42,7 @@ def step(model: AbstractModel, slots: int, kind: str, tokens: int, remat: bool) 
 
     def loss(trained: Params, part: tuple[Params, Batch]) -> tuple[jax.Array, dict[str, Any]]:
         frozen, batch = part
-        params = trainable.joined(frozen, trained, model.runtime.dtype)
+        params = trainable.merge_params(frozen, trained, model.runtime.dtype)
         return total_loss(model.family.head, params, batch, remat), {}
 
     optimizer = default_optimizer(recipe.learning_rate, recipe.steps, WARM_UP_SHARE)
@@ -50,7 +50,8 @@ def step(model: AbstractModel, slots: int, kind: str, tokens: int, remat: bool) 
     with using(Backend("gpu")):
         batch = _blank_batch(model, slots * data_shards(mesh), tokens)
         arguments: tuple[Any, ...] = (trained, (frozen, batch))
-        gradient = inspect_program(h100.compiled(programs.of_part, arguments=arguments, mesh=mesh))
+        compiled = h100.compiled(programs.compute_gradients, arguments=arguments, mesh=mesh)
+        gradient = inspect_program(compiled)
     optimizer_state = h100.place_on_cards(programs.init.eval_shape(trained), mesh)
     arguments = (trained, optimizer_state, trained, np.float32(0))
     update = inspect_program(h100.compiled(programs.update, arguments=arguments, mesh=mesh))

@@ -114,7 +114,7 @@ def test_the_cpus_kernel_stays_on(monkeypatch):
 @pytest.mark.parametrize("full", [False, True])
 def test_training_divides_weights_and_adams_state_over_data(model, full):
     tts = model("audex/dense", mesh=make_mesh({"data": 2, "model": 2}))
-    trained = trainable.initial(tts, Recipe(full=full))
+    trained = trainable.init_params(tts, Recipe(full=full))
     state = Step(None, default_optimizer(1.0, 9, 0), trained).init(trained)
     for tree in (trained, state):
         shards = [leaf.addressable_shards[0].data for leaf in jax.tree.leaves(tree)]

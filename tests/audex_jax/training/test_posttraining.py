@@ -16,7 +16,7 @@ import audex_jax
 from audex_jax import InputError, posttrain
 from audex_jax.checkpoint.saving.adapters import lora_in
 from audex_jax.cli import commands
-from audex_jax.training import objectives, rollouts
+from audex_jax.training import losses, rollouts
 
 slow = pytest.mark.slow
 PROMPTS = ["Red kites.", "A blue door."]
@@ -41,11 +41,11 @@ def test_grpo_matches_torch():
     want = (0.04 * (gap.exp() - gap - 1) - gain)[torch.tensor(mask)].sum()
     want.backward()
 
-    others = (old, reference, mask, objectives.advantages(rewards), 0.2, 0.04)
-    got, grads = jax.value_and_grad(lambda x: objectives.grpo(x, *others)["loss"])(new)
+    others = (old, reference, mask, losses.advantages(rewards), 0.2, 0.04)
+    got, grads = jax.value_and_grad(lambda x: losses.grpo(x, *others)["loss"])(new)
     assert got == pytest.approx(want.item(), rel=1e-5)
     assert relative_error(grads, leaf.grad.numpy()) < 1e-5
-    assert 0 < objectives.grpo(new, *others)["clipped"] < mask.sum()
+    assert 0 < losses.grpo(new, *others)["clipped"] < mask.sum()
 
 
 def test_dpo_matches_torch():
@@ -55,7 +55,7 @@ def test_dpo_matches_torch():
     want = -torch.nn.functional.logsigmoid(0.1 * (gains[:, 0] - gains[:, 1]))[:4].sum()
     want.backward()
     mask = np.arange(5) < 4
-    got, grads = jax.value_and_grad(lambda x: objectives.dpo(x, reference, mask, 0.1)["loss"])(new)
+    got, grads = jax.value_and_grad(lambda x: losses.dpo(x, reference, mask, 0.1)["loss"])(new)
     assert got == pytest.approx(want.item(), rel=1e-5)
     assert relative_error(grads, leaf.grad.numpy()) < 1e-5
 

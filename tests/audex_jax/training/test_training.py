@@ -20,8 +20,8 @@ from audex_jax.cli import commands
 from audex_jax.training import trainable
 from audex_jax.training.batches import Batches
 from audex_jax.training.data import read_rows
+from audex_jax.training.plots import plot_curves
 from audex_jax.training.recipe import Recipe
-from audex_jax.training.record import plot_curves
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 CASES = ["audex/hybrid", "outetts/qwen3", "higgs/tiny", "ming/dense", "drama/small"]
@@ -76,7 +76,7 @@ def layout_of(folder):
 def test_gradients_agree_with_finite_differences_and_overfit_two_clips(case, model, tmp_path):
     tts = model(case)
     batch = batch_of(tts, read_rows(rows_for(tts, tmp_path)))
-    params = trainable.initial(tts, Recipe(full=True))
+    params = trainable.init_params(tts, Recipe(full=True))
     loss = jax.jit(jax.value_and_grad(tts.loss))
     grads = loss(params, batch)[1]
 
@@ -230,7 +230,7 @@ def test_accumulating_remat_and_a_mesh_change_no_loss(full, model, checkpoint, t
 
 
 def test_a_notebook_draws_the_losses_without_pyplot():
-    assert is_drawn_in_a_notebook(plot_curves({"loss": {1: 2.0, 2: 1.0}, "held out": {0: 2.5}}))
+    assert is_drawn_in_a_notebook(plot_curves("loss", {1: 2.0, 2: 1.0}, {0: 2.5}))
 
 
 @slow
@@ -257,7 +257,7 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(tmp_path):
 def test_null_dropout_swaps_in_the_null_prompt(dense):
     examples = [example for pair in PAIRS * 20 for example in dense.examples(*pair, ends=True)]
     batches = Batches(examples, 200, Recipe(batch_size=40, null_dropout=0.25), None)
-    (batch,) = batches.parts(batches.at(0))
+    (batch,) = batches.micro_batches(batches.at(0))
     prompts = np.asarray(batch.rows)[:, 1 : len(examples[0].prompt)]
     has_unknown = (prompts == dense._family.tokenizer.id("<unk>")).any(axis=1)
     assert np.array_equal(has_unknown, batch.is_null)

@@ -8,12 +8,10 @@ if TYPE_CHECKING:
 Curve = dict[int, float]  # a metric by step
 
 
-def plot_curves(curves: dict[str, Curve]) -> "NotebookFigure":
-    """Plot one metric. `curves` has it in training, under its name, and then in validation."""
+def plot_curves(metric: str, training: Curve, validation: Curve) -> "NotebookFigure":
+    """Plot the `metric` of this name against the step, in training and in validation."""
     from audex_jax.common.figures import NotebookFigure  # slow to import
 
-    metric, _ = curves.keys()
-    training, validation = curves.values()
     figure = NotebookFigure(figsize=(6, 3.5), layout="constrained")
     axes = figure.subplots()
     axes.plot(list(training.keys()), list(training.values()), linewidth=1, label="training")
