@@ -114,12 +114,12 @@ def _compile_and_summarise(
         if name != "sweep":
             program = _compile_program(model, request, name)
             _write_program(program, name, folder, top)
-            summary[name] = program.figures()
+            summary[name] = program.metrics()
     if "sweep" in names:
         programs = sweep.programs(model, plan)
         for name, program in programs.items():
             _write_program(program, f"sweep_{name}", folder, top)
-        summary["sweep"] = sweep.figures(model, plan, programs)
+        summary["sweep"] = sweep.estimate(model, plan, programs)
     return summary
 
 

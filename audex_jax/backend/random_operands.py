@@ -97,9 +97,8 @@ def _draw_values(
         case ["filters", field]:
             return rng.choice(FILTER_VALUES[field], shape)
         case ["logits"] if case.call.operation is sample_top_k:
-            return _draw_normal(
-                shape, jnp.bfloat16, rng, scale=2
-            )  # whose rounding makes exact ties
+            # Rounding to bfloat16 makes exact ties.
+            return _draw_normal(shape, jnp.bfloat16, rng, scale=2)
         case ["bias"]:  # a router's
             return _draw_normal(shape, leaf.dtype, rng, scale=0.1)
         case [*_, "gain"]:

@@ -17,7 +17,7 @@ RUNS = 3
 
 
 def _measure_rates(prefill: Callable[[], Callable[[], Any]], runs: int = RUNS) -> list[float]:
-    """Each run's steps a second. The first warms up, and is left output.
+    """Each run's steps a second. The first warms up, and is left out.
 
     `prefill` reads the prompt, and returns the function that takes a step.
     """

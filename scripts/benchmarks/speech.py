@@ -82,24 +82,24 @@ def count_layers(family: Family[Any]) -> int:
 
 def load_random_model(family: Family[Any], settings: ModelSettings) -> Pipeline:
     """The family with random weights, and with as many layers as are asked for or fit."""
-    storage = WeightForm(settings.dtype, settings.quantize, make_mesh(settings.mesh))
-    family = with_num_layers(family, settings.layers or _layers_that_fit(family, storage))
+    weight_form = WeightForm(settings.dtype, settings.quantize, make_mesh(settings.mesh))
+    family = with_num_layers(family, settings.layers or _layers_that_fit(family, weight_form))
     lm = family.network("lm")
     codec = family.network("codec")
     networks = (lm, RandomTensors(lm)), (codec, RandomTensors(codec))
-    return load_pipeline(family, *networks, storage, settings.kernels)
+    return load_pipeline(family, *networks, weight_form, settings.kernels)
 
 
-def _layers_that_fit(family: Family[Any], storage: WeightForm) -> int:
+def _layers_that_fit(family: Family[Any], weight_form: WeightForm) -> int:
     """How many of the backbone's layers the device has room for, and at least one."""
     device = jax.local_devices()[0]
     share = CPU_WEIGHT_SHARE if device.platform == "cpu" else ACCELERATOR_WEIGHT_SHARE
     room = share * spare_bytes(device)
     num_layers = count_layers(family)
-    whole_bytes = footprint(family.network("lm"), storage).device
+    whole_bytes = footprint(family.network("lm"), weight_form).device
     if whole_bytes <= room:
         return num_layers
-    one_layer_bytes = footprint(with_num_layers(family, 1).network("lm"), storage).device
+    one_layer_bytes = footprint(with_num_layers(family, 1).network("lm"), weight_form).device
     share_of_rest = max(room - one_layer_bytes, 0) / (whole_bytes - one_layer_bytes)
     return int(1 + (num_layers - 1) * share_of_rest)
 

@@ -58,7 +58,7 @@ class InspectedProgram:
             costs.append(LaunchCost(1e3 * seconds, self._count(launches), name, output[:60]))
         return sorted(costs, reverse=True)
 
-    def figures(self) -> dict[str, Any]:
+    def metrics(self) -> dict[str, Any]:
         """The counts and the modelled time of one step, as `summary.json` has them."""
 
         def per_step(quantity: Callable[[hlo.Launch], float]) -> float:

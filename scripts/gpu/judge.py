@@ -37,10 +37,10 @@ class AbstractJudge(NamedTuple):
     @classmethod
     def default(cls) -> "AbstractJudge":
         encoder, decoder = networks(ENCODER, DECODER, _no_tensors)
-        storage = WeightForm("bfloat16")
+        weight_form = WeightForm("bfloat16")
         return cls(
-            encoder_params=unflatten_dict(encoder.forms(storage), sep="/"),
-            decoder_params=unflatten_dict(decoder.forms(storage), sep="/"),
+            encoder_params=unflatten_dict(encoder.forms(weight_form), sep="/"),
+            decoder_params=unflatten_dict(decoder.forms(weight_form), sep="/"),
         )
 
     def widths(self, spare_bytes: float) -> Widths:

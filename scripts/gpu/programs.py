@@ -139,13 +139,13 @@ class AbstractModel(NamedTuple):
         return inspect_program(compiled, floor_bytes=size_in_bytes(decoder.params))
 
 
-def param_shapes(family: Family[Any], network_name: str, storage: WeightForm) -> Params:
-    """The shapes of the weights of one of a family's networks, as `storage` would load them."""
+def param_shapes(family: Family[Any], network_name: str, weight_form: WeightForm) -> Params:
+    """The shapes of the weights of one of a family's networks, if loaded in `weight_form`."""
     network = family.network(network_name)
-    shapes = unflatten_dict(network.forms(storage), sep="/")
-    if not storage.mesh:
+    shapes = unflatten_dict(network.forms(weight_form), sep="/")
+    if not weight_form.mesh:
         return shapes
-    return with_shardings(shapes, network.shardings(shapes, storage))
+    return with_shardings(shapes, network.shardings(shapes, weight_form))
 
 
 def with_shardings(tree: Any, shardings: Any) -> Any:

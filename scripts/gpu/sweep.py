@@ -69,7 +69,7 @@ def programs(model: AbstractModel, plan: SweepPlan) -> dict[str, InspectedProgra
     }
 
 
-def figures(
+def estimate(
     model: AbstractModel, plan: SweepPlan, compiled: dict[str, InspectedProgram]
 ) -> dict[str, Any]:
     """The modelled milliseconds of each stage for one clip, and the rate that they allow."""

@@ -130,9 +130,8 @@ def record(
     stressed_ids = [codes.SYMBOL_IDS[vowel + "1"] for vowel in RARE_UNSTRESSED]
     all_codes, all_samples = [], []
     for reading in readings:
-        loses_stress = np.isin(reading.symbols, stressed_ids) & (
-            rng.random(len(reading.symbols)) < 0.1
-        )
+        may_lose_stress = np.isin(reading.symbols, stressed_ids)
+        loses_stress = may_lose_stress & (rng.random(len(reading.symbols)) < 0.1)
         # A vowel's unstressed id is one below its stressed one.
         symbols = np.where(loses_stress, reading.symbols - 1, reading.symbols)
         frames = codes.draw_durations(symbols, usual, rng)

@@ -59,8 +59,8 @@ def test_it_equals_float64_and_xla(library, form):
     is_rounded = stack.dtype == "bfloat16"
     for count in (1, 7, 13):
         rows = normal(2, count, 160)
-        given = rows.astype(jnp.bfloat16) if form == "bfloat16" else rows
-        want = given.astype(float) @ exact.swapaxes(1, 2)
+        inputs = rows.astype(jnp.bfloat16) if form == "bfloat16" else rows
+        want = inputs.astype(float) @ exact.swapaxes(1, 2)
         assert cpu.suits(rows, stack)
         got = jax.jit(cpu.matmul, static_argnums=3)(rows, stack, owners, library)
         assert relative_error(got, want) < (1e-4 if form.startswith("int") else 1e-6)

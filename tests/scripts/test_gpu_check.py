@@ -15,9 +15,9 @@ from scripts.gpu import check
 
 # What the package depends on and a GPU image lacks, apart from `more_itertools`.
 ABSENT = (
-    "av budoux cn2an fastapi ftfy jiwer kaldi_native_fbank librosa opencc pooch pyloudnorm "
-    "python_calamine sentencex soundfile soxr speechmos tensorboardX text_to_num uvicorn "
-    "whisper_normalizer zhon"
+    "av budoux cn2an fastapi ftfy jiwer kaldi_native_fbank librosa opencc pooch pydantic "
+    "pyloudnorm python_calamine sentencex soundfile soxr speechmos tensorboardX text_to_num "
+    "uvicorn whisper_normalizer zhon"
 )
 IMPORTS = "scripts.gpu.check, scripts.gpu.speed, audex_jax.cli, audex_jax.backend.checking"
 

@@ -80,12 +80,12 @@ def test_a_whole_sweep_fits_the_card(alias, layers, least_rate, tmp_path, optimi
     model = abstract_model(tmp_path, alias, 1.5 if alias == "audex-30b" else None, layers=layers)
     plan = sweep.SweepPlan.of(model)
     programs = sweep.programs(model, plan)
-    figures = sweep.figures(model, plan, programs)
-    stages = figures["ms_a_clip"]
-    assert plan.weight_bytes < figures["peak_bytes"] < h100.CLAIMED_BYTES
+    estimate = sweep.estimate(model, plan, programs)
+    stages = estimate["ms_a_clip"]
+    assert plan.weight_bytes < estimate["peak_bytes"] < h100.CLAIMED_BYTES
     assert list(stages) == ["prefill", "decode", "codec", "judge"] and min(stages.values()) > 0
     assert stages["codec"] + stages["judge"] < 1000 / 60  # they keep up with 60 clips a second
-    assert figures["audio_seconds_a_second"] > least_rate
+    assert estimate["audio_seconds_a_second"] > least_rate
     assert "1500,1500]" not in programs["judge_encoder"].text  # attention forms no weights
 
 
@@ -106,7 +106,7 @@ def test_a_kernel_that_cannot_be_lowered_is_an_error_here(tmp_path, monkeypatch)
 def test_four_cards_divide_the_experts_work_and_gather_no_weight(tmp_path, optimised):
     def decode(mesh):
         model = abstract_model(tmp_path, "audex-30b", kernels="auto", layers=2, mesh=mesh)
-        return model.decode(16).figures()
+        return model.decode(16).metrics()
 
     one, four = decode(None), decode({"model": 4})
     for name in ("expert_read_bytes", "read_bytes", "arithmetic_ms"):

@@ -15,7 +15,7 @@ namespace ffi = xla::ffi;
 namespace {
 
 constexpr int kOuts = 4;  // rows of a matrix that are read together
-constexpr int kMaxRows = kLanes / 4;     // rows of input whose sums fit in the registers
+constexpr int kMaxRows = kLanes / 4;  // rows of input whose sums fit in the registers
 constexpr int kPrefetchBytes = 512;  // bytes between a read and its prefetch
 constexpr int kMemoryBoundRows = 8;  // with more, arithmetic is the limit
 constexpr int64_t kMinPartWork = 1 << 15;  // the least work that is worth another thread
@@ -170,7 +170,7 @@ ffi::Error RunMatmul(Matmul p) {
   }
   const int64_t strips = p.tiles * ((p.outs + kOuts - 1) / kOuts);
   ParallelFor(strips, strips * kOuts * p.columns * (1 + p.rows / kMaxRows),
-        [&](int64_t first, int64_t end) { MultiplyStrips<Format>(p, first, end); });
+              [&](int64_t first, int64_t end) { MultiplyStrips<Format>(p, first, end); });
   return ffi::Error::Success();
 }
 

@@ -62,9 +62,8 @@ def _step(
         for start in range(0, config.group_width, value_size):
             gate = load(x.gate.at[row, 0, pl.ds(group * config.group_width + start, value_size)])
             head = load(y.at[pl.ds(start, value_size)])
-            head = (
-                head * jax.lax.rsqrt(jnp.sum(head * head) / value_size + norm.eps) * load(norm.gain)
-            )
+            scale = jax.lax.rsqrt(jnp.sum(head * head) / value_size + norm.eps)
+            head = head * scale * load(norm.gain)
             store(out.at[pl.ds(start, value_size)], (head * jax.nn.silu(gate)).astype(dtype))
 
     return recurrent_step(

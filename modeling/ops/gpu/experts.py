@@ -150,9 +150,8 @@ def _sort_by_expert(
         def start_and_count(expert: Index, end: Index) -> tuple[Index, Index]:
             """The expert's first row, and how many of the pairs before `end` chose it."""
             is_same = (all_ids == expert) & (index < end)
-            packed_counts = jnp.where(
-                all_ids < expert, 1 << COUNT_BITS, is_same.astype(jnp.int32)
-            ).sum()
+            is_lower = all_ids < expert
+            packed_counts = jnp.where(is_lower, 1 << COUNT_BITS, is_same.astype(jnp.int32)).sum()
             start = groups.first_row(expert, earlier_pairs=packed_counts >> COUNT_BITS)
             return start, packed_counts & ((1 << COUNT_BITS) - 1)
 

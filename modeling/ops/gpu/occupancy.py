@@ -72,9 +72,8 @@ def grid_seconds(blocks: int, resident: int, cost: BlockCost) -> float:
     wave_size = MULTIPROCESSORS * resident
     first_wave = min(blocks, wave_size)
     full_waves, last_wave = divmod(blocks - first_wave, wave_size)
-    seconds = wave_seconds(first_wave, is_first=True) + full_waves * wave_seconds(
-        wave_size, is_first=False
-    )
+    seconds = wave_seconds(first_wave, is_first=True)
+    seconds += full_waves * wave_seconds(wave_size, is_first=False)
     if last_wave:
         seconds += wave_seconds(last_wave, is_first=False)
     return seconds

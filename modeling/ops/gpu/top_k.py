@@ -87,9 +87,10 @@ def _sample_top_k(
         top_k_mass = filtered.sum()
         mass = top_k_mass
         if filters.before_top_k is not None:
-            mass = jnp.where(
-                filters.before_top_k > 0, odds.sum() if full_mass is None else full_mass, mass
-            )
+            uses_full_mass = filters.before_top_k > 0
+            if full_mass is None:
+                full_mass = odds.sum()
+            mass = jnp.where(uses_full_mass, full_mass, mass)
         limit = jnp.where(filters.top_p < 1, filters.top_p * mass, jnp.inf)
 
         def leaves_nucleus(total: Float[Array, "*probes"]) -> Bool[Array, "*probes"]:
