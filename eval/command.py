@@ -240,9 +240,7 @@ def _pop_numeric_axes(flags: Flags, is_sweep: bool) -> Axes:
 
     for name in axes:
         if name not in ("cfg_scale", "seed"):
-            raise click.UsageError(
-                f"{name} has several values; `python -m eval.sweep` compares them"
-            )
+            raise click.UsageError(f"{name} has several values; `audex-jax sweep` compares them")
     # With no axis left, the model speaks unguided and guided under each of these seeds.
     if list(axes) == ["seed"] and flags["seeds"] is None:
         flags["seeds"] = axes.pop("seed")

@@ -101,7 +101,8 @@ def test_a_stored_function_metric_and_preset_outlast_a_larger_run(nano, tmp_path
     grown = evaluate(nano, folder, lambda *_: "Yes.", reuse=True)
     assert grown.baseline.metrics["peak"].value == 0.5
     assert (folder / "preset.1.json").read_bytes() == preset
-    assert set(grown.earlier[0].record) <= set(grown.record)
+    repeated_keys = {"metrics", "unguided"}  # whose values `measures` and `cells` hold
+    assert set(grown.earlier[0].record) - repeated_keys <= set(grown.record)
 
 
 def test_a_failed_anchor_of_stored_results_survives_rescoring(tmp_path):

@@ -11,7 +11,7 @@ from audex_jax.api.tts import TTS
 from audex_jax.training.losses import Sums
 from audex_jax.training.objective import LossAndMetrics
 from audex_jax.training.recipe import Recipe
-from audex_jax.training.rollouts import Group
+from audex_jax.training.rollouts import RolloutGroup
 from modeling.weights import Params
 from sampling.scoring import Batch
 
@@ -34,7 +34,7 @@ class Algorithm(ABC):
         return {"method": self.name, "beta": self.beta, "num_iterations": self.num_iterations}
 
     @abstractmethod
-    def build_micro_batches(self, groups: list[Group], policy: TTS) -> list[Any]:
+    def build_micro_batches(self, groups: list[RolloutGroup], policy: TTS) -> list[Any]:
         """Build what a step learns from, out of the `groups` that `policy` sampled."""
 
     @abstractmethod

@@ -15,7 +15,7 @@ from audex_jax.training import losses
 from audex_jax.training.algorithm import Algorithm, divide_sums
 from audex_jax.training.batches import collate
 from audex_jax.training.objective import LossAndMetrics
-from audex_jax.training.rollouts import Group
+from audex_jax.training.rollouts import RolloutGroup
 from modeling.weights import Params
 from sampling.scoring import Batch
 
@@ -40,7 +40,7 @@ class DPO(Algorithm):
 
     name = "dpo"
 
-    def build_micro_batches(self, groups: list[Group], policy: TTS) -> list[DPOMicroBatch]:
+    def build_micro_batches(self, groups: list[RolloutGroup], policy: TTS) -> list[DPOMicroBatch]:
         pairs = [_pair_best_with_worst(group) for group in groups]
         return self.batch_pairs([pair for pair in pairs if pair is not None])
 
@@ -74,7 +74,7 @@ class DPO(Algorithm):
         return divide_sums(sums, num_pairs)
 
 
-def _pair_best_with_worst(group: Group) -> ExamplePair | None:
+def _pair_best_with_worst(group: RolloutGroup) -> ExamplePair | None:
     """A group's best take and its worst, or None if no take is better than another."""
     examples = [example for example in group.examples if example is not None]
     rewards = group.rewards[[example is not None for example in group.examples]]

@@ -16,7 +16,7 @@ from audex_jax.training.algorithm import Algorithm, divide_sums
 from audex_jax.training.batches import collate
 from audex_jax.training.objective import LossAndMetrics
 from audex_jax.training.recipe import Recipe
-from audex_jax.training.rollouts import Group
+from audex_jax.training.rollouts import RolloutGroup
 from modeling.weights import Params
 from sampling.scoring import Batch
 
@@ -53,7 +53,7 @@ class GRPO(Algorithm):
     def identity(self) -> dict[str, Any]:
         return super().identity | {"epsilon": self.epsilon}
 
-    def build_micro_batches(self, groups: list[Group], policy: TTS) -> list[GRPOMicroBatch]:
+    def build_micro_batches(self, groups: list[RolloutGroup], policy: TTS) -> list[GRPOMicroBatch]:
         group_size = len(groups[0].rewards)
         size = slots_for(min(group_size, MAX_MICRO_BATCH_SIZE), self.tts.mesh)
         completions = _collect_completions(groups)
@@ -101,7 +101,7 @@ class GRPO(Algorithm):
         return divide_sums(sums, num_tokens)
 
 
-def _collect_completions(groups: list[Group]) -> list[_Completion]:
+def _collect_completions(groups: list[RolloutGroup]) -> list[_Completion]:
     """The takes that there is something to learn from, each with its advantage."""
     completions = []
     for group in groups:

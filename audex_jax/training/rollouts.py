@@ -25,7 +25,7 @@ DEFAULT_LOWEST_REWARD = -1.0  # an error rate of 100%
 log = logging.getLogger(__name__)
 
 
-class Group(NamedTuple):
+class RolloutGroup(NamedTuple):
     """The takes of one prompt, as examples to learn from, and their rewards."""
 
     examples: list[Example | None]  # None for a take that gave NaN, and so has no steps
@@ -79,7 +79,7 @@ class Rollouts:
         group_size: int,
         seed_and_step: tuple[int, int],
         previous_lowest_reward: float | None,
-    ) -> tuple[list[Group], dict[str, float]]:
+    ) -> tuple[list[RolloutGroup], dict[str, float]]:
         """Sample and reward a group of takes for each row. Returns the groups and their metrics."""
         take_rows = [row for row in rows for _ in range(group_size)]
         seed_sequence = np.random.SeedSequence(seed_and_step)
@@ -98,7 +98,7 @@ class Rollouts:
         groups = []
         for start in range(0, len(takes), group_size):
             end = start + group_size
-            groups.append(Group(examples[start:end], rewards[start:end]))
+            groups.append(RolloutGroup(examples[start:end], rewards[start:end]))
         return groups, metrics
 
     def sample_takes(
