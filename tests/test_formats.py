@@ -1,6 +1,7 @@
-"""Files that the first release wrote still open, and its unfinished work can be resumed.
+"""Files that earlier releases wrote still open, and their unfinished work can be resumed.
 
-Never write `tests/stored/1` again: a new format gets a new folder beside it.
+Never write a folder of `tests/stored` again: a new format gets a new folder. Folder 1 has the first
+format of everything, 2 and 3 have those formats of `run.json`, and 4 has `results.json`'s second.
 """
 
 import dataclasses
@@ -78,7 +79,7 @@ def test_clips_of_unknown_making_are_spoken_again_and_kept(nano, tmp_path, versi
     assert [earlier.record for earlier in results.earlier] == [stored.record]
 
 
-@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.parametrize("version", ["1", "2", "3", "4"])
 def test_rescoring_keeps_all_that_stored_results_held(tmp_path, version):
     folder = shutil.copytree(STORED.with_name(version) / "results", tmp_path / "results")
     stored = eval.load_results(folder)
@@ -115,7 +116,7 @@ def test_a_failed_anchor_of_stored_results_survives_rescoring(tmp_path):
     assert (rescored.gates[0].reason, rescored.exit_status) == (reason, 1)
 
 
-@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.parametrize("version", ["1", "2", "3", "4"])
 def test_a_results_folder_can_be_rescored_and_extended(nano, tmp_path, version):
     folder = shutil.copytree(STORED.with_name(version) / "results", tmp_path / "results")
     before = {wav: wav.stat().st_mtime_ns for wav in folder.rglob("*.wav")}
