@@ -50,7 +50,7 @@ def with_other_kernels(tts, monkeypatch):
 
 def on_another_device(tts, monkeypatch):
     card = SimpleNamespace(device_kind="NVIDIA H100")
-    monkeypatch.setattr("audex_jax.synthesis.pipeline.devices_of", lambda _: [card])
+    monkeypatch.setattr("audex_jax.api.identity.devices_of", lambda _: [card])
     return tts
 
 
