@@ -141,7 +141,13 @@ FAMILIES = {
 }
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+# Drama takes as long to compile as the other four together.
+FAMILY_PARAMS = [
+    pytest.param(name, marks=pytest.mark.ci_only if name == "drama" else ()) for name in FAMILIES
+]
+
+
+@pytest.fixture(scope="module", params=FAMILY_PARAMS)
 def family(request, model):
     """Each family's model, options that give a little audio, and an option that it lacks."""
     case, steps, foreign = FAMILIES[request.param]

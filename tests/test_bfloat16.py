@@ -23,8 +23,8 @@ from sampling import step
 from sampling.settings import SamplerSpec
 from scripts.benchmarks.speech import forced
 
-slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
-pytestmark = slow
+ci_only, exhaustive = pytest.mark.ci_only, pytest.mark.exhaustive
+pytestmark = ci_only
 
 # On `error_of`. Each is about twice what was measured, and at most half of what a fault gives.
 BOUNDS = {

@@ -8,16 +8,15 @@ slow, ci_only, exhaustive = pytest.mark.slow, pytest.mark.ci_only, pytest.mark.e
 MESH = {"data": 2, "model": 2}
 
 CASES = sorted(f"{case.parent.name}/{case.name}" for case in REFERENCE.glob("*/*/"))
-# A plain `pytest` runs one case of each family. CI runs the second cases of OuteTTS and Ming on the
-# mesh, and the requests of Drama's that need its large case.
+# A plain `pytest` runs one case of each family. CI runs the second cases too, and of Drama's large
+# case the requests that its small one lacks.
 ONE_DEVICE_MARKS = {
     "audex/dense": ci_only,
-    "outetts/qwen3": exhaustive,
-    "ming/moe": exhaustive,
+    "outetts/qwen3": ci_only,
+    "ming/moe": ci_only,
     "drama/original": exhaustive,
     "drama/q4": exhaustive,
 }
-MESH_MARKS = {"outetts/qwen3": ci_only, "ming/moe": ci_only}
 
 
 def assert_all_hold(checks):
@@ -28,13 +27,10 @@ def assert_all_hold(checks):
     ("case", "mesh"),
     [
         *(pytest.param(case, None, marks=ONE_DEVICE_MARKS.get(case, slow)) for case in CASES),
-        *(
-            pytest.param(case, MESH, marks=MESH_MARKS.get(case, exhaustive), id=f"{case}-mesh")
-            for case in CASES
-        ),
+        *(pytest.param(case, MESH, marks=exhaustive, id=f"{case}-mesh") for case in CASES),
     ],
 )
-def test_case(case, mesh, checkpoint):
+def test_case(case, mesh, checkpoint, optimised):
     checks = list(conformance.run_case(REFERENCE / case, checkpoint(case), None, mesh))
     assert len(checks) > 15
     assert_all_hold(checks)
@@ -43,7 +39,13 @@ def test_case(case, mesh, checkpoint):
 @ci_only
 @pytest.mark.parametrize(
     ("case", "name"),
-    [("audex/hybrid", "guided"), ("higgs/tiny", "plain"), ("drama/small", "plain")],
+    [
+        ("audex/hybrid", "guided"),
+        ("outetts/qwen3", "plain"),
+        ("higgs/tiny", "plain"),
+        ("ming/moe", "plain"),
+        ("drama/small", "plain"),
+    ],
 )
 def test_one_request_on_a_mesh(case, name, checkpoint):
     checks = list(conformance.run_case(REFERENCE / case, checkpoint(case), [name], MESH))

@@ -11,6 +11,7 @@ from audex_jax.recognition import whisper
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES_THAT_RUN = [
     pytest.param("docs/functional.md", marks=pytest.mark.slow),
+    pytest.param("docs/options.md", marks=pytest.mark.ci_only),
     pytest.param("README.md", marks=pytest.mark.ci_only),
     pytest.param("docs/api.md", marks=pytest.mark.ci_only),
     pytest.param("docs/finetuning.md", marks=pytest.mark.ci_only),

@@ -4,11 +4,12 @@ import pytest
 from helpers import ROOT
 
 
-@pytest.mark.slow
+@pytest.mark.ci_only
 @pytest.mark.parametrize(
     "name",
     [
         "tour",
+        "sampler",
         *(
             pytest.param(name, marks=pytest.mark.exhaustive)
             for name in ("sweep", "inside", "names", "grpo")

@@ -90,7 +90,7 @@ def test_an_option_that_acts_in_one_cell_is_taken(dense, tmp_path):
     assert len(run(dense, tmp_path, TEXTS[:1], cfg_end=5, batch_size=2).cells) == 2
 
 
-@slow
+@pytest.mark.ci_only
 @pytest.mark.parametrize("kind", ["lora", "full"])
 def test_none_on_the_adapter_axis_is_no_adapter(nano, adapters, tmp_path, kind):
     loaded = audex_jax.load(dtype="float32", adapter=adapters[kind])
@@ -118,7 +118,7 @@ def test_a_full_run_is_quantized_as_the_model_is(adapters, tmp_path):
         assert adapted.with_adapter(None).fingerprint() == tts.fingerprint()
 
 
-@slow
+@pytest.mark.ci_only
 def test_a_presets_adapter_reaches_every_way_of_speaking(nano, adapters, tmp_path, capsys):
     out, adapted = tmp_path / "out", nano.with_adapter(adapters["lora"])
     results = run(adapted, out, TEXTS[:1], grid={"top_k": [1, 2]})
@@ -149,7 +149,7 @@ def test_a_preset_knows_its_adapter_wherever_it_is(nano, adapters, tmp_path):
         nano.speak(TEXTS[0], preset=tmp_path / "out")
 
 
-@slow
+@pytest.mark.ci_only
 def test_a_preset_holds_the_voice_itself(model, tmp_path):
     tts, out = model("higgs/tiny"), tmp_path / "out"
     for name, hertz in (("low", 200), ("high", 400)):

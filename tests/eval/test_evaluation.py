@@ -206,7 +206,7 @@ def test_an_onnx_embedder_takes_samples_or_filter_banks(tmp_path, shape):
     )
 
 
-@slow
+@pytest.mark.ci_only
 @pytest.mark.parametrize(
     "case",
     ["outetts/llama", "higgs/tiny", pytest.param("drama/small", marks=pytest.mark.exhaustive)],

@@ -108,7 +108,7 @@ def test_hooks_adapters_and_systems_are_axes(nano, tmp_path, spoken):
     assert "audex-nano, beeper on" in str(results)
 
 
-@slow
+@pytest.mark.ci_only
 def test_voices_are_an_axis_and_each_is_its_own_reference(model, tmp_path):
     tts = model("higgs/tiny")
     soundfile.write(tmp_path / "low.wav", tone(), 24_000)

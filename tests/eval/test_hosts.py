@@ -20,7 +20,7 @@ print("heard:", *(utterance["transcript"] for utterance in results.runs[0]["utte
 """
 
 
-@pytest.mark.slow
+@pytest.mark.ci_only
 def test_two_hosts_share_the_work_and_both_get_the_results(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -11,7 +11,7 @@ from eval.analysis.comparison import compare_evaluations
 from eval.analysis.statistics import Tally, differences, estimates
 from eval.analysis.summary import Summary
 
-slow = pytest.mark.slow
+ci_only = pytest.mark.ci_only
 RARE, DENSE = 0.0067, 0.1
 
 
@@ -26,10 +26,10 @@ def test_pooled_and_mean_rates():
         (24, 1, 0.002),
         (24, 1, RARE),
         (24, 1, DENSE),
-        pytest.param(24, 5, RARE, marks=slow),
-        pytest.param(24, 5, DENSE, marks=slow),
-        pytest.param(100, 1, RARE, marks=slow),
-        pytest.param(100, 1, DENSE, marks=slow),
+        pytest.param(24, 5, RARE, marks=ci_only),
+        pytest.param(24, 5, DENSE, marks=ci_only),
+        pytest.param(100, 1, RARE, marks=ci_only),
+        pytest.param(100, 1, DENSE, marks=ci_only),
     ],
 )
 def test_an_interval_covers_the_true_cer(sentences, seeds, cer):
@@ -49,7 +49,7 @@ def test_an_error_rates_interval_never_has_zero_width(edits):
     assert 0 <= first.cer.low <= first.cer.value <= first.cer.high
 
 
-@slow
+@ci_only
 @pytest.mark.parametrize(
     ("sentences", "cer", "cells"),
     [
@@ -71,7 +71,7 @@ def test_equal_cells_are_seldom_found_to_differ(sentences, cer, cells):
     assert np.mean(findings) <= 0.06
 
 
-@slow
+@ci_only
 def test_one_of_many_equal_cells_is_seldom_named_best():
     summaries = (
         summary_of(*(corpus.edits(DENSE) for _ in range(4)), lengths=corpus.lengths)
@@ -80,7 +80,7 @@ def test_one_of_many_equal_cells_is_seldom_named_best():
     assert np.mean([summary.best is not None for summary in summaries]) <= 0.06
 
 
-@slow
+@ci_only
 @pytest.mark.parametrize(
     ("seeds", "cer", "improved"),
     [(5, DENSE, 0.075), (1, DENSE, 0.06), (5, RARE, 0.002), (1, RARE, 0)],
@@ -96,7 +96,7 @@ def test_the_power_is_within_a_tenth_of_a_paired_t_tests(seeds, cer, improved):
     assert ours >= 0.9 * by_t > 50
 
 
-@slow
+@ci_only
 def test_equal_evaluations_with_unequal_numbers_of_seeds_are_seldom_found_to_differ():
     findings = []
     for corpus in corpora(24, 200):
@@ -107,7 +107,7 @@ def test_equal_evaluations_with_unequal_numbers_of_seeds_are_seldom_found_to_dif
     assert np.mean(findings) <= 0.06
 
 
-@slow
+@ci_only
 @pytest.mark.parametrize(
     ("cer", "seeds"), [(0.002, 1), (RARE, 1), (RARE, 5), (DENSE, 1), (DENSE, 5)]
 )

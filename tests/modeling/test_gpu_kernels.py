@@ -26,7 +26,7 @@ from modeling.ops.dispatch import Backend, using
 from modeling.ops.linear import Linear, linear
 from modeling.rotary import frequency_table, interleaved_rotary
 
-pytestmark = [needs_new_jax, pytest.mark.slow]
+pytestmark = [needs_new_jax, pytest.mark.ci_only]
 
 INTERPRETED = Backend("cpu", frozenset(KERNELS), interpret=True)
 MOE = MoEConfig(4, 2, MLPConfig(72))

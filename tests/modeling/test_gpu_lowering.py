@@ -12,7 +12,7 @@ from audex_jax.backend.catalogue import KERNELS, standard_cases
 from modeling.config import MLPConfig, MoEConfig
 from modeling.ops.dispatch import Backend, requiring_kernels, using
 
-pytestmark = [needs_new_jax, pytest.mark.slow]
+pytestmark = [needs_new_jax, pytest.mark.ci_only]
 
 AUDEX_EXPERTS = MoEConfig(128, 6, MLPConfig(1856, "relu2", gated=False))
 

@@ -29,7 +29,7 @@ from modeling.config import (
 from modeling.layers.moe import MoE
 from modeling.ops import cpu, experts
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.ci_only
 MOE = MoEConfig(8, 2, MLPConfig(8), MLPConfig(8, bias=True), shared_gate=True)
 LAYERS = {
     "gqa": LayerConfig(AttentionConfig(8, 2, 4, biased=("key", "out"), gated=True), MOE),

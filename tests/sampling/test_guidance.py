@@ -66,7 +66,7 @@ def test_a_negative_prompt_is_the_second_branch(model, negative):
         assert np.array_equal(rows, tts.speak(text, split=False, **GREEDY).rows)
 
 
-@slow
+@pytest.mark.ci_only
 def test_mings_hook_sees_two_velocities_and_the_time(model):
     def frames(text=TEXT, **options):
         return model("ming/dense").speak(text, max_steps=2, **options).frames

@@ -13,7 +13,7 @@ from audex_jax.common.provenance import installed
 from scripts.compile_gpu import abstract_model
 from scripts.gpu import h100, sweep, training
 
-slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+ci_only, exhaustive = pytest.mark.ci_only, pytest.mark.exhaustive
 needs_cuda = pytest.mark.skipif(
     not installed(PLUGINS), reason="needs the extra `cuda`, but no card"
 )
@@ -31,7 +31,7 @@ STEP_KERNELS = {
 }
 
 
-@slow
+@ci_only
 @needs_new_jax
 @needs_cuda
 @pytest.mark.parametrize("flags", COUNTS["programs"])
@@ -55,7 +55,7 @@ def test_a_step_takes_our_kernels_and_its_counts_do_not_grow(flags, tmp_path, mo
             assert program["written_bytes"] <= written_bytes, name
 
 
-@slow
+@ci_only
 @needs_new_jax
 @pytest.mark.parametrize(
     ("alias", "cfg_scale", "fewest"), [("audex-30b", 1.5, 64), ("higgs-4b", None, 128)]
@@ -65,7 +65,7 @@ def test_the_default_batch_fills_an_h100(alias, cfg_scale, fewest, tmp_path):
     assert plan.slots >= fewest
 
 
-@slow
+@ci_only
 @needs_new_jax
 @needs_cuda
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_a_whole_sweep_fits_the_card(alias, layers, least_rate, tmp_path, optimi
     assert "1500,1500]" not in programs["judge_encoder"].text  # attention forms no weights
 
 
-@slow
+@ci_only
 @needs_new_jax
 @needs_cuda
 def test_a_kernel_that_cannot_be_lowered_is_an_error_here(tmp_path, monkeypatch):
@@ -100,7 +100,7 @@ def test_a_kernel_that_cannot_be_lowered_is_an_error_here(tmp_path, monkeypatch)
         abstract_model(tmp_path, "outetts-1b", layers=1).decode(3)
 
 
-@slow
+@ci_only
 @needs_new_jax
 @needs_cuda
 def test_four_cards_divide_the_experts_work_and_gather_no_weight(tmp_path, optimised):

@@ -25,7 +25,7 @@ STREAMING = BlockCost(1e6, 1e6, busy_cycles=0, stream_seconds=0, serial_seconds=
 def compiles(test):
     """Mark a test that compiles for an H100."""
     needs_cuda = pytest.mark.skipif(not installed(PLUGINS), reason="needs the extra `cuda`")
-    return pytest.mark.slow(needs_new_jax(needs_cuda(test)))
+    return pytest.mark.ci_only(needs_new_jax(needs_cuda(test)))
 
 
 def inspect(call, shapes):

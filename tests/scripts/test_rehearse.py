@@ -46,7 +46,7 @@ def run_rehearsal(folder, *arguments):
 @pytest.mark.parametrize(
     "arguments",
     [
-        pytest.param(("audex-2b", "--no-eval"), marks=pytest.mark.slow),
+        pytest.param(("audex-2b", "--no-eval"), marks=pytest.mark.ci_only),
         pytest.param(
             ("audex-2b", "--no-speak", "--judge", "openai/whisper-tiny"),
             marks=exhaustive,

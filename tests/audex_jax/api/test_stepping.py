@@ -26,7 +26,7 @@ def generate(tts, inputs):
     return jax.jit(loop)(tts.params["lm"], inputs.state)
 
 
-@pytest.mark.slow
+@pytest.mark.ci_only
 def test_a_loop_of_ones_own_gives_what_speak_gives(family, family_speech):
     tts, options, _ = family
     frames = tts.frames(*generate(tts, tts.decode_inputs(TEXT, seed=5, **options)))

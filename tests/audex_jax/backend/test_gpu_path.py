@@ -29,7 +29,7 @@ from modeling.ops.matmul import matmul_rows
 from modeling.quantized import Quantized
 from scripts.gpu.tf32 import snr_db
 
-slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+ci_only, exhaustive = pytest.mark.ci_only, pytest.mark.exhaustive
 MOE = MoEConfig(8, 2, MLPConfig(32, "relu2", gated=False))
 
 
@@ -81,7 +81,7 @@ def test_only_the_wanted_rows_of_a_head_are_read(platform):
         assert relative_error(got[row, ids], head[ids] @ x[row]) < 1e-5
 
 
-@slow
+@ci_only
 def test_a_request_for_codes_draws_the_same_from_part_of_the_head(dense):
     codes = dense._family.codes
     options = {"temperature": 1.0, "max_steps": 30, "allowed_token_min": codes[0]}
@@ -91,7 +91,7 @@ def test_a_request_for_codes_draws_the_same_from_part_of_the_head(dense):
     assert_same_frames(dense.speak(TEXT, **options), whole)
 
 
-@slow
+@ci_only
 def test_the_next_block_is_queued_before_the_last_is_fetched(dense, monkeypatch):
     steps = [7, 230, 150]
     options = {"max_steps": steps, "min_steps": steps, "seed": [1, 2, 3]} | FEW_CANDIDATES
@@ -115,7 +115,7 @@ def test_a_gpus_plain_path_draws_the_same(family):
 
 
 @needs_new_jax
-@exhaustive
+@ci_only
 @pytest.mark.parametrize("case", [case for case, _, _ in FAMILIES.values()])
 def test_a_few_steps_through_the_kernels(case, model):
     tts = model(case, kernels="interpret")
@@ -142,7 +142,7 @@ def test_from_text_to_cer_through_the_kernels(capsys, tmp_path):
     assert [file.read_bytes() for file in got] == [file.read_bytes() for file in want]
 
 
-@slow
+@ci_only
 @pytest.mark.parametrize("rounds", [True, False])
 def test_tf32_keeps_the_bundled_codec_within_50_db(nano, rounds):
     frames = nano.speak("Hello there.").frames

@@ -31,7 +31,7 @@ from modeling.ops.linear import Linear, linear
 from modeling.quantized import quantize
 from scripts.gpu import h100, hlo
 
-slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+ci_only, exhaustive = pytest.mark.ci_only, pytest.mark.exhaustive
 needs_cuda = pytest.mark.skipif(not installed(PLUGINS), reason="needs the extra `cuda`, no card")
 pytestmark = needs_new_jax
 
@@ -64,7 +64,7 @@ def narrowed(case):
     return replace(case, call=case.call._replace(operands=operands))
 
 
-@slow
+@ci_only
 @pytest.mark.parametrize("name", ["audex/hybrid", *OTHER_FAMILIES])
 def test_the_cases_hold_every_call_that_the_engine_makes(name, model, traced_at):
     tts = model(name)
@@ -79,7 +79,7 @@ def test_the_cases_hold_every_call_that_the_engine_makes(name, model, traced_at)
     assert {repr(case.call[1:]) for case in made if case.key not in checked} == set()
 
 
-@slow
+@ci_only
 def test_on_a_mesh_the_cases_have_a_shards_shapes(model, traced_at):
     def sizes(tts):
         with ThreadPoolExecutor() as pool:  # as a load asks, while it downloads
@@ -152,7 +152,7 @@ def test_quantized_weights_are_drawn_at_a_models_scale(form):
     assert abs(values.mean()) < 0.1 and 0.5 < values.std() < 2
 
 
-@slow
+@ci_only
 def test_a_state_is_threaded_through_the_timed_rounds(monkeypatch, capsys):
     monkeypatch.setattr(timing, "MAX_COPIES", 2)
     monkeypatch.setattr(timing, "LOOP_BYTES", timing.TURN_BYTES)
@@ -175,7 +175,7 @@ def test_a_float32_state_is_held_to_float32_beside_an_output_in_bfloat16():
     assert checking.error_of(case, (output, state * np.nan), (output, state)) > 1
 
 
-@slow
+@ci_only
 @needs_cuda
 @pytest.mark.parametrize("name", ["mamba", "gated_delta", "attention/bfloat16"])
 def test_the_timed_loop_makes_every_call_and_copies_no_state(name, optimised):
@@ -189,7 +189,7 @@ def test_the_timed_loop_makes_every_call_and_copies_no_state(name, optimised):
     assert others < 0.01 * calls * size_in_bytes(case.shapes[case.state_name])
 
 
-@slow
+@ci_only
 @needs_cuda
 def test_attention_is_timed_against_cudnn_and_compared_with_the_plain_definition(optimised):
     case = standard_cases("attention/bfloat16")[0].with_library("cudnn")

@@ -29,7 +29,7 @@ from modeling.weights import ROUTED_EXPERTS
 from sampling import step
 from scripts.benchmarks.published import published_family, with_num_layers
 
-slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+ci_only, exhaustive = pytest.mark.ci_only, pytest.mark.exhaustive
 
 
 def traced_step(family, storage, platform="gpu"):
@@ -61,7 +61,7 @@ def shape_text(shape):
     return "x".join(map(str, shape))
 
 
-@slow
+@ci_only
 @pytest.mark.parametrize(
     ("alias", "layers"),
     [
@@ -96,7 +96,7 @@ def test_the_step_lowered_for_cuda(alias, layers, tmp_path):
             assert f"<{shape_text(form.shape)}xf32>" not in text, path
 
 
-@slow
+@ci_only
 @pytest.mark.parametrize("layers", [6, pytest.param(52, marks=exhaustive)])
 def test_audex_30b_on_two_devices_moves_no_weight(layers, tmp_path):
     family = published_family("audex-30b", tmp_path)
@@ -117,7 +117,7 @@ def test_audex_30b_on_two_devices_moves_no_weight(layers, tmp_path):
     )
 
 
-@slow
+@ci_only
 def test_a_mesh_spreads_a_batch_and_keeps_its_frames(model, caplog):
     options = {
         "cfg_scale": 1.5,
@@ -141,7 +141,7 @@ def test_a_mesh_spreads_a_batch_and_keeps_its_frames(model, caplog):
     assert re.search("model=3 does not divide .* replicated: .*experts", caplog.text)
 
 
-@slow
+@ci_only
 def test_bursts_and_fused_attention_draw_what_single_steps_do(dense, monkeypatch):
     steps = [7, 230, 13]
     options = {"max_steps": steps, "min_steps": steps, "seed": [1, 2, 3]} | FEW_CANDIDATES

@@ -28,7 +28,7 @@ def rewrite(folder, tensors, quantization):
     edit_json(folder / "config.json", quantization_config=quantization)
 
 
-@pytest.mark.slow
+@pytest.mark.ci_only
 def test_it_loads_as_the_floats_it_stands_for_and_is_written_back(copy_of, tmp_path):
     folder, rng = copy_of("drama/small"), np.random.default_rng(0)
     stored, packed, plain = SafeTensors(open_repository(folder)), {}, {}

@@ -192,7 +192,7 @@ print((status("VmHWM") - before) / size_in_bytes(params))
 """
 
 
-@slow
+@pytest.mark.ci_only
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_loading_holds_little_besides_the_weights(tmp_path):
     from scripts.benchmarks.decoding import write_hybrid

@@ -153,7 +153,7 @@ def test_sound_transcribe_and_voice(dense, checkpoint, tmp_path, capsys):
     assert audex_jax.load_voice(voice).text == "Amber kites drift, slowly"
 
 
-@slow
+@pytest.mark.ci_only
 def test_the_gates_pass_as_shipped_and_the_scores_can_be_reproduced(tmp_path, capsys, optimised):
     status, out, _ = run_command(
         cer.command, capsys, "--lang", "en-24", "--judge", "whisper-tiny", "--out", tmp_path
@@ -176,7 +176,7 @@ def test_the_gates_pass_as_shipped_and_the_scores_can_be_reproduced(tmp_path, ca
     )
 
 
-@slow
+@pytest.mark.ci_only
 def test_a_worse_setting_fails_cer_but_not_a_sweep(tmp_path, capsys):
     common = {"lang": "en-24", "limit": 8, "judge": "whisper-tiny", "anchors": tmp_path / "anchors"}
     run = partial(run_command, capsys=capsys, **common)
@@ -195,7 +195,7 @@ def test_a_worse_setting_fails_cer_but_not_a_sweep(tmp_path, capsys):
     assert "Best: max_steps 400" in out
 
 
-@slow
+@pytest.mark.ci_only
 def test_a_killed_sweep_resumes_to_the_results_of_an_uninterrupted_one(tmp_path, capsys):
     flags = "--lang en-24 --limit 2 --judge whisper-tiny --temperature 0.5,1 --seeds 2"
     flags = f"{flags} --batch-size 1 --max-steps 40".split()

@@ -106,7 +106,7 @@ def test_stages(model, case):
     assert {name: error for name, error in errors.items() if not error < 1e-4} == {}
 
 
-@slow
+@pytest.mark.ci_only
 @pytest.mark.parametrize("case", ["drama/small", "drama/q4"])
 def test_quantized_weights_stay_quantized(checkpoint, case):
     folder = checkpoint(case) / "model"

@@ -117,7 +117,7 @@ def test_the_edge_of_the_cache(family):
         np.testing.assert_allclose(speech.rows, larger.rows[: len(speech.rows)], atol=1e-3)
 
 
-@slow
+@pytest.mark.ci_only
 def test_one_nan_weight_is_an_error(family):
     tts, options, _ = family
     # Every leaf of Audex's first two layers; of the others, whose layers are alike, one matrix.
@@ -138,7 +138,7 @@ def test_one_nan_weight_is_an_error(family):
             with_nan(tts, *place).speak(TEXT, **options)
 
 
-@slow
+@pytest.mark.ci_only
 def test_a_clips_rate_and_channels_do_not_change_its_frame_count(family, tmp_path):
     tts, clip = family[0], tone(1.1, 48_000)
     clips = [(soxr.resample(clip, 48_000, rate), rate) for rate in (8_000, 22_050, 44_100, 48_000)]
@@ -153,7 +153,7 @@ def test_a_clips_rate_and_channels_do_not_change_its_frame_count(family, tmp_pat
     assert np.ptp(counts) <= 1 and abs(counts[0] - exact) <= 1
 
 
-@slow
+@pytest.mark.ci_only
 def test_the_judge_counts_words_after_a_long_silence(nano, tmp_path, optimised):
     right, more = (
         nano.speak(text, cfg_scale=1.5).audio for text in (TEXT, "And then she kept on talking.")

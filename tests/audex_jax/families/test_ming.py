@@ -228,7 +228,7 @@ def test_the_stop_head(ming):
     assert 1e-3 < relative_error(coarse, want["plain.frames"][:4]) < 1
 
 
-@slow
+@pytest.mark.ci_only
 def test_text_mode_music_and_long_text(ming):
     want = expected("ming/dense")
     asked = ming._family.rewrite_prompt(request_args("ming/dense", "plain")["text"])

@@ -122,7 +122,7 @@ def test_loudness_is_an_option_that_cannot_be_streamed(oute):
         oute.stream(TEXT, normalize_loudness=True)
 
 
-@slow
+@pytest.mark.ci_only
 def test_outetts_streams_exactly_past_its_windows(oute):
     c1, c2 = oute._family.codes
     options = {
@@ -138,7 +138,7 @@ def test_outetts_streams_exactly_past_its_windows(oute):
     np.testing.assert_allclose(np.concatenate(chunks), speech.audio, atol=1e-4)
 
 
-@slow
+@pytest.mark.ci_only
 @pytest.mark.parametrize(
     "text",
     [
@@ -155,7 +155,7 @@ def test_whisper_times_a_clips_words(oute, nano, text):
     assert abs(len(voice.frames) / 75 - said.seconds) < 0.3
 
 
-@slow
+@pytest.mark.ci_only
 @pytest.mark.parametrize("family", ["oute", "higgs"])
 def test_voices_a_b_a_give_as_audio_twice(family, request, tmp_path):
     tts, clip = request.getfixturevalue(family).replace(), tmp_path / "clip.wav"

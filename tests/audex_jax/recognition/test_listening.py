@@ -38,7 +38,7 @@ def test_whisper_equals_transformers(whisper, nano, language, optimised):
     assert whisper.transcribe_many([(clip, 16_000) for clip in clips], language) == want
 
 
-@slow
+@pytest.mark.ci_only
 def test_a_gpus_wide_bfloat16_batches_hear_the_same(whisper, nano, monkeypatch, optimised):
     clips = [(nano.speak(text).audio, 16_000) for text in TEXTS]
     want = whisper.transcribe_many(clips)

@@ -78,7 +78,7 @@ def test_clashing_meanings_are_behind_a_flag(http, nano):
     assert audio == http.post(SPEECH, json=request).content
 
 
-@slow
+@pytest.mark.ci_only
 def test_streams_that_nobody_reads_give_up_their_slots(http):
     request = {"input": LONG, "stream": True, "sample_rate": 192_000, "max_steps": 150}
     with ExitStack() as stack:

@@ -10,7 +10,7 @@ from servers import LONG, SPEECH, samples_of, serving, wait_until
 from audex_jax.audio.writing import write_audio
 
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.ci_only,
     pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH"),
 ]
 FAKE_MICROPHONE = ["--use-fake-ui-for-media-stream", "--use-fake-device-for-media-stream"]

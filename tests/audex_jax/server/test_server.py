@@ -29,6 +29,7 @@ def client(http):
     return openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="none", max_retries=0)
 
 
+@pytest.mark.ci_only
 def test_sixteen_clients_each_get_the_apis_audio(client, nano):
     def ask(seed):
         extra = {"seed": seed, "temperature": 0.8}
@@ -117,12 +118,14 @@ def test_a_key_a_full_queue_and_a_dropped_client(nano):
         assert http.post(SPEECH, json={"input": "Hi."}).status_code == 200
 
 
+@pytest.mark.ci_only
 def test_mixed_requests_are_all_answered(http):
     outcomes = mixed_requests(str(http.base_url), range(60), guided_share=0)
     assert set(outcomes) == {"spoken", "refused", "dropped"}
     wait_until(http, running=0, waiting=0)
 
 
+@pytest.mark.ci_only
 def test_cloning_from_inline_audio_and_from_a_stored_voice(model):
     tts, wav = model("higgs/tiny"), encode_audio(tone(0.5), 24_000)
     uri = f"data:audio/wav;base64,{base64.b64encode(wav).decode()}"
@@ -155,6 +158,7 @@ def test_a_broken_model_is_an_error_and_the_server_lives_on(nano):
             assert (reply.status_code, "NaN" in reply.text) == (422, True)
 
 
+@pytest.mark.ci_only
 def test_nothing_compiles_after_the_warm_up(model, compiles, monkeypatch):
     tts = model("audex/dense", max_context=640)
     monkeypatch.setattr(type(tts._family), "guidance", None)  # the guided programs are alike

@@ -84,7 +84,7 @@ def test_logprobs_are_those_of_the_distribution_that_was_sampled(dense, negative
     np.testing.assert_allclose(given[mask][2:], want[2:], atol=2e-3)
 
 
-@slow
+@pytest.mark.ci_only
 def test_grpo_learns_resumes_and_can_be_watched(nano, tmp_path, compiles):
     def run(name, callback):
         arguments = {"validation": ["Yes."], "judge": lambda *_: "yet", "save_every": 2}
@@ -143,7 +143,7 @@ def test_equal_rewards_teach_nothing_and_failures_rank_last(nano, tmp_path):
     assert mute.rewards.tolist() == [-1, -1]
 
 
-@slow
+@pytest.mark.ci_only
 @pytest.mark.parametrize(
     "family",
     ["audex", "outetts", "higgs", "ming", pytest.param("drama", marks=pytest.mark.exhaustive)],
@@ -163,7 +163,7 @@ def test_every_family_learns_from_its_rollouts(family, tmp_path, monkeypatch):
     assert logged[0][name] == pytest.approx(start, abs=1e-3)
 
 
-@slow
+@pytest.mark.ci_only
 def test_dpo_from_a_file_of_pairs_and_a_second_stage(nano, tmp_path, capsys):
     np.save(tmp_path / "good.npy", FRAMES[0])
     row = {"text": PROMPTS[0], "chosen": "good.npy", "rejected": FRAMES[1].tolist()}

@@ -23,7 +23,7 @@ from audex_jax.training.data import read_rows
 from audex_jax.training.plots import plot_curves
 from audex_jax.training.recipe import Recipe
 
-slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+slow, ci_only, exhaustive = pytest.mark.slow, pytest.mark.ci_only, pytest.mark.exhaustive
 CASES = ["audex/hybrid", "outetts/qwen3", "higgs/tiny", "ming/dense", "drama/small"]
 TEXTS = ["Red kites.", "A blue door."]
 PAIRS = [(text, np.arange(6)[:, None] * (3 + 2 * n) + n) for n, text in enumerate(TEXTS)]
@@ -72,7 +72,9 @@ def layout_of(folder):
 
 
 @slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [CASES[0], *(pytest.param(case, marks=ci_only) for case in CASES[1:])]
+)
 def test_gradients_agree_with_finite_differences_and_overfit_two_clips(case, model, tmp_path):
     tts = model(case)
     batch = batch_of(tts, read_rows(rows_for(tts, tmp_path)))
@@ -106,13 +108,13 @@ def test_gradients_agree_with_finite_differences_and_overfit_two_clips(case, mod
     assert losses[-1] < 0.2 * losses[0]
 
 
-@slow
-@pytest.mark.exhaustive
+@ci_only
 @pytest.mark.parametrize(
     ("case", "full"),
     [
-        *((case, full) for case in CASES for full in (False, True)),
-        ("drama/q4", False),
+        *((case, False) for case in CASES),
+        *(pytest.param(case, True, marks=exhaustive) for case in CASES),
+        pytest.param("drama/q4", False, marks=exhaustive),
     ],
 )
 def test_it_overfits_and_the_export_speaks_the_same(case, full, model, checkpoint, tmp_path):
