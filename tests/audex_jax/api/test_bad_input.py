@@ -98,7 +98,6 @@ def test_an_instant_stop_is_an_error_that_spares_the_rest_of_a_batch(dense):
     assert len(outcomes[1].audio)
 
 
-@pytest.mark.ci_only
 @pytest.mark.parametrize("part", ["lm", "codec"])
 def test_one_nan_weight_is_an_error(dense, part):
     params = jax.tree.map(np.array, dense.params)

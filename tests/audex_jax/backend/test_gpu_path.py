@@ -27,6 +27,7 @@ from modeling.config import MLPConfig, MoEConfig
 from modeling.ops.dispatch import Backend, using
 from modeling.ops.matmul import matmul_rows
 from modeling.quantized import Quantized
+from sampling import step
 from scripts.gpu.tf32 import snr_db
 
 ci_only, exhaustive = pytest.mark.ci_only, pytest.mark.exhaustive
@@ -116,6 +117,25 @@ def test_a_gpus_plain_path_draws_the_same(family):
 
 @needs_new_jax
 @ci_only
+def test_a_step_through_the_kernels_gives_the_same_row_and_state(model):
+    plain = model("audex/hybrid")
+    inputs = plain.decode_inputs("Yes.", temperature=0.9)
+    cache = step.empty_cache(inputs.config, 1, 256)
+    cache = step.prefill(inputs.config, plain.params["lm"], cache, inputs.rows, inputs.n_valid)
+
+    def one_step(tts):
+        config = tts.decode_inputs("Yes.", temperature=0.9).config
+        assert bool(config.backend.kernels and config.backend.interpret) == (tts is not plain)
+        decode_step = jax.jit(partial(step.decode_step, config))
+        return jax.tree.leaves(decode_step(tts.params["lm"], cache, inputs.state))
+
+    interpreted = one_step(model("audex/hybrid", kernels="interpret"))
+    for got, want in zip(interpreted, one_step(plain), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-3)
+
+
+@needs_new_jax
+@exhaustive
 @pytest.mark.parametrize("case", [case for case, _, _ in FAMILIES.values()])
 def test_a_few_steps_through_the_kernels(case, model):
     tts = model(case, kernels="interpret")

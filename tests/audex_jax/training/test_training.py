@@ -78,9 +78,14 @@ def layout_of(folder):
 def test_gradients_agree_with_finite_differences_and_overfit_two_clips(case, model, tmp_path):
     tts = model(case)
     batch = batch_of(tts, read_rows(rows_for(tts, tmp_path)))
-    params = trainable.init_params(tts, Recipe(full=True))
-    loss = jax.jit(jax.value_and_grad(tts.loss))
-    grads = loss(params, batch)[1]
+    params, factors = trainable.init_params(tts, Recipe(full=True)), tts.lora(rank=8)
+
+    @jax.jit
+    @partial(jax.value_and_grad, argnums=(0, 1))
+    def loss_and_grads(params, factors):  # one program for both ways to train
+        return tts.loss(audex_jax.apply_lora(params, factors), batch)
+
+    _, (grads, _) = loss_and_grads(params, factors)
 
     def moved(kind, change):
         """The loss after a step along one kind of layer's gradient that should add `change`."""
@@ -89,22 +94,39 @@ def test_gradients_agree_with_finite_differences_and_overfit_two_clips(case, mod
         )
         size = change / sum(np.sum(g.astype(float) ** 2) for g in jax.tree.leaves(direction))
         stepped = jax.tree.map(lambda p, g: np.asarray(p) + np.float32(size) * g, params, direction)
-        return float(loss(stepped, batch)[0])
+        return float(loss_and_grads(stepped, factors)[0])
 
     for kind in ("mamba", "delta", "moe", "attention", "floor", "dit", "embedding"):
         if any(kind in path for path in flatten_dict(params, sep="/")):
             change = (moved(kind, 0.002) - moved(kind, -0.002)) / 2
             assert change == pytest.approx(0.002, rel=0.02), kind
 
-    adam, losses = optax.adam(3e-3, b2=0.98), []
-    leaves, structure = jax.tree.flatten(params)
-    ends, flat = np.cumsum([leaf.size for leaf in leaves])[:-1], flattened(params)
-    state = adam.init(flat)  # on one vector, which is quick to compile for
+    def in_full(params):
+        loss, (grads, _) = loss_and_grads(params, factors)
+        return loss, grads
+
+    def with_lora(factors):
+        loss, (_, grads) = loss_and_grads(params, factors)
+        return loss, grads
+
+    assert_overfits(in_full, params, learning_rate=3e-3)
+    assert_overfits(with_lora, factors, learning_rate=1e-2)
+
+
+def assert_overfits(loss_and_grads, weights, learning_rate):
+    """Within 40 steps of Adam, the loss falls to a fifth."""
+    leaves, structure = jax.tree.flatten(weights)
+    ends = np.cumsum([leaf.size for leaf in leaves])[:-1]
+    flat = flattened(weights)  # one vector, which is quick to compile Adam for
+    adam = optax.adam(learning_rate, b2=0.98)
+    state = adam.init(flat)
+    losses = []
     while len(losses) < 40 and not (losses and losses[-1] < 0.2 * losses[0]):
         parts = map(np.reshape, np.split(flat, ends), map(np.shape, leaves))
-        value, grads = loss(jax.tree.unflatten(structure, parts), batch)
+        loss, grads = loss_and_grads(jax.tree.unflatten(structure, parts))
         change, state = adam.update(flattened(grads), state)
-        flat, losses = flat + np.asarray(change), [*losses, value]
+        flat = flat + np.asarray(change)
+        losses.append(loss)
     assert losses[-1] < 0.2 * losses[0]
 
 
@@ -112,8 +134,14 @@ def test_gradients_agree_with_finite_differences_and_overfit_two_clips(case, mod
 @pytest.mark.parametrize(
     ("case", "full"),
     [
-        *((case, False) for case in CASES),
-        *(pytest.param(case, True, marks=exhaustive) for case in CASES),
+        ("outetts/qwen3", False),
+        ("outetts/qwen3", True),
+        *(
+            pytest.param(case, full, marks=exhaustive)
+            for case in CASES
+            for full in (False, True)
+            if case != "outetts/qwen3"
+        ),
         pytest.param("drama/q4", False, marks=exhaustive),
     ],
 )
