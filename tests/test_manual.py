@@ -14,6 +14,7 @@ PAGES_THAT_RUN = [
     pytest.param("docs/options.md", marks=pytest.mark.ci_only),
     pytest.param("README.md", marks=pytest.mark.ci_only),
     pytest.param("docs/api.md", marks=pytest.mark.ci_only),
+    pytest.param("docs/evaluation.md", marks=pytest.mark.ci_only),
     pytest.param("docs/finetuning.md", marks=pytest.mark.ci_only),
     pytest.param("docs/posttraining.md", marks=pytest.mark.ci_only),
     pytest.param("docs/sweeps.md", marks=pytest.mark.ci_only),
