@@ -84,8 +84,11 @@ def test_rescoring_keeps_all_that_stored_results_held(tmp_path, version):
     folder = shutil.copytree(STORED.with_name(version) / "results", tmp_path / "results")
     stored = eval.load_results(folder)
     rescored = stored.rescore(progress=False)
-    for name in ("model", "set", "judge", "seeds", "versions", "device", "rtf", "runs"):
+    for name in ("model", "set", "judge", "seeds", "versions", "device", "rtf"):
         assert_holds(rescored.record[name], stored.record[name])
+    for now, before in zip(rescored.runs, stored.runs, strict=True):
+        variants = rescored.record["cells"][now["cell"]]["variants"]  # once repeated in each run
+        assert_holds(now | {"variants": variants}, before)
     assert read_preset(folder).options == stored.baseline.settings
     assert [pair.verdict for pair in eval.difference_between(stored, rescored)] == [
         "cannot tell"
