@@ -49,6 +49,8 @@ class Declaration:
     low: float = 0
     high: float = MAX_COUNT
     excludes_low: bool = False
+    # Another option, and the value at which that one leaves this one without effect.
+    switched_off_by: tuple[str, float] | None = None
     can_stream: bool = True  # if not, a stream allows only the default
     is_per_text: bool = False  # in `speak_many`, a list has a value for each text, as for scalars
     is_in_presets: bool = False  # as scalars are

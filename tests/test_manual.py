@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import json
 import re
 
 import pytest
@@ -48,6 +49,13 @@ def test_the_examples_run(page, brief_evaluations, tmp_path, monkeypatch):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
     exec("\n".join(examples), {})
+
+
+def test_the_readme_quotes_the_bundled_anchor():
+    anchors = json.loads((ROOT / "eval" / "analysis" / "anchors.json").read_text())["anchors"]
+    shipped = {"model": "audex-nano", "set_name": "en-24", "judge": whisper.DEFAULT_WHISPER}
+    (anchor,) = (anchor for anchor in anchors if shipped.items() <= anchor.items())
+    assert f"a CER of {anchor['cer']:.2%}" in (ROOT / "README.md").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

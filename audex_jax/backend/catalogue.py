@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from audex_jax.backend.cases import Case
-from audex_jax.backend.trials import CODES, FORMATS
 from modeling.config import (
     AttentionConfig,
     DeltaConfig,
@@ -34,6 +34,14 @@ from modeling.ops.top_k import Filters, sample_top_k
 from modeling.quantized import quantize
 from modeling.rotary import frequency_table, interleaved_rotary
 from modeling.weights import MATRIX, ROUTED_EXPERTS, Params
+
+# For each quantized format, the arguments of `quantize`.
+CODES = {
+    "int8": ("int8", (1, 64), "bfloat16", jnp.bfloat16),
+    "int4": ("uint8", (1, 32), "bfloat16", jnp.bfloat16),
+    "fp8": ("float8_e4m3fn", (128, 128), "bfloat16", jnp.float32),
+}
+FORMATS = ("bfloat16", "float32", *CODES)
 
 # For each class of the linear kernel, a smaller and a larger count of rows.
 ROW_COUNTS = {"few": (1, 2), "some": (32, 74), "many": (512, 1184)}

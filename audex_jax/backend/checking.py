@@ -17,11 +17,13 @@ import numpy as np
 from audex_jax.backend import timing
 from audex_jax.backend.cases import Case
 from audex_jax.backend.random_operands import Draw, Drawer
-from audex_jax.backend.trials import EXACT, ROUNDED, relative_error
 from modeling.ops.dispatch import Backend
 
 CHECKED_DRAWS = (Draw(0), Draw(1, is_extreme=True))
 MIN_CALL_SECONDS = 1e-7  # in case the ballast's noise hides a call's time
+# Tolerances, as shares of the largest output.
+EXACT = 1e-4
+ROUNDED = 1e-2  # a sum in another order can round an operand to the next bfloat16
 
 
 class Measurement(NamedTuple):
@@ -39,6 +41,16 @@ class Programs(NamedTuple):
     kernel: Any
     fallback_loop: Any
     kernel_loop: Any
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    """The largest error over the largest value. Ids must be equal, and NaN is infinitely wrong."""
+    is_integer = jnp.issubdtype(expected.dtype, jnp.integer)
+    actual = np.asarray(actual, np.float32)
+    expected = np.asarray(expected, np.float32)
+    scale = 1 if is_integer else max(np.abs(expected).max(), 1e-30)
+    error = np.abs(actual - expected).max() / scale
+    return float(np.nan_to_num(error, nan=np.inf, posinf=np.inf))
 
 
 def programs_of(case: Case, platform: str) -> Programs:

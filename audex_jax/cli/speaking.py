@@ -95,7 +95,7 @@ def rewrite(text: str, max_steps: int, **flags: Any) -> None:
 
 @sectioned_command
 @click.argument("audio")
-@click.option("--text", "--ref-text", "text", help="What is said in the clip.")
+@click.option("--text", help="What is said in the clip.")
 @click.option("--words", metavar="FILE", help="JSON with each word's start and end, for OuteTTS.")
 @output_file("voice.json", "The voice file.")
 @model_flags

@@ -49,7 +49,7 @@ training_flags = stacked(
     click.option(
         "--target", "targets", multiple=True, metavar="GLOB", help="Matrices that get a LoRA."
     ),
-    click.option("--learning-rate", "--lr", type=float, help="At the schedule's peak."),
+    click.option("--learning-rate", type=float, help="At the schedule's peak."),
     click.option(
         "--batch-size", type=int, help=f"Rows in one pass. [default: {Recipe.batch_size}]"
     ),

@@ -13,6 +13,8 @@ from sampling.step import DecodeConfig
 # spare branches beats two batches in a row.
 MAX_CPU_SEQUENCES = 4
 MAX_ACCELERATOR_SEQUENCES = 256
+# The optional settings that are known to change nothing at a scale of 1.
+NEUTRAL_SETTINGS = {"cfg_start", "cfg_end"}
 
 
 def max_mixed_jobs(is_on_cpu: bool) -> int:
@@ -23,11 +25,11 @@ def max_mixed_jobs(is_on_cpu: bool) -> int:
 def can_join(job: Job, guided: DecodeConfig) -> bool:
     """Whether an unguided job would sample the very same rows under the `guided` config.
 
-    At a scale of 1, guidance adds zero times a difference. A hook or a rescaling may add more, and
-    a flow is guided without a second branch.
+    At a scale of 1, guidance adds zero times a difference. A hook or another setting, such as a
+    rescaling, may add more, and a flow is guided without a second branch.
     """
     spec = job.config.spec
-    is_plain = spec.hooks == Hooks() and "cfg_rescale" not in spec.optional_settings
+    is_plain = spec.hooks == Hooks() and set(spec.optional_settings) <= NEUTRAL_SETTINGS
     if spec.branches != 1 or not is_plain or job.head_start or not job.config.head.logits_shape:
         return False
     return replace(job.config, spec=replace(spec, branches=2)) == guided

@@ -186,6 +186,7 @@ class SpeechOptions:
         None,
         default=None,
         is_in_presets=True,
+        switched_off_by=("best_of", 1),
         scope=Scope.REQUEST,
         group=Group.TAKES,
         help="The metric that decides which take is the best, such as mos. By default it is cer.",

@@ -10,7 +10,7 @@ from audex_jax.common.files import StrPath
 from audex_jax.data.records import ManifestOptions
 from audex_jax.options.bounds import POSITIVE_COUNT, Number
 from audex_jax.options.presets import without_preset
-from audex_jax.options.schema import VOICE_OPTIONS, Options
+from audex_jax.options.schema import OPTIONS, REQUEST_OPTIONS, SCALARS, Options
 from audex_jax.training.algorithm import Algorithm
 from audex_jax.training.data import DEFAULT_VALIDATION_SHARE, Data, read_splits
 from audex_jax.training.dpo import DPO
@@ -38,7 +38,7 @@ LORA_BASE_WIDTH = 128
 
 # The options of `speak` that make a rollout one plain take.
 ROLLOUT_OPTIONS = {"split": False, "best_of": 1, "retries": 0, "hooks": None, "state": None}
-NON_NUMERIC_OPTIONS = (*VOICE_OPTIONS, "negative_prompt", "language")
+NON_NUMERIC_OPTIONS = [name for name in OPTIONS if name not in (*SCALARS, *REQUEST_OPTIONS)]
 
 
 @dataclass(frozen=True, repr=False)

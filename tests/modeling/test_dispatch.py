@@ -6,9 +6,9 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+import trials
 from helpers import needs_new_jax
 
-from audex_jax.backend import trials
 from audex_jax.backend.devices import make_mesh
 from modeling.config import MLPConfig, MoEConfig
 from modeling.layers.moe import run_sharded_experts

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import trials
 from helpers import needs_new_jax, relative_error
 from jax.sharding import PartitionSpec
 
-from audex_jax.backend import trials
 from audex_jax.backend.catalogue import KERNELS
 from audex_jax.backend.devices import make_mesh
 from modeling.config import (

@@ -5,9 +5,9 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import pytest
+import trials
 from helpers import needs_new_jax
 
-from audex_jax.backend import trials
 from audex_jax.backend.catalogue import KERNELS, standard_cases
 from modeling.config import MLPConfig, MoEConfig
 from modeling.ops.dispatch import Backend, requiring_kernels, using

@@ -5,9 +5,9 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import pytest
+import trials
 from helpers import needs_new_jax
 
-from audex_jax.backend import trials
 from audex_jax.backend.catalogue import KERNELS
 from audex_jax.backend.hardware import PLUGINS
 from audex_jax.common.provenance import installed

@@ -6,15 +6,16 @@ from contextlib import nullcontext
 from unittest.mock import patch
 
 import jax
+import trials
 
-from audex_jax.backend import checking, timing, trials
+from audex_jax.backend import catalogue, checking, timing
 from audex_jax.backend.cases import Case
 from modeling.config import MLPConfig
 from modeling.ops.dispatch import KernelCall
 from modeling.ops.gpu import linear, matmul
 from modeling.ops.linear import mlp
 
-SOUND, WRONG, HANGS, CRASHES = (f"linear/{form}/few_rows" for form in trials.FORMATS[:4])
+SOUND, WRONG, HANGS, CRASHES = (f"linear/{form}/few_rows" for form in catalogue.FORMATS[:4])
 FLAWS = {
     WRONG: patch.object(linear, "activated", lambda sums, _: sums[0]),
     HANGS: patch.object(matmul, "prefetch", lambda *_: None),  # so it waits for a load for ever

@@ -6,6 +6,7 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+import trials
 from conftest import FAMILIES
 from helpers import (
     FEW_CANDIDATES,
@@ -18,7 +19,6 @@ from helpers import (
 )
 
 import audex_jax
-from audex_jax.backend import trials
 from audex_jax.engine.batch import RunningBatch
 from audex_jax.engine.codec import takes_tf32
 from audex_jax.engine.loop import TextRequest

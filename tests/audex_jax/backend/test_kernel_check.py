@@ -15,12 +15,11 @@ from helpers import TEXT, job_of, needs_new_jax
 import audex_jax
 from audex_jax.backend import checking, model_cases, timing, workloads
 from audex_jax.backend.cases import Case
-from audex_jax.backend.catalogue import KERNELS, standard_cases
+from audex_jax.backend.catalogue import CODES, KERNELS, standard_cases
 from audex_jax.backend.devices import make_mesh
 from audex_jax.backend.hardware import PLUGINS
 from audex_jax.backend.random_operands import Draw, Drawer
 from audex_jax.backend.selection import cases_to_check
-from audex_jax.backend.trials import CODES
 from audex_jax.backend.workloads import EngineProgram
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.common.provenance import installed

@@ -168,7 +168,13 @@ def test_dpo_from_a_file_of_pairs_and_a_second_stage(nano, tmp_path, capsys):
     np.save(tmp_path / "good.npy", FRAMES[0])
     row = {"text": PROMPTS[0], "chosen": "good.npy", "rejected": FRAMES[1].tolist()}
     (tmp_path / "pairs.jsonl").write_text(json.dumps(row))
-    flags = {"method": "dpo", "steps": 4, "lr": 0.01, "rank": 2, "target": QUICK["targets"]}
+    flags = {
+        "method": "dpo",
+        "steps": 4,
+        "learning_rate": 0.01,
+        "rank": 2,
+        "target": QUICK["targets"],
+    }
     arguments = ("posttrain", tmp_path / "pairs.jsonl", "-o", tmp_path / "a", "--dtype", "float32")
     status, out, _ = run_command(commands, capsys, *arguments, **flags)
     assert (status, "4 steps: reward" in out) == (0, True)

@@ -73,7 +73,7 @@ def layout_of(folder):
 
 @slow
 @pytest.mark.parametrize(
-    "case", [CASES[0], *(pytest.param(case, marks=ci_only) for case in CASES[1:])]
+    "case", [CASES[0], *(pytest.param(case, marks=ci_only) for case in [*CASES[1:], "ming/moe"])]
 )
 def test_gradients_agree_with_finite_differences_and_overfit_two_clips(case, model, tmp_path):
     tts = model(case)
@@ -209,7 +209,7 @@ def test_a_run_resumes_to_the_same_result_and_the_command_uses_it(
     source = checkpoint("audex/dense") / "model"
     manifest = rows_for(audex_jax.load(source), tmp_path)
     flags = {"model": source, "quantize": "int8", "dtype": "float32", "validation": manifest}
-    flags |= {"steps": 9, "save_every": 3, "lr": 0.01, "batch_size": 1, "accumulate": 2}
+    flags |= {"steps": 9, "save_every": 3, "learning_rate": 0.01, "batch_size": 1, "accumulate": 2}
     flags |= {"validation_samples": 0}
     flags |= {"remat": True, "null_dropout": 0.5, "target": "*mlp*", "out": tmp_path / "run"}
     finetune = partial(run_command, commands, capsys, "finetune", manifest, **flags)

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from audex_jax.backend.catalogue import CODES
+from audex_jax.backend.checking import EXACT, ROUNDED, relative_error
 from modeling.config import (
     Activation,
     AttentionConfig,
@@ -30,17 +32,6 @@ from modeling.ops.routing import choose_experts, router_logits
 from modeling.ops.top_k import Filters, sample_top_k
 from modeling.quantized import quantize
 
-# For each quantized format, the arguments of `quantize`.
-CODES = {
-    "int8": ("int8", (1, 64), "bfloat16", jnp.bfloat16),
-    "int4": ("uint8", (1, 32), "bfloat16", jnp.bfloat16),
-    "fp8": ("float8_e4m3fn", (128, 128), "bfloat16", jnp.float32),
-}
-FORMATS = ("bfloat16", "float32", *CODES)
-# Tolerances, as shares of the largest output.
-EXACT = 1e-4
-ROUNDED = 1e-2  # a sum in another order can round an operand to the next bfloat16
-
 
 class Trial(NamedTuple):
     """An operation, operands for it, and how far its kernel may be from its plain definition."""
@@ -54,16 +45,6 @@ class Trial(NamedTuple):
         """The largest error in any output, over that output's largest value."""
         pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
         return max(relative_error(*pair) for pair in pairs)
-
-
-def relative_error(actual: Any, expected: Any) -> float:
-    """The largest error over the largest value. Ids must be equal, and NaN is infinitely wrong."""
-    is_integer = jnp.issubdtype(expected.dtype, jnp.integer)
-    actual = np.asarray(actual, np.float32)
-    expected = np.asarray(expected, np.float32)
-    scale = 1 if is_integer else max(np.abs(expected).max(), 1e-30)
-    error = np.abs(actual - expected).max() / scale
-    return float(np.nan_to_num(error, nan=np.inf, posinf=np.inf))
 
 
 class Operands:
