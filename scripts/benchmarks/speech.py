@@ -66,7 +66,8 @@ def measure(
             layers = f"{count_layers(family)}, real"
         print(f"{name}: {tts.backend}", flush=True)
         metrics = _measure_speed(tts, forced(family, seconds), repeats)
-        read_rate = metrics["steps/s"] * step_bytes(family, tts.params["lm"], tokens=1)
+        bytes_per_step = step_bytes(family, tts.params["lm"], tokens=1, codes_only=True)
+        read_rate = metrics["steps/s"] * bytes_per_step
     return {
         "model": name,
         "layers": layers,

@@ -89,7 +89,9 @@ class AbstractModel(NamedTuple):
             programs.decode_block.on("gpu"), config, arguments=arguments, mesh=config.mesh
         )
         tokens = math.ceil(slots * config.spec.branches / data_shards(config.mesh))  # on each card
-        weight_bytes = step_bytes(self.family, shard_shapes(params), tokens)
+        weight_bytes = step_bytes(
+            self.family, shard_shapes(params), tokens, codes_only=config.spec.codes_only
+        )
         return inspect_program(
             compiled,
             steps=config.burst,
