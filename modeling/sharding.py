@@ -1,7 +1,7 @@
 """Applying the table of `modeling.axes` to state."""
 
 import jax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 from jaxtyping import PyTree
 
 from modeling.axes import sharding_for
@@ -52,3 +52,12 @@ def place_state(state: PyTree, config: BackboneConfig, mesh: Mesh | None) -> PyT
     if mesh is None:
         return state
     return jax.lax.with_sharding_constraint(state, state_shardings(state, config, mesh))
+
+
+def with_shardings(tree: PyTree, shardings: PyTree) -> PyTree:
+    """The shapes of a tree's leaves, each with its sharding."""
+
+    def shape_with(leaf: jax.ShapeDtypeStruct, sharding: Sharding) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    return jax.tree.map(shape_with, tree, shardings)

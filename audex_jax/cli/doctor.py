@@ -10,7 +10,6 @@ from typing import Any
 import click
 import jax
 from flax.traverse_util import unflatten_dict
-from jax.sharding import Sharding
 
 import audex_jax
 from audex_jax.api.opening import open_model, weight_form_for
@@ -28,6 +27,7 @@ from audex_jax.cli.flags import source_flags, storage_flags
 from audex_jax.cli.sections import sectioned_command
 from audex_jax.common.provenance import installed
 from audex_jax.families.base import Parts
+from modeling.sharding import with_shardings
 
 
 @sectioned_command
@@ -98,12 +98,8 @@ def _cases_of_model(source: str, flags: dict[str, Any]) -> list[Case]:
     weights = model.checked_weights() if is_on_disk else None
     params = unflatten_dict(model.lm.forms(weight_form, weights), sep="/")
     if mesh:
-        params = jax.tree.map(_with_sharding, params, model.lm.shardings(params, weight_form))
+        params = with_shardings(params, model.lm.shardings(params, weight_form))
     return cases_to_check(params, model.family.head, mesh)
-
-
-def _with_sharding(leaf: jax.ShapeDtypeStruct, sharding: Sharding) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
 
 def _show(name: str, value: Any) -> None:

@@ -22,7 +22,7 @@ from audex_jax.checkpoint.network import Network
 from audex_jax.families import RELEASES, open_family
 from audex_jax.families.audex import Audex, speech_decoder
 from audex_jax.families.audex.family import THINKER_ONLY
-from audex_jax.families.base import Family, ModelConfig, Parts
+from audex_jax.families.base import PIECE_CHARS, Family, ModelConfig, Parts
 from audex_jax.families.drama import Drama
 from audex_jax.families.drama.config import DramaConfig, read_lm
 from audex_jax.families.drama.release import DramaRelease
@@ -44,7 +44,6 @@ TOKENIZER_FOLDERS = {
 }
 ALIASES = list(TOKENIZER_FOLDERS)
 MAX_CONTEXT = 8_192
-PIECE_CHARS = 300
 POOL_SIZE = 2**22 + 1  # random numbers that all tensors share
 PERIOD = 2**18 + 1  # after so many values a tensor repeats
 

@@ -24,7 +24,7 @@ from audex_jax.families.base import Family
 from audex_jax.families.inputs import Conditions
 from audex_jax.synthesis.arguments import resolve_arguments
 from modeling.ops.dispatch import Backend, using
-from modeling.sharding import state_shardings
+from modeling.sharding import state_shardings, with_shardings
 from modeling.weights import Params
 from sampling import step
 from scripts.benchmarks.floors import expert_share, step_bytes
@@ -148,15 +148,6 @@ def param_shapes(family: Family[Any], network_name: str, weight_form: WeightForm
     if not weight_form.mesh:
         return shapes
     return with_shardings(shapes, network.shardings(shapes, weight_form))
-
-
-def with_shardings(tree: Any, shardings: Any) -> Any:
-    """The shapes of a tree's leaves, each with its sharding."""
-
-    def shape_with(leaf: Any, sharding: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
-
-    return jax.tree.map(shape_with, tree, shardings)
 
 
 def shard_shapes(tree: Any) -> Any:

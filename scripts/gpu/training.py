@@ -15,16 +15,16 @@ from audex_jax.common.sizes import data_shards
 from audex_jax.training import trainable
 from audex_jax.training.loop import Step, default_optimizer
 from audex_jax.training.recipe import Recipe
+from audex_jax.training.trainer import WARMUP_SHARE
 from modeling.axes import RULES
 from modeling.ops.dispatch import Backend, using
 from modeling.quantized import Quantized
+from modeling.sharding import with_shardings
 from modeling.weights import Params
 from sampling.scoring import Batch, total_loss
 from scripts.gpu import h100
 from scripts.gpu.inspection import InspectedProgram, inspect_program
-from scripts.gpu.programs import AbstractModel, shard_shapes, with_shardings
-
-WARM_UP_SHARE = 0.05
+from scripts.gpu.programs import AbstractModel, shard_shapes
 
 
 def step(model: AbstractModel, slots: int, kind: str, tokens: int, remat: bool) -> InspectedProgram:
@@ -45,7 +45,7 @@ def step(model: AbstractModel, slots: int, kind: str, tokens: int, remat: bool) 
         params = trainable.merge_params(frozen, trained, model.runtime.dtype)
         return total_loss(model.family.head, params, batch, remat), {}
 
-    optimizer = default_optimizer(recipe.learning_rate, recipe.steps, WARM_UP_SHARE)
+    optimizer = default_optimizer(recipe.learning_rate, recipe.steps, WARMUP_SHARE)
     programs = Step(loss, optimizer, trained)
     with using(Backend("gpu")):
         batch = _blank_batch(model, slots * data_shards(mesh), tokens)
