@@ -40,6 +40,8 @@ from audex_jax.synthesis.state import State
 from audex_jax.synthesis.streaming import ChatStream, SpeechStream
 from audex_jax.synthesis.takes import Take
 from audex_jax.text.error_rates import cer, wer
+from audex_jax.training.corpus.folder import Corpus
+from audex_jax.training.corpus.preparation import prepare
 from audex_jax.training.finetuning import finetune
 from audex_jax.training.posttraining import Posttrained, posttrain
 from audex_jax.training.trainer import Finetuned
@@ -53,6 +55,7 @@ __all__ = [
     "ChatStream",
     "CheckpointError",
     "Chunk",
+    "Corpus",
     "DecodeInputs",
     "DeviceMemoryError",
     "Engine",
@@ -87,6 +90,7 @@ __all__ = [
     "load_voice",
     "load_whisper",
     "posttrain",
+    "prepare",
     "register_family",
     "wer",
 ]

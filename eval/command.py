@@ -26,6 +26,7 @@ from audex_jax.metrics import built_in
 from audex_jax.options.schema import SCALARS, Options
 from audex_jax.options.validation import validate_options
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
+from audex_jax.text.protocols import PROTOCOLS
 from eval.analysis.anchors import anchors_file, record_anchor
 from eval.analysis.criteria import build_rubric
 from eval.analysis.gates import DEFAULT_MAX_CER
@@ -34,7 +35,6 @@ from eval.reports import PAGE_FILE
 from eval.results import Results
 from eval.run import initial_criteria, run_validated
 from eval.scoring.judges import SELF
-from eval.scoring.protocols import PROTOCOLS
 from eval.sets import BUILT_IN, select
 from eval.storage.folder import validate_folder
 

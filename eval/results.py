@@ -14,6 +14,7 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.metrics.similarity import Embed
 from audex_jax.synthesis.scorers import Listen
+from audex_jax.text.protocols import protocol_named
 from eval import reports
 from eval.analysis.cells import CellLike, index_of, summarise_cells
 from eval.analysis.comparison import CellDifference, compare_cells
@@ -25,8 +26,8 @@ from eval.reports import heatmap, page, pareto, spreadsheets, table
 from eval.reports.comparison import Comparison
 from eval.scoring.judges import Judge, judge_for
 from eval.scoring.metrics import MetricsLike, needs_reference
-from eval.scoring.protocols import protocol_named
 from eval.scoring.scorer import prepare_scorers, score_utterances
+from eval.scoring.utterances import score_utterance
 from eval.storage.folder import open_store
 from eval.storage.results_file import RESULTS_FILE, earlier_files, read_results
 from eval.storage.reuse import StoredWork
@@ -224,7 +225,7 @@ def summarise_into(store: StoredWork, evaluation: Evaluation, owner: object) -> 
     protocol = protocol_named(evaluation.protocol)
     provenance_keys: set[str | None] = set()
     for utterance in evaluation.utterances:
-        protocol.score(utterance, evaluation.set.language)
+        score_utterance(utterance, protocol, evaluation.set.language)
         provenance_keys.update(utterance.provenance.values())
     provenance = {key: value for key, value in store.provenance.items() if key in provenance_keys}
     # Those of other judges and protocols stay, since the results may be rescored with them.

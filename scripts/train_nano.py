@@ -19,7 +19,7 @@ import jax
 import numpy as np
 
 from audex_jax.families import BUNDLED, DEFAULT_MODEL
-from audex_jax.training.loop import fit
+from audex_jax.training.loop import Step, fit
 from modeling.weights import Params
 from scripts.nano import rows, thinker, voice
 from scripts.nano.decoder import DecoderBatch, TrainableSpeechDecoder
@@ -135,9 +135,8 @@ def train_thinker(work: Path) -> Params:
             steady_share=0.25,
         )
         return fit(
-            partial(model.loss, attention_weight=stage.attention_weight),
+            Step(partial(model.loss, attention_weight=stage.attention_weight), optimizer, params),
             params,
-            optimizer,
             batch_at,
             steps=stage.steps,
             folder=work / stage.name,
@@ -160,10 +159,10 @@ def train_decoder(work: Path) -> Params:
     optimizer = muon_and_adam(
         muon_rate=0.01, adam_rate=0.003, decay=0.02, steps=DECODER_STEPS, steady_share=0.4
     )
+    params = model.init(jax.random.key(1))
     params = fit(
-        model.loss,
-        model.init(jax.random.key(1)),
-        optimizer,
+        Step(model.loss, optimizer, params),
+        params,
         batch_at,
         steps=DECODER_STEPS,
         folder=work / "decoder",

@@ -12,7 +12,9 @@ import audex_jax
 from audex_jax.backend.placement import Placement
 from audex_jax.backend.selection import jax_obstacle
 from audex_jax.cli import running
+from audex_jax.data.records import ManifestOptions
 from audex_jax.synthesis.pipeline import Pipeline
+from audex_jax.training.data import RowSource
 from modeling.ops.dispatch import Backend
 
 ROOT = Path(__file__).parents[1]
@@ -39,6 +41,11 @@ def expected(case):
 def request_args(case, name):
     requests = json.loads((REFERENCE / case / "case.json").read_text())["requests"]
     return next(request["args"] for request in requests if request["name"] == name)
+
+
+def read_rows(data, kind="speech"):
+    """The parsed rows of a manifest or a list."""
+    return [row.parse() for row in RowSource(data, ManifestOptions(), kind, may_be_pairs=True)]
 
 
 def job_of(tts, text, **options):

@@ -40,7 +40,7 @@ from audex_jax.options.schema import Options
 from audex_jax.options.signature import takes_options
 from audex_jax.scoring import losses, scores
 from audex_jax.scoring.examples import Example, collated
-from audex_jax.scoring.recordings import ExampleBuilder
+from audex_jax.scoring.recordings import ExampleBuilder, Recording
 from audex_jax.scoring.tracing import Trace, trace
 from audex_jax.synthesis.chat import ChatRequest, Reply, TranscriptionRequest
 from audex_jax.synthesis.pipeline import Pipeline
@@ -278,6 +278,10 @@ class TTS:
         """Return the voices that `speak` would clone with these `options`, loaded or encoded."""
         return self._pipeline.voices.voices_for(self._pipeline.options(options))
 
+    def encode_voice_options(self, **options: Any) -> Options:
+        """Return options that name the same voice as `options` do, but need no clip or file."""
+        return self._pipeline.voices.encoded_options(self._pipeline.options(options))
+
     def has_voice(self, name: str) -> bool:
         """Whether `speaker` may be this built-in `name`. Ming has no list, and takes any."""
         return isinstance(self._family, SupportsBuiltInVoices) and self._family.has_voice(name)
@@ -332,7 +336,7 @@ class TTS:
             text: What was said. A list of texts, with a list of what to score, gives a list.
             frames: A `Speech`, a `Voice`, or an array of shape `[T, codebooks]`.
             audio: A clip to encode and score instead.
-            batch_size: How many share a forward pass; 8 by default.
+            batch_size: The most that share a forward pass; 8 by default.
             **options: Those of `speak` that shape the prompt, and `ends` and `words`.
         """
         size = optional_count("batch_size", batch_size) or scores.DEFAULT_BATCH_SIZE
@@ -360,6 +364,18 @@ class TTS:
     def examples(self, text: str, spoken: Any, **options: Any) -> list[Example]:
         """Return what `finetune` learns from a text and its speech, audio or frames, by piece."""
         return ExampleBuilder(self._pipeline, for_training=True).examples(text, spoken, options)
+
+    def encode_recordings(self, rows: Iterable[tuple[Any, ...]]) -> list[Voice]:
+        """Encode `(text, audio or frames)` rows in batches, as `prepare` does, for `examples`.
+
+        For OuteTTS a row may have its `words` as a third item.
+        """
+        recordings = [Recording(*row) for row in rows]
+        return ExampleBuilder(self._pipeline, for_training=True).encode(recordings)
+
+    def check_encoder(self) -> None:
+        """Raise now, before a corpus is read, if the model cannot turn audio into frames."""
+        ExampleBuilder(self._pipeline).load_encoder()
 
     def loss(
         self, params: Params, batch: Batch, *, remat: bool = False, reduction: str = "mean"
@@ -408,7 +424,7 @@ class TTS:
 
         Args:
             metric: A name, a function, or a dict from those to weights. Higher scores are better.
-            **options: The `judge`, and for `similarity` the options of `speak` that name a voice.
+            **options: The `judge`, `language` and `protocol`, and for `similarity` a voice.
         """
         return self._pipeline.scorer(metric, self._pipeline.options(options), role="the reward")
 
@@ -587,6 +603,12 @@ class TTS:
     def sample_rate(self) -> int:
         """The rate of the audio that it makes, in hertz."""
         return self.config.codec.sample_rate
+
+    @property
+    def steps_per_second(self) -> float:
+        """About how many decode steps a second of speech takes."""
+        codec = self.config.codec
+        return self._family.steps_per_frame * codec.sample_rate / codec.hop
 
     @property
     def guidance(self) -> Guidance | None:

@@ -38,6 +38,7 @@ for command in (
     catalogue.inspect,
     doctor.doctor,
     weights.convert,
+    training.prepare,
     training.finetune,
     training.posttrain,
     weights.export,

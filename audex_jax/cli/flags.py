@@ -19,6 +19,8 @@ from audex_jax.families import DEFAULT_MODEL
 from audex_jax.options.presets import Preset, read_preset
 from audex_jax.options.schema import OPTIONS, SCALARS
 from audex_jax.recognition.whisper import DEFAULT_WHISPER
+from audex_jax.synthesis.scorers import DEFAULT_PROTOCOL
+from audex_jax.text.protocols import PROTOCOLS
 
 Decorator = Callable[[Any], Any]
 
@@ -113,6 +115,11 @@ _hosts = flag_in("Several hosts")
 
 encoding_flag = click.option(
     "--encoding", help="Of the text file, such as cp1250, if it is not Unicode."
+)
+protocol_flag = click.option(
+    "--protocol",
+    type=click.Choice(list(PROTOCOLS)),
+    help=f"How the judge's errors are counted. [default: {DEFAULT_PROTOCOL}]",
 )
 _manifest = flag_in("A manifest that could mean two things")
 manifest_flags = stacked(

@@ -15,6 +15,7 @@ from audex_jax.cli.flags import (
     load_model,
     model_flags,
     output_file,
+    protocol_flag,
     sampling_flags,
     say_backend,
     voice_flags,
@@ -32,11 +33,12 @@ from audex_jax.text.splitting import check_text
 @click.argument("text", required=False)
 @click.option("--text-file", metavar="FILE", help="Read the text from a file; - is standard input.")
 @encoding_flag
-@click.option("--language", help="A code such as de, for where a long text's sentences end.")
+@click.option("--language", help="A code such as de, for splitting a text and judging it.")
 @output_file("speech.wav")
 @model_flags
 @voice_flags
 @click.option("--judge", help="The Whisper that picks for --best-of. [default: whisper-small]")
+@protocol_flag
 @sampling_flags()
 def speak(
     text: str | None, text_file: str | None, encoding: str | None, output: str, **flags: Any

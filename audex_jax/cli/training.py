@@ -14,6 +14,7 @@ from audex_jax.cli.flags import (
     manifest_flags,
     model_flags,
     output_folder,
+    protocol_flag,
     sampling_flags,
     stacked,
     voice_flags,
@@ -22,27 +23,34 @@ from audex_jax.cli.sections import flag_in, sectioned_command
 from audex_jax.cli.weights import report_size
 from audex_jax.common.files import check_new_folder
 from audex_jax.data.records import ManifestOptions
-from audex_jax.training.data import DEFAULT_VALIDATION_SHARE, Data, read_rows
+from audex_jax.training.data import RowSource
+from audex_jax.training.datasets import RunData
 from audex_jax.training.posttraining import (
     DEFAULT_BETAS,
     DEFAULT_EPSILON,
     DEFAULT_GROUP_SIZE,
+    DIFFUSION_DPO_BETA,
+    LOSS_TYPES,
     METHODS,
+    REWARD_SCALES,
 )
 from audex_jax.training.recipe import DEFAULT_NULL_DROPOUT, SETTING_NAMES, Recipe, validate_settings
 from audex_jax.training.run_record import PLOT_FILE
 
 _posttraining_flag = flag_in("Post-training")
+_skip_bad_flag = click.option(
+    "--skip-bad", is_flag=True, help="Leave out the rows that cannot be learnt."
+)
 training_flags = stacked(
     click.argument("manifest"),
     output_folder("Where to train or resume."),
     click.option("--export", metavar="DIR", help="Also write the result in the published layout."),
     click.option(
         "--validation",
-        default=str(DEFAULT_VALIDATION_SHARE),
-        show_default=True,
-        help="A manifest, or a share to hold out.",
+        default="auto",
+        help="A manifest, a corpus, or a share to hold out. [default: 5%, up to 500 rows]",
     ),
+    _skip_bad_flag,
     click.option("--steps", type=int, help=f"Steps of the optimiser. [default: {Recipe.steps}]"),
     click.option("--full", is_flag=True, help="Train all weights, rather than a LoRA."),
     click.option("--rank", type=int, help=f"Of the LoRA. [default: {Recipe.rank}]"),
@@ -51,7 +59,7 @@ training_flags = stacked(
     ),
     click.option("--learning-rate", type=float, help="At the schedule's peak."),
     click.option(
-        "--batch-size", type=int, help=f"Rows in one pass. [default: {Recipe.batch_size}]"
+        "--batch-size", type=int, help=f"Most rows in one pass. [default: {Recipe.batch_size}]"
     ),
     click.option(
         "--accumulate", type=int, help=f"Passes in one step. [default: {Recipe.accumulate}]"
@@ -72,6 +80,8 @@ training_flags = stacked(
         help=f"Held-out rows to speak and judge. [default: {Recipe.validation_samples}]",
     ),
     click.option("--judge", help="The Whisper that hears them. [default: whisper-small]"),
+    click.option("--language", help="Of the texts, such as de, for the judge."),
+    protocol_flag,
     manifest_flags,
     model_flags,
     voice_flags,
@@ -95,6 +105,25 @@ def _parse_reward(context: click.Context, flag: click.Parameter, text: str) -> A
 
 
 @sectioned_command
+@click.argument("manifest")
+@output_folder("Where to write the corpus, or resume it.")
+@click.option("--prompts", is_flag=True, help="Rows need only a text, as for posttrain.")
+@_skip_bad_flag
+@manifest_flags
+@model_flags
+def prepare(manifest: str, output: str, **flags: Any) -> None:
+    """Encode the rows of MANIFEST once, for any number of training runs.
+
+    Run the same command again to resume it. Then give DIR to finetune or posttrain in place of the
+    manifest.
+    """
+    RowSource(manifest, _manifest_options(flags), "speech", may_be_pairs=True)  # before loading
+    tts = load_model(flags)
+    corpus = audex_jax.prepare(tts, manifest, output, **flags)
+    click.echo(f"{output}: {len(corpus):,} rows, {corpus.seconds / 3600:,.2f} hours")
+
+
+@sectioned_command
 @training_flags
 @click.option(
     "--null-dropout",
@@ -102,7 +131,7 @@ def _parse_reward(context: click.Context, flag: click.Parameter, text: str) -> A
     help=f"Share of rows that learn guidance's null condition. [default: {DEFAULT_NULL_DROPOUT}]",
 )
 def finetune(**flags: Any) -> None:
-    """Train a model on the rows of MANIFEST.
+    """Train a model on the rows of MANIFEST, or of a prepared corpus.
 
     Each row has a text and its audio or frames. Run the same command again to resume it. Then
     speak with --adapter DIR.
@@ -126,10 +155,23 @@ def finetune(**flags: Any) -> None:
 @_posttraining_flag(
     "--beta",
     type=float,
-    help=f"KL weight, or DPO's beta. [default: {DEFAULT_BETAS['grpo']}, {DEFAULT_BETAS['dpo']}]",
+    help=(
+        f"KL weight, or DPO's beta. [default: {DEFAULT_BETAS['grpo']}, or {DEFAULT_BETAS['dpo']}, "
+        f"or for Ming {DIFFUSION_DPO_BETA:g}]"
+    ),
 )
 @_posttraining_flag(
     "--epsilon", default=DEFAULT_EPSILON, show_default=True, help="GRPO's clipping range."
+)
+@_posttraining_flag(
+    "--loss-type",
+    type=click.Choice(LOSS_TYPES),
+    help=f"How GRPO averages its tokens. [default: {LOSS_TYPES[0]}]",
+)
+@_posttraining_flag(
+    "--scale-rewards",
+    type=click.Choice(REWARD_SCALES),
+    help=f"Whose deviation divides GRPO's advantages. [default: {REWARD_SCALES[0]}]",
 )
 @_posttraining_flag(
     "--num-iterations", default=1, show_default=True, help="Updates on each step's rollouts."
@@ -147,6 +189,10 @@ def posttrain(**flags: Any) -> None:
     _train(audex_jax.posttrain, prompts=True, **flags)
 
 
+def _manifest_options(flags: dict[str, Any]) -> ManifestOptions:
+    return ManifestOptions(flags["format"], flags["text_column"], flags["encoding"])
+
+
 def _train(
     train: Callable[..., audex_jax.Finetuned],
     *,
@@ -162,17 +208,11 @@ def _train(
     validate_settings({name: flags.get(name) for name in SETTING_NAMES})
     if export:
         check_new_folder(export)
-    manifest_options = ManifestOptions(
-        format=flags.pop("format"),
-        text_column=flags.pop("text_column"),
-        encoding=flags.pop("encoding"),
-    )
-    rows = read_rows(manifest, manifest_options, prompts=prompts)
-    share_or_rows: Data | float
+    manifest_options = _manifest_options(flags)
+    share_or_path: str | float = validation
     if re.fullmatch(r"\d*\.?\d+", validation):
-        share_or_rows = float(validation)
-    else:
-        share_or_rows = read_rows(validation, manifest_options, prompts=prompts)
+        share_or_path = float(validation)
+    RunData(manifest, share_or_path, manifest_options, prompts=prompts, skip_bad=flags["skip_bad"])
 
     if flags["fsdp"] is None:  # rollouts would gather the weights at every step
         flags["fsdp"] = not prompts
@@ -180,7 +220,7 @@ def _train(
     if export:
         tts.check_export(export)
 
-    result = train(tts, rows, output, validation=share_or_rows, **flags)
+    result = train(tts, manifest, output, validation=share_or_path, **flags)
     click.echo(f"{result}\nPlot: {Path(output, PLOT_FILE)}\nTo speak with it: --adapter {output}")
     if export:
         report_size(result.tts.export(export))

@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -83,18 +83,26 @@ def write_whole(path: StrPath, content: bytes | str) -> Path:
     check_writable(path)
     data = content.encode() if isinstance(content, str) else content
     file = Path(path).expanduser()
-    target = file.resolve()  # so that a symbolic link is written through, and not replaced
+    if file.exists() and not file.is_file():  # a pipe or a device cannot be replaced
+        with writing(path):
+            file.write_bytes(data)
+        return file
+    with replacing(path) as partial:
+        partial.write_bytes(data)
+    return file
+
+
+@contextmanager
+def replacing(path: StrPath) -> Iterator[Path]:
+    """Yield a file to write, which takes the place of `path` if the block succeeds."""
+    target = Path(path).expanduser().resolve()  # a symbolic link is written through
     partial = target.with_name(f".{secrets.token_hex(6)}.partial")
     with writing(path):
-        if file.exists() and not file.is_file():  # a pipe or a device cannot be replaced
-            file.write_bytes(data)
-            return file
         try:
-            partial.write_bytes(data)
+            yield partial
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
-    return file
 
 
 @contextmanager
@@ -113,9 +121,10 @@ def locked_folder(folder: Path, work: str) -> Iterator[None]:
         yield
 
 
-def check_holds_no_other_files(folder: Path) -> None:
-    """Refuse to begin work in a folder whose files it could overwrite."""
-    if folder.is_dir() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
+def check_holds_no_other_files(folder: Path, ours: Collection[str] = ()) -> None:
+    """Refuse to begin work in a folder whose files it could overwrite, apart from `ours`."""
+    names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else []
+    if any(not name.startswith(".") and name not in ours for name in names):
         raise InputError(f"{folder} holds other files; choose a new folder")
 
 

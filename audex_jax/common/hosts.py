@@ -1,7 +1,8 @@
 """The processes of `jax.distributed`. Each runs the same program, and the first one writes."""
 
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -102,6 +103,14 @@ def gathered(value: Any) -> np.ndarray:
     if jax.process_count() == 1:
         return np.asarray(value)[None]
     return np.asarray(multihost_utils.process_allgather(np.asarray(value)))
+
+
+def gathered_texts(texts: Sequence[str]) -> list[str]:
+    """Every host's `texts`, one host after another."""
+    data = np.frombuffer(json.dumps(texts).encode(), np.uint8)
+    size = gathered(len(data)).max()
+    by_host = gathered(np.pad(data, (0, size - len(data)), constant_values=ord(" ")))
+    return [text for row in by_host for text in json.loads(row.tobytes())]
 
 
 def meet(at: str) -> None:

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+import regex
+
 from audex_jax.common.errors import InputError
 
 DENSE = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # a sign for each syllable
@@ -21,3 +23,11 @@ def language_code(language: Any) -> str:
     if match is None:
         raise InputError(f"language should be a code such as en or de, not {language!r:.40}")
     return match[1].lower()
+
+
+def language_by_script(text: str) -> str:
+    """The language whose rules best suit a text of no stated language: `zh`, `en` or `und`."""
+    if regex.search(r"\p{Han}", text) and not regex.search(r"[\p{Hiragana}\p{Katakana}]", text):
+        return "zh"
+    has_other_letters = regex.search(r"(?!\p{Latin}|\p{Common})\p{Letter}", text)
+    return "und" if has_other_letters else "en"

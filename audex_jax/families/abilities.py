@@ -61,11 +61,36 @@ class SupportsEncoding(Protocol):
     def encode(self, samples: Samples, load_network: LoadNetwork) -> Frames:
         """Return the frames of `samples`, which are at the codec's rate."""
 
-    def encode_recording(self, clip: Reference, load_network: LoadNetwork) -> Voice:
-        """Return a clip that is to be scored or learnt, as `rows_of` takes it."""
+    def encode_many(self, clips: Sequence[Samples], load_network: LoadNetwork) -> list[Frames]:
+        """Return the frames of each clip."""
+        return [self.encode(samples, load_network) for samples in clips]
+
+    def encode_recordings(
+        self, clips: Sequence[Reference], load_network: LoadNetwork
+    ) -> list[Voice]:
+        """Return clips that are to be scored or learnt, as `rows_of` takes them."""
         assert isinstance(self, Family)
-        samples = resample(clip.samples, clip.rate, self.config.codec.sample_rate, "sinc")
-        return Voice(self.name, self.encode(samples, load_network), clip.text)
+        frames = self.encode_many([self.at_codec_rate(clip) for clip in clips], load_network)
+        return [
+            Voice(self.name, clip_frames, clip.text)
+            for clip, clip_frames in zip(clips, frames, strict=True)
+        ]
+
+    def at_codec_rate(self, clip: Reference) -> Samples:
+        """Return the samples of a recording as they are to be encoded."""
+        assert isinstance(self, Family)
+        return resample(clip.samples, clip.rate, self.config.codec.sample_rate, "sinc")
+
+
+@runtime_checkable
+class SupportsBatchedEncoding(SupportsEncoding, Protocol):
+    """Its `encoder` network takes several clips in one pass."""
+
+    @abstractmethod
+    def encode_many(self, clips: Sequence[Samples], load_network: LoadNetwork) -> list[Frames]: ...
+
+    def encode(self, samples: Samples, load_network: LoadNetwork) -> Frames:
+        return self.encode_many([samples], load_network)[0]
 
 
 @runtime_checkable
@@ -87,7 +112,7 @@ class SupportsCloning(SupportsEncoding, Protocol):
         self, references: Sequence[Reference], load_network: LoadNetwork
     ) -> tuple[Voice, ...]:
         """Return the voices that `prompt` takes for these clips."""
-        return tuple(self.encode_recording(clip, load_network) for clip in references)
+        return tuple(self.encode_recordings(references, load_network))
 
 
 @runtime_checkable

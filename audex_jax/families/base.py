@@ -114,6 +114,11 @@ class Family(ABC, Generic[Config]):
         """The most frames that one step can give."""
         return 1
 
+    @property
+    def steps_per_frame(self) -> float:
+        """How many steps a frame of speech takes, on average."""
+        return 1 / self.frames_per_step
+
     def validate(self, conditions: Conditions) -> None:
         """Raise an `InputError` if `prompt` would refuse `conditions`, whatever the text."""
         return

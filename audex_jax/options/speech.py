@@ -85,7 +85,7 @@ class SpeechOptions:
         default=None,
         scope=Scope.SPEECH,
         group=Group.TAKES,
-        help="A code such as de or pt-BR, whose rules say where a long text's sentences end.",
+        help="A code such as de or pt-BR, for where sentences end and how a take is judged.",
     )
     negative_prompt: str | None = option(
         None,
@@ -181,6 +181,13 @@ class SpeechOptions:
         scope=Scope.REQUEST,
         group=Group.TAKES,
         help="The speech recogniser that compares takes.",
+    )
+    protocol: str | None = option(
+        None,
+        default=None,
+        scope=Scope.REQUEST,
+        group=Group.TAKES,
+        help="The rules by which a take's error rate is counted. By default they are spoken.",
     )
     select: Any = option(
         None,

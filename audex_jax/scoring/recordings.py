@@ -1,8 +1,9 @@
 """From a text and its speech, audio or frames to examples for scoring and for training."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.text_files import read_json
 from audex_jax.data.voices import Voice
 from audex_jax.families.abilities import (
+    SupportsBatchedEncoding,
     SupportsEncoding,
     SupportsScoring,
     SupportsWordTimes,
@@ -27,6 +29,14 @@ from audex_jax.scoring.examples import Example
 from audex_jax.synthesis.pipeline import Pipeline
 from audex_jax.synthesis.speech import Speech
 from audex_jax.text.splitting import check_text
+
+
+class Recording(NamedTuple):
+    """A text, with its audio, its frames or a `Voice`."""
+
+    text: str
+    spoken: Any
+    words: Any = None  # their times, for a family that needs them
 
 
 @dataclass(frozen=True)
@@ -69,8 +79,7 @@ class ExampleBuilder:
         for name in ("hooks", "state"):
             if name in arguments:
                 raise InputError(f"scoring does not support {name}: it is one pass, with no steps")
-        if words is not None and not isinstance(self.family, SupportsWordTimes):
-            raise InputError(f"{self.pipeline.name} does not support words")
+        self._check_takes_words(words)
 
         conditions = self._conditions(arguments)
         options = conditions.options
@@ -92,12 +101,32 @@ class ExampleBuilder:
             for piece, example in enumerate(examples)
         ]
 
+    def encode(self, recordings: Sequence[Recording]) -> list[Voice]:
+        """Return each recording as a `Voice`. Clips of like length are encoded together."""
+        references = [self._as_reference(recording) for recording in recordings]
+        clips = [clip for clip in references if isinstance(clip, Reference)]
+        encoded = []
+        if clips:
+            encoder = require(self.family, SupportsEncoding)
+            encoded = encoder.encode_recordings(clips, self.pipeline.load_network)
+        new_voices = iter(encoded)
+        return [next(new_voices) if isinstance(item, Reference) else item for item in references]
+
+    def load_encoder(self) -> None:
+        """Load what encodes audio, or raise an `InputError` if the model has no such thing."""
+        if isinstance(require(self.family, SupportsEncoding), SupportsBatchedEncoding):
+            self.pipeline.load_network("encoder")
+
     def _conditions(self, arguments: Options) -> Conditions:
         options = self.pipeline.options(arguments)
         # Both branches are built whatever the scale, since `logprobs` can apply any.
         has_guided_logits = self.family.guidance is not None and self.pipeline.samples_tokens
         voices = self.pipeline.voices.voices_for(options)
         return Conditions(voices, options=options, branches=2 if has_guided_logits else 1)
+
+    def _check_takes_words(self, words: Any) -> None:
+        if words is not None and not isinstance(self.family, SupportsWordTimes):
+            raise InputError(f"{self.pipeline.name} does not support words")
 
     def _piece_texts(self, text: str, count: int, split: bool, language: str | None) -> list[str]:
         """Return the texts of `count` pieces. Speech in one piece takes any text whole."""
@@ -142,20 +171,23 @@ class ExampleBuilder:
         if ends is None:  # bare frames may have been cut anywhere
             ends = is_audio(spoken) or isinstance(spoken, Voice)
         ends = Switch().check("ends", ends)
-        recording = self._as_voice(text, spoken, words)
+        (recording,) = self.encode([Recording(text, spoken, words)])
         rows = require(self.family, SupportsScoring).rows_of(recording, conditions, ends)
         options = conditions.options
         (piece_text,) = self._piece_texts(text, 1, options.split, options.language)
         return Example(build_prompt(self.family, piece_text, conditions), rows, ends)
 
-    def _as_voice(self, text: str, spoken: Any, words: Any) -> Voice:
+    def _as_reference(self, recording: Recording) -> Voice | Reference:
+        """Return a recording as a `Voice` if that takes no encoder, and otherwise as a clip."""
+        text, spoken, words = recording
         family = self.family
         codec = family.config.codec
+        self._check_takes_words(words)
         if isinstance(words, str | os.PathLike):
             words = read_json(words)
         if is_audio(spoken):
             samples, rate = read_clip(spoken, MAX_ENCODED_SECONDS)
-            return self._encode(Reference(samples, rate, text, words))
+            return Reference(samples, rate, text, words)
         if isinstance(spoken, Voice):
             if spoken.family != family.name:
                 raise InputError(f"the voice was made for {spoken.family}, not for {family.name}")
@@ -164,9 +196,5 @@ class ExampleBuilder:
         if (self.for_training or words) and isinstance(family, SupportsWordTimes):
             # Training on bare frames would teach the model to leave its words out.
             samples = self.pipeline.decoder().decode(frames)
-            return self._encode(Reference(samples, codec.sample_rate, text, words, frames=frames))
+            return Reference(samples, codec.sample_rate, text, words, frames=frames)
         return Voice(family.name, frames, text)
-
-    def _encode(self, clip: Reference) -> Voice:
-        encoder = require(self.family, SupportsEncoding)
-        return encoder.encode_recording(clip, self.pipeline.load_network)

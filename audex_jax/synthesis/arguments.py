@@ -14,6 +14,7 @@ from audex_jax.options.schema import REQUEST_OPTIONS, Options
 from audex_jax.options.speech import SpeechOptions
 from audex_jax.options.validation import extra_args_of, validate_options
 from audex_jax.synthesis.state import State
+from audex_jax.text.protocols import protocol_named
 from audex_jax.text.splitting import check_text
 
 
@@ -39,6 +40,8 @@ def resolve_arguments(
 
     if options.negative_prompt is not None:
         check_text(options.negative_prompt, "negative_prompt")
+    if options.protocol is not None:
+        protocol_named(options.protocol)
     if options.logprobs and not logits_shape:
         raise InputError(f"{name} does not support logprobs: it samples no tokens")
     if not isinstance(options.state, State | None):

@@ -18,6 +18,7 @@ from audex_jax.data.voices import Voice, is_name, load_voice
 from audex_jax.families.abilities import SupportsBuiltInVoices, SupportsCloning, require
 from audex_jax.families.base import Family
 from audex_jax.families.inputs import LoadNetwork, Reference
+from audex_jax.options.schema import Options
 from audex_jax.options.speech import SpeechOptions
 from audex_jax.synthesis.speech import Speech
 from audex_jax.text.splitting import check_text
@@ -85,6 +86,22 @@ class VoiceEncoder:
         if speaker is not None:
             return tuple(map(self._load_voice, self._within_limit(as_list(speaker))))
         return ()
+
+    def encoded_options(self, options: SpeechOptions) -> Options:
+        """Return the options that are set and name a voice, with `Voice`s for clips and files."""
+        encoded: Options = {
+            "speaker": options.speaker,
+            "speaker_embedding": options.speaker_embedding,
+            "instruction": options.instruction,
+            "previous_takes": options.previous_takes,
+        }
+        voices = self.voices_for(options)
+        is_named_in_prompt = self._without_built_in_name(options.speaker) is None
+        if voices and options.speaker is not None and is_named_in_prompt:
+            encoded |= _as_frames_and_embeddings(voices, options.speaker_embedding)
+        elif voices:
+            encoded["speaker"] = voices
+        return {name: value for name, value in encoded.items() if value is not None}
 
     def previous_takes(self, takes: Any) -> tuple[Voice, ...]:
         """Return earlier takes, each as its text and its frames."""
@@ -159,6 +176,17 @@ class VoiceEncoder:
     @cachedmethod(lambda self: self._cache, key=_references_key, lock=lambda self: self._lock)
     def _encode(self, references: Sequence[Reference]) -> tuple[Voice, ...]:
         return require(self._family, SupportsCloning).encode_voices(references, self._load_network)
+
+
+def _as_frames_and_embeddings(voices: Sequence[Voice], speaker_embedding: Any) -> Options:
+    """Return the options that give `voices`, for when `speaker` already holds a name."""
+    if speaker_embedding is None:
+        speaker_embedding = voices[0].embeddings  # a family that has them joins its clips into one
+    options: Options = {"speaker_embedding": speaker_embedding}
+    if voices[0].frames.size:
+        options["ref_frames"] = [voice.frames for voice in voices]
+        options["ref_text"] = [voice.text for voice in voices]
+    return options
 
 
 def _as_tables(frames: Any) -> list[Any]:

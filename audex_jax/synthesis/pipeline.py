@@ -29,7 +29,7 @@ from audex_jax.synthesis.arguments import resolve_arguments
 from audex_jax.synthesis.cloning import VoiceEncoder, as_list
 from audex_jax.synthesis.networks import OptionalNetworks
 from audex_jax.synthesis.requests import ChunkFrames, SpeechSetup
-from audex_jax.synthesis.scorers import Listen, Scorer, listener_for, scorer_for
+from audex_jax.synthesis.scorers import Judge, Scorer, listener_for, scorer_for
 from modeling.weights import Params
 
 
@@ -164,10 +164,10 @@ class Pipeline:
     def scorer(self, metric: Any, options: SpeechOptions, role: str) -> Scorer:
         """Return a scorer of takes. `role` is what an error calls the `metric`."""
 
-        def load_judge() -> Listen:
-            if callable(options.judge):
-                return options.judge
-            return self._judges(options.judge, options.language)
+        def load_judge() -> Judge:
+            is_function = callable(options.judge)
+            listen = options.judge if is_function else self._judges(options.judge, options.language)
+            return Judge(listen, options.language, options.protocol, is_function)
 
         def load_reference() -> Clip | None:
             if options.ref_audio is not None:

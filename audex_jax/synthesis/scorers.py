@@ -1,9 +1,10 @@
 """Scoring a take, to choose the best of several or to reward it. Higher is better."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from audex_jax import metrics
 from audex_jax.audio.clips import Clip, is_silent
@@ -11,12 +12,23 @@ from audex_jax.audio.resampling import Samples
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.common.functions import name_of
+from audex_jax.common.languages import language_by_script
 from audex_jax.recognition.whisper import DEFAULT_WHISPER, Whisper, load_whisper
 from audex_jax.synthesis.speech import Speech
-from audex_jax.text import error_rates
+from audex_jax.text.protocols import protocol_named
 from audex_jax.text.splitting import without_markup
 
 Listen = Callable[[Samples, int], str]  # from samples and their rate to a transcript
+
+# Under it "7" and "seven" are equal, so that a take gains nothing by leaving a number out.
+DEFAULT_PROTOCOL = "spoken"
+
+
+class Term(NamedTuple):
+    """One scorer of a weighted sum."""
+
+    scorer: "Scorer"
+    weight: float
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,27 @@ class Scorer:
     name: str
     score: Callable[[Speech], float | None]
     needs_logprobs: bool = False
+    terms: tuple[Term, ...] = ()  # if it is a weighted sum
+    function: Callable[..., Any] | None = None  # the user's, if it scores or transcribes with one
+
+
+@dataclass(frozen=True)
+class Judge:
+    """What transcribes a take, and the rules by which its errors are counted."""
+
+    listen: Listen
+    language: str | None
+    protocol: str | None
+    is_users_function: bool
+
+    def error_rate(self, speech: Speech, name: str) -> float:
+        """The take's `cer` or `wer`. It is at most 1, so that a judge's loop weighs little."""
+        text = without_markup(speech.text)
+        is_heard = not is_silent(speech.audio)
+        transcript = self.listen(speech.audio, speech.sample_rate) if is_heard else ""
+        protocol = protocol_named(self.protocol or DEFAULT_PROTOCOL)
+        language = self.language or language_by_script(text)
+        return min(protocol.metrics(text, transcript, language)[name], 1.0)
 
 
 def listener_for(judge: StrPath | Whisper | None, language: str | None = None) -> Listen:
@@ -44,7 +77,7 @@ def listener_for(judge: StrPath | Whisper | None, language: str | None = None) -
 def scorer_for(
     metric: Any,
     role: str,
-    load_judge: Callable[[], Listen],
+    load_judge: Callable[[], Judge],
     load_reference: Callable[[], Clip | None],
 ) -> Scorer:
     """Return the scorer for a metric's name, a function, or a dict from those to their weights.
@@ -52,12 +85,15 @@ def scorer_for(
     The judge and the reference clip are loaded only if `metric` needs them.
     """
     if isinstance(metric, Mapping) and metric:
-        weights = {}
-        for part, weight in metric.items():
-            weights[scorer_for(part, role, load_judge, load_reference)] = weight
-        return _weighted_sum(weights)
+        terms = [
+            Term(scorer_for(part, role, load_judge, load_reference), weight)
+            for part, weight in metric.items()
+        ]
+        return _weighted_sum(tuple(terms))
     if callable(metric) and _takes_one_argument(metric):
-        return Scorer(name_of(metric), lambda speech: metrics.as_number(metric(speech), role))
+        return Scorer(
+            name_of(metric), lambda speech: metrics.as_number(metric(speech), role), function=metric
+        )
     if callable(metric):
         return _metric_scorer(metrics.users_metric(metric), sign=1, reference=None)
     if not isinstance(metric, str):
@@ -65,8 +101,11 @@ def scorer_for(
 
     name, sign = metrics.direction_of(metric)
     if name in metrics.ERROR_RATES:
-        listen = load_judge()
-        return Scorer(metric, lambda speech: sign * _error_rate(listen, speech, name))
+        judge = load_judge()
+        function = judge.listen if judge.is_users_function else None
+        return Scorer(
+            metric, lambda speech: sign * judge.error_rate(speech, name), function=function
+        )
     built_in = metrics.metric_named(name)
     reference = load_reference() if built_in.needs_reference else None
     if built_in.needs_reference and reference is None:
@@ -83,13 +122,6 @@ def _takes_one_argument(function: Callable[..., Any]) -> bool:
     return True
 
 
-def _error_rate(listen: Listen, speech: Speech, name: str) -> float:
-    transcript = "" if is_silent(speech.audio) else listen(speech.audio, speech.sample_rate)
-    error_rate = getattr(error_rates, name)
-    # Simplifying changes only Chinese, which Whisper writes in either script.
-    return error_rate(without_markup(speech.text), transcript, "zh")
-
-
 def _metric_scorer(metric: metrics.Metric, sign: int, reference: Clip | None) -> Scorer:
     def score(speech: Speech) -> float | None:
         logprob = None if speech.logprobs is None else float(speech.logprobs.mean())
@@ -99,22 +131,24 @@ def _metric_scorer(metric: metrics.Metric, sign: int, reference: Clip | None) ->
         value = metric(take)
         return None if value is None else sign * value
 
-    return Scorer(metric.name, score, needs_logprobs=metric.name == "logprob")
+    needs_logprobs = metric.name == "logprob"
+    return Scorer(metric.name, score, needs_logprobs, function=metric.function)
 
 
-def _weighted_sum(weights: dict[Scorer, Any]) -> Scorer:
-    for scorer, weight in weights.items():
-        if not isinstance(weight, int | float):
+def _weighted_sum(terms: tuple[Term, ...]) -> Scorer:
+    for scorer, weight in terms:
+        if not isinstance(weight, int | float) or not math.isfinite(weight):
             raise InputError(f"the weight of {scorer.name} should be a number, not {weight!r:.40}")
 
     def score(speech: Speech) -> float | None:
         total = 0.0
-        for scorer, weight in weights.items():
+        for scorer, weight in terms:
             part = scorer.score(speech)
             if part is None:
                 return None
             total += weight * part
         return total
 
-    name = " + ".join(f"{weight} {scorer.name}" for scorer, weight in weights.items())
-    return Scorer(name, score, any(scorer.needs_logprobs for scorer in weights))
+    name = " + ".join(f"{weight} {scorer.name}" for scorer, weight in terms)
+    needs_logprobs = any(scorer.needs_logprobs for scorer, _ in terms)
+    return Scorer(name, score, needs_logprobs, terms)

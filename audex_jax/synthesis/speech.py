@@ -52,6 +52,11 @@ class Speech:
         """Generation time over audio time, without compiling. Lower is faster."""
         return (self.timing.total - self.timing.compile) / self.seconds
 
+    def without_audio(self) -> "Speech":
+        """Return a copy that keeps what was sampled, and has no samples."""
+        pieces = tuple(piece.without_audio() for piece in self._pieces)
+        return replace(self, audio=self.audio[:0], _pieces=pieces)
+
     def save(self, path: StrPath) -> Path:
         """Write a `.wav`, `.flac`, `.ogg` or `.mp3` file, whole or not at all."""
         return write_audio(path, self.audio, self.sample_rate)

@@ -40,6 +40,16 @@ class Take:
         return "silent" in self.flags, loss, faults
 
 
+def shortest_seconds(text: str) -> float:
+    """Return the least time in which `text` can be said."""
+    return MIN_SECONDS_PER_CHAR * spoken_size(without_markup(text))
+
+
+def longest_seconds(text: str) -> float:
+    """Return the time beyond which speech of `text` has run on."""
+    return SPARE_SECONDS + MAX_SECONDS_PER_CHAR * spoken_size(text)
+
+
 def flags_of(
     audio: Samples, rate: int, text: str | None, stop_reason: StopReason
 ) -> tuple[str, ...]:
@@ -52,11 +62,9 @@ def flags_of(
     if text is None:
         return tuple(flags)
     seconds = len(audio) / rate
-    shortest = MIN_SECONDS_PER_CHAR * spoken_size(without_markup(text))
-    longest = SPARE_SECONDS + MAX_SECONDS_PER_CHAR * spoken_size(text)
-    if seconds < shortest and not stop_reason.is_cut_off:
+    if seconds < shortest_seconds(text) and not stop_reason.is_cut_off:
         flags.append("instant_stop")
-    if seconds > longest:
+    if seconds > longest_seconds(text):
         flags.append("run_on")
     if "silent" not in flags and _longest_pause(audio, rate) >= STALL_SECONDS:
         flags.append("stall")

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PyTree
 
 from audex_jax.api.tts import TTS
 from audex_jax.training.losses import Sums
-from audex_jax.training.objective import LossAndMetrics
+from audex_jax.training.objective import Fits, LossAndMetrics
 from audex_jax.training.recipe import Recipe
 from audex_jax.training.rollouts import RolloutGroup
 from modeling.weights import Params
@@ -34,7 +34,7 @@ class Algorithm(ABC):
         return {"method": self.name, "beta": self.beta, "num_iterations": self.num_iterations}
 
     @abstractmethod
-    def build_micro_batches(self, groups: list[RolloutGroup], policy: TTS) -> list[Any]:
+    def build_micro_batches(self, groups: list[RolloutGroup], policy: TTS, fits: Fits) -> list[Any]:
         """Build what a step learns from, out of the `groups` that `policy` sampled."""
 
     @abstractmethod
@@ -49,8 +49,16 @@ class Algorithm(ABC):
         logprobs, _ = self.tts.logprobs(params, batch, as_sampled=True, remat=remat)
         return logprobs
 
-    def _reference_logprobs(self, batch: Batch) -> Float[Array, "B T-1"]:
-        return self._jitted_logprobs(self.tts.params["lm"], batch)
+    def _fixed_logprobs(self, model: TTS, batch: Batch) -> Float[Array, "B T-1"]:
+        """The log-probabilities under a model that the step does not change."""
+        logprobs = self._jitted_logprobs(model.params["lm"], batch)
+        return jax.device_put(logprobs, batch.loss_mask.sharding)
+
+
+def blank_logprobs(batch: Batch) -> Float[Array, "B T-1"]:
+    """Zeros that stand in for a batch's log-probabilities until its pass is known to fit."""
+    slots, length = batch.loss_mask.shape
+    return jax.device_put(np.zeros((slots, length - 1), np.float32), batch.loss_mask.sharding)
 
 
 def divide_sums(sums: Sums, count: np.float32) -> LossAndMetrics:

@@ -1,91 +1,85 @@
-"""Which examples each step learns from. A step's batch depends on the step alone.
-
-A step's batch is cut into micro-batches, each of which is one forward pass. Their gradients add up.
-"""
+"""Which rows each step learns from. That depends on the step alone, so a run resumes exactly."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import Generic, TypeVar
 
 import numpy as np
-from jax.sharding import Mesh
-from more_itertools import chunked
 
-from audex_jax.common.sizes import bucket, round_up, slots_for
-from audex_jax.scoring.examples import MIN_LENGTH, Example, collated
-from audex_jax.scoring.scores import placed
 from audex_jax.training.recipe import Recipe
-from sampling.scoring import Batch
+from audex_jax.training.rows import TrainingRow
+from audex_jax.training.splits import Subset
 
-Row = TypeVar("Row")
+T = TypeVar("T")
 
-LENGTH_MULTIPLE = 32  # the longest examples are padded to a multiple of this, not to a power of two
+STEPS_SORTED_TOGETHER = 64  # more pad less, and fewer mix the rows better
+PREFETCHED_STEPS = 8
 
 
-class Batches:
-    """The batches of supervised fine-tuning, in which examples of like length go together.
+class LengthGroupedSampler:
+    """Shuffles each epoch, and gives each step rows of like length."""
 
-    `max_length` is that of the longest example that `micro_batches` will be given.
-    """
-
-    def __init__(
-        self, examples: Sequence[Example], max_length: int, recipe: Recipe, mesh: Mesh | None
-    ) -> None:
-        self._examples = examples
+    def __init__(self, rows: Subset, recipe: Recipe) -> None:
+        self._rows = rows
         self._recipe = recipe
-        self._mesh = mesh
-        self._micro_batch_size = slots_for(min(recipe.batch_size, len(examples)), mesh)
-        self._max_padded_length = round_up(max_length, LENGTH_MULTIPLE)
-        self._padded_lengths = np.array([self._padded_length(len(example)) for example in examples])
+        self._batches_in = lru_cache(maxsize=2)(self._build_window)
 
-    def at(self, step: int) -> list[Example]:
-        """The examples of `step`, of which `null_dropout` have the null condition."""
-        recipe = self._recipe
-        num_examples = len(self._examples)
-        steps_per_epoch = math.ceil(num_examples / recipe.rows_per_step)
+    def positions_at(self, step: int) -> list[int]:
+        """Where in the set the rows of `step` are."""
+        steps_per_epoch = math.ceil(len(self._rows) / self._recipe.rows_per_step)
         epoch, step_in_epoch = divmod(step, steps_per_epoch)
+        window, step_in_window = divmod(step_in_epoch, STEPS_SORTED_TOGETHER)
+        return self._batches_in(epoch, window)[step_in_window]
 
-        # Shuffle the examples, sort them by padded length, cut them up, and shuffle the batches.
-        rng = np.random.default_rng([recipe.seed, epoch])
-        shuffled = rng.permutation(num_examples)
-        by_length = shuffled[np.argsort(self._padded_lengths[shuffled], kind="stable")]
-        batches = np.array_split(by_length, steps_per_epoch)
-        batch_order = rng.permutation(steps_per_epoch)
-        is_null = rng.random(num_examples) < recipe.null_dropout
-
-        return [
-            replace(self._examples[index], seed=(recipe.seed, step, index), is_null=is_null[index])
-            for index in batches[batch_order[step_in_epoch]]
-        ]
-
-    def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
-        """`examples` as micro-batches on the devices."""
-        size = self._micro_batch_size
-        batches = []
-        for chunk in chunked(examples, size):
-            length = self._padded_length(max(len(example) for example in chunk))
-            batches.append(collate(chunk, size=size, mesh=self._mesh, length=length))
-        return batches
-
-    def _padded_length(self, length: int) -> int:
-        return min(bucket(length, MIN_LENGTH), self._max_padded_length)
+    def _build_window(self, epoch: int, window: int) -> list[list[int]]:
+        """Take the next rows of the shuffled epoch, sort them, cut them up, and shuffle again."""
+        recipe = self._recipe
+        size = STEPS_SORTED_TOGETHER * recipe.rows_per_step
+        shuffled = _shuffled_range(len(self._rows), recipe.seed, epoch)
+        end = min((window + 1) * size, len(self._rows))
+        positions = [shuffled[index] for index in range(window * size, end)]
+        positions.sort(key=self._rows.length_at)
+        batches = np.array_split(positions, math.ceil(len(positions) / recipe.rows_per_step))
+        order = np.random.default_rng([recipe.seed, epoch, window]).permutation(len(batches))
+        return [batches[index].tolist() for index in order]
 
 
-def select_rows(rows: Sequence[Row], step: int, recipe: Recipe) -> list[Row]:
+def select_rows(rows: Subset, step: int, recipe: Recipe) -> list[TrainingRow]:
     """The prompts or pairs of a `step` of post-training. Each epoch is shuffled."""
     rows_per_step = min(recipe.rows_per_step, len(rows))
     steps_per_epoch = math.ceil(len(rows) / rows_per_step)
     epoch, step_in_epoch = divmod(step, steps_per_epoch)
-    shuffled = np.random.default_rng([recipe.seed, epoch]).permutation(len(rows))
+    shuffled = _shuffled_range(len(rows), recipe.seed, epoch)
     start = step_in_epoch * rows_per_step
     # An epoch's last step wraps around, so that every step has the same shapes.
-    indices = shuffled.take(range(start, start + rows_per_step), mode="wrap")
-    return [rows[index] for index in indices.tolist()]
+    return [rows[shuffled[index % len(rows)]] for index in range(start, start + rows_per_step)]
 
 
-def collate(
-    examples: Sequence[Example], *, size: int, mesh: Mesh | None, length: int | None = None
-) -> Batch:
-    """`examples` as a batch of `size` on the devices, padded to `length` or to a power of two."""
-    return placed(collated(examples, size, length), mesh)
+def _shuffled_range(size: int, seed: int, epoch: int) -> Sequence[int]:
+    """The numbers below `size` in a random order, each of which is computed when it is read."""
+    import grain  # slow to import
+
+    (epoch_seed,) = np.random.SeedSequence([seed, epoch]).generate_state(1)
+    return grain.MapDataset.range(size).shuffle(int(epoch_seed))
+
+
+class Prefetcher(Generic[T]):
+    """Calls `load` for the coming steps in a thread, while the device works on this one."""
+
+    def __init__(self, load: Callable[[int], T], num_steps: int) -> None:
+        self._load = load
+        self._num_steps = num_steps
+        self._next_step: int | None = None
+        self._loaded: Iterator[T] = iter(())
+
+    def at(self, step: int) -> T:
+        """What `load` gives for `step`."""
+        import grain  # slow to import
+
+        if step != self._next_step:
+            steps = grain.MapDataset.range(step, self._num_steps)
+            options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=PREFETCHED_STEPS)
+            self._loaded = iter(steps.map(self._load).to_iter_dataset(options))
+        self._next_step = step + 1
+        return next(self._loaded)

@@ -1,105 +1,80 @@
-"""Reading a run's rows, and splitting them into a train set and a validation set."""
+"""Reading rows one at a time, from a manifest or from Python."""
 
-import math
 import os
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
+from more_itertools import first
 
-from audex_jax.audio.clips import MAX_ENCODED_SECONDS, is_audio, read_clip
-from audex_jax.common.errors import InputError, located
+from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.data.readers import iterate_python_rows, read_records
 from audex_jax.data.records import ManifestOptions
-from audex_jax.options.bounds import Number
 from audex_jax.training.rows import (
     PreferencePair,
     TrainingRow,
+    has_pair,
     parse_manifest_row,
     parse_python_row,
 )
 
-Data = StrPath | Iterable[Any]  # a manifest, or rows
-
-DEFAULT_VALIDATION_SHARE = 0.05
-
-
-class Splits(NamedTuple):
-    """The rows to learn from, and those to validate on."""
-
-    train: list[TrainingRow]
-    validation: list[TrainingRow]
+Data = StrPath | Iterable[Any]  # a manifest, a prepared corpus, or rows
+Kind = Literal["speech", "pairs", "prompts"]  # what each row has besides its text, if anything
 
 
-def read_splits(
-    data: Data,
-    validation: Data | float | None,
-    options: ManifestOptions,
-    *,
-    seed: int,
-    prompts: bool = False,
-) -> Splits:
-    """Read `data`. `validation` is other data, or the share of the rows to draw at random."""
-    rows = read_rows(data, options, prompts=prompts)
-    if not isinstance(validation, int | float | None):
-        return Splits(train=rows, validation=read_rows(validation, options, prompts=prompts))
+class UnparsedRow(NamedTuple):
+    """A row whose values and files have not been looked at yet."""
 
-    share = Number(float, 0, 0.5).check("validation", validation or 0)
-    shuffled_indices = np.random.default_rng(seed).permutation(len(rows))
-    validation_indices = set(shuffled_indices[: math.floor(share * len(rows))])
-    return Splits(
-        train=[row for index, row in enumerate(rows) if index not in validation_indices],
-        validation=[row for index, row in enumerate(rows) if index in validation_indices],
-    )
+    origin: str  # the file and line, for messages
+    parse: Callable[[], TrainingRow]
 
 
-def read_rows(
-    data: Data, options: ManifestOptions | None = None, *, prompts: bool = False
-) -> list[TrainingRow]:
-    """Read every row, and validate all that can be validated without a model.
+class RowSource:
+    """The rows of a manifest or a list, which can be read any number of times.
 
-    Rows that are `prompts` need only a text, and may hold a pair of takes.
+    They are of the `kind` that is asked for, unless they `may_be_pairs` and the first one is.
     """
-    options = options or ManifestOptions()
-    if isinstance(data, str | os.PathLike):
-        data_name = f"{data}"
-        rows = _read_manifest_rows(data, options, prompts)
-    else:
-        data_name = "the data"
-        rows = _read_python_rows(data, options, prompts)
-    if not rows:
-        raise InputError(f"{data_name} has no rows")
-    return rows
 
+    def __init__(
+        self, data: Data, options: ManifestOptions, kind: Kind, *, may_be_pairs: bool
+    ) -> None:
+        self._options = options
+        self._path = data if isinstance(data, str | os.PathLike) else None
+        self._entries: Iterable[Any] = ()
+        if self._path is None:
+            entries = iterate_python_rows(data)
+            self._entries = list(entries) if isinstance(entries, Iterator) else entries
 
-def _read_manifest_rows(
-    path: StrPath, options: ManifestOptions, prompts: bool
-) -> list[TrainingRow]:
-    rows = []
-    for record in read_records(path, options):
-        with located(record.origin):
-            row = parse_manifest_row(record, is_prompt=prompts)
-            _check_audio_is_readable(row)
-        rows.append(row)
-    return rows
+        first_entry = first(self._read_entries(), default=None)
+        if first_entry is None:
+            raise InputError(f"{self._path or 'the data'} has no rows")
+        _, entry = first_entry
+        self.kind: Kind = "pairs" if may_be_pairs and has_pair(entry) else kind
 
+    def __iter__(self) -> Iterator[UnparsedRow]:
+        for origin, entry in self._read_entries():
+            yield UnparsedRow(origin, partial(self._parse, origin, entry))
 
-def _read_python_rows(
-    entries: Iterable[Any], options: ManifestOptions, prompts: bool
-) -> list[TrainingRow]:
-    rows = []
-    for index, entry in enumerate(iterate_python_rows(entries)):
-        origin = f"row {index}"
-        with located(origin):
-            row = parse_python_row(entry, origin, options.column, is_prompt=prompts)
-            _check_audio_is_readable(row)
-        rows.append(row)
-    return rows
+    def _read_entries(self) -> Iterator[tuple[str, Any]]:
+        """Yield each row's origin, with its record or what the list holds."""
+        if self._path is None:
+            for index, entry in enumerate(self._entries):
+                yield f"row {index}", entry
+        else:
+            for record in read_records(self._path, self._options):
+                yield record.origin, record
 
-
-def _check_audio_is_readable(row: TrainingRow) -> None:
-    takes = row.spoken if isinstance(row.spoken, PreferencePair) else [row.spoken]
-    for take in takes:
-        if is_audio(take):
-            read_clip(take, MAX_ENCODED_SECONDS)
+    def _parse(self, origin: str, entry: Any) -> TrainingRow:
+        is_prompt = self.kind != "speech"
+        if self._path is None:
+            row = parse_python_row(entry, origin, self._options.column, is_prompt=is_prompt)
+        else:
+            row = parse_manifest_row(entry, is_prompt=is_prompt)
+        is_pair = isinstance(row.spoken, PreferencePair)
+        if is_pair != (self.kind == "pairs"):
+            first_has = "has not" if is_pair else "has"
+            raise InputError(
+                f"give preferred and rejected in every row or in none; the first row {first_has}"
+            )
+        return row

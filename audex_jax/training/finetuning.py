@@ -7,7 +7,10 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.data.records import ManifestOptions
 from audex_jax.options.schema import VOICE_OPTIONS
-from audex_jax.training.data import DEFAULT_VALIDATION_SHARE, Data, read_splits
+from audex_jax.training.data import Data
+from audex_jax.training.datasets import RunData, Validation
+from audex_jax.training.generation import ValidationJudge
+from audex_jax.training.migrations import RunArguments
 from audex_jax.training.recipe import Recipe
 from audex_jax.training.reporting import Callback
 from audex_jax.training.supervised import CustomLoss, SupervisedObjective
@@ -19,10 +22,13 @@ def finetune(
     data: Data,
     out: StrPath,
     *,
-    validation: Data | float = DEFAULT_VALIDATION_SHARE,
+    validation: Validation = "auto",
+    skip_bad: bool = False,
     loss: CustomLoss | None = None,
     optimizer: Any = None,
     judge: Any = None,
+    language: str | None = None,
+    protocol: str | None = None,
     callback: Callback | None = None,
     progress: bool = True,
     format: str | None = None,
@@ -34,14 +40,18 @@ def finetune(
 
     Args:
         tts: The model to start from. If it has a LoRA, that one is trained further.
-        data: A manifest, or a list of `(text, audio or frames)`, of `Speech` or of dicts.
+        data: A prepared corpus, a manifest, or a list of `(text, audio or frames)`, of `Speech` or
+            of dicts. All but the first are prepared in the run's folder.
         out: The run's folder. Unfinished work in it is resumed.
-        validation: The share of rows to hold out, or other data.
+        validation: The share of rows to hold out, or other data. `auto` is 5%, up to 500 rows.
+        skip_bad: Leave out the rows that cannot be learnt, rather than raise.
         loss: A function of `(params, batch)` to use in place of `tts.loss`. It returns a mean over
             the batch, and may return a dict of other metrics with it.
         optimizer: Any optax optimiser, in place of Adam and its schedule.
         judge: A Whisper or its name, or a function of `(samples, sample_rate)`, for the
             validation CER.
+        language: Of the texts, for that CER.
+        protocol: The rules by which it is counted; `spoken` by default.
         callback: A function of `(step, metrics)`, called after each step and each validation.
         progress: Whether to show progress bars.
         format: Of a manifest that could mean two things, such as `ljspeech` or `lines`.
@@ -54,18 +64,16 @@ def finetune(
     recipe = Recipe.from_settings(settings, tts, has_optimizer=optimizer is not None)
     if loss is not None and not callable(loss):
         raise InputError("loss should be a function of (params, batch)")
+    validation_judge = ValidationJudge(tts, judge, language, protocol)
     trainer = Trainer(tts, out, recipe, optimizer=optimizer, callback=callback, progress=progress)
 
     manifest_options = ManifestOptions(format=format, text_column=text_column, encoding=encoding)
-    splits = read_splits(data, validation, manifest_options, seed=recipe.seed)
+    run_data = RunData(data, validation, manifest_options, prompts=False, skip_bad=skip_bad)
+    run_data.check_has_speech()
+    tts.encode_voice_options(**default_voice)  # a bad voice is refused before the data are encoded
+    splits = trainer.load_splits(RunArguments(tts, recipe, run_data, default_voice, {"loss": loss}))
     objective = SupervisedObjective(
-        tts,
-        recipe,
-        splits,
-        default_voice=default_voice,
-        custom_loss=loss,
-        judge=judge,
-        progress=progress,
+        tts, recipe, splits, default_voice=default_voice, custom_loss=loss, judge=validation_judge
     )
 
     model, history = trainer.train(objective)

@@ -36,14 +36,16 @@ def generate_takes(tts: TTS, requests: Sequence[Options]) -> list[Speech | None]
 
 
 def measure_across_hosts(
-    measure: Callable[[int], float | None], count: int
-) -> Float[np.ndarray, " count"]:
-    """`measure` of each index below `count`, with NaN for None. Every host gets all the values."""
-    values = np.zeros(count)
+    measure: Callable[[int], Any], count: int, width: int = 1
+) -> Float[np.ndarray, "count width"]:
+    """The `width` values that `measure` gives for each index below `count`, with NaN for None.
+
+    Each host measures a share of them, and gets them all.
+    """
+    values = np.zeros((count, width))
     with hosts.together():
         for index in range(jax.process_index(), count, jax.process_count()):
-            value = measure(index)
-            values[index] = np.nan if value is None else value
+            values[index] = np.array(measure(index), float)
     # JAX would round float64, so the bits are sent. All hosts but one have zeros at each index.
     bits_by_host = hosts.gathered(values.view(np.uint32))
     return bits_by_host.sum(axis=0, dtype=np.uint32).view(np.float64)
@@ -52,10 +54,13 @@ def measure_across_hosts(
 class ValidationJudge:
     """Measures the CER of the takes that are spoken at each validation."""
 
-    def __init__(self, tts: TTS, judge: Any, language: str | None = None) -> None:
+    def __init__(
+        self, tts: TTS, judge: Any, language: str | None = None, protocol: str | None = None
+    ) -> None:
         self._tts = tts
         self._judge = judge
-        self._language = language
+        self._rules = {"language": language, "protocol": protocol}
+        tts.settings(**self._rules)  # which refuses an unknown one now
 
     def compute_metrics(self, takes: Sequence[Speech | None]) -> dict[str, float]:
         """The mean `cer`, or nothing if there is no take or no judge."""
@@ -71,13 +76,13 @@ class ValidationJudge:
         if take is None or "silent" in take.flags:
             return 1.0
         negated_rate = self._scorer.score(take)
-        return None if negated_rate is None else min(-negated_rate, 1.0)
+        return None if negated_rate is None else -negated_rate
 
     @cached_property
     def _scorer(self) -> Scorer | None:
         """The scorer of the CER, or None if the default judge cannot be loaded."""
         try:
-            return self._tts.scorer("cer", judge=self._judge, language=self._language)
+            return self._tts.scorer("cer", judge=self._judge, **self._rules)
         except CheckpointError as error:
             if self._judge is not None:
                 raise

@@ -3,24 +3,30 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from more_itertools import chunked
 
 from audex_jax.api.tts import TTS
-from audex_jax.common.sizes import padded, slots_for
-from audex_jax.scoring.examples import Example
+from audex_jax.common.sizes import padded
+from audex_jax.scoring.passes import Pass, in_passes
+from audex_jax.scoring.scores import collated_pass
 from audex_jax.training import losses
-from audex_jax.training.algorithm import Algorithm, divide_sums
-from audex_jax.training.batches import collate
-from audex_jax.training.objective import LossAndMetrics
+from audex_jax.training.algorithm import Algorithm, blank_logprobs, divide_sums
+from audex_jax.training.objective import Fits, LossAndMetrics
 from audex_jax.training.recipe import Recipe
 from audex_jax.training.rollouts import RolloutGroup
 from modeling.weights import Params
 from sampling.scoring import Batch
 
 MAX_MICRO_BATCH_SIZE = 16
+
+
+class GRPOSettings(NamedTuple):
+    """The settings that only GRPO has, under TRL's names."""
+
+    epsilon: float
+    loss_type: losses.LossType
+    scale_rewards: losses.RewardScale
 
 
 class GRPOMicroBatch(NamedTuple):
@@ -30,12 +36,8 @@ class GRPOMicroBatch(NamedTuple):
     reference_logprobs: Float[Array, "B T-1"] | None  # None if the KL has no weight
     old_logprobs: Float[Array, "B T-1"] | None  # None if the weights that sampled take one update
     advantages: Float[np.ndarray, " B"]
-    num_tokens: np.float32  # that were sampled in the whole step
-
-
-class _Completion(NamedTuple):
-    example: Example
-    advantage: float
+    token_weights: Float[np.ndarray, " B"]  # of each of a take's tokens, in the step's loss
+    num_tokens: np.float32  # in all the step's passes
 
 
 class GRPO(Algorithm):
@@ -44,46 +46,67 @@ class GRPO(Algorithm):
     name = "grpo"
 
     def __init__(
-        self, tts: TTS, recipe: Recipe, *, beta: float, num_iterations: int, epsilon: float
+        self,
+        tts: TTS,
+        recipe: Recipe,
+        settings: GRPOSettings,
+        *,
+        beta: float,
+        num_iterations: int,
+        max_steps: int,
     ) -> None:
         super().__init__(tts, recipe, beta=beta, num_iterations=num_iterations)
-        self.epsilon = epsilon
+        self.settings = settings
+        self._max_steps = max_steps
 
     @property
     def identity(self) -> dict[str, Any]:
-        return super().identity | {"epsilon": self.epsilon}
+        return super().identity | self.settings._asdict()
 
-    def build_micro_batches(self, groups: list[RolloutGroup], policy: TTS) -> list[GRPOMicroBatch]:
-        group_size = len(groups[0].rewards)
-        size = slots_for(min(group_size, MAX_MICRO_BATCH_SIZE), self.tts.mesh)
-        completions = _collect_completions(groups)
-        # Takes of like length share a pass, so that little is padded.
-        completions.sort(key=lambda completion: len(completion.example), reverse=True)
-        num_tokens = np.float32(sum(completion.example.steps for completion in completions))
+    def build_micro_batches(
+        self, groups: list[RolloutGroup], policy: TTS, fits: Fits
+    ) -> list[GRPOMicroBatch]:
+        rewards = np.stack([group.rewards for group in groups])
+        takes = [example for group in groups for example in group.examples]
+        advantages = losses.advantages(rewards, self.settings.scale_rewards).ravel()
+        steps = np.array([take.steps if take else 0 for take in takes])
+        token_weights = losses.token_weights(steps, self.settings.loss_type, self._max_steps)
 
-        micro_batches = []
-        for chunk in chunked(completions, size):
-            examples = [completion.example for completion in chunk]
-            advantages = np.array([completion.advantage for completion in chunk], np.float32)
-            batch = collate(examples, size=size, mesh=self.tts.mesh)
-            reference_logprobs = old_logprobs = None
-            if self.beta > 0:
-                reference_logprobs = self._reference_logprobs(batch)
-            if self.num_iterations > 1:
-                old_logprobs = self._jitted_logprobs(policy.params["lm"], batch)
-            micro_batch = GRPOMicroBatch(
+        # A take with no advantage still has its KL term, if that has a weight.
+        is_learnt = (steps > 0) & ((advantages != 0) | (self.beta > 0))
+        examples = [take for take, learns in zip(takes, is_learnt, strict=True) if take and learns]
+        advantages = advantages[is_learnt].astype(np.float32)
+        token_weights = token_weights[is_learnt].astype(np.float32)
+
+        def build(one_pass: Pass) -> GRPOMicroBatch:
+            batch = collated_pass(examples, one_pass, self.tts.mesh)
+            return GRPOMicroBatch(
                 batch=batch,
-                reference_logprobs=reference_logprobs,
-                old_logprobs=old_logprobs,
-                advantages=padded(advantages, size),
-                num_tokens=num_tokens,
+                reference_logprobs=blank_logprobs(batch) if self.beta > 0 else None,
+                old_logprobs=blank_logprobs(batch) if self.num_iterations > 1 else None,
+                advantages=padded(advantages[one_pass.indices], one_pass.slots),
+                token_weights=padded(token_weights[one_pass.indices], one_pass.slots),
+                num_tokens=np.float32(steps[is_learnt].sum()),
             )
-            micro_batches.append(micro_batch)
-        return micro_batches
+
+        max_slots = min(rewards.shape[1], MAX_MICRO_BATCH_SIZE)
+        passes = in_passes(list(map(len, examples)), max_slots, self.tts.mesh, build, fits)
+        return [self._with_logprobs(micro_batch, policy) for _, micro_batch in passes]
+
+    def _with_logprobs(self, micro_batch: GRPOMicroBatch, policy: TTS) -> GRPOMicroBatch:
+        """The micro-batch with its blanks filled in."""
+        if micro_batch.reference_logprobs is not None:
+            logprobs = self._fixed_logprobs(self.tts, micro_batch.batch)
+            micro_batch = micro_batch._replace(reference_logprobs=logprobs)
+        if micro_batch.old_logprobs is not None:
+            logprobs = self._fixed_logprobs(policy, micro_batch.batch)
+            micro_batch = micro_batch._replace(old_logprobs=logprobs)
+        return micro_batch
 
     def loss(self, params: Params, micro_batch: GRPOMicroBatch) -> LossAndMetrics:
-        batch, reference_logprobs, old_logprobs, advantages, num_tokens = micro_batch
-        logprobs = self._logprobs(params, batch, self.recipe.remat)
+        logprobs = self._logprobs(params, micro_batch.batch, self.recipe.remat)
+        old_logprobs = micro_batch.old_logprobs
+        reference_logprobs = micro_batch.reference_logprobs
         detached_logprobs = jax.lax.stop_gradient(logprobs)
         if old_logprobs is None:
             old_logprobs = detached_logprobs
@@ -93,22 +116,11 @@ class GRPO(Algorithm):
             logprobs,
             old_logprobs,
             reference_logprobs,
-            mask=batch.loss_mask[:, 1:],
-            advantages=jnp.asarray(advantages),
-            epsilon=self.epsilon,
+            mask=micro_batch.batch.loss_mask[:, 1:],
+            advantages=micro_batch.advantages,
+            token_weights=micro_batch.token_weights,
+            epsilon=self.settings.epsilon,
             beta=self.beta,
         )
-        return divide_sums(sums, num_tokens)
-
-
-def _collect_completions(groups: list[RolloutGroup]) -> list[_Completion]:
-    """The takes that there is something to learn from, each with its advantage."""
-    completions = []
-    for group in groups:
-        if np.ptp(group.rewards) == 0:  # equal rewards have nothing to teach
-            continue
-        advantages = losses.advantages(group.rewards)
-        for example, advantage in zip(group.examples, advantages, strict=True):
-            if example is not None:
-                completions.append(_Completion(example, advantage))
-    return completions
+        _, metrics = divide_sums(sums, micro_batch.num_tokens)
+        return sums["loss"], metrics

@@ -1,6 +1,5 @@
 """The optimiser's steps and their checkpoints. A run continues from where it was killed."""
 
-import hashlib
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -25,7 +24,13 @@ CHECKPOINT_FORMAT = 1
 
 
 class Step:
-    """The jitted programs of a training step. `params` need only have shapes and shardings."""
+    """The jitted programs of a training step.
+
+    Args:
+        loss: From the parameters and a micro-batch, to the loss and other metrics.
+        optimizer: Any optax optimiser.
+        params: They need only have shapes and shardings.
+    """
 
     def __init__(self, loss: Loss, optimizer: Optimizer, params: Params) -> None:
         def compute_gradients(params: Params, micro_batch: PyTree) -> tuple[Metrics, Params]:
@@ -35,7 +40,7 @@ class Step:
         def update(
             params: Params, opt_state: PyTree, grads: Params, loss_value: Array
         ) -> tuple[Params, PyTree]:
-            updates, opt_state = _compute_updates(optimizer, grads, opt_state, params, loss_value)
+            updates, opt_state = compute_updates(optimizer, grads, opt_state, params, loss_value)
             return optax.apply_updates(params, updates), opt_state
 
         def add(total: PyTree, term: PyTree) -> PyTree:
@@ -73,9 +78,8 @@ class Step:
 
 
 def fit(
-    loss: Loss,
+    train_step: Step,
     params: Params,
-    optimizer: Optimizer,
     batch_at: Callable[[int, Params], PyTree],
     *,
     steps: int,
@@ -89,9 +93,8 @@ def fit(
     """Train to `steps`, starting from the newest checkpoint in `folder`.
 
     Args:
-        loss: From the parameters and a micro-batch, to the loss and other metrics.
+        train_step: The loss and the optimiser, as programs.
         params: The initial parameters, whose arrays are consumed.
-        optimizer: Any optax optimiser.
         batch_at: From a step and the parameters, to a batch or a list of micro-batches. It must
             depend on its arguments alone: then a resumed run equals an uninterrupted one.
         steps: The number of batches.
@@ -102,7 +105,6 @@ def fit(
         report: Called after each step, with the metrics of its first update.
         before_saving: Called before each checkpoint is written.
     """
-    train_step = Step(loss, optimizer, params)
     params = jax.device_put(params, train_step.param_shardings)
     opt_state = train_step.init(params)
 
@@ -156,31 +158,13 @@ def default_optimizer(rate: float, updates: int, warm_up_share: float) -> Optimi
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.98))
 
 
-def digest_optimizer(optimizer: Optimizer) -> str:
-    """A digest of the program that `optimizer` runs for a small matrix."""
-
-    # The digest is stored with a run, and this function's name is part of the program's text.
-    def first_update(params: Params, loss_value: Array) -> tuple[Params, PyTree]:
-        opt_state = optimizer.init(params)
-        return _compute_updates(
-            optimizer, grads=params, opt_state=opt_state, params=params, loss_value=loss_value
-        )
-
-    small_params = {"weight": np.ones((2, 2), np.float32)}
-    try:
-        program = jax.jit(first_update).lower(small_params, np.float32(0))
-    except (TypeError, ValueError, KeyError):  # it is made for the tree of one model
-        return type(optimizer).__name__
-    return hashlib.sha256(program.as_text().encode()).hexdigest()[:16]
-
-
 def find_latest_step(folder: Path) -> int:
     """The step of the newest checkpoint in `folder`, or 0."""
     steps = [int(entry.name) for entry in folder.glob("*") if entry.name.isdecimal()]
     return max(steps, default=0)
 
 
-def _compute_updates(
+def compute_updates(
     optimizer: Optimizer, grads: Params, opt_state: PyTree, params: Params, loss_value: Array
 ) -> tuple[Params, PyTree]:
     """`optimizer.update`, with the extra arguments that some optimisers need."""
@@ -231,6 +215,7 @@ def _check_finite(metrics: dict[str, float], step: int, checkpoints: ocp.Checkpo
     for name in ("loss", "gradient"):
         if math.isfinite(metrics[name]):
             continue
+        checkpoints.wait_until_finished()
         if saved_step := checkpoints.latest_step():
             outcome = f"{checkpoints.directory} keeps step {saved_step}"
         else:
@@ -239,8 +224,9 @@ def _check_finite(metrics: dict[str, float], step: int, checkpoints: ocp.Checkpo
 
 
 def _open_checkpoints(folder: Path, keep: int) -> ocp.CheckpointManager:
+    """A manager that copies the arrays to the host, and writes them while training goes on."""
     options = ocp.CheckpointManagerOptions(
-        max_to_keep=keep, enable_async_checkpointing=False, cleanup_tmp_directories=True
+        max_to_keep=keep, enable_async_checkpointing=True, cleanup_tmp_directories=True
     )
     metadata = {"format": CHECKPOINT_FORMAT}
     return ocp.CheckpointManager(folder.resolve(), options=options, metadata=metadata)

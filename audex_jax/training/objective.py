@@ -1,29 +1,37 @@
 """The interface between the trainer and what it optimises."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from audex_jax.api.tts import TTS
-from audex_jax.common.caching import content_digest
-from audex_jax.common.functions import name_of
 from audex_jax.synthesis.speech import Speech
 from audex_jax.training.run_record import History
+from audex_jax.training.splits import Splits
+from audex_jax.training.trials import Trial
 from modeling.weights import Params
 
 LossAndMetrics = tuple[Float[Array, ""], dict[str, Float[Array, ""]]]
 # Gives the model with the weights of this step. That may copy them all, so it is done on demand.
 GetModel = Callable[[], TTS]
+Fits = Callable[[PyTree], bool]  # whether a micro-batch's pass has room in memory
+
+
+class StepContext(NamedTuple):
+    """What the trainer offers for building a step's batch."""
+
+    get_model: GetModel
+    fits: Fits
+    history: History
 
 
 class StepBatch(NamedTuple):
     """What one step learns from, and what was measured in making it."""
 
     micro_batches: list[PyTree]
+    num_tokens: int  # of prompts and speech, without padding
     metrics: dict[str, float]
 
 
@@ -37,15 +45,16 @@ class ValidationResult(NamedTuple):
 class Objective(ABC):
     """The data and the loss of one kind of training."""
 
+    splits: Splits
     num_iterations = 1  # the updates on each step's batch
 
     @property
     @abstractmethod
     def identity(self) -> dict[str, Any]:
-        """What decides the result, besides the weights and the recipe."""
+        """What decides the result, besides the weights, the data and the recipe."""
 
     @abstractmethod
-    def build_batch(self, step: int, get_model: GetModel, history: History) -> StepBatch:
+    def build_batch(self, step: int, context: StepContext) -> StepBatch:
         """Build what `step` learns from. To be resumable, it depends only on these arguments."""
 
     @abstractmethod
@@ -56,15 +65,10 @@ class Objective(ABC):
     def validate(self, get_model: GetModel) -> ValidationResult:
         """Measure the model on the validation set, if there is one."""
 
+    def try_custom_loss(self, frozen: Params | None, trained: Params) -> Trial | None:
+        """What the user's loss gives for fixed inputs, if there is such a loss."""
+        return None
 
-def describe_function(function: Callable[..., Any]) -> str:
-    """A user's function, for an `identity`: its name and a digest of its source.
-
-    That is enough to notice another function, and it is the same after a restart.
-    """
-    try:
-        source = inspect.getsource(function)
-    except (OSError, TypeError):
-        source = ""
-    digest = content_digest(np.frombuffer(source.encode(), np.uint8))
-    return f"{name_of(function)} {digest[:16]}"
+    def check_resumable(self) -> None:
+        """Raise if what the objective keeps in the folder shows that to hold another run."""
+        return

@@ -1,29 +1,30 @@
 """Offline post-training, which learns from the preference pairs in the data."""
 
 from collections import defaultdict
-from dataclasses import replace
-from itertools import chain
+from functools import partial
 from typing import Any
 
 import jax
+from more_itertools import chunked
 
-from audex_jax.api.tts import TTS
-from audex_jax.common.errors import InputError
+from audex_jax.common.errors import located
 from audex_jax.options.schema import VOICE_OPTIONS, Options
-from audex_jax.training.batches import select_rows
-from audex_jax.training.data import Splits
-from audex_jax.training.dpo import DPO, DPOMicroBatch, ExamplePair
+from audex_jax.scoring.passes import MemoryBudget
+from audex_jax.training.batches import STEPS_SORTED_TOGETHER, Prefetcher, select_rows
+from audex_jax.training.corpus.sources import digest_options
+from audex_jax.training.dpo import DPO, DPOMicroBatch
 from audex_jax.training.generation import ValidationJudge, generate_takes
 from audex_jax.training.objective import (
     GetModel,
     LossAndMetrics,
     Objective,
     StepBatch,
+    StepContext,
     ValidationResult,
 )
-from audex_jax.training.preprocessing import build_examples, digest_examples, with_progress_bar
-from audex_jax.training.rows import PreferencePair, TrainingRow
-from audex_jax.training.run_record import History
+from audex_jax.training.preprocessing import ExamplePair, build_pair
+from audex_jax.training.rows import TrainingRow
+from audex_jax.training.splits import Splits
 from modeling.weights import Params
 
 
@@ -31,35 +32,31 @@ class OfflineObjective(Objective):
     """DPO on fixed pairs. The model speaks only at a validation, with `speak_options`."""
 
     def __init__(
-        self, dpo: DPO, splits: Splits, *, speak_options: Options, judge: Any, progress: bool
+        self, dpo: DPO, splits: Splits, *, speak_options: Options, judge: ValidationJudge
     ) -> None:
+        self.splits = splits
         self.num_iterations = dpo.num_iterations
         self._dpo = dpo
-        self._judge = ValidationJudge(dpo.tts, judge)
+        self._speak_options = speak_options
+        self._judge = judge
         self._jitted_loss = jax.jit(self.loss)
-
         voice = {name: speak_options.get(name) for name in VOICE_OPTIONS}
-        rows = with_progress_bar(splits.train + splits.validation, progress)
-        pairs = [_build_pair(dpo.tts, row, voice) for row in rows]
-        self._train_pairs = pairs[: len(splits.train)]
-        self._validation_pairs = pairs[len(splits.train) :]
-        self._validation_requests = [
-            speak_options | row.resolve_voice(voice, dpo.tts) | {"text": row.text}
-            for row in splits.validation[: dpo.recipe.validation_samples]
-        ]
+        self._voice_digest = digest_options(voice)
+        self._default_voice = dpo.tts.encode_voice_options(**voice)
+        self._prefetcher = Prefetcher(self._pairs_at, dpo.recipe.steps)
+        for row in splits.longest_rows():  # the voice may leave them no room in the context
+            self._build_pair(row)
 
     @property
     def identity(self) -> dict[str, Any]:
-        return {
-            **self._dpo.identity,
-            "data": digest_examples(chain.from_iterable(self._train_pairs)),
-            "validation": digest_examples(chain.from_iterable(self._validation_pairs)),
-        }
+        return {**self._dpo.identity, "voice": self._voice_digest}
 
-    def build_batch(self, step: int, get_model: GetModel, history: History) -> StepBatch:
-        recipe = self._dpo.recipe
-        pairs = select_rows(self._train_pairs, step, recipe)
-        return StepBatch(self._dpo.batch_pairs(pairs, noise_seed=(recipe.seed, step)), metrics={})
+    def build_batch(self, step: int, context: StepContext) -> StepBatch:
+        pairs = self._prefetcher.at(step)
+        noise_seed = (self._dpo.recipe.seed, step)
+        micro_batches = self._dpo.batch_pairs(pairs, context.fits, noise_seed)
+        num_tokens = sum(len(example) for pair in pairs for example in pair)
+        return StepBatch(micro_batches, num_tokens, metrics={})
 
     def loss(self, params: Params, micro_batch: DPOMicroBatch) -> LossAndMetrics:
         loss, metrics = self._dpo.loss(params, micro_batch)
@@ -67,27 +64,38 @@ class OfflineObjective(Objective):
         return loss, metrics | {"reward": metrics["margin"]}
 
     def validate(self, get_model: GetModel) -> ValidationResult:
-        if not self._validation_pairs:
+        rows = self.splits.validation
+        if not rows:
             return ValidationResult(metrics={})
         model = get_model()
-        totals: dict[str, float] = defaultdict(float)
-        for micro_batch in self._dpo.batch_pairs(self._validation_pairs):
-            loss, metrics = self._jitted_loss(model.params["lm"], micro_batch)
-            for name, value in (metrics | {"loss": loss}).items():
-                totals[name] += float(value)
-        takes = generate_takes(model, self._validation_requests)
+        metrics = self._validation_metrics(model.params["lm"])
+        requests = [
+            self._speak_options | row.resolve_voice(self._default_voice, model) | {"text": row.text}
+            for row in rows.sample(self._dpo.recipe.validation_samples)
+        ]
+        takes = generate_takes(model, requests)
         return ValidationResult(
-            metrics={**totals, **self._judge.compute_metrics(takes)},
+            metrics=metrics | self._judge.compute_metrics(takes),
             samples=[take for take in takes if take is not None],
         )
 
+    def _validation_metrics(self, params: Params) -> dict[str, float]:
+        """The means of the loss and of DPO's other metrics over the validation set."""
+        budget = MemoryBudget(params, self._dpo.tts.mesh)
+        fits = partial(budget.fits, lower=partial(self._jitted_loss.lower, params))
+        means: dict[str, float] = defaultdict(float)
+        chunk_size = STEPS_SORTED_TOGETHER * self._dpo.recipe.batch_size
+        for rows in chunked(self.splits.validation, chunk_size):
+            share_of_set = len(rows) / len(self.splits.validation)
+            for micro_batch in self._dpo.batch_pairs(list(map(self._build_pair, rows)), fits):
+                loss, metrics = self._jitted_loss(params, micro_batch)
+                for name, value in (metrics | {"loss": loss}).items():
+                    means[name] += share_of_set * float(value)
+        return dict(means)
 
-def _build_pair(tts: TTS, row: TrainingRow, default_voice: Options) -> ExamplePair:
-    if not isinstance(row.spoken, PreferencePair):
-        raise InputError(f"{row.origin}: give preferred and rejected, as other rows do")
-    preferred = build_examples(tts, replace(row, spoken=row.spoken.preferred), default_voice)
-    rejected = build_examples(tts, replace(row, spoken=row.spoken.rejected), default_voice)
-    if len(preferred) > 1 or len(rejected) > 1:
-        raise InputError(f"{row.origin}: a take of a pair must be one piece")
-    # Both are scored raw, whatever temperature or guidance they were sampled with.
-    return ExamplePair(replace(preferred[0], settings={}), replace(rejected[0], settings={}))
+    def _pairs_at(self, step: int) -> list[ExamplePair]:
+        return list(map(self._build_pair, select_rows(self.splits.train, step, self._dpo.recipe)))
+
+    def _build_pair(self, row: TrainingRow) -> ExamplePair:
+        with located(row.origin):
+            return build_pair(self._dpo.tts, row, self._default_voice)

@@ -13,7 +13,7 @@ Callback = Callable[[int, dict[str, float]], object]  # of a step and its metric
 
 TENSORBOARD_FOLDER = "tensorboard"
 MAX_LOGGED_SAMPLES = 4
-PROGRESS_BAR_METRICS = ("loss", "reward")
+PROGRESS_BAR_METRICS = {"loss": "loss", "reward": "reward", "tokens_per_second": "tokens/s"}
 
 
 class Reporter:
@@ -72,7 +72,11 @@ class Reporter:
         self._writer.flush()
 
     def _advance_progress_bar(self, step: int, metrics: dict[str, float]) -> None:
-        postfix = {name: f"{metrics[name]:.4g}" for name in PROGRESS_BAR_METRICS if name in metrics}
+        postfix = {
+            label: f"{metrics[name]:.4g}"
+            for name, label in PROGRESS_BAR_METRICS.items()
+            if name in metrics
+        }
         if postfix:  # a validation has none of them
             self._progress_bar.set_postfix(postfix, refresh=False)
             self._progress_bar.update(step - self._progress_bar.n)

@@ -14,7 +14,7 @@ from audex_jax.api.tts import TTS
 from audex_jax.audio.clips import SUFFIXES
 from audex_jax.common.errors import InputError
 from audex_jax.common.text_files import read_json
-from audex_jax.data.columns import standardize_fields
+from audex_jax.data.columns import match_columns, standardize_fields
 from audex_jax.data.fields import find_clip, find_file, get_text
 from audex_jax.data.records import ManifestRecord
 from audex_jax.data.voices import is_name
@@ -46,6 +46,18 @@ class TrainingRow:
     spoken: Any  # audio, frames or a `Speech`; in a prompt, a `PreferencePair` or None
     options: Options
 
+    @property
+    def takes(self) -> tuple[Any, ...]:
+        """What is spoken in it: nothing, one take, or the two of a pair."""
+        if isinstance(self.spoken, PreferencePair):
+            return tuple(self.spoken)
+        return () if self.spoken is None else (self.spoken,)
+
+    @property
+    def content(self) -> tuple[str, Any, Options]:
+        """All of it but its origin. The text is quoted, so that it is never taken for a path."""
+        return repr(self.text), self.spoken, self.options
+
     def resolve_options(self, default_voice: Options, tts: TTS) -> Options:
         """The row's options, over `default_voice` unless the row has a reference clip."""
         options = dict(self.options)
@@ -66,8 +78,6 @@ def parse_python_row(
     entry: Any, origin: str, text_column: str | None, *, is_prompt: bool
 ) -> TrainingRow:
     """The row for an entry of a list, a dataset or a data frame."""
-    if isinstance(entry, TrainingRow):
-        return entry
     if isinstance(entry, Mapping):
         return _parse_dict(entry, origin, text_column, is_prompt=is_prompt)
     if is_prompt:
@@ -81,6 +91,8 @@ def parse_python_row(
         return TrainingRow(origin, entry.text, entry, options={})
     if _is_sequence_of(entry, 2):
         text, spoken = entry
+        if spoken is None:
+            raise InputError("there is no audio and there are no frames")
         return TrainingRow(origin, check_text(text), spoken, options={})
     raise InputError("a row should be (text, audio or frames), a Speech or a dict")
 
@@ -105,6 +117,19 @@ def parse_manifest_row(record: ManifestRecord, *, is_prompt: bool) -> TrainingRo
     if "words" in fields:
         options["words"] = _read_inline_or_file(fields["words"], record.folder, "file of words")
     return TrainingRow(record.origin, text, _read_spoken(fields, record.folder), options)
+
+
+def has_pair(entry: Any) -> bool:
+    """Whether a manifest's record, or an entry of a list, has a preferred or a rejected take."""
+    if isinstance(entry, ManifestRecord):
+        entry = entry.fields
+    if not isinstance(entry, Mapping):
+        return _is_sequence_of(entry, 3)
+    columns = match_columns(tuple(map(str, entry)), None)
+    values = zip(columns, entry.values(), strict=True)
+    return any(
+        column in PreferencePair._fields and not _is_empty(value) for column, value in values
+    )
 
 
 def _is_sequence_of(entry: Any, length: int) -> bool:

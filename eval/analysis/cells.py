@@ -10,6 +10,7 @@ from more_itertools import map_reduce
 
 from audex_jax.common.errors import InputError
 from audex_jax.metrics import ERROR_RATES
+from audex_jax.text.protocols import EDIT_KINDS, UNITS, protocol_named
 from eval.analysis.formatting import format_estimate
 from eval.analysis.statistics import (
     Difference,
@@ -20,7 +21,6 @@ from eval.analysis.statistics import (
     estimates,
 )
 from eval.records import CellInfo, Evaluation, Run, Utterance
-from eval.scoring.protocols import EDIT_KINDS, UNITS, protocol_named
 
 CellLike = CellInfo | str | int | Mapping[str, Any]
 

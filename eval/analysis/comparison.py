@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from audex_jax.common.errors import InputError
 from audex_jax.metrics import ERROR_RATES
+from audex_jax.text.protocols import protocol_named
 from eval.analysis.cells import Cell, CellLike, differences_from, index_of
 from eval.analysis.formatting import (
     describe_p_value,
@@ -16,7 +17,6 @@ from eval.analysis.formatting import (
 from eval.analysis.statistics import Difference, HasDifferences, Tally, differences
 from eval.analysis.summary import Summary
 from eval.records import Run
-from eval.scoring.protocols import protocol_named
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,10 +10,10 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.metrics import ERROR_RATES, direction_of
 from audex_jax.metrics.similarity import Embed
+from audex_jax.text.protocols import protocol_named
 from eval.analysis.anchors import anchors_file, read_anchors
 from eval.records import Criteria
 from eval.scoring.metrics import Measure, MetricsLike, build_measures
-from eval.scoring.protocols import protocol_named
 
 BOUND = r"\s*(?P<bound>[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d\d?)?)\s*(?P<percent>%?)\s*"
 RULE = re.compile(

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from audex_jax.text.protocols import protocol_named
 from eval.analysis.anchors import anchor_for
 from eval.analysis.cells import Cell
 from eval.analysis.criteria import RELATIONS, Rule
 from eval.analysis.formatting import describe_p_value, format_change
 from eval.analysis.statistics import FEWEST_SENTENCES, Difference, differences
 from eval.records import Evaluation, Gate
-from eval.scoring.protocols import protocol_named
 
 BUILT_IN_GATES = ("anchor", "guidance", "audio", "ceiling")
 ANCHOR_MARGIN = 0.02

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Float
 from scipy import special
 
+from audex_jax.text.protocols import UNITS
 from eval.records import Run
-from eval.scoring.protocols import UNITS
 
 RESAMPLES = 4_000
 ALPHA = 0.05

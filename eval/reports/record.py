@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from audex_jax.text.protocols import protocol_named
 from eval.analysis.cells import Cell
 from eval.analysis.statistics import Tally
 from eval.analysis.summary import Summary
 from eval.records import Run
-from eval.scoring.protocols import protocol_named
 from eval.storage.results_file import to_json
 
 

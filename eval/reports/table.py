@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from tabulate import tabulate
 
 from audex_jax.metrics import direction_of
+from audex_jax.text.protocols import EDIT_KINDS, protocol_named
 from eval.analysis.cells import Cell
 from eval.analysis.formatting import format_p_value
 from eval.analysis.summary import Summary
 from eval.labels import label_of, varying_options
 from eval.records import Evaluation
 from eval.reports.scales import Scale, scales_of
-from eval.scoring.protocols import EDIT_KINDS, protocol_named
 
 MAX_NAMED_SYSTEMS = 3
 

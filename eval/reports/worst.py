@@ -11,10 +11,10 @@ from more_itertools import roundrobin, unique_everseen
 
 from audex_jax.audio.clips import read_audio
 from audex_jax.audio.writing import encode_audio
+from audex_jax.text.protocols import protocol_named
 from eval.analysis.cells import Cell
 from eval.analysis.summary import Summary
 from eval.records import Utterance
-from eval.scoring.protocols import protocol_named
 
 MAX_SHOWN = 20
 

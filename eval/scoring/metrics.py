@@ -15,9 +15,9 @@ from audex_jax.common.provenance import Provenance
 from audex_jax.metrics import ERROR_RATES, Metric, metric_named, similarity_by, users_metric
 from audex_jax.metrics.similarity import Embed
 from audex_jax.options.schema import SCALARS
+from audex_jax.text.protocols import COUNT_NAMES
 from eval.records import MetricInfo
 from eval.scoring.judges import provenance_of
-from eval.scoring.protocols import COUNT_NAMES
 
 MetricsLike = str | Function | Iterable[str | Function] | Mapping[str, str | Function] | None
 # The other columns of the tables.

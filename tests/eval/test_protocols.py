@@ -2,7 +2,7 @@
 
 import pytest
 
-from eval.scoring.protocols import PROTOCOLS
+from audex_jax.text.protocols import PROTOCOLS
 
 
 def rates(protocol, language, reference, heard):

@@ -8,10 +8,10 @@ from huggingface_hub import hf_hub_download
 from simulating import summary_of
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
+from audex_jax.text.protocols import PROTOCOLS
 from eval.analysis import gates
 from eval.analysis.criteria import Rule
 from eval.reports.pareto import front
-from eval.scoring.protocols import PROTOCOLS
 from eval.sets import select
 
 

@@ -16,7 +16,7 @@ from helpers import ROOT, TEXT, relative_error
 import audex_jax
 from audex_jax.common.errors import TrainingError
 from audex_jax.families import BUNDLED
-from audex_jax.training.loop import fit
+from audex_jax.training.loop import Step, fit
 from scripts.nano import codes, corpus
 from scripts.nano.normalizer import build_normalizer
 
@@ -104,7 +104,8 @@ def train(folder, poisoned_step=None):
         "save_every": 10,
         "report": lambda step, _: steps.append(step),
     }
-    return fit(loss, {"mean": jnp.zeros(1)}, optax.adam(0.3), batch_at, **arguments)["mean"], steps
+    params = {"mean": jnp.zeros(1)}
+    return fit(Step(loss, optax.adam(0.3), params), params, batch_at, **arguments)["mean"], steps
 
 
 def test_training_stops_at_a_bad_loss_and_resumes_to_the_same_result(tmp_path):

@@ -22,8 +22,10 @@ import numpy as np
 
 import audex_jax
 from audex_jax.api.opening import open_model
+from audex_jax.audio.clips import is_audio, read_clip
 from audex_jax.checkpoint.formats.torch_file import TorchFile
 from audex_jax.data.manifests import read_manifest
+from audex_jax.data.records import ManifestOptions
 from audex_jax.data.voices import Voice, Word
 from audex_jax.families.base import Parts
 from audex_jax.options.deployment import read_deploy_config
@@ -34,7 +36,8 @@ from audex_jax.server.limits import Limits
 from audex_jax.server.protocol import parse
 from audex_jax.server.service import Service
 from audex_jax.server.voices import VoiceLibrary
-from audex_jax.training.data import read_rows
+from audex_jax.training.corpus.sources import SourceDigests
+from audex_jax.training.data import RowSource
 
 SECONDS, SPARE_BYTES = 20, 2**31
 ODD = [
@@ -168,6 +171,15 @@ def copy_or_link(source, target):
     return Path(target).symlink_to(source) if is_weights else shutil.copy(source, target)
 
 
+def read_training_rows(manifest):
+    """All that preparing a corpus does with a manifest before it needs a model."""
+    for unparsed in RowSource(manifest, ManifestOptions(), "speech", may_be_pairs=True):
+        row = unparsed.parse()
+        SourceDigests(row.content)
+        for clip in filter(is_audio, row.takes):
+            read_clip(clip, 100)
+
+
 def targets(folder, service, checkpoints):
     """Each file to damage, with how, and its reader."""
 
@@ -178,7 +190,7 @@ def targets(folder, service, checkpoints):
     audex_jax.audio.writing.write_audio(folder / "clip.wav", np.sin(np.arange(800.0)), 8000)
     np.save(folder / "f.npy", np.ones((3, 1), int))
     for name, content in MANIFESTS.items():
-        for reader in (read_manifest, read_rows):
+        for reader in (read_manifest, read_training_rows):
             yield (
                 written(name, content),
                 scramble_json if "json" in name else scramble_bytes,

@@ -28,7 +28,7 @@ TEXT = "The kettle is on the top shelf."
 def check_an_adapter(tts, speech, folder):
     """Fine-tuning writes checkpoints, an adapter, TensorBoard's events and a figure."""
     settings = {"steps": 1, "rank": 1, "targets": "*/layer_3/attention/*", "progress": False}
-    run = audex_jax.finetune(tts, [(TEXT, speech.frames[:8])], folder / "run", **settings)
+    run = audex_jax.finetune(tts, [(TEXT, speech.frames)], folder / "run", **settings)
     loaded = audex_jax.load(dtype="float32", adapter=folder / "run")
     assert loaded.fingerprint() == run.tts.fingerprint() != tts.fingerprint()
 

@@ -19,8 +19,8 @@ from audex_jax.common.files import StrPath
 from audex_jax.data.voices import Voice
 from audex_jax.engine.jobs import Prompt
 from audex_jax.families.abilities import (
+    SupportsBatchedEncoding,
     SupportsChat,
-    SupportsEncoding,
     SupportsScoring,
     SupportsSounds,
     SupportsTranscription,
@@ -68,7 +68,7 @@ REASONING: Options = {"temperature": 1.0, "top_p": 0.95, "max_steps": 2048}  # w
 class Audex(
     Family[ModelConfig],
     SupportsScoring,
-    SupportsEncoding,
+    SupportsBatchedEncoding,
     SupportsSounds,
     SupportsTranscription,
     SupportsChat,
@@ -148,8 +148,8 @@ class Audex(
         ending = self.head.audio_end if ends else ()
         return np.array([*tokens, *ending], np.int32)
 
-    def encode(self, samples: Samples, load_network: LoadNetwork) -> Frames:
-        return speech_encoder.encode(samples, *load_network("encoder"))
+    def encode_many(self, clips: Sequence[Samples], load_network: LoadNetwork) -> list[Frames]:
+        return speech_encoder.encode(clips, *load_network("encoder"))
 
     def _encoder_network(self) -> Network:
         """Return X-Codec2's encoder, if its codes are those of the speech decoder."""

@@ -1,18 +1,20 @@
 """X-Codec2's encoder, which makes the codes that Audex speaks. NVIDIA does not bundle it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from jaxtyping import Float
 
 from audex_jax.audio.frames import Frames
 from audex_jax.audio.resampling import Samples
 from audex_jax.audio.speaker_embedding import filter_banks
-from audex_jax.backend.programs import apply_module
 from audex_jax.checkpoint.formats.config_file import ConfigFile
 from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.names import NameTable, Source, convolutions, linears, norms, under
 from audex_jax.checkpoint.network import Network, floats, ints
 from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.common.sizes import bucket, padded, round_up
+from audex_jax.families.batching import apply_in_batches
 from modeling.codecs.xcodec2 import DILATIONS, Xcodec2Config, Xcodec2Encoder
 from modeling.models.conformer import ConformerConfig
 from modeling.weights import Params
@@ -79,19 +81,21 @@ def features_of(samples: Samples) -> Float[np.ndarray, "T 160"]:
     return standardised.reshape(-1, 2 * MEL_BANDS)
 
 
-def encode(samples: Samples, module: Xcodec2Encoder, params: Params) -> Frames:
-    """The codes of a clip."""
+def encode(clips: Sequence[Samples], module: Xcodec2Encoder, params: Params) -> list[Frames]:
+    """The codes of each clip."""
+    inputs = [_encoder_inputs(samples) for samples in clips]
+    codes = apply_in_batches(module, params, inputs)
+    return [
+        clip_codes[:count, None] for clip_codes, (_, _, count) in zip(codes, inputs, strict=True)
+    ]
+
+
+def _encoder_inputs(samples: Samples) -> tuple[Samples, np.ndarray, int]:
+    """A clip's padded samples and features, and the number of its frames."""
     count = len(samples) // HOP + 1  # upstream pads even a clip of whole hops
     features = features_of(padded(samples, count * HOP))
     padded_count = min(bucket(count, 64), round_up(count, 256))
-    codes = apply_module(
-        module,
-        params,
-        padded(samples, padded_count * HOP)[None],
-        padded(features, padded_count)[None],
-        np.array([count]),
-    )
-    return np.asarray(codes)[0, :count, None]
+    return padded(samples, padded_count * HOP), padded(features, padded_count), count
 
 
 def _semantic_names(prefix: str, layers: int) -> NameTable:

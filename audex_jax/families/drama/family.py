@@ -1,6 +1,7 @@
 """Drama's prompt and defaults, over either of its layouts."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Self
@@ -9,7 +10,6 @@ import numpy as np
 
 from audex_jax.audio.frames import Frames
 from audex_jax.audio.resampling import Samples
-from audex_jax.backend.programs import apply_module
 from audex_jax.checkpoint.hub.repository import Repository, open_repository
 from audex_jax.checkpoint.network import Network, floats, ints
 from audex_jax.common.errors import InputError
@@ -18,11 +18,13 @@ from audex_jax.data.voices import Voice
 from audex_jax.engine.jobs import Prompt
 from audex_jax.families.abilities import (
     HasStructuredRows,
+    SupportsBatchedEncoding,
     SupportsCloning,
     SupportsScoring,
     UnpackedRows,
 )
 from audex_jax.families.base import Family, Parts, read_piece_chars, read_tokenizer
+from audex_jax.families.batching import apply_in_batches
 from audex_jax.families.drama import text as texts
 from audex_jax.families.drama.config import DramaConfig, read_lm
 from audex_jax.families.drama.converted import MANIFEST, Converted
@@ -43,7 +45,13 @@ REPLY = "<|im_start|>assistant\n<|voice|>"
 
 
 @dataclass(frozen=True)
-class Drama(Family[DramaConfig], SupportsScoring, SupportsCloning, HasStructuredRows):
+class Drama(
+    Family[DramaConfig],
+    SupportsScoring,
+    SupportsBatchedEncoding,
+    SupportsCloning,
+    HasStructuredRows,
+):
     """Fish Audio's Drama 3: a depth transformer samples each frame's codes."""
 
     name = "drama"
@@ -177,11 +185,14 @@ class Drama(Family[DramaConfig], SupportsScoring, SupportsCloning, HasStructured
     def split(self, text: str, language: str | None = None) -> list[str]:
         return texts.split(text, self.config.piece_chars, language)
 
-    def encode(self, samples: Samples, load_network: LoadNetwork) -> Frames:
+    def encode_many(self, clips: Sequence[Samples], load_network: LoadNetwork) -> list[Frames]:
         hop = self.config.codec.hop
-        audio = padded_to_multiple(samples, hop * FRAME_BUCKET)[None]
-        frames = apply_module(*load_network("encoder"), audio)
-        return np.asarray(frames)[0, : math.ceil(len(samples) / hop)]
+        inputs = [(padded_to_multiple(samples, hop * FRAME_BUCKET),) for samples in clips]
+        frames = apply_in_batches(*load_network("encoder"), inputs)
+        return [
+            clip_frames[: math.ceil(len(samples) / hop)]
+            for clip_frames, samples in zip(frames, clips, strict=True)
+        ]
 
     def _exchange(self, spoken: Voice) -> np.ndarray:
         """Return the user's turn with the text of `spoken`, and the assistant's with its frames."""

@@ -1,18 +1,19 @@
 """The codec inside Higgs's weight file. The release has no config for it, so its sizes are here."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from audex_jax.audio.frames import Frames
 from audex_jax.audio.resampling import Samples, resample
-from audex_jax.backend.programs import apply_module
 from audex_jax.checkpoint.architectures import dac
 from audex_jax.checkpoint.architectures.hubert import hubert_names
 from audex_jax.checkpoint.names import NameTable, convolutions, linears, under
 from audex_jax.checkpoint.network import Network, OpenTensors, floats, ints
 from audex_jax.common.sizes import padded, round_up
+from audex_jax.families.batching import apply_in_batches
 from modeling.codecs import CodecConfig, semantic_encoder
 from modeling.codecs.dac import DacConfig, DacDecoder, DacEncoderConfig, QuantizerConfig
 from modeling.codecs.semantic_encoder import SemanticEncoder, SemanticEncoderConfig
@@ -70,8 +71,15 @@ def encoder_network(config: CodecConfig, tensors: OpenTensors) -> Network:
     return Network(module, inputs, names, tensors, unused=UNUSED)
 
 
-def encode(samples: Samples, module: SemanticEncoder, params: Params) -> Frames:
-    """The codes of a clip."""
+def encode(clips: Sequence[Samples], module: SemanticEncoder, params: Params) -> list[Frames]:
+    """The codes of each clip."""
+    inputs, counts = zip(*map(_encoder_inputs, clips), strict=True)
+    codes = apply_in_batches(module, params, inputs)
+    return [clip_codes[:count] for clip_codes, count in zip(codes, counts, strict=True)]
+
+
+def _encoder_inputs(samples: Samples) -> tuple[tuple[Samples, int, Samples, int], int]:
+    """A clip at both rates, each padded and with its length, and the number of its frames."""
     rate = RELEASED.sample_rate
     hop = RELEASED.hop
     acoustic = padded(samples, max(len(samples), rate))  # upstream takes a second at least
@@ -82,15 +90,13 @@ def encode(samples: Samples, module: SemanticEncoder, params: Params) -> Frames:
         acoustic = np.pad(acoustic, hop // 2)
 
     padded_count = round_up(count + 2, FRAME_BUCKET)
-    codes = apply_module(
-        module,
-        params,
-        padded(acoustic, padded_count * hop)[None],
-        np.array([len(acoustic)], np.int32),
-        padded(semantic, padded_count * 2 * HUBERT_HOP)[None],
-        np.array([len(semantic)], np.int32),
+    inputs = (
+        padded(acoustic, padded_count * hop),
+        len(acoustic),
+        padded(semantic, padded_count * 2 * HUBERT_HOP),
+        len(semantic),
     )
-    return np.asarray(codes)[0, :count]
+    return inputs, count
 
 
 def _semantic_names(prefix: str) -> NameTable:

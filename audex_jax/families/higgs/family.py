@@ -1,5 +1,6 @@
 """Higgs's config, tensor names, prompt and defaults."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -16,7 +17,7 @@ from audex_jax.checkpoint.network import Network, ints
 from audex_jax.checkpoint.tensors import SINGLE_FILE, SafeTensors
 from audex_jax.data.voices import Voice
 from audex_jax.engine.jobs import Prompt
-from audex_jax.families.abilities import SupportsCloning, SupportsScoring
+from audex_jax.families.abilities import SupportsBatchedEncoding, SupportsCloning, SupportsScoring
 from audex_jax.families.base import Family, ModelConfig, Parts, read_piece_chars, read_tokenizer
 from audex_jax.families.higgs import codec, tags
 from audex_jax.families.inputs import Conditions, LoadNetwork
@@ -33,7 +34,7 @@ MARKS = 2  # a codebook's beginning and end
 
 
 @dataclass(frozen=True)
-class Higgs(Family[ModelConfig], SupportsScoring, SupportsCloning):
+class Higgs(Family[ModelConfig], SupportsScoring, SupportsBatchedEncoding, SupportsCloning):
     """Boson's Higgs Audio v3: a code from each codebook at each step, in a delay pattern."""
 
     name = "higgs"
@@ -132,5 +133,5 @@ class Higgs(Family[ModelConfig], SupportsScoring, SupportsCloning):
     def split(self, text: str, language: str | None = None) -> list[str]:
         return tags.carried_over(super().split(text, language))
 
-    def encode(self, samples: Samples, load_network: LoadNetwork) -> Frames:
-        return codec.encode(samples, *load_network("encoder"))
+    def encode_many(self, clips: Sequence[Samples], load_network: LoadNetwork) -> list[Frames]:
+        return codec.encode(clips, *load_network("encoder"))

@@ -13,7 +13,6 @@ import numpy as np
 from audex_jax.audio import speaker_embedding
 from audex_jax.audio.frames import Frames
 from audex_jax.audio.resampling import Samples, resample
-from audex_jax.backend.programs import apply_module
 from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.network import Network
 from audex_jax.checkpoint.tensors import SafeTensors
@@ -24,6 +23,7 @@ from audex_jax.engine.jobs import Prompt
 from audex_jax.families.abilities import (
     HasStructuredRows,
     SupportsArrayOptions,
+    SupportsBatchedEncoding,
     SupportsBuiltInVoices,
     SupportsCloning,
     SupportsEncoderNoise,
@@ -43,6 +43,7 @@ from audex_jax.families.base import (
     as_subclass,
     read_piece_chars,
 )
+from audex_jax.families.batching import apply_in_batches
 from audex_jax.families.inputs import Conditions, LoadNetwork, Reference
 from audex_jax.families.ming import networks, prompts
 from audex_jax.families.ming.caption import caption
@@ -91,6 +92,7 @@ class MingConfig(ModelConfig):
 class Ming(
     Family[MingConfig],
     SupportsScoring,
+    SupportsBatchedEncoding,
     SupportsCloning,
     SupportsEncoderNoise,
     SupportsBuiltInVoices,
@@ -209,23 +211,20 @@ class Ming(
         pieces = list(with_speakers(pieces, DIALOGUE_TAG))
         return [f" {piece}" if piece[0].isascii() else piece for piece in pieces]
 
-    def encode(self, samples: Samples, load_network: LoadNetwork) -> Frames:
-        mean, _ = self._posterior(samples, load_network)
-        return mean
+    def encode_many(self, clips: Sequence[Samples], load_network: LoadNetwork) -> list[Frames]:
+        return [mean for mean, _ in self._posteriors(clips, load_network)]
 
     def encode_with_noise(self, samples: Samples, load_network: LoadNetwork, noise: Any) -> Frames:
         noise = _floats(noise, "noise", self.config.codec.latent_width)
         count = math.ceil(len(samples) / self.config.codec.hop)
         if len(noise) != count:
             raise InputError(f"noise has {len(noise)} frames, and the clip has {count}")
-        mean, deviation = self._posterior(samples, load_network)
+        ((mean, deviation),) = self._posteriors([samples], load_network)
         return mean + deviation * noise
 
-    def encode_recording(self, clip: Reference, load_network: LoadNetwork) -> Voice:
-        vae = self.config.codec
-        samples = resample(clip.samples, clip.rate, vae.sample_rate, "sinc")
-        samples = padded_to_multiple(samples, vae.hop * self.frames_per_step)
-        return Voice(self.name, self.encode(samples, load_network), clip.text)
+    def at_codec_rate(self, clip: Reference) -> Samples:
+        patch_samples = self.config.codec.hop * self.frames_per_step
+        return padded_to_multiple(super().at_codec_rate(clip), patch_samples)
 
     def encode_voices(
         self, references: Sequence[Reference], load_network: LoadNetwork
@@ -240,7 +239,7 @@ class Ming(
                 resample(clip.samples, clip.rate, vae.sample_rate, "sinc") for clip in references
             ]
             joined = Reference(np.concatenate(clips), vae.sample_rate)
-            latents = self.encode_recording(joined, load_network).frames
+            latents = self.encode(self.at_codec_rate(joined), load_network)
         return (Voice(self.name, latents, transcript, embeddings=embeddings),)
 
     def for_sounds(self) -> Family[Any]:
@@ -256,14 +255,22 @@ class Ming(
         head = TokenHead(self.config.lm, (self.tokenizer.id("<text_eos>"),))
         return TextPrompt(head, Prompt(ids[None], ids))
 
-    def _posterior(self, samples: Samples, load_network: LoadNetwork) -> tuple[Frames, Frames]:
-        """Return the mean and the standard deviation of each frame's latents."""
+    def _posteriors(
+        self, clips: Sequence[Samples], load_network: LoadNetwork
+    ) -> list[tuple[Frames, Frames]]:
+        """Return the mean and the standard deviation of the latents of each clip's frames."""
         vae = self.config.codec
-        count = math.ceil(len(samples) / vae.hop)
-        audio = padded_to_multiple(samples, vae.hop * LATENT_BUCKET)[None]
-        positions = np.array([math.ceil(len(samples) / vae.stride)], np.int32)
-        mean, deviation = apply_module(*load_network("encoder"), audio, positions)
-        return np.asarray(mean)[0, :count], np.asarray(deviation)[0, :count]
+        inputs = []
+        for samples in clips:
+            positions = math.ceil(len(samples) / vae.stride)
+            inputs.append((padded_to_multiple(samples, vae.hop * LATENT_BUCKET), positions))
+        outputs = apply_in_batches(*load_network("encoder"), inputs)
+
+        posteriors = []
+        for samples, (mean, deviation) in zip(clips, outputs, strict=True):
+            count = math.ceil(len(samples) / vae.hop)
+            posteriors.append((mean[:count], deviation[:count]))
+        return posteriors
 
     def _embed_speakers(self, references: Sequence[Reference]) -> np.ndarray | None:
         """Return an embedding of each clip, or None if the latents alone have to do."""

@@ -1,13 +1,11 @@
 """IBM's speech DAC, from its torch file. Sizes come from the tensors: its config.json is wrong."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
 
 from audex_jax.audio.frames import Frames
 from audex_jax.audio.resampling import Samples
-from audex_jax.backend.programs import apply_module
 from audex_jax.checkpoint.architectures.descript import (
     codebook_names,
     network_names,
@@ -21,7 +19,8 @@ from audex_jax.checkpoint.names import NameTable, under
 from audex_jax.checkpoint.network import Network, floats, ints
 from audex_jax.common.errors import CheckpointError
 from audex_jax.common.files import StrPath
-from audex_jax.common.sizes import padded_to_multiple
+from audex_jax.common.sizes import padded_to_multiple, round_up
+from audex_jax.families.batching import apply_in_batches
 from modeling.codecs import CodecConfig
 from modeling.codecs.dac import (
     DacConfig,
@@ -85,13 +84,17 @@ def encoder_network(config: CodecConfig, file: TorchFile) -> Network:
     return Network(module, inputs, names, lambda: file, unused=("decoder.*",))
 
 
-def encode(samples: Samples, module: DacQuantizingEncoder, params: Params) -> Frames:
-    """The codes of a clip."""
+def encode(clips: Sequence[Samples], module: DacQuantizingEncoder, params: Params) -> list[Frames]:
+    """The codes of each clip."""
     hop = math.prod(module.encoder_config.strides)
-    count = math.ceil(len(samples) / hop)
-    audio = padded_to_multiple(samples, hop * FRAME_BUCKET)[None]
-    frames = apply_module(module, params, audio, np.array([count * hop], np.int32))
-    return np.asarray(frames)[0, :count]
+    inputs = [
+        (padded_to_multiple(samples, hop * FRAME_BUCKET), round_up(len(samples), hop))
+        for samples in clips
+    ]
+    codes = apply_in_batches(module, params, inputs)
+    return [
+        clip_codes[: length // hop] for clip_codes, (_, length) in zip(codes, inputs, strict=True)
+    ]
 
 
 def _read_strides(file: TorchFile, pattern: str) -> tuple[int, ...]:

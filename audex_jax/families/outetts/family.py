@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Self
 
@@ -12,7 +12,7 @@ from more_itertools import ilen, longest_common_prefix
 
 from audex_jax.audio.frames import Frames
 from audex_jax.audio.loudness import faded, levelled
-from audex_jax.audio.resampling import Samples, resample
+from audex_jax.audio.resampling import Samples
 from audex_jax.checkpoint.architectures import Architecture, read_architecture
 from audex_jax.checkpoint.formats.torch_file import TorchFile
 from audex_jax.checkpoint.hub.repository import Repository
@@ -23,6 +23,7 @@ from audex_jax.common.files import StrPath
 from audex_jax.data.voices import Voice, Word
 from audex_jax.engine.jobs import Prompt
 from audex_jax.families.abilities import (
+    SupportsBatchedEncoding,
     SupportsBuiltInVoices,
     SupportsCloning,
     SupportsPostprocessing,
@@ -51,6 +52,7 @@ log = logging.getLogger(__name__)
 class OuteTTS(
     Family[ModelConfig],
     SupportsScoring,
+    SupportsBatchedEncoding,
     SupportsCloning,
     SupportsBuiltInVoices,
     SupportsWordTimes,
@@ -173,8 +175,15 @@ class OuteTTS(
         ending = self.head.audio_end if ends else ()
         return np.array([*ids, *ending], np.int32)
 
-    def encode_recording(self, clip: Reference, load_network: LoadNetwork) -> Voice:
-        return self._profile(replace(clip, text=normalise(clip.text)), load_network)
+    def encode_recordings(
+        self, clips: Sequence[Reference], load_network: LoadNetwork
+    ) -> list[Voice]:
+        normalised = [replace(clip, text=normalise(clip.text)) for clip in clips]
+        return self._profiles(normalised, load_network)
+
+    @property
+    def steps_per_frame(self) -> float:
+        return 2.5  # a code from each codebook, and a share of its word's text and features
 
     def split(self, text: str, language: str | None = None) -> list[str]:
         # Normalising deletes line breaks, which would fuse the words around them.
@@ -184,8 +193,8 @@ class OuteTTS(
         rate = self.config.codec.sample_rate
         return levelled(faded(audio, rate), rate) if options.normalize_loudness else audio
 
-    def encode(self, samples: Samples, load_network: LoadNetwork) -> Frames:
-        return codec.encode(samples, *load_network("encoder"))
+    def encode_many(self, clips: Sequence[Samples], load_network: LoadNetwork) -> list[Frames]:
+        return codec.encode(clips, *load_network("encoder"))
 
     def encode_voices(
         self, references: Sequence[Reference], load_network: LoadNetwork
@@ -194,21 +203,30 @@ class OuteTTS(
         seconds = len(clip.samples) / clip.rate
         if seconds > ADVISED_SECONDS:
             log.warning("The clip lasts %.1f s; OuteTTS clones best from about 10 s", seconds)
-        voice = self._profile(clip, load_network)
+        (voice,) = self._profiles([clip], load_network)
         self._validate_voice(voice)
         return (voice,)
 
-    def _profile(self, clip: Reference, load_network: LoadNetwork) -> Voice:
-        samples = resample(clip.samples, clip.rate, codec.SAMPLE_RATE, "sinc")
+    def _profiles(self, clips: Sequence[Reference], load_network: LoadNetwork) -> list[Voice]:
+        recordings = [self.at_codec_rate(clip) for clip in clips]
+        word_times = list(map(self._word_times, clips, recordings))
+        unencoded = [recordings[index] for index, clip in enumerate(clips) if clip.frames is None]
+        encode_many = partial(self.encode_many, load_network=load_network)
+        new_frames = iter(profiles.encoded(unencoded, encode_many) if unencoded else ())
+
+        voices = []
+        for clip, samples, (text, timed) in zip(clips, recordings, word_times, strict=True):
+            frames = next(new_frames) if clip.frames is None else clip.frames
+            voices.append(profiles.make_profile(samples, text, timed, frames))
+        return voices
+
+    def _word_times(
+        self, clip: Reference, samples: Samples
+    ) -> tuple[str, list[profiles.TimedWord]]:
+        """Return a clip's transcript and its words' times, from the user or from the aligner."""
         if clip.words is None:
-            text, timed = profiles.aligned_times(self._whisper, samples, clip.text)
-        else:
-            seconds = len(samples) / codec.SAMPLE_RATE
-            text, timed = profiles.parse_word_times(clip.words, clip.text, seconds)
-        frames = clip.frames
-        if frames is None:
-            frames = profiles.encoded(samples, lambda window: self.encode(window, load_network))
-        return profiles.make_profile(samples, text, timed, frames)
+            return profiles.aligned_times(self._whisper, samples, clip.text)
+        return profiles.parse_word_times(clip.words, clip.text, len(samples) / codec.SAMPLE_RATE)
 
     @cached_property
     def _whisper(self) -> Whisper:

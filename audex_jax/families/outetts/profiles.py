@@ -4,9 +4,11 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+from more_itertools import split_into
 
 from audex_jax.audio.frames import Frames
 from audex_jax.audio.loudness import levelled
@@ -89,12 +91,17 @@ def aligned_times(whisper: Whisper, samples: Samples, text: str) -> tuple[str, l
     return text, [TimedWord(word, *span) for word, span in zip(words, spans, strict=True)]
 
 
-def encoded(samples: Samples, encode: Callable[[Samples], Frames]) -> Frames:
-    """Normalise a clip's loudness, and encode it five seconds at a time."""
-    normalised = levelled(samples, SAMPLE_RATE)
-    starts = range(0, len(normalised), ENCODER_WINDOW_SAMPLES)
-    windows = [normalised[start : start + ENCODER_WINDOW_SAMPLES] for start in starts]
-    return np.concatenate([encode(window) for window in windows])
+def encoded(
+    clips: Sequence[Samples], encode_many: Callable[[Sequence[Samples]], list[Frames]]
+) -> list[Frames]:
+    """Normalise each clip's loudness, and encode it five seconds at a time."""
+    windows = []
+    for samples in clips:
+        normalised = levelled(samples, SAMPLE_RATE)
+        starts = range(0, len(normalised), ENCODER_WINDOW_SAMPLES)
+        windows.append([normalised[start : start + ENCODER_WINDOW_SAMPLES] for start in starts])
+    frames = encode_many(list(chain.from_iterable(windows)))
+    return [np.concatenate(parts) for parts in split_into(frames, map(len, windows))]
 
 
 def make_profile(samples: Samples, text: str, timed: Sequence[TimedWord], frames: Frames) -> Voice:

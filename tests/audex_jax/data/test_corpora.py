@@ -7,14 +7,13 @@ import numpy as np
 import pyarrow
 import pytest
 import soundfile
-from helpers import tone
+from helpers import read_rows, tone
 from pyarrow import parquet
 
 from audex_jax import InputError
 from audex_jax.audio.clips import read_audio
 from audex_jax.audio.writing import encode_audio
 from audex_jax.data.manifests import read_manifest
-from audex_jax.training.data import read_rows
 
 RATE, TEXTS = 16_000, ["One is here.", "Two, too."]
 CLIPS = [tone(1.5, RATE, 200), tone(0.25, RATE, 330)]

@@ -15,7 +15,7 @@ from audex_jax import AudexError, GenerationError, InputError
 from audex_jax.cli import commands
 from audex_jax.common.sizes import bucket
 from audex_jax.families.inputs import Conditions
-from eval.scoring.protocols import PROTOCOLS
+from audex_jax.text.protocols import PROTOCOLS
 
 slow = pytest.mark.slow
 END_TOKENS = {

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 import torch
-from helpers import TEXT, flattened, relative_error, run_command
+from helpers import TEXT, flattened, read_rows, relative_error, run_command
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import audex_jax
@@ -35,13 +35,13 @@ def test_grpo_matches_torch():
     mask, rewards = rng.random((4, 7)) < 0.7, rng.random(4)
 
     leaf, r = torch.tensor(new, requires_grad=True), torch.tensor(rewards)
-    advantage = ((r - r.mean()) / r.std(correction=0))[:, None]
+    advantage = ((r - r.mean()) / (r.std() + 1e-4))[:, None]
     ratio, gap = (leaf - torch.tensor(old)).exp(), torch.tensor(reference) - leaf
     gain = torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
     want = (0.04 * (gap.exp() - gap - 1) - gain)[torch.tensor(mask)].sum()
     want.backward()
 
-    others = (old, reference, mask, losses.advantages(rewards), 0.2, 0.04)
+    others = (old, reference, mask, losses.advantages(rewards[None])[0], np.ones(4), 0.2, 0.04)
     got, grads = jax.value_and_grad(lambda x: losses.grpo(x, *others)["loss"])(new)
     assert got == pytest.approx(want.item(), rel=1e-5)
     assert relative_error(grads, leaf.grad.numpy()) < 1e-5
@@ -129,14 +129,15 @@ def test_equal_rewards_teach_nothing_and_failures_rank_last(nano, tmp_path):
     second_factors = jax.tree.leaves(lora_in(level.tts.params["lm"]))[1::2]
     assert not any(factor.any() for factor in second_factors)
 
-    rows = audex_jax.training.data.read_rows(["No.", TEXT], prompts=True)
-    sampler = rollouts.Rollouts(nano, brevity, None, {"max_steps": 60, "split": False}, None)
-    (short, long), figures = sampler.groups(nano, rows, 2, (0, 0), None)
-    assert (figures["failed"], [example.steps for example in long.examples]) == (0.5, [60, 60])
+    rows = read_rows(["No.", TEXT], "prompts")
+    sampler = rollouts.Rollouts(nano, brevity, None, nano.settings(max_steps=60, split=False), None)
+    (short, long), rewarded = sampler.groups(nano, rows, 2, (0, 0), None)
+    assert rewarded.metrics["failed"] == 0.5
+    assert [example.steps for example in long.examples] == [60, 60]
     assert long.rewards.max() < short.rewards.min()
 
     stop = dict.fromkeys(("allowed_token_min", "allowed_token_max"), nano._family.head.audio_end[0])
-    (mute,), _ = rollouts.Rollouts(nano, "cer", str, stop, None).groups(
+    (mute,), _ = rollouts.Rollouts(nano, "cer", str, nano.settings(**stop), None).groups(
         nano, rows[:1], 2, (0, 0), None
     )
     assert [example.steps for example in mute.examples] == [1, 1]
@@ -229,7 +230,14 @@ def test_a_lora_on_fully_tuned_weights_brings_them_along(dense, checkpoint, tmp_
         ({"stepz": 2}, "unknown option stepz"),
         ({"optimizer": optax.sgd(1.0), "learning_rate": 1.0}, "its own learning rate"),
         ({"prompts": [("Yes.", *FRAMES)]}, "are for dpo"),
-        ({"prompts": [{"text": "Yes.", "rejected": FRAMES[0]}]}, "row 0: a pair needs both"),
+        (
+            {"prompts": [{"text": "Yes.", "rejected": FRAMES[0]}], "method": "dpo"},
+            "row 0: a pair needs both",
+        ),
+        ({"prompts": ["Yes.", ("No.", *FRAMES)]}, "row 1: give preferred and rejected in every"),
+        ({"loss_type": "ppo"}, "loss_type should be one of dapo"),
+        ({"method": "dpo", "scale_rewards": "none"}, "are for grpo"),
+        ({"protocol": "heard"}, "unknown protocol"),
     ],
 )
 def test_bad_arguments_are_named_before_training(dense, tmp_path, options, message):

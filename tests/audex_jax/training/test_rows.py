@@ -1,6 +1,5 @@
 """What a row of training data says about its voice."""
 
-import numpy as np
 import pytest
 
 import audex_jax
@@ -19,12 +18,10 @@ def test_a_speaker_counts_if_the_model_has_that_voice(
 ):
     speakers = []
 
-    def record_speaker(self, text, spoken, **options):
-        speakers.append(options.get("speaker"))
-        raise audex_jax.InputError("recorded")
+    def record_speaker(self, **options):
+        speakers.append(options["speaker"])
+        return {}
 
-    monkeypatch.setattr(audex_jax.TTS, "examples", record_speaker)
-    rows = [{"text": "Hello.", "frames": np.zeros((4, 2), int), "speaker": speaker}]
-    with pytest.raises(audex_jax.InputError, match="recorded"):
-        audex_jax.finetune(model(case), rows, tmp_path / "run", progress=False)
-    assert speakers == [speaker if is_a_voice else None]
+    monkeypatch.setattr(audex_jax.TTS, "encode_voice_options", record_speaker)
+    audex_jax.prepare(model(case), [{"text": "Hello.", "speaker": speaker}], tmp_path, prompts=True)
+    assert speakers == [speaker] * is_a_voice

@@ -11,17 +11,25 @@ import optax
 import pytest
 import soundfile
 from flax.traverse_util import flatten_dict
-from helpers import TEXT, flattened, is_drawn_in_a_notebook, relative_error, run_command, tone
+from helpers import (
+    flattened,
+    is_drawn_in_a_notebook,
+    read_rows,
+    relative_error,
+    run_command,
+    tone,
+)
 from safetensors import safe_open
 
 import audex_jax
 from audex_jax import InputError, TrainingError
 from audex_jax.cli import commands
+from audex_jax.scoring.examples import collated
 from audex_jax.training import trainable
-from audex_jax.training.batches import Batches
-from audex_jax.training.data import read_rows
 from audex_jax.training.plots import plot_curves
 from audex_jax.training.recipe import Recipe
+from audex_jax.training.splits import split_by_share
+from audex_jax.training.supervised import SupervisedObjective
 
 slow, ci_only, exhaustive = pytest.mark.slow, pytest.mark.ci_only, pytest.mark.exhaustive
 CASES = ["audex/hybrid", "outetts/qwen3", "higgs/tiny", "ming/dense", "drama/small"]
@@ -215,15 +223,15 @@ def test_a_run_resumes_to_the_same_result_and_the_command_uses_it(
     finetune = partial(run_command, commands, capsys, "finetune", manifest, **flags)
     assert finetune(out=tmp_path / "whole", export=tmp_path / "export").status == 0
 
-    usual = Batches.at
+    usual = SupervisedObjective.build_batch
 
-    def killed(self, step):
+    def killed(self, step, context):
         if step == 8:
             raise KeyboardInterrupt
-        return usual(self, step)
+        return usual(self, step, context)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Batches, "at", killed)
+        patch.setattr(SupervisedObjective, "build_batch", killed)
         assert finetune().status == 130
     with pytest.raises(audex_jax.CheckpointError, match="has its run finished"):
         audex_jax.load(source, adapter=tmp_path / "run")
@@ -245,7 +253,7 @@ def test_a_run_resumes_to_the_same_result_and_the_command_uses_it(
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("full", [False, True])
 def test_accumulating_remat_and_a_mesh_change_no_loss(full, model, checkpoint, tmp_path):
-    plain, pairs = model("audex/hybrid"), [*PAIRS, (TEXT, PAIRS[0][1][:3])]
+    plain, pairs = model("audex/hybrid"), [*PAIRS, ("No.", PAIRS[0][1][:3])]
     sharded = audex_jax.load(
         checkpoint("audex/hybrid") / "model", dtype="float32", mesh={"data": 2, "model": 2}
     )
@@ -265,18 +273,16 @@ def test_a_notebook_draws_the_losses_without_pyplot():
 
 @slow
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(tmp_path):
-    import optax
-
-    from audex_jax.training.loop import fit
+    from audex_jax.training.loop import Step, fit
 
     def loss(params, batch):
         return jnp.log(params["x"]), {}
 
+    params = {"x": jnp.float32(2.5)}
     with pytest.raises(TrainingError, match=r"nan at step 4.*keeps step 2"):
         fit(
-            loss,
-            {"x": jnp.float32(2.5)},
-            optax.adam(1.0),
+            Step(loss, optax.adam(1.0), params),
+            params,
             lambda step, params: 0,
             steps=9,
             folder=tmp_path,
@@ -284,10 +290,14 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(tmp_path):
         )
 
 
-def test_null_dropout_swaps_in_the_null_prompt(dense):
-    examples = [example for pair in PAIRS * 20 for example in dense.examples(*pair, ends=True)]
-    batches = Batches(examples, 200, Recipe(batch_size=40, null_dropout=0.25), None)
-    (batch,) = batches.micro_batches(batches.at(0))
+def test_null_dropout_swaps_in_the_null_prompt(dense, tmp_path):
+    splits = split_by_share(audex_jax.prepare(dense, PAIRS * 20, tmp_path), 0, seed=0)
+    recipe = Recipe(batch_size=40, null_dropout=0.25)
+    objective = SupervisedObjective(
+        dense, recipe, splits, default_voice={}, custom_loss=None, judge=None
+    )
+    examples = objective.examples_at(0)
+    batch = collated(examples)
     prompts = np.asarray(batch.rows)[:, 1 : len(examples[0].prompt)]
     has_unknown = (prompts == dense._family.tokenizer.id("<unk>")).any(axis=1)
     assert np.array_equal(has_unknown, batch.is_null)
@@ -325,7 +335,8 @@ def test_manifests_as_people_write_them(name, content, tmp_path):
         ({"audio": "train.jsonl"}, "cannot read"),
         ({"audio": "clip.wav"}, "NVIDIA does not bundle.*frames"),
         ({"frames": [[10**6]]}, "whole numbers"),
-        ({"frames": [[1]] * 10**5}, "max_context"),
+        ({"frames": [[1]] * 10**5}, "far too long"),
+        ({"frames": [1], "text": "A sentence that takes some seconds to say."}, "far too short"),
         ({"frames": [1], "text": "..."}, "blank"),
         ({"frames": [1.0, 2.5]}, "whole numbers"),
         ({"frames": [1], "text": "Padded.\0"}, "should be text"),

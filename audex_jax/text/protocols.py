@@ -9,9 +9,7 @@ from typing import Literal
 
 from audex_jax.common.errors import InputError
 from audex_jax.text import error_rates
-from audex_jax.text.splitting import spoken_size
-from eval.records import Utterance
-from eval.scoring.spoken import normalise_spoken
+from audex_jax.text.spoken import normalise_spoken
 
 Averaging = Literal["pooled", "mean"]
 KANA_AND_HAN = "\u3040-\u30ff\u3400-\u9fff"
@@ -22,17 +20,6 @@ COUNT_NAMES = [
     *(f"{unit}s" for unit in UNITS.values()),
     *(f"{unit}_{kind}" for unit in UNITS.values() for kind in ("edits", *EDIT_KINDS)),
 ]
-
-JUDGE_LOOP = "judge_loop"
-NO_REFERENCE = "no_reference"
-MAX_CHARS_PER_SECOND = 30  # ordinary speech has about 15
-SPARE_CHARS = 20
-
-
-def is_loop(text: str, transcript: str, seconds: float) -> bool:
-    """Whether a transcript is longer than both the text and what the audio could hold."""
-    limit = max(MAX_CHARS_PER_SECOND * seconds, spoken_size(text) + SPARE_CHARS)
-    return spoken_size(transcript) > limit
 
 
 @dataclass(frozen=True)
@@ -81,19 +68,6 @@ class ScoringProtocol:
                 metrics[f"{unit}_{kind}"] = getattr(edits, kind)
         return metrics
 
-    def score(self, utterance: Utterance, language: str) -> None:
-        """Set the utterance's error rates, and the flags that follow from its transcript."""
-        has_looped = is_loop(utterance.text, utterance.transcript, utterance.metrics["seconds"])
-        is_capped = has_looped and self.caps_loops
-        rates = self.metrics(utterance.text, utterance.transcript, language, is_capped)
-        others = {name: value for name, value in utterance.metrics.items() if name not in rates}
-        utterance.metrics = rates | others
-
-        flags = dict.fromkeys(utterance.flags, True)
-        flags[JUDGE_LOOP] = has_looped
-        flags[NO_REFERENCE] = not rates["chars"]
-        utterance.flags = [flag for flag, applies in flags.items() if applies]
-
 
 def _normalise_audex(text: str, language: str) -> str:
     """Turn punctuation into a space. It counts, and so does the space that follows it."""
@@ -139,6 +113,6 @@ PROTOCOLS = {
 
 
 def protocol_named(name: str) -> ScoringProtocol:
-    if name not in PROTOCOLS:
-        raise InputError(f"unknown protocol {name!r}; choose from {', '.join(PROTOCOLS)}")
+    if not isinstance(name, str) or name not in PROTOCOLS:
+        raise InputError(f"unknown protocol {name!r:.40}; choose from {', '.join(PROTOCOLS)}")
     return PROTOCOLS[name]

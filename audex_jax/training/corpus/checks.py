@@ -1,0 +1,78 @@
+"""Finding the rows that cannot be learnt, before anything is encoded."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from audex_jax.api.tts import TTS
+from audex_jax.audio.clips import MAX_ENCODED_SECONDS, is_audio, read_clip
+from audex_jax.audio.frames import checked_frames
+from audex_jax.common.caching import content_digest
+from audex_jax.common.errors import InputError
+from audex_jax.data.voices import Voice
+from audex_jax.synthesis.speech import Speech
+from audex_jax.synthesis.takes import longest_seconds, shortest_seconds
+from audex_jax.training.rows import PreferencePair, TrainingRow
+
+SPARE_SECONDS = 0.25  # by which a clip may fall short of its text
+
+
+class CheckedRow(NamedTuple):
+    """A row whose clips have been read into memory."""
+
+    row: TrainingRow
+    seconds: float = 0.0
+    clip_digest: str | None = None
+
+
+class _Take(NamedTuple):
+    spoken: Any  # samples with their rate, frames, a `Voice` or a `Speech`
+    seconds: float
+    digest: str
+
+
+def check_row(tts: TTS, row: TrainingRow) -> CheckedRow:
+    """Read a row's clips, and raise an `InputError` if it could not teach the model its text."""
+    if is_audio(row.options.get("ref_audio")):
+        read_clip(row.options["ref_audio"], MAX_ENCODED_SECONDS)
+    if row.spoken is None:
+        return CheckedRow(row)
+    spoken: Any
+    if isinstance(row.spoken, PreferencePair):
+        take = _read_take(tts, row.spoken.preferred)
+        rejected = _read_take(tts, row.spoken.rejected)  # which may be rejected for its length
+        spoken = PreferencePair(take.spoken, rejected.spoken)
+    else:
+        take = _read_take(tts, row.spoken)
+        spoken = take.spoken
+    _check_duration(row, take)
+    return CheckedRow(replace(row, spoken=spoken), take.seconds, take.digest)
+
+
+def _read_take(tts: TTS, spoken: Any) -> _Take:
+    if is_audio(spoken):
+        samples, rate = read_clip(spoken, MAX_ENCODED_SECONDS)
+        return _Take((samples, rate), len(samples) / rate, content_digest(samples))
+    codec = tts.config.codec
+    if isinstance(spoken, Speech | Voice):
+        frames = checked_frames(spoken.frames, codec)
+    else:
+        spoken = frames = checked_frames(spoken, codec)
+    return _Take(spoken, len(frames) * codec.hop / codec.sample_rate, content_digest(frames))
+
+
+def _check_duration(row: TrainingRow, take: _Take) -> None:
+    """Refuse speech that cannot be of the row's text, such as a clip with another's transcript."""
+    if isinstance(take.spoken, Speech):
+        is_whole = not take.spoken.stop_reason.is_cut_off
+    else:
+        is_whole = row.options.get("ends") is None or bool(row.options["ends"])
+    if is_whole and take.seconds + SPARE_SECONDS < shortest_seconds(row.text):
+        fault = "short"
+    elif take.seconds > longest_seconds(row.text):
+        fault = "long"
+    else:
+        return
+    raise InputError(
+        f"{take.seconds:.2f} s of speech is far too {fault} for a text of "
+        f"{len(row.text)} characters"
+    )

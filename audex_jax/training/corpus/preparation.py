@@ -1,0 +1,290 @@
+"""Encoding a corpus into a folder, resumably and across hosts."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from more_itertools import chunked
+from tqdm import tqdm
+
+from audex_jax.api.tts import TTS
+from audex_jax.audio.clips import is_audio
+from audex_jax.common import hosts
+from audex_jax.common.caching import content_digest
+from audex_jax.common.errors import InputError, located
+from audex_jax.common.files import (
+    StrPath,
+    check_holds_no_other_files,
+    check_outside,
+    locked_folder,
+    remove_partial_files,
+    writing,
+)
+from audex_jax.data.records import ManifestOptions
+from audex_jax.training.bad_rows import REPORT_FILE, noting_fault, report_bad_rows
+from audex_jax.training.corpus.checks import CheckedRow, check_row
+from audex_jax.training.corpus.encoding import encode_rows
+from audex_jax.training.corpus.folder import (
+    SHARDS,
+    Corpus,
+    CorpusManifest,
+    ShardSummary,
+    finish,
+    is_corpus,
+    write_shard,
+)
+from audex_jax.training.corpus.sources import SourceDigests
+from audex_jax.training.data import Data, RowSource, UnparsedRow
+from audex_jax.training.rows import TrainingRow
+
+# The rows that are in memory at once, and the most work that a killed job loses.
+SHARD_ROWS = 256
+READING_THREADS = 8
+
+log = logging.getLogger(__name__)
+
+
+def prepare(
+    tts: TTS,
+    data: Data,
+    out: StrPath,
+    *,
+    prompts: bool = False,
+    skip_bad: bool = False,
+    progress: bool = True,
+    format: str | None = None,
+    text_column: str | int | None = None,
+    encoding: str | None = None,
+) -> Corpus:
+    """Encode a corpus once, into a folder that `finetune` and `posttrain` take as their data.
+
+    Args:
+        tts: A model with the codec that is to be trained for.
+        data: A manifest or a list of rows, as for `finetune`, or pairs of takes as for DPO.
+        out: The corpus's folder. Unfinished work in it is resumed.
+        prompts: The rows need only a text, since they are for `posttrain`.
+        skip_bad: Leave out the rows that cannot be learnt, rather than raise.
+        progress: Whether to show progress bars.
+        format: Of a manifest that could mean two things, such as `ljspeech` or `lines`.
+        text_column: The name of the column that holds the text, or its number from 1.
+        encoding: Of a manifest that is not Unicode, such as `cp1250`.
+    """
+    if is_corpus(data):
+        raise InputError(f"{data} is prepared already; give it to finetune or posttrain")
+    manifest_options = ManifestOptions(format=format, text_column=text_column, encoding=encoding)
+    source = RowSource(
+        data, manifest_options, "prompts" if prompts else "speech", may_be_pairs=True
+    )
+    folder = check_outside(out, tts.folder)
+    return Preparation(tts, source, folder, skip_bad=skip_bad, progress=progress).run()
+
+
+def digest_codec(tts: TTS) -> str:
+    """A digest of the signs of the codec's weights, which rounding them does not change."""
+    leaves = jax.tree.leaves(tts.params["codec"])
+    return content_digest([np.packbits(np.signbit(np.asarray(leaf))) for leaf in leaves])[:16]
+
+
+def check_suits(manifest: CorpusManifest, folder: Path, tts: TTS) -> None:
+    """Refuse a corpus whose frames would mean something else to this model."""
+    if (manifest.family, manifest.codec) != (tts.family, digest_codec(tts)):
+        maker = manifest.made_by[0]["name"]
+        raise InputError(f"{folder} was prepared with {maker}, and {tts.name} has another codec")
+
+
+class _Shard(NamedTuple):
+    """Consecutive rows of the data, parsed."""
+
+    number: int
+    rows: list[TrainingRow]
+    bad_rows: list[str]  # those that could not be parsed
+    source: SourceDigests
+
+
+class Preparation:
+    """Turns `source` into a corpus in `folder`. Each host takes every nth shard.
+
+    It reads the data twice. The first time it only checks them, so that bad rows are reported
+    before hours of encoding. With `may_replace`, a finished corpus of other data is overwritten.
+    """
+
+    def __init__(
+        self,
+        tts: TTS,
+        source: RowSource,
+        folder: Path,
+        *,
+        skip_bad: bool,
+        progress: bool,
+        may_replace: bool = False,
+    ) -> None:
+        self._tts = tts
+        self._source = source
+        self._folder = folder
+        self._skip_bad = skip_bad
+        self._progress = progress and hosts.is_leader()
+        self._may_replace = may_replace
+        self._has_checked_encoder = False
+        self._num_rows = 0  # known after the first reading
+
+    def run(self) -> Corpus:
+        """Encode the shards that the folder lacks, and open the corpus."""
+        with hosts.watching():
+            with hosts.together():
+                stored = self._read_manifest()
+                pending, bad_rows = self._survey(stored)
+            num_shards = -(-self._num_rows // SHARD_ROWS)
+            stored_sizes = stored.shard_sizes if stored else None
+            has_work = hosts.gathered(bool(pending)).any()
+            if has_work or stored_sizes is None or len(stored_sizes) != num_shards:
+                self._check_may_change(stored, num_shards)
+                if not self._skip_bad:
+                    self._report(bad_rows)
+                self._write(stored, pending, num_shards)
+            else:
+                self._report(bad_rows)
+        return Corpus(self._folder)
+
+    def _read_manifest(self) -> CorpusManifest | None:
+        """The manifest in the folder, which must be empty or hold a corpus for this model."""
+        stored = CorpusManifest.read(self._folder)
+        if stored is None:
+            check_holds_no_other_files(self._folder, ours=[REPORT_FILE, SHARDS])
+        else:
+            check_suits(stored, self._folder, self._tts)
+        return stored
+
+    def _survey(self, stored: CorpusManifest | None) -> tuple[set[int], list[str]]:
+        """This host's shards that are still to be encoded, and the bad rows known so far."""
+        pending = set()
+        bad_rows = []
+        for shard in self._read_shards("checking"):
+            summary = ShardSummary.read(self._folder, shard.number) if stored else None
+            if summary and summary.is_made_from(shard.source, self._tts.config.max_context):
+                bad_rows += summary.bad_rows
+                continue
+            if summary and stored and stored.digest and not self._may_replace:
+                raise self._other_data_error()
+            pending.add(shard.number)
+            self._check_encoder(shard.rows)
+            if not self._skip_bad:
+                _, faults = self._check_rows(shard)
+                bad_rows += faults
+        return pending, bad_rows
+
+    def _check_may_change(self, stored: CorpusManifest | None, num_shards: int) -> None:
+        is_resized = stored and stored.shard_sizes and len(stored.shard_sizes) != num_shards
+        if is_resized and not self._may_replace:
+            raise self._other_data_error()
+
+    def _other_data_error(self) -> InputError:
+        return InputError(
+            f"{self._folder} was prepared from other rows or clips (different data); "
+            "choose another folder, or train on that one as it is"
+        )
+
+    def _write(self, stored: CorpusManifest | None, pending: set[int], num_shards: int) -> None:
+        manifest = self._unfinished_manifest(stored)
+        with ExitStack() as lock:
+            with hosts.together():
+                if hosts.is_leader():
+                    lock.enter_context(locked_folder(self._folder, "preparation"))
+                    remove_partial_files(self._folder)
+                    manifest.write(self._folder)
+                    with writing(self._folder):
+                        (self._folder / SHARDS).mkdir(exist_ok=True)
+            with hosts.together():
+                bad_rows = self._encode(pending)
+            self._report(bad_rows)
+            with hosts.together():
+                if hosts.is_leader():
+                    finish(self._folder, manifest, num_shards)
+
+    def _unfinished_manifest(self, stored: CorpusManifest | None) -> CorpusManifest:
+        """A manifest that adds this model to the makers of the corpus."""
+        maker = asdict(self._tts.provenance())
+        makers = stored.made_by if stored else []
+        return CorpusManifest(
+            family=self._tts.family,
+            codec=digest_codec(self._tts),
+            kind=self._source.kind,
+            made_by=makers if maker in makers else [*makers, maker],
+        )
+
+    def _encode(self, pending: set[int]) -> list[str]:
+        """Write the `pending` shards, and return the bad rows of all of this host's shards."""
+        for shard in self._read_shards("encoding", only=pending):
+            checked_rows, bad_rows = self._check_rows(shard)
+            encoded_rows = encode_rows(self._tts, checked_rows, bad_rows)
+            write_shard(
+                self._folder,
+                shard.number,
+                encoded_rows,
+                source=shard.source,
+                bad_rows=bad_rows,
+                max_context=self._tts.config.max_context,
+            )
+        numbers = range(jax.process_index(), -(-self._num_rows // SHARD_ROWS), jax.process_count())
+        summaries = (ShardSummary.read(self._folder, number) for number in numbers)
+        return [line for summary in summaries if summary for line in summary.bad_rows]
+
+    def _report(self, bad_rows: list[str]) -> None:
+        all_bad_rows = hosts.gathered_texts(bad_rows)
+        report_bad_rows(all_bad_rows, self._num_rows, self._folder, self._skip_bad)
+
+    def _read_shards(self, stage: str, only: set[int] | None = None) -> Iterator[_Shard]:
+        """Yield this host's shards, or those of them in `only`, and count the rows."""
+        total = self._num_rows or None
+        num_rows = 0
+        with tqdm(desc=stage, total=total, unit="row", disable=not self._progress, delay=1) as bar:
+            for number, unparsed_rows in enumerate(chunked(self._source, SHARD_ROWS)):
+                is_ours = number % jax.process_count() == jax.process_index()
+                if is_ours and (only is None or number in only):
+                    yield _parse_shard(number, unparsed_rows)
+                num_rows += len(unparsed_rows)
+                bar.update(len(unparsed_rows))
+        if self._num_rows not in (0, num_rows):
+            raise InputError("the data changed while they were being prepared; run it again")
+        self._num_rows = num_rows
+
+    def _check_encoder(self, rows: Sequence[TrainingRow]) -> None:
+        """Raise at the first clip if the model cannot encode, which is no fault of one row."""
+        if self._has_checked_encoder:
+            return
+        for row in rows:
+            if any(map(is_audio, row.takes)):
+                with located(row.origin):
+                    self._tts.check_encoder()
+                self._has_checked_encoder = True
+                return
+
+    def _check_rows(self, shard: _Shard) -> tuple[list[CheckedRow], list[str]]:
+        """A shard's good rows with their clips read, and its bad ones."""
+
+        def check(row: TrainingRow) -> CheckedRow | str:
+            faults: list[str] = []
+            with noting_fault(row.origin, faults):
+                return check_row(self._tts, row)
+            return faults[0]
+
+        with ThreadPoolExecutor(READING_THREADS) as pool:
+            outcomes = list(pool.map(check, shard.rows))
+        good_rows = [outcome for outcome in outcomes if isinstance(outcome, CheckedRow)]
+        bad_rows = [outcome for outcome in outcomes if isinstance(outcome, str)]
+        return good_rows, shard.bad_rows + bad_rows
+
+
+def _parse_shard(number: int, unparsed_rows: Sequence[UnparsedRow]) -> _Shard:
+    rows = []
+    bad_rows: list[str] = []
+    for unparsed in unparsed_rows:
+        with noting_fault(unparsed.origin, bad_rows):
+            rows.append(unparsed.parse())
+    source = SourceDigests([len(bad_rows), *(row.content for row in rows)])
+    return _Shard(number, rows, bad_rows, source)
