@@ -128,7 +128,7 @@ def test_a_run_on_a_corpus_equals_one_on_its_manifest_and_resumes_without_encodi
 
     source = checkpoint("higgs/tiny") / "model"
     flags = {"model": source, "dtype": "float32", "out": tmp_path / "corpus"}
-    assert "5 rows" in run_command(commands, capsys, "prepare", manifest, **flags).output
+    assert "5 rows" in run_command(commands, capsys, "prepare", manifest, **flags).out
     shutil.rmtree(clips)
     on_corpus = audex_jax.finetune(tts, tmp_path / "corpus", tmp_path / "b", **settings)
     assert len(encoded) == 10
