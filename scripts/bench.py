@@ -13,7 +13,7 @@ if not __package__:  # run as a file rather than with -m
 
 from audex_jax.cli import flags, running
 from audex_jax.cli.sections import flag_in, sectioned_command
-from scripts.benchmarks import decoding, engine, posttraining, quantization, serving, speech
+from scripts.benchmarks import corpus, decoding, engine, posttraining, quantization, serving, speech
 from scripts.benchmarks.machine import measure_bandwidth, run_in_new_process
 
 BACKBONES = ("smollm2", "hybrid")
@@ -32,6 +32,7 @@ BENCHMARKS: dict[str, Callable[[], None]] = {
     **ENGINE_BENCHMARKS,
     "quantization": quantization.compare_formats,
     "serving": serving.run_load_test,
+    "corpus": corpus.measure_scaling,
     "grpo": posttraining.evaluate_grpo,
 }
 
@@ -81,6 +82,7 @@ def bench(names: tuple[str, ...], repeats: int, seconds: float, **model_flags: A
     Others:
       quantization  What int8 and int4 cost.
       serving       A server that it starts, under load.
+      corpus        Preparing, starting and resuming, with 100,000 and 1,000,000 rows.
       grpo          audex-nano's CER before and after post-training.
     """
     device, bandwidth = run_in_new_process(measure_bandwidth)

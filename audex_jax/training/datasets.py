@@ -103,7 +103,7 @@ class RowLoader:
         if data.kind == "prompts":
             return self._read_prompts(data, folder, skip_bad)
         stored = CorpusManifest.read(folder)
-        is_in_use = stored and stored.digest and stored.digest in self.used_digests
+        is_in_use = stored and stored.is_finished and stored.digest in self.used_digests
         preparation = Preparation(
             self.tts,
             data,

@@ -1,5 +1,6 @@
 """Knowing a user's reward again, by what it gives for some takes that the run keeps."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -31,7 +32,7 @@ def store_trial(
     scored = np.flatnonzero(np.isfinite(scores[:, is_users]).any(axis=1))
     if len(scored) == 0 or not is_leader() or (folder / FILE).exists():
         return
-    kept = scored[:: -(-len(scored) // MAX_TAKES)]  # of several prompts
+    kept = scored[:: math.ceil(len(scored) / MAX_TAKES)]  # of several prompts
     content = {
         "format": FORMAT,
         "takes": [takes[index] for index in kept],

@@ -36,7 +36,7 @@ MANIFEST = "corpus.json"
 SHARDS = "shards"
 MAX_OPEN_SHARDS = 64
 # Each record is compressed alone, so that reading one reads no other.
-WRITER_OPTIONS = "group_size:1,pad_to_block_boundary:false"
+WRITER_OPTIONS = "group_size:1"
 READER_OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
 
 
@@ -52,6 +52,10 @@ class CorpusManifest:
     digest: str | None = None  # of all its records
     shard_sizes: list[int] | None = None
     seconds: float | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.digest is not None
 
     @classmethod
     def read(cls, folder: Path) -> "CorpusManifest | None":

@@ -1,6 +1,6 @@
 """Encoding a corpus into a folder, resumably and across hosts."""
 
-import logging
+import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -46,8 +46,6 @@ from audex_jax.training.rows import TrainingRow
 # The rows that are in memory at once, and the most work that a killed job loses.
 SHARD_ROWS = 256
 READING_THREADS = 8
-
-log = logging.getLogger(__name__)
 
 
 def prepare(
@@ -133,22 +131,22 @@ class Preparation:
         self._has_checked_encoder = False
         self._num_rows = 0  # known after the first reading
 
+    @property
+    def _num_shards(self) -> int:
+        return math.ceil(self._num_rows / SHARD_ROWS)
+
     def run(self) -> Corpus:
         """Encode the shards that the folder lacks, and open the corpus."""
         with hosts.watching():
             with hosts.together():
                 stored = self._read_manifest()
                 pending, bad_rows = self._survey(stored)
-            num_shards = -(-self._num_rows // SHARD_ROWS)
-            stored_sizes = stored.shard_sizes if stored else None
-            has_work = hosts.gathered(bool(pending)).any()
-            if has_work or stored_sizes is None or len(stored_sizes) != num_shards:
-                self._check_may_change(stored, num_shards)
-                if not self._skip_bad:
-                    self._report(bad_rows)
-                self._write(stored, pending, num_shards)
-            else:
+            has_all_shards = not hosts.gathered(bool(pending)).any()
+            is_finished = has_all_shards and self._is_finished_at_this_size(stored)
+            if is_finished or not self._skip_bad:
                 self._report(bad_rows)
+            if not is_finished:
+                self._write(stored, pending)
         return Corpus(self._folder)
 
     def _read_manifest(self) -> CorpusManifest | None:
@@ -162,6 +160,7 @@ class Preparation:
 
     def _survey(self, stored: CorpusManifest | None) -> tuple[set[int], list[str]]:
         """This host's shards that are still to be encoded, and the bad rows known so far."""
+        is_protected = stored is not None and stored.is_finished and not self._may_replace
         pending = set()
         bad_rows = []
         for shard in self._read_shards("checking"):
@@ -169,19 +168,19 @@ class Preparation:
             if summary and summary.is_made_from(shard.source, self._tts.config.max_context):
                 bad_rows += summary.bad_rows
                 continue
-            if summary and stored and stored.digest and not self._may_replace:
+            if summary and is_protected:
                 raise self._other_data_error()
             pending.add(shard.number)
             self._check_encoder(shard.rows)
             if not self._skip_bad:
                 _, faults = self._check_rows(shard)
                 bad_rows += faults
+        if is_protected and not self._is_finished_at_this_size(stored):
+            raise self._other_data_error()
         return pending, bad_rows
 
-    def _check_may_change(self, stored: CorpusManifest | None, num_shards: int) -> None:
-        is_resized = stored and stored.shard_sizes and len(stored.shard_sizes) != num_shards
-        if is_resized and not self._may_replace:
-            raise self._other_data_error()
+    def _is_finished_at_this_size(self, stored: CorpusManifest | None) -> bool:
+        return stored is not None and len(stored.shard_sizes or ()) == self._num_shards
 
     def _other_data_error(self) -> InputError:
         return InputError(
@@ -189,7 +188,7 @@ class Preparation:
             "choose another folder, or train on that one as it is"
         )
 
-    def _write(self, stored: CorpusManifest | None, pending: set[int], num_shards: int) -> None:
+    def _write(self, stored: CorpusManifest | None, pending: set[int]) -> None:
         manifest = self._unfinished_manifest(stored)
         with ExitStack() as lock:
             with hosts.together():
@@ -204,7 +203,7 @@ class Preparation:
             self._report(bad_rows)
             with hosts.together():
                 if hosts.is_leader():
-                    finish(self._folder, manifest, num_shards)
+                    finish(self._folder, manifest, self._num_shards)
 
     def _unfinished_manifest(self, stored: CorpusManifest | None) -> CorpusManifest:
         """A manifest that adds this model to the makers of the corpus."""
@@ -230,7 +229,7 @@ class Preparation:
                 bad_rows=bad_rows,
                 max_context=self._tts.config.max_context,
             )
-        numbers = range(jax.process_index(), -(-self._num_rows // SHARD_ROWS), jax.process_count())
+        numbers = range(jax.process_index(), self._num_shards, jax.process_count())
         summaries = (ShardSummary.read(self._folder, number) for number in numbers)
         return [line for summary in summaries if summary for line in summary.bad_rows]
 
