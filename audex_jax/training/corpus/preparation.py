@@ -171,10 +171,12 @@ class Preparation:
             if summary and is_protected:
                 raise self._other_data_error()
             pending.add(shard.number)
-            self._check_encoder(shard.rows)
+            rows = shard.rows
             if not self._skip_bad:
-                _, faults = self._check_rows(shard)
+                checked_rows, faults = self._check_rows(shard)
                 bad_rows += faults
+                rows = [checked.row for checked in checked_rows]
+            self._check_encoder(rows)
         if is_protected and not self._is_finished_at_this_size(stored):
             raise self._other_data_error()
         return pending, bad_rows

@@ -159,7 +159,7 @@ def test_every_family_learns_from_its_rollouts(family, tmp_path, monkeypatch):
         with pytest.raises(InputError, match="does not support grpo"):
             posttrain(tts, PROMPTS, tmp_path, **options)
     method, name, start = ("dpo", "loss", np.log(2)) if tts.family == "ming" else ("grpo", "kl", 0)
-    posttrain(tts, PROMPTS[:1], tmp_path, method, lambda speech: speech.audio.std(), **options)
+    posttrain(tts, PROMPTS[:1], tmp_path, method, lambda speech: speech.rows.std(), **options)
     assert 0 < logged[0]["gradient"] < np.inf
     assert logged[0][name] == pytest.approx(start, abs=1e-3)
 
