@@ -25,7 +25,7 @@ from audex_jax.common.errors import (
     InputError,
     TrainingError,
 )
-from audex_jax.common.hosts import HostError
+from audex_jax.common.hosts import HostError, join_slurm
 from audex_jax.common.timing import Timing
 from audex_jax.data.voices import Voice, load_voice
 from audex_jax.engine.jobs import StopReason
@@ -82,6 +82,7 @@ __all__ = [
     "apply_lora",
     "cer",
     "finetune",
+    "join_slurm",
     "load",
     "load_lm",
     "load_voice",

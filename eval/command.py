@@ -12,7 +12,7 @@ from audex_jax import TTS, Whisper, load_whisper
 from audex_jax.api.workload import Workload
 from audex_jax.cli.flags import (
     MODEL_ARGUMENTS,
-    join_hosts,
+    join_all_hosts,
     load_model,
     manifest_flags,
     model_flags,
@@ -168,7 +168,7 @@ def evaluate(flags: Flags, *, is_sweep: bool) -> Results:
     if flags["audio_dir"]:
         _refuse_model_flags()
 
-    join_hosts(flags)
+    join_all_hosts(flags)
     judge = _load_judge(flags.pop("judge"))
     named_axes = flags.pop("variants")
     run_arguments = _pop_all(flags, RUN_ARGUMENTS)

@@ -22,7 +22,7 @@ from audex_jax.audio.clips import Audio, read_clip
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.common.functions import Function
-from audex_jax.common.hosts import is_leader, meet, watching
+from audex_jax.common.hosts import check_joined, is_leader, meet, watching
 from audex_jax.common.provenance import installed
 from audex_jax.metrics.similarity import Embed
 from audex_jax.options.schema import Options
@@ -189,6 +189,8 @@ def run_validated(
     Those need no model, so a command validates them before it loads one. The other arguments are
     those of `run`.
     """
+    if folder is not None or under is not None:
+        check_joined()
     resolved_judge = judge_for(judge, sentences.language, tts)
     plan = build_plan(
         tts,

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from audex_jax.common.errors import InputError
-from audex_jax.common.hosts import check_can_span, join_slurm
+from audex_jax.common.hosts import check_can_span, join_slurm_if_too_few
 from modeling.axes import MESH_AXES
 
 MeshLike = Mesh | Mapping[str, int] | None
@@ -51,7 +51,7 @@ def mesh_sizes(mesh: Mesh | Mapping[str, int]) -> tuple[int, ...]:
 def join_slurm_for(mesh: MeshLike) -> None:
     """Join the other hosts of a Slurm job, if a mesh of these sizes needs them."""
     if isinstance(mesh, Mapping):
-        join_slurm(math.prod(mesh_sizes(mesh)))
+        join_slurm_if_too_few(math.prod(mesh_sizes(mesh)))
 
 
 def make_mesh(mesh: MeshLike, numbers: Sequence[int] = ()) -> Mesh | None:

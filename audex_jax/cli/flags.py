@@ -147,7 +147,7 @@ model_flags = stacked(
     ),
     source_flags,
     _model("--experts", help="A Drama release whose FP8 experts replace a conversion's."),
-    _model("--adapter", metavar="DIR", help="A training run, or one of its checkpoints."),
+    _model("--adapter", metavar="DIR", help="A training run, a checkpoint or a PEFT adapter."),
     _model("--aligner", default=DEFAULT_WHISPER, help="The Whisper that times words for OuteTTS."),
     _model("--deploy-config", metavar="YAML", help="Take defaults from a vllm-omni file."),
     storage_flags,
@@ -211,6 +211,12 @@ def join_hosts(flags: dict[str, Any]) -> None:
     host_index = flags.pop("host_index", None)
     hosts.join(coordinator, host_count, host_index)
     join_slurm_for(flags.get("mesh"))
+
+
+def join_all_hosts(flags: dict[str, Any]) -> None:
+    """As `join_hosts`, but the tasks of an `srun` join whatever the mesh, to share one folder."""
+    join_hosts(flags)
+    hosts.join_slurm()
 
 
 def load_model(

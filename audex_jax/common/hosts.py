@@ -10,6 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
+from audex_jax.common import slurm
 from audex_jax.common.errors import AudexError, InputError
 
 HEARTBEAT_SECONDS = 30
@@ -50,31 +51,48 @@ def join(coordinator: str | None, count: int | None, index: int | None) -> None:
     )
 
 
-def join_slurm(devices_wanted: int) -> None:
-    """Join the other tasks of an `srun`, if this one's devices are too few."""
-    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
-    if tasks == 1 or jax.distributed.is_initialized():
+def join_slurm() -> None:
+    """Join all the tasks of an `srun`, each with its share of the node's GPUs.
+
+    It must come before JAX first uses a device. It does nothing for a single task, or if the
+    hosts have already joined.
+    """
+    if not _has_unjoined_tasks():
         return
-    local_devices = _count_local_devices()
-    if devices_wanted <= local_devices:
-        return
-    # JAX would give each task one card, even if it is alone on its node.
-    is_alone = int(os.environ.get("SLURM_STEP_NUM_NODES") or 0) == tasks
-    device_ids = list(range(local_devices)) if is_alone or local_devices == 1 else None
+    # To JAX an empty list means every GPU, and None means just one.
+    device_ids = slurm.local_device_ids() or []
     try:
         jax.distributed.initialize(
-            local_device_ids=device_ids, heartbeat_timeout_seconds=HEARTBEAT_SECONDS
+            local_device_ids=device_ids,
+            cluster_detection_method="slurm",
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
         )
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         raise InputError(f"cannot join the other SLURM tasks: {error}") from None
 
 
-def _count_local_devices() -> int:
-    """The devices that the environment gives this process."""
-    # Asking JAX for its devices would start it, after which it cannot join.
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        return len(visible.split(","))
-    return int(os.environ.get("JAX_NUM_CPU_DEVICES") or 1)
+def join_slurm_if_too_few(devices_wanted: int) -> None:
+    """Join the tasks of an `srun`, unless this one is known to have enough devices."""
+    if not _has_unjoined_tasks():
+        return
+    cpu_devices = int(os.environ.get("JAX_NUM_CPU_DEVICES") or 1)
+    gpus = slurm.local_device_ids() or []
+    if devices_wanted > max(len(gpus), cpu_devices):
+        join_slurm()
+
+
+def check_joined() -> None:
+    """Refuse to write a folder that the other tasks of an `srun` may each be writing too."""
+    if _has_unjoined_tasks():
+        raise InputError(
+            f"this is one of {slurm.task_count()} SLURM tasks that have not joined; call "
+            "audex_jax.join_slurm() before loading the model, or set "
+            f"{slurm.INDEPENDENT_VARIABLE}=1 if each task has a folder of its own"
+        )
+
+
+def _has_unjoined_tasks() -> bool:
+    return slurm.task_count() > 1 and not jax.distributed.is_initialized()
 
 
 def is_leader() -> bool:
