@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import onnx
 import pytest
+from flax.traverse_util import flatten_dict, unflatten_dict
 from IPython.core.formatters import DisplayFormatter
 
 import audex_jax
@@ -14,6 +15,7 @@ from audex_jax.backend.selection import jax_obstacle
 from audex_jax.cli import running
 from audex_jax.synthesis.pipeline import Pipeline
 from modeling.ops.dispatch import Backend
+from modeling.quantized import as_floats
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
@@ -57,6 +59,18 @@ def is_drawn_in_a_notebook(value):
 
 def flattened(tree):
     return np.concatenate([np.ravel(np.asarray(leaf)) for leaf in jax.tree.leaves(tree)])
+
+
+def random_lora(tts, size, targets=(), rank=2):
+    """A LoRA whose change to each matrix has about `size` times the matrix's own magnitude."""
+    rng = np.random.default_rng(0)
+    matrices = flatten_dict(tts.params["lm"], sep="/")
+    factors = flatten_dict(jax.device_get(tts.lora(rank, targets)), sep="/")
+    for path in [path.removesuffix("/up") for path in factors if path.endswith("/up")]:
+        up = rng.standard_normal(factors[f"{path}/up"].shape, np.float32)
+        matrix = np.asarray(jax.jit(as_floats)(matrices[path]))
+        factors[f"{path}/up"] = up * size * matrix.std() / (up @ factors[f"{path}/down"]).std()
+    return unflatten_dict(factors, sep="/")
 
 
 def edit_json(path, **changes):

@@ -1,6 +1,7 @@
 """What identifies a model with its hooks: fingerprints and provenance."""
 
 from audex_jax.backend.selection import devices_of, kernels_in
+from audex_jax.checkpoint.saving.adapters import without_lora
 from audex_jax.common.functions import name_of, revision_of
 from audex_jax.common.provenance import PACKAGES, Provenance, library_versions
 from audex_jax.engine.hooks import TracedHooks
@@ -13,6 +14,11 @@ from sampling.settings import Hooks
 def fingerprints(pipeline: Pipeline, hooks: Hooks | None) -> list[str]:
     """Return the digest of the weights, config and `hooks`, and then those of earlier releases."""
     return pipeline.fingerprints(None if hooks is None else _trace(pipeline, hooks).stored)
+
+
+def base_fingerprint(pipeline: Pipeline) -> str | None:
+    """Return the digest of the language model's weights under any LoRA, however they are held."""
+    return pipeline.origin.base.fingerprint_of(without_lora(pipeline.params["lm"]))
 
 
 def provenance(pipeline: Pipeline, hooks: Hooks | None) -> Provenance:

@@ -30,7 +30,14 @@ from audex_jax.checkpoint.loading.footprints import check_fit, footprint
 from audex_jax.checkpoint.loading.reader import Weights
 from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.checkpoint.network import Network
-from audex_jax.checkpoint.saving.adapters import Adapter, apply_lora, replicated
+from audex_jax.checkpoint.saving.adapters import apply_lora, replicated
+from audex_jax.checkpoint.saving.base_weights import BaseWeights
+from audex_jax.checkpoint.saving.stored_adapter import (
+    StoredLora,
+    full_finetuning_of,
+    open_adapter,
+    open_peft_adapter,
+)
 from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.common.files import StrPath
 from audex_jax.engine.runtime import Runtime
@@ -81,7 +88,7 @@ def load(
         codec_device: Where the codec runs, such as `gpu:1` or `cpu`.
         device_expert_layers: From this layer on, routed experts stay in host memory.
         attention: Which attention implementation prefill uses; see `docs/scaling.md`.
-        adapter: The folder of a training run, or of one of its checkpoints.
+        adapter: The folder of a training run, of one of its checkpoints, or of a PEFT adapter.
         kernels: Whether a GPU runs the engine's own kernels: `auto`, `off` or `interpret`.
         fsdp: Divide the weights over the mesh's `data` axis too. Each pass then gathers them.
         precompile: What you will speak first, as `speak_many` takes it. Its programs are compiled
@@ -110,12 +117,16 @@ def load(
     config = replace(
         config, max_context=max_context or deployment.max_context or config.max_context
     )
-    run = None if adapter is None else Adapter(adapter, model.family.name)
+    run = None if adapter is None else open_adapter(adapter, model.family.name)
+    full_run = full_finetuning_of(run, model.family.name) if run else None
+    base = full_run.as_base(model.lm) if full_run else model.checkpoint
     origin = Origin(
         published_config=model.family.config,
+        checkpoint=model.checkpoint,
+        base=base,
         parts=model.parts,
-        converted_weights=model.converted_weights,
-        base_adapter=run.weights.folder if run and run.weights else None,
+        dtype=dtype,
+        base_adapter=full_run.folder if full_run else None,
         adapter=run,
     )
     loader = PipelineLoader(
@@ -129,12 +140,12 @@ def load(
         deployment=deployment,
         origin=origin,
     )
-    if run is None or run.is_full:
-        return TTS(_download_and_load(model, loader, run, workload))
-    run.check_fits(model.lm.shapes)
+    if not isinstance(run, StoredLora):
+        return TTS(_download_and_load(model, loader, base, workload))
+    factors = run.read(model.lm, base)
     # A LoRA changes every program of the language model, so none is compiled ahead.
-    pipeline = _download_and_load(model, loader, run.weights, workload=None)
-    pipeline.params["lm"] = apply_lora(pipeline.params["lm"], replicated(run.lora(), devices))
+    pipeline = _download_and_load(model, loader, base, workload=None, lora=run)
+    pipeline.params["lm"] = apply_lora(pipeline.params["lm"], replicated(factors, devices))
     return TTS(pipeline)
 
 
@@ -151,18 +162,26 @@ def _read_deployment(deploy_config: StrPath | None) -> Deployment:
 
 
 def _download_and_load(
-    model: OpenModel, loader: PipelineLoader, full_run: Adapter | None, workload: Workload | None
+    model: OpenModel,
+    loader: PipelineLoader,
+    base: BaseWeights,
+    workload: Workload | None,
+    lora: StoredLora | None = None,
 ) -> Pipeline:
-    """Load the model's weights, or those of a full fine-tuning, if they fit the memory."""
+    """Load the weights `base` and the codec, if they fit the memory and suit any `lora`."""
     repository = model.family.repository
     if repository.revision and not model.conversion:  # before the weights are downloaded
         loader.check_memory(None)
     with loader.preparation(workload) as preparation:
         with repository.before_each_download(partial(loader.start_on_a_guess, preparation)):
             codec_weights = model.codec.checked_tensors()
-            lm_weights = model.checked_weights(full_run.saved if full_run else None)
+            lm_weights = model.lm.checked_weights(base.saved)
+        if lora:
+            lora.check_base(base)
         loader.check_memory(lm_weights)
-        return loader.load(lm_weights, codec_weights, preparation)
+        pipeline = loader.load(lm_weights, codec_weights, preparation)
+    base.note_loaded(pipeline.params["lm"])
+    return pipeline
 
 
 def load_pipeline(
@@ -193,16 +212,18 @@ def load_lm(
     device_expert_layers: int | None = None,
     attention: str = "auto",
     kernels: str = "auto",
+    adapter: StrPath | None = None,
 ) -> LM:
     """Load a language model alone, from a folder or hub id as transformers saves it.
 
-    The other arguments mean what they do for `load`.
+    `adapter` is the folder of a PEFT adapter. The other arguments mean what they do for `load`.
     """
     form = weight_form_for(dtype, quantize, device_expert_layers)
     devices = make_mesh(mesh)
     repository = open_repository(source, revision)
     form = replace(form, mesh=devices)
     check_choices(kernels, attention, dtype, devices)
+    lora = None if adapter is None else open_peft_adapter(adapter)
 
     def check_memory(network: Network, weights: Weights | None) -> None:
         size_of = partial(footprint, network, weights=weights)
@@ -225,8 +246,13 @@ def load_lm(
             network = architecture.network(lambda: tensors)
             weights = network.checked_tensors()
         check_memory(network, weights)
+        factors = {}
+        if lora:
+            base = BaseWeights(network)
+            factors = lora.read(network, base)
+            lora.check_base(base)
         head = TokenHead(architecture.config, eos)
         preparation.start(head, network.abstract_params(form, weights))
-        params = network.load(weights, form)
+        params = apply_lora(network.load(weights, form), replicated(factors, devices))
         backend = preparation.finish()
     return LM(head, Runtime(params, Placement(devices, backend=backend), architecture.max_context))

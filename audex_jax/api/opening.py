@@ -9,10 +9,10 @@ import jax
 from jax.sharding import Mesh
 
 from audex_jax.backend.devices import make_mesh, mesh_sizes
-from audex_jax.checkpoint.formats.orbax_params import OrbaxParams
 from audex_jax.checkpoint.loading.reader import Weights
 from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.checkpoint.network import Network
+from audex_jax.checkpoint.saving.base_weights import BaseWeights
 from audex_jax.checkpoint.saving.conversion import Conversion, open_conversion
 from audex_jax.common.files import StrPath
 from audex_jax.families import find_model, open_family
@@ -37,9 +37,12 @@ class OpenModel:
     def codec(self) -> Network:
         return self.family.network("codec")
 
-    @property
-    def converted_weights(self) -> OrbaxParams | None:
-        return self.conversion.lm if self.conversion else None
+    @cached_property
+    def checkpoint(self) -> BaseWeights:
+        """The language model's stored weights, published or converted."""
+        if self.conversion:
+            return BaseWeights.from_saved(self.lm, self.conversion.lm, self.conversion.fingerprint)
+        return BaseWeights(self.lm)
 
     @property
     def saved_mesh(self) -> Mesh | None:
@@ -49,9 +52,9 @@ class OpenModel:
             return make_mesh(sizes)
         return None
 
-    def checked_weights(self, trained: OrbaxParams | None = None) -> Weights:
-        """Return the language model's weights, or `trained`, with names and shapes checked."""
-        return self.lm.checked_weights(trained or self.converted_weights)
+    def checked_weights(self) -> Weights:
+        """Return the language model's weights, with names and shapes checked."""
+        return self.lm.checked_weights(self.checkpoint.saved)
 
 
 def open_model(source: StrPath, revision: str | None, parts: Parts) -> OpenModel:

@@ -456,10 +456,15 @@ class TTS:
     def with_adapter(self, adapter: StrPath | Params | None) -> "TTS":
         """Return the model with `adapter` in place of any LoRA. This one stays as it is.
 
-        `adapter` is a run's folder or one of its checkpoints, or the factors from `lora`. With
-        None the model has no adapter at all, so a full fine-tuning is undone too.
+        `adapter` is a run's folder, one of its checkpoints, a PEFT adapter, or a LoRA's factors.
+        With None the model has no adapter at all, so a full fine-tuning is undone too. A stored
+        LoRA that was trained on other weights is refused.
         """
         return TTS(adapting.with_adapter(self._pipeline, adapter))
+
+    def read_lora(self, folder: StrPath) -> Params:
+        """Return the factors of the LoRA in `folder`, even if it was trained on other weights."""
+        return adapting.read_lora(self._pipeline, folder)
 
     def shardings(self, tree: Params, *, fsdp: bool | None = None) -> PyTree:
         """Return where each leaf of a `tree` like `params["lm"]`, or of a LoRA, goes on the mesh.
@@ -469,9 +474,15 @@ class TTS:
         fsdp = self._pipeline.placement.fsdp if fsdp is None else fsdp
         return self._family.network("lm").shardings(tree, WeightForm(mesh=self.mesh, fsdp=fsdp))
 
-    def save_adapter(self, folder: StrPath, *, full: bool = False) -> Path:
-        """Write the model's LoRA, or with `full` all its weights, to a new `folder` for `load`."""
-        return saving.save_adapter(self._pipeline, folder, full)
+    def save_adapter(self, folder: StrPath, *, full: bool = False, format: str = "orbax") -> Path:
+        """Write the model's LoRA, for `load` and `with_adapter`.
+
+        Args:
+            folder: A new folder.
+            full: Write all the language model's weights instead, with any LoRA merged.
+            format: `orbax`, as a training run writes it, or `peft`, which other engines read too.
+        """
+        return saving.save_adapter(self._pipeline, folder, full, format)
 
     def convert(self, folder: StrPath) -> Path:
         """Save the model as it is held, quantized or sharded, in a new `folder` for `load`."""
@@ -482,13 +493,23 @@ class TTS:
 
         Args:
             folder: A new folder.
-            dtype: `auto` keeps each tensor's published type, and `float32` widens it.
+            dtype: `auto` keeps each tensor's published type unless that would lose its change.
+                `float32` widens every tensor of floats.
         """
         return saving.export(self._pipeline, folder, dtype)
 
-    def check_export(self, folder: StrPath) -> None:
-        """Raise now, before a long run, if `export` would refuse `folder` or this model."""
-        saving.check_export(self._pipeline, folder)
+    def check_export(
+        self, folder: StrPath, *, full: bool = False, targets: str | Sequence[str] | None = None
+    ) -> None:
+        """Raise now, before a long run, if `export` would refuse `folder` or this model.
+
+        Args:
+            folder: The new folder of the export.
+            full: Whether the run will train all weights.
+            targets: Those of the LoRA that it will train. `()` is the default ones.
+        """
+        patterns = [targets] if isinstance(targets, str) else targets
+        saving.check_export(self._pipeline, folder, full, patterns)
 
     def release(self) -> None:
         """Free cached voices, prefixes and judges, and the compiled programs. The weights stay."""
@@ -504,6 +525,14 @@ class TTS:
     def fingerprints(self, hooks: Hooks | None = None) -> list[str]:
         """Return `fingerprint`, and then those under which earlier releases stored its work."""
         return identity.fingerprints(self._pipeline, hooks)
+
+    def base_fingerprint(self) -> str | None:
+        """Return the digest by which a LoRA knows the weights that it was trained on.
+
+        It is the same whatever the `dtype`, `quantize`, mesh or LoRA. It is None only for a model
+        that was converted by a release which did not record it.
+        """
+        return identity.base_fingerprint(self._pipeline)
 
     def provenance(self, hooks: Hooks | None = None) -> Provenance:
         """Return all that decides its speech with these `hooks`, apart from `speak`'s options."""

@@ -9,7 +9,7 @@ Three modules lie at the top, because a user's family imports them:
 The folders hold the rest, in the order in which a model meets them:
 
 - `hub`: finding a model's files, in a folder or on the Hugging Face hub.
-- `formats`: readers for JSON configs, safetensors, torch, GPTQ and orbax.
+- `formats`: readers for JSON configs, safetensors, torch, GPTQ, orbax and PEFT adapters.
 - `architectures`: the config readers and name tables that several models share.
 - `loading`: validating the tensors, converting them and putting them on their devices.
 - `saving`: adapters, converted models, exports and fingerprints.

@@ -33,6 +33,13 @@ class Packing:
         """Whether each byte holds two codes, and each scale is paired with a minimum."""
         return self.kind == "U8"
 
+    @property
+    def label(self) -> str:
+        """The usual name of the codes' type."""
+        if self.is_gptq or self.has_minimums:
+            return "int4"
+        return "int8" if self.kind == "I8" else "FP8"
+
     def stored_shapes(self, name: str, shape: Shape) -> dict[str, Shape]:
         """The shapes of the codes and then of the scales, for a matrix of `shape`."""
         *stack, rows, columns = shape
@@ -103,7 +110,7 @@ class Source:
 
     def stored_shapes(self, parameter_shape: Shape) -> dict[str, Shape]:
         """The name and shape of each stored tensor that the parameter is made from."""
-        shape = self._tensor_shape(parameter_shape)
+        shape = self.tensor_shape(parameter_shape)
         shapes: dict[str, Shape] = {}
         for name in self.names:
             shapes |= self.packing.stored_shapes(name, shape) if self.packing else {name: shape}
@@ -114,7 +121,7 @@ class Source:
             )
         return shapes
 
-    def _tensor_shape(self, parameter_shape: Shape) -> Shape:
+    def tensor_shape(self, parameter_shape: Shape) -> Shape:
         """The shape of one of `tensors`, before any quantization."""
         if self.layout:
             return tuple(math.prod(sizes) for sizes in self.layout.axes(*parameter_shape))

@@ -61,7 +61,7 @@ class Network:
         _, variables = jax.eval_shape(declare, *self.inputs)
         return flatten_dict(variables["params"], sep="/")
 
-    @property
+    @cached_property
     def shapes(self) -> dict[str, Shape]:
         """Each parameter's shape, by path."""
         return {path: parameter.value.shape for path, parameter in self.parameters.items()}

@@ -27,12 +27,18 @@ def convert(source: str | None, output: str, **flags: Any) -> None:
 @sectioned_command
 @output_folder()
 @click.option("--float32", is_flag=True, help="Store float32 where the release has bfloat16.")
+@click.option("--peft", is_flag=True, help="Write only the LoRA, in PEFT's format.")
 @model_flags
-def export(output: str, float32: bool, **flags: Any) -> None:
+def export(output: str, float32: bool, peft: bool, **flags: Any) -> None:
     """Merge --adapter into --model, for other engines to read."""
+    if peft and not flags["adapter"]:
+        raise click.UsageError("--peft writes a LoRA, so it needs --adapter")
     check_new_folder(output)
     tts = load_model(flags)
-    folder = tts.export(output, "float32" if float32 else "auto")
+    if peft:
+        folder = tts.save_adapter(output, format="peft")
+    else:
+        folder = tts.export(output, "float32" if float32 else "auto")
     report_size(folder)
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from audex_jax.audio.clips import Clip, read_audio
 from audex_jax.backend.placement import Placement
-from audex_jax.checkpoint.formats.orbax_params import OrbaxParams
-from audex_jax.checkpoint.saving.adapters import Adapter
+from audex_jax.checkpoint.saving.base_weights import BaseWeights
 from audex_jax.checkpoint.saving.fingerprints import Fingerprinter
+from audex_jax.checkpoint.saving.stored_adapter import Adapter
 from audex_jax.common.errors import InputError
 from audex_jax.common.timing import Timing, timed
 from audex_jax.engine.codec import CodecRunner, takes_tf32
@@ -38,8 +38,10 @@ class Origin:
     """Where a model's weights and config came from, beyond its family's own files."""
 
     published_config: ModelConfig  # before a user's `max_context` or `replace`
+    checkpoint: BaseWeights  # the language model's, as published or converted
+    base: BaseWeights  # those that it holds: the checkpoint's, or those of `base_adapter`
     parts: Parts = field(default_factory=Parts)
-    converted_weights: OrbaxParams | None = None  # the language model of a converted checkpoint
+    dtype: str = "auto"  # as `load` was given it
     base_adapter: Path | None = None  # the full fine-tuning whose weights it holds
     adapter: Adapter | None = None  # the training run that gives exactly these weights
 
@@ -60,7 +62,10 @@ class Pipeline:
         self.params = params
         self.placement = placement or Placement()
         self.deployment = deployment or Deployment()
-        self.origin = origin or Origin(family.config)
+        if origin is None:
+            checkpoint = BaseWeights(family.network("lm"))
+            origin = Origin(family.config, checkpoint, base=checkpoint)
+        self.origin = origin
         self.optional_networks = optional_networks or OptionalNetworks(self.placement.codec_device)
         self.voices = VoiceEncoder(family, self.load_network)
         self._codec = family.network("codec").module

@@ -78,6 +78,11 @@ class OrbaxParams:
         if group:
             yield from self._read_group(group, sharding_of)
 
+    def read_one(self, path: str) -> Any:
+        """Read one parameter onto the host."""
+        ((_, value),) = self._read_group({path: self.forms[path]}, sharding_of=None)
+        return value
+
     def _read_group(
         self, forms: dict[str, Any], sharding_of: ShardingOf | None
     ) -> Iterator[tuple[str, Any]]:

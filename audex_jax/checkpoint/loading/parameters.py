@@ -13,14 +13,15 @@ from audex_jax.checkpoint.names import Packing, Shape, Source
 from audex_jax.checkpoint.tensors import Tensors
 from modeling.quantized import Quantized
 
+ReadTensor = Callable[[str], np.ndarray]  # from a tensor's name
 Convert = Callable[[Any], Any]  # from a stored value to the form in which it is held
 
 
-def read_parameter(tensors: Tensors, source: Source, shape: Shape, convert: Convert) -> Any:
+def read_parameter(read: ReadTensor, source: Source, shape: Shape, convert: Convert) -> Any:
     """Read a whole parameter and convert it. A stack is converted one matrix at a time."""
     if not source.is_stacked:
-        return convert(_read_part(tensors, source, source.names[0], shape))
-    matrices = (_read_part(tensors, source, name, shape[1:]) for name in source.names)
+        return convert(_read_part(read, source, source.names[0], shape))
+    matrices = (_read_part(read, source, name, shape[1:]) for name in source.names)
     converted = (convert(matrix[None]) for matrix in matrices)
     return concatenate_parts(converted, length=shape[0])
 
@@ -46,15 +47,15 @@ def stored_form(tensors: Tensors | None, source: Source, shape: Shape) -> Any:
     return Quantized(codes, scales, minimums, packing.block, dtype="bfloat16")
 
 
-def _read_part(tensors: Tensors, source: Source, name: str, shape: Shape) -> Any:
+def _read_part(read: ReadTensor, source: Source, name: str, shape: Shape) -> Any:
     """The parameter, or the matrix of a stack, that the tensor `name` holds, in its stored type."""
     value: Any
     if source.packing:
-        value = _read_quantized(tensors, name, source.packing)
+        value = _read_quantized(read, name, source.packing)
     elif source.lengths:
-        value = _read_weight_normalised(tensors, name, *source.lengths)
+        value = _read_weight_normalised(read, name, *source.lengths)
     else:
-        value = tensors.read(name)
+        value = read(name)
 
     if source.rows is not None:
         value = jax.tree.map(lambda array: array[source.selection], value)
@@ -69,9 +70,9 @@ def _read_part(tensors: Tensors, source: Source, name: str, shape: Shape) -> Any
     return value
 
 
-def _read_quantized(tensors: Tensors, name: str, packing: Packing) -> Quantized:
-    codes: Any = tensors.read(name + packing.codes)
-    scales: Any = tensors.read(name + packing.scales)
+def _read_quantized(read: ReadTensor, name: str, packing: Packing) -> Quantized:
+    codes: Any = read(name + packing.codes)
+    scales: Any = read(name + packing.scales)
     if packing.is_gptq:
         return gptq.unpack(codes, scales, group_size=packing.block[1])
     minimums = None
@@ -81,11 +82,11 @@ def _read_quantized(tensors: Tensors, name: str, packing: Packing) -> Quantized:
 
 
 def _read_weight_normalised(
-    tensors: Tensors, name: str, lengths_name: str, lengths_axis: int
+    read: ReadTensor, name: str, lengths_name: str, lengths_axis: int
 ) -> np.ndarray:
     """The directions in the tensor `name`, scaled to their stored lengths."""
-    directions = tensors.read(name).astype(np.float32)
-    lengths = tensors.read(lengths_name).astype(np.float32)
+    directions = read(name).astype(np.float32)
+    lengths = read(lengths_name).astype(np.float32)
     other_axes = tuple(axis for axis in range(directions.ndim) if axis != lengths_axis)
     norms = np.sqrt(np.sum(directions**2, axis=other_axes, keepdims=True))
     return directions * (lengths / norms)

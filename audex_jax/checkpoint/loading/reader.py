@@ -1,5 +1,6 @@
 """Reading all of a network's parameters, from published tensors or from orbax."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -7,12 +8,15 @@ from functools import partial
 from typing import Any
 
 from audex_jax.checkpoint.formats.orbax_params import OrbaxParams, ShardingOf
+from audex_jax.checkpoint.loading.fine_tuned import form_that_keeps_changes
 from audex_jax.checkpoint.loading.parameters import read_parameter, stored_form
 from audex_jax.checkpoint.loading.shards import read_shards
 from audex_jax.checkpoint.loading.threads import map_in_threads
 from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.checkpoint.names import NameTable, Shape
 from audex_jax.checkpoint.tensors import Tensors
+
+log = logging.getLogger(__name__)
 
 Weights = Tensors | OrbaxParams
 
@@ -46,14 +50,13 @@ class WeightReader:
         """Yield each path with `finish(path, value)`, which runs in the thread that read it."""
         weights = self.weights
         if isinstance(weights, OrbaxParams):
-            for path, value in weights.read():
-                if path in self.shapes:
-                    yield path, finish(path, self.weight_form.convert(path, value))
+            for path, value in self._read_saved(weights):
+                yield path, finish(path, value)
             return
 
         def read_one(path: str) -> Any:
             convert = partial(self.weight_form.convert, path)
-            value = read_parameter(weights, self.names[path], self.shapes[path], convert)
+            value = read_parameter(weights.read, self.names[path], self.shapes[path], convert)
             return finish(path, value)
 
         yield from map_in_threads(read_one, self._float32_bytes())
@@ -79,6 +82,24 @@ class WeightReader:
             )
 
         yield from map_in_threads(read_one, self._float32_bytes())
+
+    def _read_saved(self, saved: OrbaxParams) -> Iterator[tuple[str, Any]]:
+        """Yield each path with its converted value. Saved weights may hold a fine-tuning."""
+        widened = []
+        for path, value in saved.read():
+            if path not in self.shapes:
+                continue
+            form = form_that_keeps_changes(path, value, self.weight_form)
+            if form != self.weight_form:
+                widened.append(path)
+            yield path, form.convert(path, value)
+        if widened:
+            log.warning(
+                "%s: %d matrices are held wider than was asked, since rounding would undo their "
+                "training",
+                saved.origin,
+                len(widened),
+            )
 
     def _float32_bytes(self) -> dict[str, int]:
         """The size of each parameter as float32, the widest form that it is read into."""

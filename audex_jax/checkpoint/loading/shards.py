@@ -58,11 +58,12 @@ def _read_box(
     if box and source.is_stacked:
         names = source.names[box[0]]
         local_source = replace(source, tensors=names)
-        return read_parameter(tensors, local_source, (len(names), *shape[1:]), convert), box[:1]
+        local_shape = (len(names), *shape[1:])
+        return read_parameter(tensors.read, local_source, local_shape, convert), box[:1]
 
     is_transformed = source.packing or source.lengths or source.offset or source.layout
     if not box or is_transformed or not isinstance(tensors, SafeTensors):
-        return read_parameter(tensors, source, shape, convert), ()
+        return read_parameter(tensors.read, source, shape, convert), ()
 
     stored = tensors.memory_map(source.names[0])
     if isinstance(source.rows, np.ndarray) and source.axis == 0 and stored.shape[1:] == shape[1:]:

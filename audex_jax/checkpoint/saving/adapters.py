@@ -1,35 +1,26 @@
-"""A training run's result, a LoRA or all weights: how it is stored, and how it joins a model."""
+"""A LoRA's factors: making them, and putting them into a model's matrices and taking them out."""
 
 import zlib
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from audex_jax.checkpoint.formats.orbax_params import (
-    OrbaxParams,
-    TrainingCheckpointParams,
-    write_orbax_params,
-)
-from audex_jax.common import hosts
-from audex_jax.common.errors import CheckpointError, InputError
-from audex_jax.common.files import StrPath, check_format, new_folder, write_json
-from audex_jax.common.text_files import read_json
+from audex_jax.common.errors import InputError
 from audex_jax.options.bounds import Number
 from modeling.adapters import Adapted
 from modeling.weights import MATRIX, ROUTED_EXPERTS, Params
 
-FORMAT = 1
-MANIFEST = "adapter.json"
 # What a training run's folder holds.
 FOLDER = "adapter"
 RECORD = "training.json"
 CHECKPOINTS = "checkpoints"
+# The key of `TTS.base_fingerprint` in a run's record and in an adapter's manifest.
+BASE_FINGERPRINT = "base_fingerprint"
 
 RANK = Number(int, 1, 1024)
 
@@ -37,16 +28,16 @@ RANK = Number(int, 1, 1024)
 def new_lora(params: Params, rank: int, targets: Sequence[str], seed: int) -> Params:
     """A `down` and an `up` for each matrix that is a target. `up` is zero, so nothing changes."""
     flat = flatten_dict(params, sep="/")
-    matrices = [path for path in flat if path.endswith(MATRIX)]
     factors = {
         path: _initial_factors(path, flat[path].shape, rank, seed)
-        for path in _select_targets(matrices, targets)
+        for path in select_targets(params, targets)
     }
     return unflatten_dict(factors, sep="/")
 
 
-def _select_targets(matrices: Sequence[str], targets: Sequence[str]) -> list[str]:
+def select_targets(params: Params, targets: Sequence[str]) -> list[str]:
     """The matrices that match a pattern in `targets`, or by default all but the routed experts."""
+    matrices = [path for path in flatten_dict(params, sep="/") if path.endswith(MATRIX)]
     if not targets:
         return [path for path in matrices if not ROUTED_EXPERTS.fullmatch(path)]
     for pattern in targets:
@@ -86,7 +77,7 @@ def lora_in(params: Params) -> Params:
     """The factors of the LoRA that `params` has. The tree is empty if it has none."""
     factors = {
         path: {"down": matrix.down, "up": matrix.up}
-        for path, matrix in _adapted_matrices(params).items()
+        for path, matrix in adapted_matrices(params).items()
     }
     return unflatten_dict(factors, sep="/")
 
@@ -99,7 +90,7 @@ def without_lora(params: Params) -> Params:
 
 def rank_in(params: Params) -> int:
     """The rank of the LoRA that `params` has, or 0."""
-    ranks = [matrix.down.shape[-2] for matrix in _adapted_matrices(params).values()]
+    ranks = [matrix.down.shape[-2] for matrix in adapted_matrices(params).values()]
     return max(ranks, default=0)
 
 
@@ -109,100 +100,11 @@ def replicated(tree: Params, mesh: Mesh | None) -> Params:
     return jax.device_put(tree, sharding)
 
 
-def _adapted_matrices(params: Params) -> dict[str, Adapted]:
+def adapted_matrices(params: Params) -> dict[str, Adapted]:
+    """The matrices that have a LoRA, by path."""
     flat = flatten_dict(params, sep="/")
     return {path: value for path, value in flat.items() if isinstance(value, Adapted)}
 
 
 def _base_of(value: Any) -> Any:
     return value.base if isinstance(value, Adapted) else value
-
-
-def save_adapter(out: StrPath, trained: Params, **fields: Any) -> Path:
-    """Write a LoRA's factors, or all weights, to a new folder. `fields` go into its manifest."""
-    with new_folder(out, is_shared=jax.process_count() > 1) as folder:
-        write_orbax_params(folder, trained)
-        if hosts.is_leader():
-            write_json(folder / MANIFEST, {"format": FORMAT, **fields})
-    return Path(out).expanduser()
-
-
-class Adapter:
-    """A stored LoRA, or stored weights that were all trained.
-
-    `source` is a finished run's folder, the folder `adapter` in it, or one of its checkpoints.
-    """
-
-    def __init__(self, source: StrPath, family: str) -> None:
-        self.folder = Path(source).expanduser().resolve()
-        contents = _open_adapter(self.folder, source, family)
-        self.saved = contents.params
-        self.is_full = contents.is_full
-        self.digest = contents.params.digest
-        self._model = contents.fields.get("model", "another model")
-
-        # The fully trained weights that this is, or that it was trained on.
-        self.weights: Adapter | None = None
-        base = contents.fields.get("base_adapter")
-        if self.is_full:
-            self.weights = self
-        elif base:
-            if not Path(base).is_dir():
-                raise CheckpointError(
-                    f"{source} was trained on the weights in {base}, which is missing"
-                )
-            self.weights = Adapter(base, family)
-
-    def check_fits(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        """Raise unless each pair of factors multiplies to the shape of its matrix."""
-        factor_shapes = {path: form.shape for path, form in self.saved.forms.items()}
-        matrices = {path.rpartition("/")[0] for path in factor_shapes}
-        for path in matrices:
-            down = factor_shapes.get(f"{path}/down")
-            up = factor_shapes.get(f"{path}/up")
-            if not down or not up or (*up[:-1], down[-1]) != shapes.get(path):
-                raise CheckpointError(
-                    f"{self.saved.origin} was trained on {self._model}, and its {path} does not fit"
-                )
-
-    def lora(self) -> Params:
-        """Read the factors onto the host."""
-        return unflatten_dict(dict(self.saved.read()), sep="/")
-
-
-class _AdapterContents(NamedTuple):
-    params: OrbaxParams
-    is_full: bool
-    fields: dict[str, Any]  # the JSON of the adapter's manifest, or of the run's record
-
-
-def _open_adapter(folder: Path, source: StrPath, family: str) -> _AdapterContents:
-    """Find the parameters in `folder`, which errors call `source`."""
-    for candidate in (folder, folder / FOLDER):
-        if (candidate / MANIFEST).is_file():
-            manifest = _read_manifest(candidate, source, family)
-            is_full = manifest.get("kind") == "full"
-            return _AdapterContents(OrbaxParams(candidate), is_full, manifest)
-
-    record_file = folder.parent.parent / RECORD  # if `folder` is RUN/checkpoints/STEP
-    if folder.name.isdecimal() and folder.is_dir() and record_file.is_file():
-        record = read_json(record_file)
-        is_full = bool(record.get("full"))
-        return _AdapterContents(TrainingCheckpointParams(folder), is_full, record)
-
-    message = f"{source} holds no adapter; has its run finished?"
-    entries = (folder / CHECKPOINTS).glob("*")
-    steps = sorted(entry.name for entry in entries if entry.name.isdecimal())
-    if steps:
-        message += " It has " + ", ".join(f"{CHECKPOINTS}/{step}" for step in steps)
-    raise CheckpointError(message)
-
-
-def _read_manifest(folder: Path, source: StrPath, family: str) -> dict[str, Any]:
-    manifest = read_json(folder / MANIFEST)
-    check_format(manifest, FORMAT, source, "an adapter")
-    if manifest.get("family") != family:
-        raise CheckpointError(
-            f"{source} was trained for {manifest.get('family')}, not for {family}"
-        )
-    return manifest

@@ -31,6 +31,7 @@ class Conversion:
     codec: StrPath | None
     experts: StrPath | None
     mesh: dict[str, int] | None
+    fingerprint: str | None  # of the weights that were converted, as the base of a LoRA
 
 
 def open_conversion(repository: Repository) -> Conversion | None:
@@ -49,6 +50,7 @@ def open_conversion(repository: Repository) -> Conversion | None:
         codec=_resolve_codec(manifest.get("codec", str, ""), folder),
         experts=manifest.get("experts", str, "") or None,
         mesh=manifest.get("mesh", dict, {}) or None,
+        fingerprint=manifest.get("fingerprint", str, "") or None,
     )
 
 
@@ -60,6 +62,7 @@ def write_conversion(
     codec: StrPath | None,
     experts: StrPath | None,
     mesh: dict[str, int] | None,
+    fingerprint: str | None,
 ) -> Path:
     """Write `params` and the other files of `repository` to the new folder `out`.
 
@@ -83,6 +86,7 @@ def write_conversion(
             "codec": _copy_local_codec(codec, folder) if codec else None,
             "experts": str(experts) if experts else None,
             "mesh": mesh,
+            "fingerprint": fingerprint,
         }
         write_json(folder / MANIFEST, manifest)
     return Path(out).expanduser()

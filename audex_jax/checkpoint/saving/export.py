@@ -1,35 +1,38 @@
 """A changed language model, written into a copy of the checkpoint that it came from."""
 
+import logging
 from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax.traverse_util import flatten_dict
 
 from audex_jax.checkpoint.formats.safetensors_file import SafeTensorsFile
 from audex_jax.checkpoint.hub.repository import Repository
-from audex_jax.checkpoint.network import Network
-from audex_jax.checkpoint.saving.published_layout import copy_files, write_parameter
+from audex_jax.checkpoint.loading.parameters import ReadTensor, read_parameter
+from audex_jax.checkpoint.saving.base_weights import EMBEDDING_TABLES, BaseWeights
+from audex_jax.checkpoint.saving.published_layout import (
+    as_float32,
+    copy_files,
+    declare_float32,
+    write_parameter,
+)
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath, new_folder
-from modeling.quantized import Quantized
+from modeling.adapters import Adapted, Rounding
 from modeling.weights import Params
 
-TIED_TABLES = ("embedding/weight", "codes/weight")  # those that may serve as the head too
+log = logging.getLogger(__name__)
 
-
-def export(out: StrPath, repository: Repository, lm: Network, params: Params, dtype: str) -> Path:
-    """Copy `repository` to the new folder `out`, with `params` in place of `lm`'s tensors."""
-    if dtype not in ("auto", "float32"):
-        raise InputError(
-            f"an export's dtype should be auto (as published) or float32, not {dtype!r:.40}"
-        )
-    with new_folder(out, outside=repository.folder) as folder:
-        rewriter = _ShardRewriter(lm, params, as_float32=dtype == "float32")
-        rewriter.check_changes_lie_in(repository)
-        copy_files(repository, folder, rewriter.rewrite)
-    return Path(out).expanduser()
+DTYPES = ("auto", "float32")
+CACHED_PARAMETERS = 4  # the tensors of a layer's three stacks of experts take turns in a file
+ADVICE = (
+    "keep the adapter apart, as it is or in PEFT's format, "
+    "or train only matrices that this release stores as floats"
+)
 
 
 class _TensorUse(NamedTuple):
@@ -39,18 +42,20 @@ class _TensorUse(NamedTuple):
     source_name: str  # the one of its `Source.names` that leads to the tensor
 
 
-class _ShardRewriter:
-    """Gives the tensors of each published shard, with `params` written into them."""
+class Exporter:
+    """Writes `params`, which were loaded from `base`, into the published files of `repository`."""
 
-    def __init__(self, lm: Network, params: Params, *, as_float32: bool) -> None:
-        self._lm = lm
-        self._tensors = lm.open_tensors()
+    def __init__(self, repository: Repository, base: BaseWeights, params: Params) -> None:
+        self._repository = repository
+        self._base = base
+        self._lm = base.network
+        self._tensors = self._lm.open_tensors()
         self._params = flatten_dict(params, sep="/")
-        self._as_float32 = as_float32
+        self._new_value = lru_cache(CACHED_PARAMETERS)(self._find_new_value)
 
         self._uses: dict[str, list[_TensorUse]] = defaultdict(list)
-        for path in lm.parameters:
-            source = lm.names[path]
+        for path in self._lm.parameters:
+            source = self._lm.names[path]
             for source_name in source.names:
                 for name in source.stored_names(source_name):
                     self._uses[name].append(_TensorUse(path, source_name))
@@ -61,19 +66,99 @@ class _ShardRewriter:
             file, name_in_file = self._tensors.place(name)
             self._names_by_location[file.name, name_in_file] = name
 
-    def check_changes_lie_in(self, repository: Repository) -> None:
-        """Refuse a changed parameter whose tensor is in another repository, which is not copied."""
-        for name, uses in self._uses.items():
-            file, _ = self._tensors.place(name)
-            if file.is_relative_to(repository.folder):
+    def check_changes(self) -> None:
+        """Refuse a change that the files have no place for, or that their codes would lose."""
+        for path in self._lm.parameters:
+            is_elsewhere = self._is_in_another_repository(path)
+            packing = self._lm.names[path].packing
+            if not (is_elsewhere or packing) or self._new_value(path) is None:
                 continue
-            for path, _ in uses:
-                if not isinstance(self._params[path], Quantized):
-                    raise InputError(
-                        f"{path} was changed, and {repository.name} has no place for it"
-                    )
+            published = self._read_floats(path, self._tensors.read)
+            wanted = as_float32(self._new_value(path))
+            if np.array_equal(published, wanted):
+                continue
+            if is_elsewhere:
+                raise InputError(
+                    f"{path} was changed, and {self._repository.name} has no place for it"
+                )
+            assert packing
+            rounding = Rounding.of(published, wanted, self._round_to_codes(path))
+            if not rounding.keeps_change:
+                raise InputError(
+                    f"{self._repository.name} stores {path} in {packing.label}, which would keep "
+                    f"{rounding.surviving_share:.0%} of its change; {ADVICE}"
+                )
 
-    def rewrite(self, file: SafeTensorsFile) -> dict[str, np.ndarray] | None:
+    def check_can_train(self, paths: Iterable[str]) -> None:
+        """Refuse now if the changes that training makes to `paths` are sure to be refused."""
+        name = self._repository.name
+        for path in paths:
+            if self._is_in_another_repository(path):
+                raise InputError(f"the run would change {path}, and {name} has no place for it")
+            packing = self._lm.names[path].packing
+            # These keep only a change of a tenth of the weights' size or more. int8 often does.
+            if packing and packing.label in ("int4", "FP8"):
+                raise InputError(
+                    f"{name} stores {path} in {packing.label}, so an export would round away "
+                    f"what the run learns there; {ADVICE}"
+                )
+
+    def write(self, out: StrPath, dtype: str) -> Path:
+        """Write the copy to the new folder `out`. `check_changes` must have passed."""
+        roundings: dict[str, Rounding] = {}  # of each changed tensor of floats, to its stored type
+
+        def rewrite(file: SafeTensorsFile) -> dict[str, np.ndarray] | None:
+            return self._rewrite(file, dtype, roundings)
+
+        with new_folder(out, outside=self._repository.folder) as folder:
+            copy_files(self._repository, folder, rewrite)
+            widened = [name for name, rounding in roundings.items() if not rounding.keeps_change]
+            whole = Rounding.total(roundings.values())
+            if not whole.keeps_change:  # other engines cast each tensor to the config's type
+                declare_float32(folder, [self._tensors.place(name)[1] for name in widened])
+        if widened and dtype == "auto":
+            log.warning(
+                "%d tensors were written in float32, since their published type would lose their "
+                "change. It would keep %.0f%% of the model's whole change.",
+                len(widened),
+                100 * whole.surviving_share,
+            )
+        return Path(out).expanduser()
+
+    def _find_new_value(self, path: str) -> Any:
+        """The value to write for a parameter, or None if the published one stands.
+
+        What `quantize` or `dtype` rounded on loading is written as it was stored.
+        """
+        value = self._params[path]
+        held = value.base if isinstance(value, Adapted) else value
+        if not self._base.is_source_of(path, held):
+            return value
+        if isinstance(value, Adapted):
+            return value.replace(base=self._base.read(path))
+        return self._base.read(path) if self._base.saved else None
+
+    def _is_in_another_repository(self, path: str) -> bool:
+        source = self._lm.names[path]
+        first_tensor = source.stored_names(source.names[0])[0]
+        file, _ = self._tensors.place(first_tensor)
+        return not file.is_relative_to(self._repository.folder)
+
+    def _read_floats(self, path: str, read: ReadTensor) -> np.ndarray:
+        return read_parameter(read, self._lm.names[path], self._lm.shapes[path], as_float32)
+
+    def _round_to_codes(self, path: str) -> np.ndarray:
+        """What a reader would find after the new value of a quantized parameter was written."""
+        source = self._lm.names[path]
+        stored_names = source.stored_shapes(self._lm.shapes[path])
+        tensors = {name: self._tensors.read(name) for name in stored_names}
+        for name in source.names:
+            write_parameter(tensors, source, name, source.part(self._new_value(path), name))
+        return self._read_floats(path, tensors.__getitem__)
+
+    def _rewrite(
+        self, file: SafeTensorsFile, dtype: str, roundings: dict[str, Rounding]
+    ) -> dict[str, np.ndarray] | None:
         """All the tensors of `file`, or None if the language model has none of them."""
         lm_names = {}  # from a name in the file to the name in the language model's table
         for name_in_file in file.names:
@@ -86,8 +171,12 @@ class _ShardRewriter:
 
         rebuilt: dict[str, np.ndarray] = {}
         for name in lm_names.values():
-            if name not in rebuilt:
-                rebuilt |= self._rebuild(name)
+            if name in rebuilt:
+                continue
+            if self._lm.names[self._uses[name][0].path].packing:
+                rebuilt |= self._rebuild_codes(name)
+            else:
+                rebuilt[name], roundings[name] = self._rebuild_floats(name, dtype)
         return {
             name: rebuilt[lm_names[name]] if name in lm_names else file.read(name)
             for name in file.names
@@ -100,7 +189,7 @@ class _ShardRewriter:
         """
         if "head/weight" in self._params or "head" not in name_in_file:
             return None
-        for path in TIED_TABLES:
+        for path in EMBEDDING_TABLES:
             if path not in self._params:
                 continue
             table = self._lm.names[path].names[0]
@@ -110,17 +199,29 @@ class _ShardRewriter:
                 return table
         return None
 
-    def _rebuild(self, name: str) -> dict[str, np.ndarray]:
-        """The tensor `name` with its new values and, if it is quantized, the other of its pair."""
-        tensors: dict[str, np.ndarray] = {}
-        for path, source_name in self._uses[name]:
-            source = self._lm.names[path]
-            for stored_name in source.stored_names(source_name):
-                if stored_name in tensors:
-                    continue
-                tensors[stored_name] = self._tensors.read(stored_name)
-                if self._as_float32 and not source.packing:
-                    tensors[stored_name] = tensors[stored_name].astype(np.float32)
-            value = source.part(self._params[path], source_name)
-            write_parameter(tensors, source, source_name, value)
+    def _rebuild_codes(self, name: str) -> dict[str, np.ndarray]:
+        """The quantized tensor `name` and the other of its pair, with their new values."""
+        path, source_name = self._uses[name][0]
+        pair = self._lm.names[path].stored_names(source_name)
+        tensors = {stored_name: self._tensors.read(stored_name) for stored_name in pair}
+        self._write_new_values(tensors, name)
         return tensors
+
+    def _rebuild_floats(self, name: str, dtype: str) -> tuple[np.ndarray, Rounding]:
+        """The tensor `name` with its new values, in float32 if its stored type would lose them."""
+        published = self._tensors.read(name)
+        if all(self._new_value(use.path) is None for use in self._uses[name]):
+            tensor = published.astype(np.float32) if dtype == "float32" else published
+            return tensor, Rounding(change=0, error=0)
+        wanted = published.astype(np.float32)
+        self._write_new_values({name: wanted}, name)
+        rounded = wanted.astype(published.dtype)
+        rounding = Rounding.of(published, wanted, rounded)
+        return rounded if dtype == "auto" and rounding.keeps_change else wanted, rounding
+
+    def _write_new_values(self, tensors: dict[str, np.ndarray], name: str) -> None:
+        for path, source_name in self._uses[name]:
+            value = self._new_value(path)
+            if value is not None:
+                source = self._lm.names[path]
+                write_parameter(tensors, source, source_name, source.part(value, source_name))

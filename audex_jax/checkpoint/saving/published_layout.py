@@ -1,7 +1,8 @@
 """Writing a model's files again in their published layout, with some tensors changed."""
 
+import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,12 +11,16 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from audex_jax.checkpoint.formats import gptq
+from audex_jax.checkpoint.formats.config_file import ConfigFile
 from audex_jax.checkpoint.formats.safetensors_file import TYPES, SafeTensorsFile
 from audex_jax.checkpoint.hub.repository import Repository
 from audex_jax.checkpoint.names import Packing, Source
+from audex_jax.checkpoint.tensors import INDEX
 from modeling.adapters import Adapted
 from modeling.ops.matmul import Matrix
 from modeling.quantized import Quantized, as_floats, quantize
+
+NARROW_DTYPE_FIELD = re.compile(r'("(?:torch_)?dtype"\s*:\s*)"b?float16"')
 
 # From a file to the tensors that are written in its place, or to None if it stays as it is.
 Rewrite = Callable[[SafeTensorsFile], dict[str, np.ndarray] | None]
@@ -28,7 +33,7 @@ def write_parameter(
     assert not (source.layout or source.lengths), "only codecs are stored so, and they never change"
     packing = source.packing
     if not packing:
-        _write_selection(tensors[name], source, _as_float32(value) - np.float32(source.offset))
+        _write_selection(tensors[name], source, as_float32(value) - np.float32(source.offset))
         return
 
     codes = tensors[name + packing.codes]
@@ -39,7 +44,7 @@ def write_parameter(
             scales,
             group_size=packing.block[1],
             rows=source.selection[0],
-            matrix=_as_float32(value),
+            matrix=as_float32(value),
         )
         return
     quantized = _quantize_as_stored(value, packing, scales.dtype)
@@ -62,6 +67,25 @@ def copy_files(repository: Repository, out: Path, rewrite: Rewrite = lambda file
             shutil.copyfile(source, target)
 
 
+def declare_float32(folder: Path, tensor_names: Collection[str]) -> None:
+    """Make float32 the type in each `config.json` under `folder` whose model has such a tensor."""
+    for config in folder.rglob("config.json"):
+        if not _tensor_names_in(config.parent).isdisjoint(tensor_names):
+            # The text is edited, so that all else stays as it was published.
+            text = config.read_text(encoding="utf-8")
+            config.write_text(NARROW_DTYPE_FIELD.sub(r'\1"float32"', text), encoding="utf-8")
+
+
+def _tensor_names_in(folder: Path) -> set[str]:
+    """The tensors that a folder holds, or that its index lists."""
+    names = set()
+    if (folder / INDEX).is_file():
+        names.update(ConfigFile.read(folder / INDEX).section("weight_map").fields)
+    for file in folder.glob("*.safetensors"):
+        names.update(SafeTensorsFile(file).names)
+    return names
+
+
 def _copy_shard(shard: SafeTensorsFile, target: Path, rewrite: Rewrite) -> None:
     tensors = rewrite(shard)
     if tensors is None:
@@ -81,10 +105,10 @@ def _quantize_as_stored(value: Matrix, packing: Packing, scales_dtype: Any) -> Q
     stored_as = (codes_dtype, packing.block)
     if isinstance(value, Quantized) and (value.codes.dtype.name, value.block) == stored_as:
         return value
-    return quantize(_as_float32(value), codes_dtype, packing.block, "float32", scales_dtype)
+    return quantize(as_float32(value), codes_dtype, packing.block, "float32", scales_dtype)
 
 
-def _as_float32(value: Matrix) -> np.ndarray:
+def as_float32(value: Matrix) -> np.ndarray:
     """A plain array, with any LoRA merged in and any quantization undone."""
     if isinstance(value, Adapted):
         value = jax.jit(Adapted.merged)(value)

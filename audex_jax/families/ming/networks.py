@@ -50,6 +50,7 @@ def _lm_names(lm: LMConfig, flow: FlowConfig, has_stacked_experts: bool) -> Name
     if lm.tied_head:  # only the dense model has one
         table = llama.backbone_names(lm.backbone, "model.model.")
         table["embedding/weight"] = Source("model.model.embed_tokens.weight")
+        table["head/weight"] = Source("model.lm_head.weight")  # which PEFT's format names
     else:
         table = _bailing_names(lm.backbone, "model.model.", has_stacked_experts)
         table["embedding/weight"] = Source("model.model.word_embeddings.weight")
