@@ -10,6 +10,7 @@ import click
 
 import audex_jax
 from audex_jax.cli.flags import (
+    join_all_hosts,
     load_model,
     manifest_flags,
     model_flags,
@@ -176,9 +177,10 @@ def _train(
 
     if flags["fsdp"] is None:  # rollouts would gather the weights at every step
         flags["fsdp"] = not prompts
+    join_all_hosts(flags)
     tts = load_model(flags)
     if export:
-        tts.check_export(export)
+        tts.check_export(export, full=flags["full"], targets=flags["targets"])
 
     result = train(tts, rows, output, validation=share_or_rows, **flags)
     click.echo(f"{result}\nPlot: {Path(output, PLOT_FILE)}\nTo speak with it: --adapter {output}")

@@ -56,6 +56,7 @@ class RunRecord:
     folder: Path
     identity: dict[str, Any]  # all that decides the result; a run is resumed only under the same
     base_adapter: Path | None  # the full fine-tuning that the run starts from
+    base_fingerprint: str | None = None  # by which a checkpoint refuses another base
     history: History = field(default_factory=History)
 
     def resume(self, fingerprints: Sequence[str]) -> None:
@@ -85,6 +86,7 @@ class RunRecord:
             "format": FORMAT,
             **self.identity,
             "base_adapter": str(self.base_adapter) if self.base_adapter else None,
+            adapters.BASE_FINGERPRINT: self.base_fingerprint,
             **asdict(history),
         }
         write_json(self.folder / adapters.RECORD, content)

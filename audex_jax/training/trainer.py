@@ -75,6 +75,7 @@ class Trainer:
         callback: Callback | None,
         progress: bool,
     ) -> None:
+        hosts.check_joined()
         if jax.process_count() > 1 and not hosts.spans_hosts(tts.mesh):
             raise InputError("on several hosts, load the model with a mesh that spans them")
         is_from_optax = hasattr(optimizer, "init") and hasattr(optimizer, "update")
@@ -96,7 +97,8 @@ class Trainer:
         initial_params = trainable.init_params(self._tts, self._recipe)
         fingerprints = self._tts.fingerprints()
         identity = self._build_identity(objective, weights=fingerprints[0])
-        record = RunRecord(self.folder, identity, self._tts.base_adapter)
+        base_fingerprint = self._tts.base_fingerprint()
+        record = RunRecord(self.folder, identity, self._tts.base_adapter, base_fingerprint)
 
         with ExitStack() as lock, hosts.watching():
             with hosts.together():
