@@ -177,6 +177,14 @@ def _first_match(patterns: ConfigFile, module: str) -> str | None:
     return None
 
 
+class PeftLora(NamedTuple):
+    """A whole LoRA, as it is written."""
+
+    modules: Mapping[str, ModuleLora]
+    targets: Mapping[str, str]  # what the config calls each module
+    ties_embeddings: bool
+
+
 class PeftBase(NamedTuple):
     """What a written adapter says of the model that it belongs to."""
 
@@ -185,16 +193,16 @@ class PeftBase(NamedTuple):
     fingerprint: str | None
 
 
-def write_peft_folder(
-    folder: Path, modules: Mapping[str, ModuleLora], targets: Mapping[str, str], base: PeftBase
-) -> None:
-    """Write both files into `folder`. `targets` gives the name in the config of each module."""
+def write_peft_folder(folder: Path, lora: PeftLora, base: PeftBase) -> None:
+    """Write both files into `folder`."""
     tensors = {}
-    for module, lora in modules.items():
-        if lora.is_embedding:
-            factors = zip(EMBEDDING_FACTORS, (lora.up.T, lora.down.T), strict=True)
+    ranks = {}
+    for module, (down, up, is_embedding) in lora.modules.items():
+        ranks[lora.targets[module]] = len(down)
+        if is_embedding:
+            factors = zip(EMBEDDING_FACTORS, (up.T, down.T), strict=True)
         else:
-            factors = zip(LINEAR_FACTORS, (lora.down, lora.up), strict=True)
+            factors = zip(LINEAR_FACTORS, (down, up), strict=True)
         for factor, values in factors:
             tensors[f"{PREFIX}{module}.{factor}"] = np.ascontiguousarray(values, np.float32)
     metadata = {"format": "pt"}
@@ -203,7 +211,6 @@ def write_peft_folder(
     save_file(tensors, folder / WEIGHTS, metadata)
 
     # Each alpha equals its rank. The scale is then 1 even for a reader that ignores the patterns.
-    ranks = {targets[module]: len(lora.down) for module, lora in modules.items()}
     highest = max(ranks.values())
     lower_ranks = {re.escape(target): rank for target, rank in ranks.items() if rank < highest}
     config: dict[str, Any] = {
@@ -215,6 +222,7 @@ def write_peft_folder(
         "lora_alpha": highest,
         "rank_pattern": lower_ranks,
         "alpha_pattern": lower_ranks,
+        "ensure_weight_tying": lora.ties_embeddings,
         "bias": "none",
         "inference_mode": True,
     }

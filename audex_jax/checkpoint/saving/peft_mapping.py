@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from audex_jax.checkpoint.formats.peft_folder import MERGE_ADVICE, ModuleLora, PeftFolder
+from audex_jax.checkpoint.formats.peft_folder import MERGE_ADVICE, ModuleLora, PeftFolder, PeftLora
 from audex_jax.checkpoint.loading.host_arrays import on_host
 from audex_jax.checkpoint.names import Shape, Source
 from audex_jax.checkpoint.network import Network
@@ -190,7 +190,7 @@ def _stack(by_index: Mapping[int, ModuleLora], count: int) -> dict[str, np.ndarr
     return {"down": down, "up": up}
 
 
-def lora_to_peft(lora: Params, network: Network) -> dict[str, ModuleLora]:
+def lora_to_peft(lora: Params, network: Network) -> PeftLora:
     """The factors `lora` of `network`, as the LoRA of each torch module that they change."""
     factors = flatten_dict(lora, sep="/")
     paths = {key.rpartition("/")[0] for key in factors}
@@ -211,12 +211,12 @@ def lora_to_peft(lora: Params, network: Network) -> dict[str, ModuleLora]:
             downs.append(down)
             ups.append(up)
         if downs:
-            loras[module] = ModuleLora(
-                np.vstack(downs), np.hstack(ups), modules.is_embedding(module)
-            )
+            is_embedding = modules.is_embedding(module)
+            loras[module] = ModuleLora(np.vstack(downs), np.hstack(ups), is_embedding)
     if modules.tied_head and modules.tied_table in loras:
         loras[modules.tied_head] = loras[modules.tied_table]._replace(is_embedding=False)
-    return loras
+    targets = {module: _target_name(module) for module in loras}
+    return PeftLora(loras, targets, ties_embeddings=modules.tied_head in loras)
 
 
 def _validate_writable(paths: set[str], modules: _Modules) -> None:
@@ -230,7 +230,7 @@ def _validate_writable(paths: set[str], modules: _Modules) -> None:
             )
 
 
-def target_name(module: str) -> str:
+def _target_name(module: str) -> str:
     """The end of the name `module` by which peft finds it, even if transformers renamed it."""
     for prefix in RENAMED_PREFIXES:
         if module.startswith(prefix):

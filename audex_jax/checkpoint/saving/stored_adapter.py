@@ -17,7 +17,7 @@ from audex_jax.checkpoint.formats.peft_folder import PeftBase, PeftFolder, write
 from audex_jax.checkpoint.network import Network
 from audex_jax.checkpoint.saving.adapters import BASE_FINGERPRINT, CHECKPOINTS, FOLDER, RECORD
 from audex_jax.checkpoint.saving.base_weights import BaseWeights
-from audex_jax.checkpoint.saving.peft_mapping import lora_from_peft, lora_to_peft, target_name
+from audex_jax.checkpoint.saving.peft_mapping import lora_from_peft, lora_to_peft
 from audex_jax.common import hosts
 from audex_jax.common.errors import CheckpointError
 from audex_jax.common.files import StrPath, check_format, new_folder, write_json
@@ -39,11 +39,10 @@ def save_adapter(out: StrPath, trained: Params, **fields: Any) -> Path:
 
 def save_peft_adapter(out: StrPath, lora: Params, network: Network, base: PeftBase) -> Path:
     """Write a LoRA's factors to a new folder, in PEFT's format."""
-    modules = lora_to_peft(lora, network)
-    targets = {module: target_name(module) for module in modules}
+    converted = lora_to_peft(lora, network)
     with new_folder(out, is_shared=jax.process_count() > 1) as folder:
         if hosts.is_leader():
-            write_peft_folder(folder, modules, targets, base)
+            write_peft_folder(folder, converted, base)
     return Path(out).expanduser()
 
 

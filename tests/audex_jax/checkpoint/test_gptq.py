@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
-from helpers import edit_json
+from helpers import edit_json, random_lora
 from safetensors.numpy import save_file
 
 import audex_jax
@@ -53,6 +53,11 @@ def test_it_loads_as_the_floats_it_stands_for_and_is_written_back(copy_of, tmp_p
     assert len(tts.speak("Hello.", max_steps=3, min_steps=3).frames) == 3
     written = SafeTensors(open_repository(tts.export(tmp_path / "again")))
     assert all(np.array_equal(written.read(n), packed[n]) for n in packed if "qweight" in n)
+    adapted = tts.with_adapter(random_lora(tts, 0.01, "backbone/*/delta/out/*"))
+    with pytest.raises(audex_jax.InputError, match="in int4, which would keep 0% of its change"):
+        adapted.export(tmp_path / "rounded")
+    peft_folder = adapted.save_adapter(tmp_path / "peft", format="peft")
+    assert tts.with_adapter(peft_folder).fingerprint() == adapted.fingerprint()
 
 
 @pytest.mark.parametrize("change", [{"desc_act": True}, {"sym": False}, {"bits": 8}])

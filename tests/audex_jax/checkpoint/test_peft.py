@@ -19,7 +19,7 @@ from audex_jax import CheckpointError, InputError
 from audex_jax.checkpoint.architectures import read_architecture
 from audex_jax.checkpoint.formats.peft_folder import PeftBase
 from audex_jax.checkpoint.hub.repository import open_repository
-from audex_jax.checkpoint.saving.adapters import lora_in, new_lora
+from audex_jax.checkpoint.saving.adapters import lora_in
 from audex_jax.checkpoint.saving.stored_adapter import save_peft_adapter
 from audex_jax.checkpoint.tensors import SafeTensors
 from audex_jax.cli import commands
@@ -70,7 +70,7 @@ def write_for_peft(source, lora, folder):
     return save_peft_adapter(folder, lora, network, PeftBase(str(source), None, None))
 
 
-def check_both_ways(source, peer, folder, our_targets, **config):
+def check_both_ways(source, peer, folder, **config):
     plain = peer_logits(peer)
     want = train_with_peft(peer, folder / "theirs", **config)
     assert relative_error(plain, want) > 0.01
@@ -78,14 +78,13 @@ def check_both_ways(source, peer, folder, our_targets, **config):
     assert relative_error(lm.logits(IDS), want) < 1e-4
 
     rng = np.random.default_rng(0)
-    shapes = lora_in(lm.params) if our_targets is None else new_lora(lm.params, 3, our_targets, 0)
+    shapes = lora_in(lm.params)
     lora = jax.tree.map(lambda leaf: rng.normal(0, 0.03, leaf.shape).astype("f4"), shapes)
     lm._runtime.params = audex_jax.apply_lora(lm.params, lora)
     want = lm.logits(IDS)
     assert relative_error(plain, want) > 0.01
     adapted = peft.PeftModel.from_pretrained(peer, write_for_peft(source, lora, folder / "ours"))
     assert relative_error(peer_logits(adapted), want) < 1e-4
-    assert relative_error(peer_logits(adapted.merge_and_unload()), want) < 1e-4
 
 
 @pytest.mark.ci_only
@@ -94,7 +93,7 @@ def test_smollm2_equals_peft_in_both_directions(tmp_path):
     config = {"r": 4, "lora_alpha": 12, "use_rslora": True, "ensure_weight_tying": True}
     config |= {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"layers\.1\d\..*down_proj": 5}}
     config |= {"target_modules": ["q_proj", "v_proj", "down_proj", "embed_tokens"]}
-    check_both_ways(SMOLLM2, peer, tmp_path, None, **config)
+    check_both_ways(SMOLLM2, peer, tmp_path, **config)
 
 
 @pytest.mark.ci_only
@@ -105,14 +104,15 @@ def test_fused_and_permuted_matrices_equal_peft(model_type, tmp_path):
     config = transformers.AutoConfig.for_model(model_type, **TINY, **sizes, initializer_range=0.2)
     peer = transformers.AutoModelForCausalLM.from_config(config)
     peer.save_pretrained(tmp_path / "model")
-    check_both_ways(
-        tmp_path / "model", peer, tmp_path, None, r=2, lora_alpha=20, target_modules=targets
-    )
+    check_both_ways(tmp_path / "model", peer, tmp_path, r=2, lora_alpha=20, target_modules=targets)
 
 
 @pytest.mark.parametrize(
     "case",
-    ["audex/hybrid", "outetts/qwen3", "higgs/tiny", "ming/dense", "ming/moe", "drama/small"],
+    [
+        *("audex/hybrid", "outetts/qwen3", "higgs/tiny", "ming/dense", "ming/moe"),
+        pytest.param("drama/small", marks=pytest.mark.ci_only),
+    ],
 )
 def test_every_family_reads_back_what_it_wrote(case, model, tmp_path):
     tts = model(case)

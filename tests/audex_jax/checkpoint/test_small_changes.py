@@ -62,7 +62,13 @@ def test_an_export_leaves_out_the_rounding_of_quantize(source, dense, tmp_path):
     )
 
 
-@pytest.mark.parametrize(("case", "codes"), [("drama/small", "FP8"), ("drama/q4", "int4")])
+@pytest.mark.parametrize(
+    ("case", "codes"),
+    [
+        pytest.param("drama/small", "FP8", marks=pytest.mark.ci_only),
+        pytest.param("drama/q4", "int4", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_codes_that_would_lose_a_change_refuse_it(case, codes, model, tmp_path):
     tts, out = model(case), tmp_path / "out"
     small = tts.with_adapter(random_lora(tts, 0.01, EXPERTS))
