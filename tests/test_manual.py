@@ -14,6 +14,7 @@ PAGES_THAT_RUN = [
     pytest.param("docs/functional.md", marks=pytest.mark.slow),
     pytest.param("docs/options.md", marks=pytest.mark.ci_only),
     pytest.param("README.md", marks=pytest.mark.ci_only),
+    pytest.param("docs/adapters.md", marks=pytest.mark.ci_only),
     pytest.param("docs/api.md", marks=pytest.mark.ci_only),
     pytest.param("docs/evaluation.md", marks=pytest.mark.ci_only),
     pytest.param("docs/finetuning.md", marks=pytest.mark.ci_only),

@@ -100,7 +100,8 @@ def is_held_form_of(path: str, stored: Any, held: Any) -> bool:
     """Whether loading `stored` in the type and quantization of `held` gives exactly `held`."""
     dtype = "bfloat16" if getattr(held, "dtype", None) == "bfloat16" else "float32"
     loaded = WeightForm(dtype, quantization_of({path: held})).convert(path, stored)
-    if jax.tree.structure(loaded) != jax.tree.structure(held):
+    structure: object = jax.tree.structure(loaded)
+    if structure != jax.tree.structure(held):
         return False
     pairs = zip(jax.tree.leaves(loaded), jax.tree.leaves(held), strict=True)
     return all(np.array_equal(expected, on_host(leaf)) for expected, leaf in pairs)

@@ -82,7 +82,7 @@ class Exporter:
                     f"{path} was changed, and {self._repository.name} has no place for it"
                 )
             assert packing
-            rounding = Rounding.of(published, wanted, self._round_to_codes(path))
+            rounding = _measure_rounding(published, wanted, self._round_to_codes(path))
             if not rounding.keeps_change:
                 raise InputError(
                     f"{self._repository.name} stores {path} in {packing.label}, which would keep "
@@ -216,8 +216,10 @@ class Exporter:
         wanted = published.astype(np.float32)
         self._write_new_values({name: wanted}, name)
         rounded = wanted.astype(published.dtype)
-        rounding = Rounding.of(published, wanted, rounded)
-        return rounded if dtype == "auto" and rounding.keeps_change else wanted, rounding
+        rounding = _measure_rounding(published, wanted, rounded)
+        if dtype == "auto" and rounding.keeps_change:
+            return rounded, rounding
+        return wanted, rounding
 
     def _write_new_values(self, tensors: dict[str, np.ndarray], name: str) -> None:
         for path, source_name in self._uses[name]:
@@ -225,3 +227,13 @@ class Exporter:
             if value is not None:
                 source = self._lm.names[path]
                 write_parameter(tensors, source, source_name, source.part(value, source_name))
+
+
+def _measure_rounding(published: np.ndarray, wanted: np.ndarray, rounded: np.ndarray) -> Rounding:
+    """As `Rounding.of`, but on the host, since the model may leave its device no room."""
+
+    def squared_distance(other: np.ndarray) -> float:
+        difference = wanted - other.astype(np.float32)
+        return float(np.square(difference, out=difference).sum())
+
+    return Rounding(change=squared_distance(published), error=squared_distance(rounded))

@@ -34,7 +34,7 @@ class _Part(NamedTuple):
 
     path: str
     source: Source
-    index: int  # of the module among the source's, which is its place in a stack
+    position: int  # of the module's matrix in a stack, or else 0
 
 
 class _Modules:
@@ -48,8 +48,8 @@ class _Modules:
             weight_shape = source.tensor_shape(shape)
             if not path.endswith(MATRIX) or len(weight_shape) != 2 or source.axis or source.layout:
                 continue
-            for index, module in enumerate(_module_names(source)):
-                self.parts[module].append(_Part(path, source, index))
+            for position, module in enumerate(_module_names(source)):
+                self.parts[module].append(_Part(path, source, position))
                 self.shapes[module] = weight_shape
 
         # torch has two modules for an embedding table that is the head too.
@@ -89,9 +89,9 @@ def lora_from_peft(peft: PeftFolder, network: Network, base: BaseWeights) -> Par
 
     matrices: dict[str, dict[int, ModuleLora]] = defaultdict(dict)
     for module, lora in loras.items():
-        for path, source, index in modules.parts[module]:
+        for path, source, position in modules.parts[module]:
             if part := _select_rows(lora, source):
-                matrices[path][index] = part
+                matrices[path][position] = part
 
     factors = {}
     for path, by_index in matrices.items():

@@ -78,7 +78,7 @@ def declare_float32(folder: Path, tensor_names: Collection[str]) -> None:
 
 def _tensor_names_in(folder: Path) -> set[str]:
     """The tensors that a folder holds, or that its index lists."""
-    names = set()
+    names: set[str] = set()
     if (folder / INDEX).is_file():
         names.update(ConfigFile.read(folder / INDEX).section("weight_map").fields)
     for file in folder.glob("*.safetensors"):

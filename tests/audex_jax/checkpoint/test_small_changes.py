@@ -52,6 +52,17 @@ def test_an_export_widens_only_what_bfloat16_would_lose(size, dtype, source, tmp
         assert config.get("dtype", config.get("torch_dtype")) == dtype
 
 
+@pytest.mark.ci_only
+def test_transformers_reads_a_widened_export_whole(model, tmp_path):
+    import transformers
+
+    tts = model("outetts/qwen3")
+    adapted = tts.with_adapter(random_lora(tts, 1e-4, UP))
+    peer = transformers.AutoModelForCausalLM.from_pretrained(adapted.export(tmp_path / "out"))
+    got = peer.model.layers[0].mlp.up_proj.weight.detach().float().numpy()
+    assert lost_share(held(tts, UP), held(adapted, UP), got) < 0.01
+
+
 def test_an_export_leaves_out_the_rounding_of_quantize(source, dense, tmp_path):
     lora = random_lora(dense, 0.05, UP)
     quantized = audex_jax.load(source, quantize="int4").with_adapter(lora)
