@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from audex_jax.checkpoint.saving.published_layout import (
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath, new_folder
 from modeling.adapters import Adapted, Rounding
-from modeling.weights import Params
+from modeling.weights import MATRIX, Params
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class Exporter:
                 )
 
     def check_can_train(self, paths: Iterable[str]) -> None:
-        """Refuse now if the changes that training makes to `paths` are sure to be refused."""
+        """Refuse now if the changes that training makes to `paths` are likely to be refused."""
         name = self._repository.name
         for path in paths:
             if self._is_in_another_repository(path):
@@ -100,28 +100,27 @@ class Exporter:
             if packing and packing.label in ("int4", "FP8"):
                 raise InputError(
                     f"{name} stores {path} in {packing.label}, so an export would round away "
-                    f"what the run learns there; {ADVICE}"
+                    f"what the run learns there, unless that is very large; {ADVICE}"
                 )
 
     def write(self, out: StrPath, dtype: str) -> Path:
         """Write the copy to the new folder `out`. `check_changes` must have passed."""
-        roundings: dict[str, Rounding] = {}  # of each changed tensor of floats, to its stored type
+        roundings: dict[str, Rounding] = {}  # of each tensor of floats, to its published type
 
         def rewrite(file: SafeTensorsFile) -> dict[str, np.ndarray] | None:
             return self._rewrite(file, dtype, roundings)
 
         with new_folder(out, outside=self._repository.folder) as folder:
             copy_files(self._repository, folder, rewrite)
-            widened = [name for name, rounding in roundings.items() if not rounding.keeps_change]
+            widened = [name for name in roundings if self._must_widen(name, roundings[name])]
             whole = Rounding.total(roundings.values())
             if not whole.keeps_change:  # other engines cast each tensor to the config's type
                 declare_float32(folder, [self._tensors.place(name)[1] for name in widened])
         if widened and dtype == "auto":
             log.warning(
-                "%d tensors were written in float32, since their published type would lose their "
-                "change. It would keep %.0f%% of the model's whole change.",
+                "The published types would lose the change to %d of the tensors, so those were "
+                "written in float32",
                 len(widened),
-                100 * whole.surviving_share,
             )
         return Path(out).expanduser()
 
@@ -209,17 +208,34 @@ class Exporter:
 
     def _rebuild_floats(self, name: str, dtype: str) -> tuple[np.ndarray, Rounding]:
         """The tensor `name` with its new values, in float32 if its stored type would lose them."""
+        wanted, rounded, rounding = self._round_floats(name)
+        if dtype == "float32" or self._must_widen(name, rounding):
+            return wanted.astype(np.float32, copy=False), rounding
+        return rounded, rounding
+
+    def _round_floats(self, name: str) -> tuple[np.ndarray, np.ndarray, Rounding]:
+        """The tensor `name` with its new values, the same in its stored type, and what is lost."""
         published = self._tensors.read(name)
         if all(self._new_value(use.path) is None for use in self._uses[name]):
-            tensor = published.astype(np.float32) if dtype == "float32" else published
-            return tensor, Rounding(change=0, error=0)
+            return published, published, Rounding(change=0, error=0)
         wanted = published.astype(np.float32)
         self._write_new_values({name: wanted}, name)
         rounded = wanted.astype(published.dtype)
-        rounding = _measure_rounding(published, wanted, rounded)
-        if dtype == "auto" and rounding.keeps_change:
-            return rounded, rounding
-        return wanted, rounding
+        return wanted, rounded, _measure_rounding(published, wanted, rounded)
+
+    def _must_widen(self, name: str, rounding: Rounding) -> bool:
+        if rounding.keeps_change:
+            return False
+        return self._is_matrix(name) or not self._rounding_of_small_tensors.keeps_change
+
+    @cached_property
+    def _rounding_of_small_tensors(self) -> Rounding:
+        """Of all the gains, biases and the like. Any run leaves a few of them almost unchanged."""
+        names = [name for name in self._uses if not self._is_matrix(name)]
+        return Rounding.total([self._round_floats(name)[-1] for name in names])
+
+    def _is_matrix(self, name: str) -> bool:
+        return self._uses[name][0].path.endswith(MATRIX)
 
     def _write_new_values(self, tensors: dict[str, np.ndarray], name: str) -> None:
         for path, source_name in self._uses[name]:

@@ -52,6 +52,13 @@ def test_an_export_widens_only_what_bfloat16_would_lose(size, dtype, source, tmp
         assert config.get("dtype", config.get("torch_dtype")) == dtype
 
 
+def test_an_export_keeps_a_small_change_to_a_gain(dense, tmp_path):
+    lm = jax.tree.map(lambda leaf: leaf, dense.params["lm"])
+    lm["backbone"]["norm"]["gain"] += 1e-4
+    exported = audex_jax.load(dense.replace({"lm": lm}).export(tmp_path / "out"))
+    assert np.array_equal(held(exported, "backbone/norm/gain"), lm["backbone"]["norm"]["gain"])
+
+
 @pytest.mark.ci_only
 def test_transformers_reads_a_widened_export_whole(model, tmp_path):
     import transformers
