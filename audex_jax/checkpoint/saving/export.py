@@ -23,6 +23,7 @@ from audex_jax.checkpoint.saving.published_layout import (
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath, new_folder
 from modeling.adapters import Adapted, Rounding
+from modeling.quantized import Quantized
 from modeling.weights import MATRIX, Params
 
 log = logging.getLogger(__name__)
@@ -134,8 +135,15 @@ class Exporter:
         if not self._base.is_source_of(path, held):
             return value
         if isinstance(value, Adapted):
-            return value.replace(base=self._base.read(path))
-        return self._base.read(path) if self._base.saved else None
+            return value.replace(base=self._as_stored(path, held))
+        return self._as_stored(path, held) if self._base.saved else None
+
+    def _as_stored(self, path: str, held: Any) -> Any:
+        # A run that is still going may have deleted its checkpoint, so read only what was rounded.
+        is_quantized = isinstance(held, Quantized)
+        if not is_quantized and held.dtype == np.float32:
+            return held
+        return self._base.read(path)
 
     def _is_in_another_repository(self, path: str) -> bool:
         source = self._lm.names[path]
