@@ -139,7 +139,7 @@ class Exporter:
         return self._as_stored(path, held) if self._base.saved else None
 
     def _as_stored(self, path: str, held: Any) -> Any:
-        # A run that is still going may have deleted its checkpoint, so read only what was rounded.
+        # A run that is still going may have deleted its checkpoint, and float32 has lost nothing.
         is_quantized = isinstance(held, Quantized)
         if not is_quantized and held.dtype == np.float32:
             return held

@@ -73,11 +73,12 @@ def test_transformers_reads_a_widened_export_whole(model, tmp_path):
 def test_an_export_leaves_out_the_rounding_of_quantize(source, dense, tmp_path):
     lora = random_lora(dense, 0.05, UP)
     quantized = audex_jax.load(source, quantize="int4").with_adapter(lora)
-    exported = audex_jax.load(quantized.export(tmp_path / "out"))
-    assert np.array_equal(held(exported, DOWN), held(dense, DOWN))
-    assert (
-        lost_share(held(dense, UP), held(dense.with_adapter(lora), UP), held(exported, UP)) < 0.01
-    )
+    wanted = dense.with_adapter(lora)
+    full = wanted.save_adapter(tmp_path / "full", full=True)
+    for index, tts in enumerate((quantized, quantized.with_adapter(full))):
+        exported = audex_jax.load(tts.export(tmp_path / str(index)))
+        assert np.array_equal(held(exported, DOWN), held(dense, DOWN))
+        assert lost_share(*(held(each, UP) for each in (dense, wanted, exported))) < 0.01
 
 
 @pytest.mark.parametrize(
