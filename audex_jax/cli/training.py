@@ -10,6 +10,7 @@ import click
 
 import audex_jax
 from audex_jax.cli.flags import (
+    join_all_hosts,
     load_model,
     manifest_flags,
     model_flags,
@@ -118,6 +119,7 @@ def prepare(manifest: str, output: str, **flags: Any) -> None:
     manifest.
     """
     RowSource(manifest, _manifest_options(flags), "speech", may_be_pairs=True)  # before loading
+    join_all_hosts(flags)
     tts = load_model(flags)
     corpus = audex_jax.prepare(tts, manifest, output, **flags)
     click.echo(f"{output}: {len(corpus):,} rows, {corpus.seconds / 3600:,.2f} hours")
@@ -216,9 +218,10 @@ def _train(
 
     if flags["fsdp"] is None:  # rollouts would gather the weights at every step
         flags["fsdp"] = not prompts
+    join_all_hosts(flags)
     tts = load_model(flags)
     if export:
-        tts.check_export(export)
+        tts.check_export(export, full=flags["full"], targets=flags["targets"])
 
     result = train(tts, manifest, output, validation=share_or_path, **flags)
     click.echo(f"{result}\nPlot: {Path(output, PLOT_FILE)}\nTo speak with it: --adapter {output}")

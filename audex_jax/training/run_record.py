@@ -72,6 +72,7 @@ class RunRecord:
     identity: dict[str, Any]  # all that decides the result; a run is resumed only under the same
     trials: dict[str, Trial]  # of the user's loss and optimiser, which must give the same again
     base_adapter: Path | None  # the full fine-tuning that the run starts from
+    base_fingerprint: str | None = None  # by which a checkpoint refuses another base
     held_out_texts: list[int] | None = None  # their keys, if they and not a share decide the split
     history: History = field(default_factory=History)
 
@@ -97,6 +98,7 @@ class RunRecord:
             "format": FORMAT,
             **self.identity,
             "base_adapter": str(self.base_adapter) if self.base_adapter else None,
+            adapters.BASE_FINGERPRINT: self.base_fingerprint,
             "held_out_texts": self.held_out_texts,
             "trials": {name: asdict(trial) for name, trial in self.trials.items()},
             **asdict(history),

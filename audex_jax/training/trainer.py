@@ -89,6 +89,7 @@ class Trainer:
         callback: Callback | None,
         progress: bool,
     ) -> None:
+        hosts.check_joined()
         if jax.process_count() > 1 and not hosts.spans_hosts(tts.mesh):
             raise InputError("on several hosts, load the model with a mesh that spans them")
         is_from_optax = hasattr(optimizer, "init") and hasattr(optimizer, "update")
@@ -126,7 +127,13 @@ class Trainer:
         """Train to the last step and save the adapter. Returns the model and the run's metrics."""
         initial_params = trainable.init_params(self._tts, self._recipe)
         trials = self._run_trials(objective, initial_params)
-        record = RunRecord(self.folder, self._identity(objective), trials, self._tts.base_adapter)
+        record = RunRecord(
+            self.folder,
+            self._identity(objective),
+            trials,
+            self._tts.base_adapter,
+            self._tts.base_fingerprint(),
+        )
         if self._stored:
             record.resume(self._stored)
 

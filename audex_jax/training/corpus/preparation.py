@@ -73,6 +73,7 @@ def prepare(
         text_column: The name of the column that holds the text, or its number from 1.
         encoding: Of a manifest that is not Unicode, such as `cp1250`.
     """
+    hosts.check_joined()
     if is_corpus(data):
         raise InputError(f"{data} is prepared already; give it to finetune or posttrain")
     manifest_options = ManifestOptions(format=format, text_column=text_column, encoding=encoding)
