@@ -160,6 +160,8 @@ class DepthHead:
     def nll(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> NLL:
         rows = batch.rows.current
         main_logits, later_logits = call(self.model, params, hidden, rows, method="forced")
+        if batch.temperature is not None:  # a policy is scored, which never samples the excess
+            later_logits = later_logits[..., : self.codebook_size]
         main_logits = batch.tempered(main_logits)
         later_logits = batch.tempered(later_logits)
         return NLL(-self._row_log_probability(main_logits, later_logits, rows[:, 1:]))

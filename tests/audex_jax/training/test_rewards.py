@@ -154,3 +154,19 @@ def test_mings_dpo_is_diffusion_dpo(model):
     micro_batch = micro_batch._replace(reference_logprobs=reference)
     _, metrics = jax.jit(dpo.loss)(tts.params["lm"], micro_batch)
     assert metrics["margin"] == pytest.approx(2000 / 2 * 1e-3, rel=0.01)
+
+
+@pytest.mark.slow
+def test_dramas_policy_leaves_out_the_codes_that_it_never_samples(model, monkeypatch):
+    tts = model("drama/small")
+    head, depth = tts._family.head, tts._family.head.model.depth
+    batch = tts.batch("Yes.", np.ones((2, depth.codebooks), int)).replace(temperature=np.ones(1))
+    shape = batch.loss_mask[:, 1:].shape
+    flat = (
+        np.zeros((*shape, 1 + depth.values)),
+        np.zeros((*shape, depth.codebooks - 1, depth.values)),
+    )
+    monkeypatch.setattr("sampling.heads.depth.call", lambda *_, **__: flat)
+    nll = head.nll({}, None, batch).score[batch.loss_mask[:, 1:]]
+    want = np.log(1 + depth.values) + (depth.codebooks - 1) * np.log(head.codebook_size)
+    assert (head.codebook_size < depth.values, nll.tolist()) == (True, pytest.approx([want] * 2))
