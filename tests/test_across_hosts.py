@@ -95,6 +95,15 @@ def test_training_survives_a_lost_host_and_equals_one_process(case, model, check
 
 
 @spanning
+@slow
+def test_two_hosts_prepare_one_corpus_and_report_each_others_bad_rows(tmp_path):
+    for index, outcome in enumerate(on_two_hosts("prepare", tmp_path / "corpus")):
+        assert isinstance(outcome, list), outcome
+        error, size, shards = outcome
+        assert ("row 2: " in error, size, shards) == (True, 6, [index, index + 2])
+
+
+@spanning
 @pytest.mark.exhaustive
 def test_scores_evaluations_and_grpo(tmp_path, monkeypatch):
     monkeypatch.setattr(host.SafeTensorsFile, "read", host.SafeTensorsFile.read)

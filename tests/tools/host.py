@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import conformance
@@ -13,6 +14,7 @@ import audex_jax
 import eval
 from audex_jax.checkpoint.formats.safetensors_file import SafeTensorsFile
 from audex_jax.common import hosts
+from audex_jax.training.corpus import preparation
 
 MESH = {"data": 2, "model": 2}
 TEXTS = ["Red kites.", "A blue door."]
@@ -28,10 +30,28 @@ def conform(out, case, root, calls=""):
 def train(out, model, dies_at="0"):
     def maybe_die(step, figures):
         if step == int(dies_at):
+            while not (out / "checkpoints" / "2").is_dir():  # which is written in the background
+                time.sleep(0.05)
             os._exit(9)
 
     tts = audex_jax.load(model, dtype="float32", mesh=MESH, fsdp=True)
     return audex_jax.finetune(tts, ROWS, out, callback=maybe_die, **TRAINING).losses
+
+
+def prepare(out):
+    """A corpus of four shards, of which the second has a bad row."""
+    preparation.SHARD_ROWS, written, usual = 2, [], preparation.write_shard
+
+    def note(folder, number, *arguments, **keywords):
+        written.append(number)
+        usual(folder, number, *arguments, **keywords)
+
+    preparation.write_shard = note
+    tts, rows = audex_jax.load(dtype="float32"), [*ROWS, (" ", ROWS[0][1]), *ROWS * 2]
+    try:
+        audex_jax.prepare(tts, rows, out)
+    except audex_jax.InputError as error:
+        return str(error), len(audex_jax.prepare(tts, rows, out, skip_bad=True)), written
 
 
 def experiment(out):

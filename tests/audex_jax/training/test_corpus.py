@@ -170,15 +170,6 @@ def test_a_killed_preparation_encodes_only_what_it_lacks(
     assert Corpus(tmp_path / "whole").digest == resumed.digest
 
 
-def test_each_host_encodes_its_own_shards(dense, tmp_path, encoded, small_shards, monkeypatch):
-    monkeypatch.setattr(jax, "process_count", lambda: 2)
-    monkeypatch.setattr(preparation.hosts, "gathered", lambda value: np.asarray(value)[None])
-    monkeypatch.setattr(TTS, "provenance", lambda _, made_by=dense.provenance(): made_by)  # noqa: B008
-    with pytest.raises(InputError, match="lacks shard 1"):  # since the second has not run
-        prepare(dense, rows_of(8), tmp_path)
-    assert encoded == [f"Row {number}." for number in (0, 1, 2, 6, 7)]
-
-
 def test_all_bad_rows_are_in_one_report_and_can_be_skipped(dense, tmp_path, encoded, caplog):
     sentence = "A sentence that takes some seconds to say."
     bad_rows = [

@@ -1,8 +1,11 @@
 """Gradients, fine-tuning, adapters and export."""
 
 import json
+import os
 import shutil
+import threading
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -288,6 +291,28 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(tmp_path):
             folder=tmp_path,
             save_every=1,
         )
+
+
+@slow
+def test_steps_go_on_while_a_checkpoint_is_written(tmp_path, monkeypatch):
+    from audex_jax.training.loop import Step, fit
+
+    later_step, waits, usual = threading.Event(), [], os.rename
+
+    def rename_later(source, target, **keywords):
+        if Path(target).name == "2":  # the last act of saving step 2
+            waits.append(later_step.wait(timeout=20))
+        usual(source, target, **keywords)
+
+    def report(step, metrics):
+        if step == 4:
+            later_step.set()
+
+    monkeypatch.setattr(os, "rename", rename_later)
+    params = {"x": jnp.float32(1)}
+    step = Step(lambda params, _: (params["x"], {}), optax.sgd(1.0), params)
+    fit(step, params, lambda *_: 0, steps=4, folder=tmp_path, save_every=2, report=report)
+    assert waits == [True]
 
 
 def test_null_dropout_swaps_in_the_null_prompt(dense, tmp_path):
