@@ -13,6 +13,7 @@ import audex_jax
 from audex_jax.backend.placement import Placement
 from audex_jax.backend.selection import jax_obstacle
 from audex_jax.cli import running
+from audex_jax.common.errors import located
 from audex_jax.data.records import ManifestOptions
 from audex_jax.synthesis.pipeline import Pipeline
 from audex_jax.training.data import RowSource
@@ -47,7 +48,11 @@ def request_args(case, name):
 
 def read_rows(data, kind="speech"):
     """The parsed rows of a manifest or a list."""
-    return [row.parse() for row in RowSource(data, ManifestOptions(), kind, may_be_pairs=True)]
+    rows = []
+    for row in RowSource(data, ManifestOptions(), kind, may_be_pairs=True):
+        with located(row.origin):
+            rows.append(row.parse())
+    return rows
 
 
 def job_of(tts, text, **options):

@@ -26,11 +26,11 @@ from audex_jax.common.files import check_new_folder
 from audex_jax.data.records import ManifestOptions
 from audex_jax.training.data import RowSource
 from audex_jax.training.datasets import RunData
+from audex_jax.training.dpo import DIFFUSION_DPO_BETA
 from audex_jax.training.posttraining import (
     DEFAULT_BETAS,
     DEFAULT_EPSILON,
     DEFAULT_GROUP_SIZE,
-    DIFFUSION_DPO_BETA,
     LOSS_TYPES,
     METHODS,
     REWARD_SCALES,

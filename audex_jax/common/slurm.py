@@ -47,7 +47,10 @@ def _sees_only_its_share(visible: int, tasks: int) -> bool:
     binding = os.environ.get("SLURM_GPU_BIND") or os.environ.get("SLURM_TRES_BIND")
     if binding and "none" not in binding:
         return True
-    return visible < max(tasks, _number("SLURM_GPUS_ON_NODE") or 0)
+    on_node = _number("SLURM_GPUS_ON_NODE") or 0
+    if 1 < visible == on_node < tasks:
+        raise InputError(f"{tasks} SLURM tasks share {visible} GPUs; start no more tasks than GPUs")
+    return visible < max(tasks, on_node)
 
 
 def _count_visible_gpus() -> int | None:

@@ -23,6 +23,8 @@ from audex_jax.data.records import ManifestOptions, ManifestRecord
 from audex_jax.data.table_records import read_table_records
 from audex_jax.data.tables import TableRow, split_into_rows
 
+NumberedObject = tuple[int, dict[str, Any] | InputError]
+
 # Any other suffix is the name of its format, or says nothing.
 FORMAT_BY_SUFFIX = {
     "json": "jsonl",
@@ -37,13 +39,20 @@ PASTING_DEBRIS = re.compile(r"^```\w*$|\x1b\[[\d;]*m")
 EXCEL_HINT = re.compile(r'"?sep=."?\n')
 
 
-def read_records(path: StrPath, options: ManifestOptions) -> Iterator[ManifestRecord]:
-    """Yield the records of a manifest, or of the manifests in a corpus's folder."""
+def read_records(
+    path: StrPath, options: ManifestOptions, *, keeps_faults: bool = False
+) -> Iterator[ManifestRecord]:
+    """Yield the records of a manifest, or of the manifests in a corpus's folder.
+
+    A malformed row raises an `InputError`, or with `keeps_faults` is a record that has a `fault`.
+    """
     with reading(path):
         files = corpora.find_manifests(path)
     for file in files:
         with reading(file):
             for record in _read_file(file, options):
+                if record.fault and not keeps_faults:
+                    raise InputError(f"{record.origin}: {record.fault}")
                 yield record._replace(folder=file.parent)
 
 
@@ -137,13 +146,17 @@ def _check_multiline_quotes(rows: Iterator[TableRow], file: Path) -> Iterator[Ta
         yield row
 
 
-def _parse_json_lines(lines: Iterable[str], file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield each object with its line's number. A cut of Lhotse's may give several."""
+def _parse_json_lines(lines: Iterable[str], file: Path) -> Iterator[NumberedObject]:
+    """Yield each object, or its error, with its line's number. Lhotse's cuts may give several."""
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
-        with located(f"{file}, line {number}"):
+        try:
             fields = _parse_json_object(line)
+        except InputError as error:
+            yield number, error
+            continue
+        with located(f"{file}, line {number}"):
             if corpora.is_lhotse_cut(fields):
                 rows = corpora.read_lhotse_cut(fields, file)
             else:
@@ -172,13 +185,19 @@ def _records_from_lines(lines: Iterable[str], file: Path) -> Iterator[ManifestRe
 
 
 def _records_from_objects(
-    objects: Iterable[tuple[int, dict[str, Any]]], file: Path, unit: str, text_column: str | None
+    objects: Iterable[NumberedObject], file: Path, unit: str, text_column: str | None
 ) -> Iterator[ManifestRecord]:
     """Yield a record for each numbered object. The numbers count `unit`s: lines or rows."""
     for index, (number, fields) in enumerate(objects):
-        if index == 0:
-            warn_of_other_text_columns(list(fields), file, text_column)
         origin = f"{file}, {unit} {number}"
-        with located(origin):
-            standard_fields = standardize_fields(fields, text_column)
-        yield ManifestRecord(origin, standard_fields)
+        try:
+            if isinstance(fields, InputError):
+                raise fields
+            if index == 0:
+                warn_of_other_text_columns(list(fields), file, text_column)
+            record = ManifestRecord(origin, standardize_fields(fields, text_column))
+        except InputError as error:
+            if index == 0:  # then the fault is likely the whole file's
+                raise InputError(f"{origin}: {error}") from None
+            record = ManifestRecord(origin, {}, fault=str(error))
+        yield record

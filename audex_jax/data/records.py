@@ -37,3 +37,4 @@ class ManifestRecord(NamedTuple):
     origin: str  # the file and line, for messages
     fields: dict[str, Any]  # under the standard names of the columns
     folder: Path = Path()  # where its relative paths start
+    fault: str | None = None  # why the row has no fields, in a file that is otherwise sound

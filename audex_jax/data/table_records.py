@@ -129,10 +129,12 @@ def _read_with_header(
             continue
         origin = f"{file}, line {row.line}"
         if len(row.cells) > len(columns):
-            raise InputError(
-                f"{origin}: more fields than the header's {len(columns)}; "
+            fault = (
+                f"more fields than the header's {len(columns)}; "
                 f"put text that holds {delimiter!r} in quotation marks"
             )
+            yield ManifestRecord(origin, {}, fault=fault)
+            continue
         fields = dict(zip(columns, row.cells, strict=False))
         yield ManifestRecord(origin, {"text": ""} | fields)
 
@@ -164,9 +166,11 @@ def _read_without_header(
     for line, cells in rows:
         origin = f"{file}, line {line}"
         width = len(cells)
+        if width not in allowed_widths:
+            fault = f"cannot tell what {width} field(s) mean; {HEADER_ADVICE}"
+            yield ManifestRecord(origin, {}, fault=fault)
+            continue
         with located(origin):
-            if width not in allowed_widths:
-                raise InputError(f"cannot tell what {width} field(s) mean; {HEADER_ADVICE}")
             if width > 1:
                 _check_id(cells[0], delimiter)
             if width > 2 and not layout and cells[2] and not _is_audio_path(cells[2]):

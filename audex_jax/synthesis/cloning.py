@@ -96,8 +96,8 @@ class VoiceEncoder:
             "previous_takes": options.previous_takes,
         }
         voices = self.voices_for(options)
-        is_named_in_prompt = self._without_built_in_name(options.speaker) is None
-        if voices and options.speaker is not None and is_named_in_prompt:
+        is_from_clips = self._without_built_in_name(options.speaker) is None
+        if voices and is_from_clips and "speaker_embedding" in options.supported:
             encoded |= _as_frames_and_embeddings(voices, options.speaker_embedding)
         elif voices:
             encoded["speaker"] = voices
@@ -179,7 +179,7 @@ class VoiceEncoder:
 
 
 def _as_frames_and_embeddings(voices: Sequence[Voice], speaker_embedding: Any) -> Options:
-    """Return the options that give `voices`, for when `speaker` already holds a name."""
+    """Return the options that give `voices`, and leave `speaker` free for a name."""
     if speaker_embedding is None:
         speaker_embedding = voices[0].embeddings  # a family that has them joins its clips into one
     options: Options = {"speaker_embedding": speaker_embedding}

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from audex_jax.scoring.passes import padded_length
 from audex_jax.training.recipe import Recipe
 from audex_jax.training.rows import TrainingRow
 from audex_jax.training.splits import Subset
@@ -39,7 +40,8 @@ class LengthGroupedSampler:
         shuffled = _shuffled_range(len(self._rows), recipe.seed, epoch)
         end = min((window + 1) * size, len(self._rows))
         positions = [shuffled[index] for index in range(window * size, end)]
-        positions.sort(key=self._rows.length_at)
+        # Rows that are padded alike stay shuffled, or a small set would repeat its batches.
+        positions.sort(key=lambda position: padded_length(self._rows.length_at(position)))
         batches = np.array_split(positions, math.ceil(len(positions) / recipe.rows_per_step))
         order = np.random.default_rng([recipe.seed, epoch, window]).permutation(len(batches))
         return [batches[index].tolist() for index in order]

@@ -44,7 +44,8 @@ class RowSource:
         self._entries: Iterable[Any] = ()
         if self._path is None:
             entries = iterate_python_rows(data)
-            self._entries = list(entries) if isinstance(entries, Iterator) else entries
+            is_rereadable = hasattr(entries, "__getitem__")  # as a generator or its bar is not
+            self._entries = entries if is_rereadable else list(entries)
 
         first_entry = first(self._read_entries(), default=None)
         if first_entry is None:
@@ -62,13 +63,15 @@ class RowSource:
             for index, entry in enumerate(self._entries):
                 yield f"row {index}", entry
         else:
-            for record in read_records(self._path, self._options):
+            for record in read_records(self._path, self._options, keeps_faults=True):
                 yield record.origin, record
 
     def _parse(self, origin: str, entry: Any) -> TrainingRow:
         is_prompt = self.kind != "speech"
         if self._path is None:
             row = parse_python_row(entry, origin, self._options.column, is_prompt=is_prompt)
+        elif entry.fault:
+            raise InputError(entry.fault)
         else:
             row = parse_manifest_row(entry, is_prompt=is_prompt)
         is_pair = isinstance(row.spoken, PreferencePair)

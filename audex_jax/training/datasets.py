@@ -11,7 +11,7 @@ from audex_jax.common.errors import InputError
 from audex_jax.data.records import ManifestOptions
 from audex_jax.options.bounds import Number, Switch
 from audex_jax.training.bad_rows import noting_fault, report_bad_rows
-from audex_jax.training.corpus.folder import Corpus, CorpusManifest, is_corpus
+from audex_jax.training.corpus.folder import Corpus, is_corpus
 from audex_jax.training.corpus.preparation import Preparation, check_suits
 from audex_jax.training.corpus.sources import SourceDigests
 from audex_jax.training.data import Data, Kind, RowSource
@@ -66,6 +66,11 @@ class RunData:
             if (_kind_of(self.validation) == "pairs") != (self.kind == "pairs"):
                 raise InputError("give preferred and rejected in both sets of data or in neither")
 
+    @property
+    def corpus_digests(self) -> list[str]:
+        """Of those data that are prepared already."""
+        return [data.digest for data in (self.train, self.validation) if isinstance(data, Corpus)]
+
     def check_has_speech(self) -> None:
         """Refuse data that are for `posttrain`."""
         for data in (self.train, self.validation):
@@ -92,7 +97,7 @@ class RowLoader:
     tts: TTS
     folder: Path
     progress: bool
-    used_digests: Collection[str | None]  # of the data that the run in the folder has learnt from
+    used_digests: Collection[str | None]  # of the data that the run has begun with, or was given
     check_prompt: Callable[[TrainingRow], None] | None  # raises if a row cannot be spoken
 
     def load(self, data: Corpus | RowSource, subfolder: str, skip_bad: bool) -> Rows:
@@ -102,15 +107,13 @@ class RowLoader:
         folder = self.folder / subfolder
         if data.kind == "prompts":
             return self._read_prompts(data, folder, skip_bad)
-        stored = CorpusManifest.read(folder)
-        is_in_use = stored and stored.is_finished and stored.digest in self.used_digests
         preparation = Preparation(
             self.tts,
             data,
             folder,
             skip_bad=skip_bad,
             progress=self.progress,
-            may_replace=not is_in_use,
+            kept_digests=self.used_digests,
         )
         return preparation.run()
 
@@ -119,11 +122,17 @@ class RowLoader:
         bad_rows: list[str] = []
         for unparsed in source:
             with noting_fault(unparsed.origin, bad_rows):
-                row = unparsed.parse()
-                if self.check_prompt:
+                rows.append(unparsed.parse())
+        num_rows = len(rows) + len(bad_rows)
+
+        # Checking a prompt encodes its voice, so those that the run has begun with are let be.
+        if self.check_prompt and not (rows and Prompts(rows).digest in self.used_digests):
+            parsed_rows, rows = rows, []
+            for row in parsed_rows:
+                with noting_fault(row.origin, bad_rows):
                     self.check_prompt(row)
-                rows.append(row)
-        report_bad_rows(bad_rows, len(rows) + len(bad_rows), folder, skip_bad)
+                    rows.append(row)
+        report_bad_rows(bad_rows, num_rows, folder, skip_bad)
         return Prompts(rows)
 
 

@@ -20,6 +20,8 @@ from audex_jax.training.rollouts import RolloutGroup
 from modeling.weights import Params
 from sampling.scoring import Batch
 
+DIFFUSION_DPO_BETA = 2000.0  # the lower of the two in arXiv 2311.12908, whose loss Ming's follows
+
 
 class DPOMicroBatch(NamedTuple):
     """The pairs of one forward pass, with all else that their loss needs."""

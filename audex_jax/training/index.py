@@ -12,7 +12,10 @@ from audex_jax.options.schema import VOICE_OPTIONS
 from audex_jax.text.error_rates import normalise
 from audex_jax.training.rows import TrainingRow
 
-ENTRY_DTYPE = np.dtype([("length", "<i4"), ("text", "<u8"), ("clip", "<u8"), ("has_voice", "?")])
+ENTRY_DTYPE = np.dtype(
+    [("length", "<i4"), ("text", "<u8"), ("clip", "<u8"), ("last_clip", "<u8"), ("has_voice", "?")]
+)
+KEY_FIELDS = ("text", "clip", "last_clip")
 
 
 class IndexEntry(NamedTuple):
@@ -21,19 +24,20 @@ class IndexEntry(NamedTuple):
     length: int  # in tokens, or for a bare text in characters
     text: int  # a key that equal texts share
     clip: int  # one that equal clips share
+    last_clip: int  # that of a pair's rejected take, or else the same again
     has_voice: bool
 
 
 def text_key(text: str) -> int:
     """A number that texts share if they differ only in case, spaces and punctuation."""
-    return _key_of(normalise(text))
+    return _key_of(normalise(text).replace(" ", ""))
 
 
-def index_entry(row: TrainingRow, length: int, clip_digest: str | None = None) -> IndexEntry:
+def index_entry(row: TrainingRow, length: int, clip_digests: Sequence[str] = ()) -> IndexEntry:
     text = text_key(row.text)
-    clip = text if clip_digest is None else _key_of(clip_digest)
+    clips = [_key_of(digest) for digest in clip_digests] or [text]
     has_voice = any(row.options.get(name) is not None for name in VOICE_OPTIONS)
-    return IndexEntry(length, text, clip, has_voice)
+    return IndexEntry(length, text, clips[0], clips[-1], has_voice)
 
 
 def _key_of(text: str) -> int:
@@ -70,11 +74,11 @@ def _label_groups(entries: Shaped[np.ndarray, " rows"]) -> Int[np.ndarray, " row
     """Each row's group. They are numbered by the keys of their texts, and so in no real order."""
     from scipy.sparse import coo_array, csgraph  # slow to import
 
-    # Texts and clips are the nodes of a graph, and each row is an edge between two of them.
+    # Texts and clips are the nodes of a graph, and each row joins its text to its clips.
     _, texts = np.unique(entries["text"], return_inverse=True)
-    _, clips = np.unique(entries["clip"], return_inverse=True)
+    _, clips = np.unique(np.append(entries["clip"], entries["last_clip"]), return_inverse=True)
     clips += texts.max() + 1
     size = clips.max() + 1
-    graph = coo_array((np.ones(len(entries)), (texts, clips)), shape=(size, size))
+    graph = coo_array((np.ones(len(clips)), (np.tile(texts, 2), clips)), shape=(size, size))
     _, group_of_node = csgraph.connected_components(graph, directed=False)
     return group_of_node[texts]

@@ -1,7 +1,8 @@
 """Turning the record of a run that an earlier release began into today's form.
 
 Format 1 knew a run by digests that today's code no longer makes: of all its examples, of its
-functions' source, and of its optimiser's program. They are checked here once, and then dropped.
+functions' source, and of its optimiser's program. They are checked here, and then dropped.
+What nothing of today's can stand in for yet is kept under `migrated`, and checked at each resume.
 A key that a record lacks takes the value of the run that resumes it.
 """
 
@@ -21,9 +22,11 @@ from audex_jax.common.errors import located
 from audex_jax.common.files import check_resumable
 from audex_jax.common.functions import name_of
 from audex_jax.options.schema import VOICE_OPTIONS, Options, scalars_in
+from audex_jax.training import reward_trial
 from audex_jax.training.corpus.folder import Corpus
 from audex_jax.training.data import RowSource
 from audex_jax.training.datasets import RunData
+from audex_jax.training.dpo import DIFFUSION_DPO_BETA
 from audex_jax.training.index import text_key
 from audex_jax.training.preprocessing import build_examples, build_pair
 from audex_jax.training.recipe import Recipe
@@ -65,6 +68,8 @@ def upgrade_run_record(
         record["weights"] = fingerprint
     if record["format"] == 1:
         _upgrade_format_1(record, folder, arguments)
+    elif migrated := record.get("migrated"):
+        _check_migrated(migrated, folder, arguments)
     return record
 
 
@@ -76,12 +81,14 @@ def _upgrade_format_1(record: dict[str, Any], folder: Path, arguments: RunArgume
         record |= {"loss_type": "dapo", "scale_rewards": "group"}
     is_diffusion_dpo = record["method"] == "dpo" and not tts.supports("logprobs")
     if is_diffusion_dpo and record["beta"] == FORMER_DPO_BETA:
-        del record["beta"]
+        record["beta"] = DIFFUSION_DPO_BETA
 
     train, validation = _former_splits(arguments)
     former_identity = _former_identity(record, arguments, train, validation)
     check_resumable(folder, record, former_identity, "a run")
     record["loss"] = record["loss"] and "custom"
+    record["migrated"] = {"validation": arguments.data.share}
+    record["migrated"] |= {name: record[name] for name in ("reward", "judge") if name in record}
     for name in former_identity.keys() - {"loss"}:
         record.pop(name, None)
 
@@ -90,6 +97,14 @@ def _upgrade_format_1(record: dict[str, Any], folder: Path, arguments: RunArgume
         log.warning("%s is too old to tell whether its optimizer is the same", folder)
     if arguments.data.validation is None:  # so that no row that was learnt is validated on
         record["held_out_texts"] = sorted({text_key(row.text) for row in validation})
+
+
+def _check_migrated(migrated: Mapping[str, Any], folder: Path, arguments: RunArguments) -> None:
+    """Refuse another share to hold out, and another reward until the run has a trial of it."""
+    identity = {"validation": arguments.data.share}
+    if "reward" in migrated and not (folder / reward_trial.FILE).exists():
+        identity |= {name: _describe(arguments.functions.get(name)) for name in ("reward", "judge")}
+    check_resumable(folder, migrated, identity, "a run")
 
 
 def _former_splits(arguments: RunArguments) -> tuple[list[TrainingRow], list[TrainingRow]]:

@@ -14,7 +14,7 @@ from audex_jax.options.schema import OPTIONS, REQUEST_OPTIONS, SCALARS, Options
 from audex_jax.training.algorithm import Algorithm
 from audex_jax.training.data import Data
 from audex_jax.training.datasets import RunData, Validation
-from audex_jax.training.dpo import DPO
+from audex_jax.training.dpo import DIFFUSION_DPO_BETA, DPO
 from audex_jax.training.generation import ValidationJudge
 from audex_jax.training.grpo import GRPO, GRPOSettings
 from audex_jax.training.losses import LossType, RewardScale
@@ -30,7 +30,6 @@ from audex_jax.training.trainer import Finetuned, Trainer
 
 METHODS = ("grpo", "dpo")
 DEFAULT_BETAS = {"grpo": 0.04, "dpo": 0.1}
-DIFFUSION_DPO_BETA = 2000.0  # the lower of the two in arXiv 2311.12908, whose loss Ming's follows
 LOSS_TYPES = get_args(LossType)
 REWARD_SCALES = get_args(RewardScale)
 DEFAULT_GROUP_SIZE = 8
@@ -41,6 +40,8 @@ FULL_LEARNING_RATE = 2e-6
 # adds up more of Adam's equal steps.
 LORA_LEARNING_RATE = 2e-3
 LORA_BASE_WIDTH = 128
+# Under Diffusion-DPO's large beta, the rates above would saturate its loss within a step or two.
+DIFFUSION_DPO_SLOWDOWN = 30
 
 # The options of `speak` that make a rollout one plain take.
 ROLLOUT_OPTIONS = {"split": False, "best_of": 1, "retries": 0, "hooks": None, "state": None}
@@ -209,10 +210,9 @@ def _build_recipe(settings: dict[str, Any], tts: TTS, *, has_optimizer: bool) ->
 
 
 def _default_learning_rate(tts: TTS, *, full: bool) -> float:
-    if full:
-        return FULL_LEARNING_RATE
     width = tts.config.lm.backbone.hidden_size
-    return LORA_LEARNING_RATE * min(LORA_BASE_WIDTH / width, 1)
+    rate = FULL_LEARNING_RATE if full else LORA_LEARNING_RATE * min(LORA_BASE_WIDTH / width, 1)
+    return rate if tts.supports("logprobs") else rate / DIFFUSION_DPO_SLOWDOWN
 
 
 def _resolve_beta(beta: float | None, method: str, tts: TTS) -> float:

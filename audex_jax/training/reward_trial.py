@@ -54,6 +54,10 @@ def check_trial(folder: Path, scorers: Sequence[Scorer]) -> None:
     for scorer, earlier_scores, earlier_revision in columns:
         if scorer.function is not None:
             _check_scorer(folder, scorer, stored["takes"], earlier_scores, earlier_revision)
+    pairs = zip(stored["revisions"], scorers, strict=True)
+    revisions = [earlier or revision_of(scorer.function) for earlier, scorer in pairs]
+    if revisions != stored["revisions"]:  # a function that has gained one is held to it from now
+        write_whole(file, to_bytes(stored | {"revisions": revisions}))
 
 
 def _check_scorer(
@@ -63,20 +67,32 @@ def _check_scorer(
     earlier_scores: Float[np.ndarray, " takes"],
     earlier_revision: str | None,
 ) -> None:
+    revision = revision_of(scorer.function)
+    reason = _find_difference(scorer, takes, earlier_scores, has_revision=revision is not None)
+    if revision and earlier_revision and revision != earlier_revision:
+        reason = "has another revision; choose another folder"
+    if reason:
+        raise InputError(
+            f"{folder} holds a run from other settings (different reward): {scorer.name} {reason}"
+        )
+
+
+def _find_difference(
+    scorer: Scorer,
+    takes: Sequence[Speech],
+    earlier_scores: Float[np.ndarray, " takes"],
+    *,
+    has_revision: bool,
+) -> str | None:
+    """Why the scores show another function, or None if they do not."""
     scores = _score(scorer, takes)
     if _are_close(scores, earlier_scores):
-        return
-    is_repeatable = _are_close(scores, _score(scorer, takes))
-    revision = revision_of(scorer.function)
-    if not is_repeatable and revision and earlier_revision in (None, revision):
-        return  # no trial can tell, so the user's word is taken
-    advice = "choose another folder"
-    if not is_repeatable and not revision:
-        advice = "its scores vary, so if it is the same, give it the attribute revision"
-    raise InputError(
-        f"{folder} holds a run from other settings (different reward: {scorer.name} scores the "
-        f"run's first takes otherwise than it did); {advice}"
-    )
+        return None
+    if _are_close(scores, _score(scorer, takes)):
+        return "scores the run's first takes otherwise than it did; choose another folder"
+    if has_revision:  # no trial can tell, so the user's word is taken
+        return None
+    return "gives scores that vary; if it is the same function, give it the attribute revision"
 
 
 def _score(scorer: Scorer, takes: Sequence[Speech]) -> Float[np.ndarray, " takes"]:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -72,6 +72,13 @@ class TrainingRow:
         """Those of `resolve_options` that name a voice, with None for each that is not set."""
         options = self.resolve_options(default_voice, tts)
         return {name: options.get(name) for name in VOICE_OPTIONS}
+
+
+def join_takes(takes: Sequence[Any]) -> Any:
+    """The `spoken` of a row that has these `takes`."""
+    if len(takes) == 2:
+        return PreferencePair(*takes)
+    return takes[0] if takes else None
 
 
 def parse_python_row(

@@ -74,6 +74,7 @@ class RunRecord:
     base_adapter: Path | None  # the full fine-tuning that the run starts from
     base_fingerprint: str | None = None  # by which a checkpoint refuses another base
     held_out_texts: list[int] | None = None  # their keys, if they and not a share decide the split
+    migrated: dict[str, Any] | None = None  # what `migrations` keeps of an earlier format
     history: History = field(default_factory=History)
 
     def resume(self, stored: Mapping[str, Any]) -> None:
@@ -84,6 +85,7 @@ class RunRecord:
         check_resumable(self.folder, agrees, dict.fromkeys(agrees, True), "a run")
         self.trials |= earlier_trials
         self.held_out_texts = stored.get("held_out_texts")
+        self.migrated = stored.get("migrated")
         curves = {}
         for name in CURVE_BY_METRIC.values():
             curves[name] = {int(step): value for step, value in stored.get(name, {}).items()}
@@ -100,6 +102,7 @@ class RunRecord:
             "base_adapter": str(self.base_adapter) if self.base_adapter else None,
             adapters.BASE_FINGERPRINT: self.base_fingerprint,
             "held_out_texts": self.held_out_texts,
+            "migrated": self.migrated,
             "trials": {name: asdict(trial) for name, trial in self.trials.items()},
             **asdict(history),
         }

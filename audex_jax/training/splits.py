@@ -4,13 +4,14 @@ import logging
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Int
 
 from audex_jax.common.caching import content_digest
-from audex_jax.training.index import RowIndex
+from audex_jax.training.index import KEY_FIELDS, RowIndex
 from audex_jax.training.rows import TrainingRow
 
 DEFAULT_VALIDATION_SHARE = 0.05
@@ -126,8 +127,8 @@ def split_by_texts(rows: Rows, text_keys: Collection[int]) -> Splits:
 def split_as_given(train: Rows, validation: Rows) -> Splits:
     """Keep the user's own two sets, and say so if they overlap."""
     is_shared = np.zeros(len(validation), bool)
-    for key in ("text", "clip"):
-        is_shared |= np.isin(validation.index.entries[key], train.index.entries[key])
+    for field, train_field in product(KEY_FIELDS, repeat=2):
+        is_shared |= np.isin(validation.index.entries[field], train.index.entries[train_field])
     if is_shared.any():
         message = "%d of the %d validation rows share a text or a clip with a training row"
         log.warning(message, is_shared.sum(), len(validation))

@@ -41,6 +41,7 @@ from sampling.scoring import Batch
 CustomLoss = Callable[[Params, Batch], Any]  # gives a mean, alone or with a dict of metrics
 
 SPARE_STEPS = 48  # a validation's take may last twice as long as its row's speech, and these more
+TRIED_EXAMPLES = 2  # few, to fit any memory, but a custom loss may compare one with another
 
 
 class SupervisedMicroBatch(NamedTuple):
@@ -117,7 +118,8 @@ class SupervisedObjective(Objective):
         def custom_mean(params: Params, batch: Batch) -> Float[Array, ""]:
             return self._call_custom(params, batch)[0]
 
-        examples = self.examples_at(0)[: self._recipe.batch_size]
+        count = min(TRIED_EXAMPLES, self._recipe.batch_size)
+        examples = sorted(self.examples_at(0), key=len)[:count]
         batch = placed(collated(examples, slots_for(len(examples), tts.mesh)), tts.mesh)
         usual_loss = partial(tts.loss, remat=True)
         losses = (partial(apply, custom_mean), partial(apply, usual_loss))

@@ -120,6 +120,7 @@ class Trainer:
             check_same_run(self.folder, self._record_as_read, self._recipe.identity)
             self._stored = upgrade_run_record(self._record_as_read, self.folder, arguments)
         used_digests = [self._stored.get("data"), self._stored.get("validation")]
+        used_digests += arguments.data.corpus_digests
         loader = RowLoader(self._tts, self.folder, self._progress, used_digests, check_prompt)
         return arguments.data.split(loader, self._recipe.seed, self._stored.get("held_out_texts"))
 

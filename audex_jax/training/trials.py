@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from audex_jax.common.caching import size_in_bytes
 from modeling.weights import Params
 
 TOLERANCE = 1e-4
@@ -81,35 +82,38 @@ def try_optimizer(optimizer: Any, params: Params, num_updates: int) -> Trial:
         distances = _run_optimizer(optimizer, miniatures, min(num_updates, MAX_TRIED_UPDATES))
     except (TypeError, ValueError):  # it holds arrays of the real shapes, such as masks
         distances = _run_optimizer(optimizer, shapes, UPDATES_AT_FULL_SIZE)
-    return Trial(distances, tolerance=OPTIMIZER_TOLERANCE)
+    state_size = size_in_bytes(jax.eval_shape(optimizer.init, shapes))  # which shows any factoring
+    return Trial([*distances, state_size], tolerance=OPTIMIZER_TOLERANCE)
 
 
 def _run_optimizer(optimizer: Any, shapes: PyTree, num_updates: int) -> list[float]:
-    """The summed size of the updates to each leaf, for made-up parameters and gradients."""
+    """How far each leaf moves up and how far down, for made-up parameters and gradients."""
     from audex_jax.training.loop import compute_updates  # slow to import
 
-    def ripple(shape: jax.ShapeDtypeStruct) -> Array:
-        return 1 + (jnp.arange(shape.size) % 5).reshape(shape.shape) / 5
-
-    @jax.jit
-    def update(state: PyTree, distances: Array, scale: Array) -> tuple[PyTree, Array]:
-        grads = jax.tree.map(lambda shape: scale * ripple(shape), shapes)
-        updates, state = compute_updates(optimizer, grads, state, params(), jnp.abs(scale))
-        sizes = [jnp.abs(leaf).sum() for leaf in jax.tree.leaves(updates)]
-        return state, distances + jnp.stack(sizes)
+    def ripple(shape: jax.ShapeDtypeStruct | Array, step: Array | int) -> Array:
+        """Values from -1 to 2, mostly positive, whose pattern changes with each step."""
+        places = jnp.arange(shape.size).reshape(shape.shape)
+        return ((places * (step % 5 + 2) + step) % 11 - 3.4) / 3.3
 
     def params() -> Params:  # large, so that a small weight decay shows
-        return jax.tree.map(lambda shape: 100 * ripple(shape), shapes)
+        return jax.tree.map(lambda shape: 100 * (2 + ripple(shape, 0)), shapes)
+
+    @jax.jit
+    def update(state: PyTree, distances: Array, step: Array) -> tuple[PyTree, Array]:
+        size = 10.0 ** (step * 4 % 9 - 6.0)  # from 1e-6 to 100, to show epsilon and clipping
+        grads = jax.tree.map(lambda shape: size * ripple(shape, step), shapes)
+        updates, state = compute_updates(optimizer, grads, state, params(), size)
+        moves = []
+        for leaf in jax.tree.leaves(updates):
+            weighted = leaf * (2 + ripple(leaf, step))  # so that the direction counts too
+            moves += [jax.nn.relu(weighted).sum(), jax.nn.relu(-weighted).sum()]
+        return state, distances + jnp.stack(moves)
 
     state = jax.jit(lambda: optimizer.init(params()))()
-    distances = np.zeros(len(jax.tree.leaves(shapes)), np.float32)
+    distances = np.zeros(2 * len(jax.tree.leaves(shapes)), np.float32)
     with jax.default_matmul_precision("highest"):
         for step in range(num_updates):
-            # Sizes from 1e-6 to 100 show epsilon and clipping, and a change of sign the momentum.
-            size = 10.0 ** (step * 4 % 9 - 6)
-            state, distances = update(
-                state, distances, np.float32(-size if step % 7 == 6 else size)
-            )
+            state, distances = update(state, distances, np.int32(step))
     return _as_json(distances)
 
 

@@ -11,7 +11,7 @@ from audex_jax.common.errors import InputError
 from audex_jax.data.voices import Voice
 from audex_jax.synthesis.speech import Speech
 from audex_jax.synthesis.takes import longest_seconds, shortest_seconds
-from audex_jax.training.rows import PreferencePair, TrainingRow
+from audex_jax.training.rows import TrainingRow, join_takes
 
 SPARE_SECONDS = 0.25  # by which a clip may fall short of its text
 
@@ -21,7 +21,7 @@ class CheckedRow(NamedTuple):
 
     row: TrainingRow
     seconds: float = 0.0
-    clip_digest: str | None = None
+    clip_digests: tuple[str, ...] = ()
 
 
 class _Take(NamedTuple):
@@ -36,16 +36,11 @@ def check_row(tts: TTS, row: TrainingRow) -> CheckedRow:
         read_clip(row.options["ref_audio"], MAX_ENCODED_SECONDS)
     if row.spoken is None:
         return CheckedRow(row)
-    spoken: Any
-    if isinstance(row.spoken, PreferencePair):
-        take = _read_take(tts, row.spoken.preferred)
-        rejected = _read_take(tts, row.spoken.rejected)  # which may be rejected for its length
-        spoken = PreferencePair(take.spoken, rejected.spoken)
-    else:
-        take = _read_take(tts, row.spoken)
-        spoken = take.spoken
-    _check_duration(row, take)
-    return CheckedRow(replace(row, spoken=spoken), take.seconds, take.digest)
+    takes = [_read_take(tts, take) for take in row.takes]
+    _check_duration(row, takes[0])  # a pair's second take may be rejected for its length
+    spoken = join_takes([take.spoken for take in takes])
+    digests = tuple(take.digest for take in takes)
+    return CheckedRow(replace(row, spoken=spoken), takes[0].seconds, digests)
 
 
 def _read_take(tts: TTS, spoken: Any) -> _Take:

@@ -8,6 +8,7 @@ from more_itertools import split_into
 
 from audex_jax.api.tts import TTS
 from audex_jax.common.errors import InputError
+from audex_jax.common.hosts import spans_hosts
 from audex_jax.options.presets import without_preset
 from audex_jax.options.schema import VOICE_OPTIONS, Options
 from audex_jax.synthesis.speech import Speech
@@ -15,7 +16,7 @@ from audex_jax.training.bad_rows import noting_fault
 from audex_jax.training.corpus.checks import CheckedRow
 from audex_jax.training.index import IndexEntry, index_entry
 from audex_jax.training.preprocessing import build_examples, build_pair
-from audex_jax.training.rows import PreferencePair, TrainingRow
+from audex_jax.training.rows import PreferencePair, TrainingRow, join_takes
 
 
 class EncodedRow(NamedTuple):
@@ -35,11 +36,11 @@ def encode_rows(tts: TTS, rows: Sequence[CheckedRow], bad_rows: list[str]) -> li
         spoken = None
 
     encoded_rows = []
-    for index, (row, seconds, clip_digest) in enumerate(rows):
+    for index, (row, seconds, clip_digests) in enumerate(rows):
         with noting_fault(row.origin, bad_rows):
             encoded_spoken = _encode_takes(tts, [row])[0] if spoken is None else spoken[index]
             encoded = replace(row, spoken=encoded_spoken, options=_encode_options(tts, row))
-            entry = index_entry(encoded, _count_tokens(tts, encoded), clip_digest)
+            entry = index_entry(encoded, _count_tokens(tts, encoded), clip_digests)
             encoded_rows.append(EncodedRow(encoded, entry, seconds))
     return encoded_rows
 
@@ -58,13 +59,7 @@ def _encode_takes(tts: TTS, rows: Sequence[TrainingRow]) -> list[Any]:
         for row in rows
         for take in row.takes
     ]
-    spoken: list[Any] = []
-    for row_takes in split_into(takes, [len(row.takes) for row in rows]):
-        if len(row_takes) == 2:
-            spoken.append(PreferencePair(*row_takes))
-        else:
-            spoken.append(row_takes[0] if row_takes else None)
-    return spoken
+    return list(map(join_takes, split_into(takes, [len(row.takes) for row in rows])))
 
 
 def _encode_options(tts: TTS, row: TrainingRow) -> Options:
@@ -73,7 +68,7 @@ def _encode_options(tts: TTS, row: TrainingRow) -> Options:
     options = {name: value for name, value in options.items() if value is not None}
     options.pop("words", None)  # the row's `Voice` has them now
     voice = {name: options.pop(name) for name in VOICE_OPTIONS if name in options}
-    if "ref_audio" in voice:  # so that no part of a run's default voice shows through
+    if voice.keys() & {"ref_audio", "ref_frames"}:  # so that a run's voice does not show through
         options |= dict.fromkeys(VOICE_OPTIONS)
     return options | tts.encode_voice_options(**voice) if voice else options
 
@@ -81,6 +76,8 @@ def _encode_options(tts: TTS, row: TrainingRow) -> Options:
 def _count_tokens(tts: TTS, row: TrainingRow) -> int:
     """The length of the row's longest example, which raises if there can be none."""
     if row.spoken is None:
+        if not spans_hosts(tts.mesh):  # or it would wait for hosts that are at other rows
+            tts.request(row.text, **row.resolve_voice({}, tts), split=False)
         return len(row.text)
     if isinstance(row.spoken, PreferencePair):
         return max(map(len, build_pair(tts, row, default_voice={})))

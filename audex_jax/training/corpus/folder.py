@@ -23,6 +23,7 @@ from audex_jax.common.files import (
     write_json,
     write_whole,
 )
+from audex_jax.common.provenance import Provenance
 from audex_jax.common.text_files import read_json
 from audex_jax.training.corpus.encoding import EncodedRow
 from audex_jax.training.corpus.records import row_from_bytes, row_to_bytes
@@ -48,6 +49,7 @@ class CorpusManifest:
     codec: str  # a digest of the codec whose frames it holds
     kind: Kind
     made_by: list[dict[str, Any]]  # the `Provenance` of each model that encoded a part
+    is_of_run: bool  # a run prepared it for itself, and not the user
     # The rest is known once every shard is written.
     digest: str | None = None  # of all its records
     shard_sizes: list[int] | None = None
@@ -76,7 +78,8 @@ class ShardSummary:
 
     stamp: str  # this and the next are the `SourceDigests` of the rows that it was made from
     content: str
-    max_context: int  # which may be why a row is bad
+    aligner: str | None  # of a family that needs the times of words
+    max_context: int | None  # which may be why a row is bad
     bad_rows: list[str]
     digest: str  # of its records
     seconds: float
@@ -89,9 +92,11 @@ class ShardSummary:
             return None
         return _from_json(cls, read_json(file), file)
 
-    def is_made_from(self, source: SourceDigests, max_context: int) -> bool:
-        """Whether encoding `source` would give this shard again."""
-        if self.bad_rows and self.max_context != max_context:
+    def is_made_from(self, source: SourceDigests, maker: Provenance) -> bool:
+        """Whether `maker` would encode `source` to this shard again, but for rounding."""
+        if self.aligner != maker.versions.get("aligner"):
+            return False
+        if self.bad_rows and self.max_context != maker.max_context:
             return False
         return self.stamp == source.stamp or self.content == source.content
 
@@ -103,7 +108,7 @@ def write_shard(
     *,
     source: SourceDigests,
     bad_rows: list[str],
-    max_context: int,
+    maker: Provenance,
 ) -> None:
     """Write a shard's records and then its summary, each whole or not at all."""
     from array_record.python.array_record_module import ArrayRecordWriter
@@ -124,7 +129,8 @@ def write_shard(
     summary = ShardSummary(
         stamp=source.stamp,
         content=source.content,
-        max_context=max_context,
+        aligner=maker.versions.get("aligner"),
+        max_context=maker.max_context,
         bad_rows=bad_rows,
         digest=digest.hexdigest()[:16],
         seconds=sum(encoded.seconds for encoded in rows),
@@ -194,7 +200,7 @@ class Corpus:
             raise IndexError(number)
         shard = bisect_right(self._shard_starts, number) - 1
         record = self._read_record(shard, int(number) - self._shard_starts[shard])
-        return row_from_bytes(record, origin=f"{self.folder}, row {number}")
+        return row_from_bytes(record, place=f"{self.folder}, row {number}")
 
     def _read_record(self, shard: int, position: int) -> bytes:
         from array_record.python.array_record_module import ArrayRecordReader

@@ -1,7 +1,7 @@
 """Encoding a corpus into a folder, resumably and across hosts."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -110,7 +110,10 @@ class Preparation:
     """Turns `source` into a corpus in `folder`. Each host takes every nth shard.
 
     It reads the data twice. The first time it only checks them, so that bad rows are reported
-    before hours of encoding. With `may_replace`, a finished corpus of other data is overwritten.
+    before hours of encoding.
+
+    A run that prepares its own data gives `kept_digests`, which name the corpora that it uses. It
+    may then overwrite any other that a run left in the folder, but never one of the user's.
     """
 
     def __init__(
@@ -121,14 +124,15 @@ class Preparation:
         *,
         skip_bad: bool,
         progress: bool,
-        may_replace: bool = False,
+        kept_digests: Collection[str | None] | None = None,
     ) -> None:
         self._tts = tts
         self._source = source
         self._folder = folder
         self._skip_bad = skip_bad
         self._progress = progress and hosts.is_leader()
-        self._may_replace = may_replace
+        self._kept_digests = kept_digests
+        self._maker = tts.provenance()
         self._has_checked_encoder = False
         self._num_rows = 0  # known after the first reading
 
@@ -161,12 +165,12 @@ class Preparation:
 
     def _survey(self, stored: CorpusManifest | None) -> tuple[set[int], list[str]]:
         """This host's shards that are still to be encoded, and the bad rows known so far."""
-        is_protected = stored is not None and stored.is_finished and not self._may_replace
+        is_protected = self._is_protected(stored)
         pending = set()
         bad_rows = []
         for shard in self._read_shards("checking"):
             summary = ShardSummary.read(self._folder, shard.number) if stored else None
-            if summary and summary.is_made_from(shard.source, self._tts.config.max_context):
+            if summary and summary.is_made_from(shard.source, self._maker):
                 bad_rows += summary.bad_rows
                 continue
             if summary and is_protected:
@@ -182,13 +186,21 @@ class Preparation:
             raise self._other_data_error()
         return pending, bad_rows
 
+    def _is_protected(self, stored: CorpusManifest | None) -> bool:
+        """Whether the folder has a corpus that other data must not replace."""
+        if stored is None or not stored.is_finished:
+            return False
+        if self._kept_digests is None or not stored.is_of_run:
+            return True
+        return stored.digest in self._kept_digests
+
     def _is_finished_at_this_size(self, stored: CorpusManifest | None) -> bool:
         return stored is not None and len(stored.shard_sizes or ()) == self._num_shards
 
     def _other_data_error(self) -> InputError:
         return InputError(
-            f"{self._folder} was prepared from other rows or clips (different data); "
-            "choose another folder, or train on that one as it is"
+            f"{self._folder} was prepared from other rows or clips, or with another aligner "
+            "(different data); choose another folder, or train on that one as it is"
         )
 
     def _write(self, stored: CorpusManifest | None, pending: set[int]) -> None:
@@ -210,13 +222,14 @@ class Preparation:
 
     def _unfinished_manifest(self, stored: CorpusManifest | None) -> CorpusManifest:
         """A manifest that adds this model to the makers of the corpus."""
-        maker = asdict(self._tts.provenance())
+        maker = asdict(self._maker)
         makers = stored.made_by if stored else []
         return CorpusManifest(
             family=self._tts.family,
             codec=digest_codec(self._tts),
             kind=self._source.kind,
             made_by=makers if maker in makers else [*makers, maker],
+            is_of_run=self._kept_digests is not None and (stored is None or stored.is_of_run),
         )
 
     def _encode(self, pending: set[int]) -> list[str]:
@@ -230,7 +243,7 @@ class Preparation:
                 encoded_rows,
                 source=shard.source,
                 bad_rows=bad_rows,
-                max_context=self._tts.config.max_context,
+                maker=self._maker,
             )
         numbers = range(jax.process_index(), self._num_shards, jax.process_count())
         summaries = (ShardSummary.read(self._folder, number) for number in numbers)

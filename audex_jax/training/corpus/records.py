@@ -22,8 +22,10 @@ def row_to_bytes(row: TrainingRow) -> bytes:
     return to_bytes({"text": row.text, "spoken": row.spoken, "options": row.options})
 
 
-def row_from_bytes(record: bytes, origin: str) -> TrainingRow:
-    return TrainingRow(origin, **from_bytes(record))
+def row_from_bytes(record: bytes, place: str) -> TrainingRow:
+    """The row of a record. Its origin quotes its text, by which it can be found in a manifest."""
+    fields = from_bytes(record)
+    return TrainingRow(origin=f"{place} ({fields['text'][:40]!r})", **fields)
 
 
 def to_bytes(value: Any) -> bytes:

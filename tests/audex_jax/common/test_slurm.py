@@ -119,13 +119,19 @@ def test_a_mesh_that_fits_one_task_needs_no_other(srun, joins):
     assert len(joins) == 1
 
 
+def test_more_tasks_than_gpus_are_refused(srun):
+    srun(tasks=8, gpus_on_node=4, **cards(4))
+    with pytest.raises(InputError, match="8 SLURM tasks share 4 GPUs"):
+        audex_jax.join_slurm()
+
+
 def test_malformed_device_ids_are_named(srun):
     srun(tasks=2, JAX_LOCAL_DEVICE_IDS="0-3")
     with pytest.raises(InputError, match="JAX_LOCAL_DEVICE_IDS should be like"):
         audex_jax.join_slurm()
 
 
-@pytest.mark.parametrize("name", ["finetune", "posttrain", "cer"])
+@pytest.mark.parametrize("name", ["prepare", "finetune", "posttrain", "cer"])
 def test_commands_that_write_a_folder_join_without_a_mesh(name, srun, joins, tmp_path, capsys):
     srun(**ONE_NODE | cards(8))
     manifest = tmp_path / "rows.jsonl"

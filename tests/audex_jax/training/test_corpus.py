@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from collections import Counter
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import soundfile
 from helpers import edit_json, read_rows, run_command, tone
+from tqdm import tqdm
 
 import audex_jax
 from audex_jax import TTS, Corpus, InputError, prepare
@@ -22,6 +24,7 @@ from audex_jax.training.index import IndexEntry, RowIndex
 from audex_jax.training.preprocessing import build_examples
 from audex_jax.training.recipe import Recipe
 from audex_jax.training.splits import split_by_share
+from audex_jax.training.trainer import Trainer
 
 slow, ci_only = pytest.mark.slow, pytest.mark.ci_only
 SETTINGS = {"steps": 4, "save_every": 2, "rank": 1, "targets": "*/layer_0/*", "progress": False}
@@ -157,7 +160,7 @@ def test_a_killed_preparation_encodes_only_what_it_lacks(
     with pytest.raises(InputError, match="not a finished corpus"):
         audex_jax.finetune(dense, tmp_path / "killed", tmp_path / "run")
     encoded.clear()
-    resumed = prepare(dense, iter(rows), tmp_path / "killed")
+    resumed = prepare(dense, tqdm(iter(rows), disable=True), tmp_path / "killed")
     assert encoded == [text for text, _ in rows[3:]]
     assert [(row.text, row.spoken.frames.tolist()) for row in resumed] == [
         (text, frames.tolist()) for text, frames in rows
@@ -205,7 +208,7 @@ def test_a_row_beyond_the_context_is_bad_only_under_that_limit(model, tmp_path):
         prepare(model("audex/dense", max_context=500), rows, tmp_path / "corpus")
     corpus = prepare(model("audex/dense"), rows, tmp_path / "corpus")
     assert (len(corpus), (tmp_path / "corpus" / "bad_rows.txt").exists()) == (2, False)
-    with pytest.raises(InputError, match=r"row 1: .*max_context is 500"):
+    with pytest.raises(InputError, match=r"row 1 \('A rather long.*max_context is 500"):
         audex_jax.finetune(model("audex/dense", max_context=500), corpus, tmp_path / "run")
 
 
@@ -246,11 +249,62 @@ def test_equal_texts_and_clips_stay_on_one_side_of_the_split(dense, tmp_path, se
     assert set((train_groups + validation_groups).values()) == {3}
 
 
+def test_pairs_that_share_a_take_and_texts_that_differ_in_spaces_are_one_group(dense, tmp_path):
+    x, y, z, u, v = (frames for _, frames in rows_of(5))
+    pairs = [("A.", x, y), ("B.", z, x), ("Ice cream.", u, u), ("Icecream.", v, v)]
+    assert np.diff(prepare(dense, pairs, tmp_path).index.group_starts).tolist() == [2, 2]
+
+
+def test_a_run_replaces_no_corpus_but_its_own_unused_one(dense, tmp_path, monkeypatch):
+    monkeypatch.setattr(Trainer, "train", lambda *_: sys.exit())  # before the run has begun
+    theirs = prepare(dense, rows_of(2), tmp_path / "a" / "corpus")
+    with pytest.raises(InputError, match="different data"):
+        audex_jax.finetune(dense, rows_of(3), tmp_path / "a")
+    assert Corpus(theirs).digest == theirs.digest
+
+    for count in (2, 3):
+        with pytest.raises(SystemExit):
+            audex_jax.finetune(dense, rows_of(count), tmp_path / "b")
+    with pytest.raises(InputError, match="different data"):
+        audex_jax.finetune(dense, rows_of(4), tmp_path / "b", validation=tmp_path / "b" / "corpus")
+    assert len(Corpus(tmp_path / "b" / "corpus")) == 3
+
+
+def test_a_corpus_refuses_another_aligner(model, tmp_path):
+    prepare(model("outetts/qwen3"), ["Yes."], tmp_path, prompts=True)
+    with pytest.raises(InputError, match="another aligner"):
+        prepare(model("outetts/qwen3", aligner="whisper-tiny"), ["Yes."], tmp_path, prompts=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"text": "Yes."}\n{"txet": "No."}\n{"text": "N\n{"text": "So."}'),
+        ("a.csv", "id,text\n1,Yes.\n2,No, no.\n3,你好\n4,So."),
+    ],
+)
+def test_malformed_lines_and_unspeakable_prompts_are_bad_rows(nano, tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    corpus = prepare(nano, tmp_path / name, tmp_path / "corpus", prompts=True, skip_bad=True)
+    assert [row.text for row in corpus] == ["Yes.", "So."]
+    assert len((corpus.folder / "bad_rows.txt").read_text().splitlines()) == 2
+
+
+def test_mings_named_rows_keep_the_runs_voice(model, tmp_path):
+    tts = model("ming/dense")
+    frames = np.ones((2 * tts.config.flow.patch, tts.config.flow.latent_width))
+    voice = {"ref_frames": frames, "ref_text": "Said."}
+    (stored,) = prepare(tts, [{"text": "Yes.", "frames": frames, "speaker": "p225"}], tmp_path)
+    (got,) = build_examples(tts, stored, tts.encode_voice_options(**voice))
+    (want,) = tts.examples("Yes.", frames, speaker="p225", **voice)
+    assert got.prompt.ids.tolist() == want.prompt.ids.tolist()
+
+
 class Lengths:
     """Rows of which only the index is read."""
 
     def __init__(self, lengths):
-        entries = [IndexEntry(length, key, key, False) for key, length in enumerate(lengths)]
+        entries = [IndexEntry(length, key, key, key, False) for key, length in enumerate(lengths)]
         self.index = RowIndex.of(entries)
 
     def __len__(self):
@@ -271,3 +325,9 @@ def test_an_epoch_has_every_row_once_and_pads_little():
     assert first != second
     padded = sum(len(rows) * padded_length(max(map(train.length_at, rows))) for rows in first)
     assert padded < 1.12 * lengths.sum()  # powers of two would give 1.37
+
+
+def test_a_small_set_has_other_batches_in_each_epoch():
+    train, _ = split_by_share(Lengths(range(100, 140)), 0, 0)
+    sampler = LengthGroupedSampler(train, Recipe(batch_size=4))
+    assert len({frozenset(sampler.positions_at(step)) for step in range(20)}) > 15

@@ -47,5 +47,7 @@ def test_a_first_format_grpo_run_resumes_with_its_history_and_its_split(nano, tm
     after = json.loads((folder / "training.json").read_text())
     held_out = PROMPTS[np.random.default_rng(0).permutation(4)[0]]
     assert (after["format"], after["held_out_texts"]) == (2, [text_key(held_out)])
-    with pytest.raises(InputError, match="different optimizer"):
-        resume(**settings, optimizer=optax.sgd(0.2))
+    changes = {"optimizer": optax.sgd(0.2), "reward": lambda take: take.seconds, "validation": 0.5}
+    for name, value in changes.items():
+        with pytest.raises(InputError, match=f"different {name}"):
+            resume(**settings | {name: value})

@@ -45,6 +45,9 @@ def warmed_up(decay_steps):
         (masked, 0.5, 0.6),
         (lambda decay: optax.adamw(1e-3, weight_decay=decay), 1e-4, 0),
         (lambda b2: optax.adam(1e-3, b2=b2), 0.999, 0.98),
+        (lambda beta: optax.contrib.muon(1e-3, beta=beta), 0.95, 0.5),
+        (lambda build: build(1e-3), partial(optax.lion, weight_decay=0), optax.sign_sgd),
+        (lambda is_on: optax.adafactor(1e-3, 16, factored=is_on), True, False),
     ],
 )
 def test_an_optimizer_is_known_by_its_updates(build, value, other):
@@ -88,6 +91,9 @@ def test_a_reward_that_varies_needs_a_revision_to_resume(dense, tmp_path):
         check_trial(tmp_path, [dense.scorer(varying)])
     varying.revision = "1"
     check_trial(tmp_path, [dense.scorer(varying)])
+    varying.revision = "2"
+    with pytest.raises(InputError, match="another revision"):
+        check_trial(tmp_path, [dense.scorer(varying)])
 
 
 @pytest.mark.ci_only
