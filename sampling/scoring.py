@@ -10,10 +10,13 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from modeling.backbone import Backbone
+from modeling.ops.dispatch import current_backend
+from modeling.ops.mixed_precision import summed_in_float32
 from modeling.weights import Params, call
 from sampling.step import Head, Rows
 
-LOGITS_AT_A_TIME = 2**24
+# A GPU needs some hundreds of positions at a time, or reading the head takes longer than using it.
+LOGITS_AT_A_TIME = {"cpu": 2**24, "gpu": 2**27}
 
 
 class Policy(NamedTuple):
@@ -66,23 +69,25 @@ def nll(
 ) -> NLL:
     """Return the NLL of each row of speech under `policy`, and zero for all the other rows."""
 
-    def hidden_of(rows: Rows) -> Float[Array, "B T-1 D"]:
+    def hidden_of(rows: Rows, n_valid: Int[Array, " B"]) -> Float[Array, "B T-1 D"]:
         x = head.embed(params, jax.tree.map(lambda leaf: leaf[:, None, :-1], rows))[:, 0]
-        return call(Backbone(head.backbone, remat=remat), params["backbone"], x)[0]
+        backbone = Backbone(head.backbone, remat=remat)
+        return call(backbone, params["backbone"], x, None, n_valid)[0]
 
-    hidden = hidden_of(batch.rows)
+    is_speech = batch.loss_mask[:, 1:]
+    length = is_speech.shape[1]
+    # Padding must read no expert, since it would all crowd the same few.
+    n_valid = jnp.max(is_speech * jnp.arange(1, length + 1), axis=1)
+    hidden = hidden_of(batch.rows, n_valid)
     if policy:  # greedy choice has no distribution, so it is scored as it would be at 1
         batch = batch.replace(temperature=jnp.where(policy.temperature > 0, policy.temperature, 1))
     if policy and policy.cfg_scale is not None and batch.lag is not None:
-        length = hidden.shape[1]
         positions = jnp.clip(jnp.arange(length) + batch.lag[:, None], 0, length - 1)
-        unconditional = hidden_of(batch.unconditional)
+        unconditional = hidden_of(batch.unconditional, jnp.clip(n_valid + batch.lag, 0, length))
         unconditional = jnp.take_along_axis(unconditional, positions[..., None], axis=1)
         # The head is linear, so guiding its input is guiding its logits.
         hidden += (policy.cfg_scale[..., None] - 1) * (hidden - unconditional)
-    head_nll = jax.checkpoint(head.nll) if remat else head.nll
-    score, extra = head_nll(params, hidden, batch)
-    is_speech = batch.loss_mask[:, 1:]
+    score, extra = head.nll(params, hidden, batch)
     return NLL(jnp.where(is_speech, score, 0), jnp.where(is_speech, extra, 0))
 
 
@@ -101,20 +106,30 @@ def log_probability(
 
 
 def in_spans(
-    score: Callable[[Float[Array, "B S D"], Any], Float[Array, "B S"]],
+    score: Callable[[Params, Float[Array, "B S D"], Int[Array, "B S"]], Float[Array, "B S"]],
+    params: Params,
     hidden: Float[Array, "B T D"],
     targets: Int[Array, "B T"],
     vocab_size: int,
 ) -> Float[Array, "B T"]:
-    """Apply `score` to a few positions at a time, since all of a clip's logits take gigabytes."""
+    """Apply `score` to a few positions at a time, since all of a clip's logits take gigabytes.
+
+    `params` are the weights that `score` reads, and no others.
+    """
     batch, length = targets.shape
-    spans = min(math.ceil(batch * length * vocab_size / LOGITS_AT_A_TIME), length)
+    most_logits = LOGITS_AT_A_TIME["cpu" if current_backend().platform == "cpu" else "gpu"]
+    spans = min(math.ceil(batch * length * vocab_size / most_logits), length)
     if spans == 1:
-        return score(hidden, targets)
+        return score(params, hidden, targets)
+    readers = jax.tree.map(summed_in_float32, params)
 
     def split(x: Array) -> Array:
         x = jnp.pad(x, [(0, 0), (0, -length % spans)] + [(0, 0)] * (x.ndim - 2))
         return x.reshape(batch, spans, -1, *x.shape[2:]).swapaxes(0, 1)
 
-    scores = jax.lax.map(jax.checkpoint(lambda span: score(*span)), (split(hidden), split(targets)))
+    @jax.checkpoint  # or a gradient would keep every span's logits
+    def score_span(span: tuple[Array, Array]) -> Float[Array, "B S"]:
+        return score(jax.tree.map(lambda read: read(), readers), *span)
+
+    scores = jax.lax.map(score_span, (split(hidden), split(targets)))
     return scores.swapaxes(0, 1).reshape(batch, -1)[:, :length]

@@ -181,9 +181,13 @@ def abstract_model(
     kernel_names = usable_kernels(params, "gpu") if kernels == "auto" else ()
     mixers = [layer.mixer for layer in family.config.lm.backbone.layers]
     head_dims = [mixer.head_dim for mixer in mixers if isinstance(mixer, AttentionConfig)]
-    uses_cudnn = max(head_dims, default=0) <= MAX_CUDNN_HEAD and not cards
-    library = "cudnn" if uses_cudnn else None
-    backend = Backend("gpu", frozenset(kernel_names), fused_attention=library)
+    library = "cudnn" if max(head_dims, default=0) <= MAX_CUDNN_HEAD else None
+    backend = Backend(
+        "gpu",
+        frozenset(kernel_names),
+        fused_attention=None if cards else library,
+        cacheless_attention=library,
+    )
     return AbstractModel.of(family, params, backend, cards, cfg_scale=cfg_scale)
 
 

@@ -337,8 +337,9 @@ class TTS:
         """
         size = optional_count("batch_size", batch_size) or scores.DEFAULT_BATCH_SIZE
         groups = ExampleBuilder(self._pipeline).examples_per_text(text, frames, audio, options)
+        backend = self._pipeline.placement.backend
         values = scores.losses_per_text(
-            self._family.head, self.params["lm"], groups, size, self.mesh
+            backend, self._family.head, self.params["lm"], groups, size, self.mesh
         )
         if self._pipeline.samples_tokens:
             values = [-nll for nll in values]
@@ -372,7 +373,9 @@ class TTS:
             remat: Recompute each layer in the backward pass, to save memory.
             reduction: `mean` or `sum` over the steps of speech, or `none` for each step's.
         """
-        return losses.loss(self._family.head, params.get("lm", params), batch, remat, reduction)
+        backend = self._pipeline.placement.backend
+        lm_params = params.get("lm", params)
+        return losses.loss(backend, self._family.head, lm_params, batch, remat, reduction)
 
     def logprobs(
         self,
@@ -401,7 +404,9 @@ class TTS:
         if cfg_scale is not None and batch.unconditional is None:
             raise InputError(f"{self.name} does not support cfg_scale")
         policy = losses.policy_for(batch, temperature, cfg_scale, as_sampled)
-        return losses.logprobs(self._family.head, params.get("lm", params), batch, policy, remat)
+        backend = self._pipeline.placement.backend
+        lm_params = params.get("lm", params)
+        return losses.logprobs(backend, self._family.head, lm_params, batch, policy, remat)
 
     def scorer(self, metric: Any = "cer", **options: Any) -> Scorer:
         """Return what `select` and `posttrain` make of a `metric`. Its `score` takes a `Speech`.

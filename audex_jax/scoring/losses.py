@@ -6,17 +6,36 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from audex_jax.common.errors import InputError
-from modeling.weights import Params
-from sampling.scoring import Batch, Policy, ScoredHead, nll
+from modeling.ops.dispatch import Backend, using
+from modeling.weights import Params, dtype_of
+from sampling.scoring import NLL, Batch, Policy, ScoredHead, nll
+
+
+def nll_on(
+    backend: Backend,
+    head: ScoredHead,
+    params: Params,
+    batch: Batch,
+    remat: bool = False,
+    policy: Policy | None = None,
+) -> NLL:
+    """Return the NLL of each row, as a model that was loaded with `backend` scores and trains.
+
+    That takes none of our GPU kernels, which are for decoding. Weights in float32 stay exact.
+    """
+    is_exact = dtype_of(params) == "float32"
+    library = None if is_exact else backend.cacheless_attention
+    with using(Backend(backend.platform, cacheless_attention=library, rounds_adapters=True)):
+        return nll(head, params, batch, remat, policy)
 
 
 def loss(
-    head: ScoredHead, params: Params, batch: Batch, remat: bool, reduction: str
+    backend: Backend, head: ScoredHead, params: Params, batch: Batch, remat: bool, reduction: str
 ) -> Float[Array, "..."]:
     """Return the loss of each step of speech, or their mean or sum."""
     if reduction not in ("mean", "sum", "none"):
         raise InputError(f"reduction should be mean, sum or none, not {reduction!r:.40}")
-    score, extra = nll(head, params, batch, remat)
+    score, extra = nll_on(backend, head, params, batch, remat)
     step_losses = score + extra
     if reduction == "none":
         return step_losses
@@ -26,10 +45,15 @@ def loss(
 
 
 def logprobs(
-    head: ScoredHead, params: Params, batch: Batch, policy: Policy | None, remat: bool
+    backend: Backend,
+    head: ScoredHead,
+    params: Params,
+    batch: Batch,
+    policy: Policy | None,
+    remat: bool,
 ) -> tuple[Float[Array, "B T-1"], Bool[Array, "B T-1"]]:
     """Return each step's log-probability under `policy`, and a mask of the steps of speech."""
-    return -nll(head, params, batch, remat, policy).score, batch.loss_mask[:, 1:]
+    return -nll_on(backend, head, params, batch, remat, policy).score, batch.loss_mask[:, 1:]
 
 
 def policy_for(batch: Batch, temperature: Any, cfg_scale: Any, as_sampled: bool) -> Policy | None:

@@ -11,15 +11,16 @@ from more_itertools import chunked, split_into
 from audex_jax.common.errors import GenerationError
 from audex_jax.common.sizes import bucket, slots_for
 from audex_jax.scoring.examples import Example, collated
+from audex_jax.scoring.losses import nll_on
 from modeling.axes import RULES
 from modeling.jit import PlatformJit
+from modeling.ops.dispatch import Backend
 from modeling.weights import Params
-from sampling import scoring
 from sampling.scoring import Batch, ScoredHead
 
 DEFAULT_BATCH_SIZE = 8
 
-_nll = PlatformJit(scoring.nll, static_argnums=0)
+_nll = PlatformJit(nll_on, static_argnums=(0, 1))
 
 
 def placed(batch: Batch, mesh: Mesh | None) -> Batch:
@@ -29,6 +30,7 @@ def placed(batch: Batch, mesh: Mesh | None) -> Batch:
 
 
 def losses_per_text(
+    backend: Backend,
     head: ScoredHead,
     params: Params,
     groups: Sequence[Sequence[Example]],
@@ -37,11 +39,12 @@ def losses_per_text(
 ) -> list[Float[np.ndarray, " steps"]]:
     """Return the loss at each step of each text, whose examples are one of `groups`."""
     examples = [example for group in groups for example in group]
-    losses = _losses_per_example(head, params, examples, batch_size, mesh)
+    losses = _losses_per_example(backend, head, params, examples, batch_size, mesh)
     return [np.concatenate(pieces) for pieces in split_into(losses, map(len, groups))]
 
 
 def _losses_per_example(
+    backend: Backend,
     head: ScoredHead,
     params: Params,
     examples: Sequence[Example],
@@ -54,7 +57,7 @@ def _losses_per_example(
     losses = {}
     for indices in chunked(order, size):
         batch = collated([examples[index] for index in indices], size)
-        scores = np.asarray(_nll(head, params, placed(batch, mesh)).score)
+        scores = np.asarray(_nll(backend, head, params, placed(batch, mesh)).score)
         if not np.isfinite(scores).all():
             raise GenerationError("the model's output is NaN or infinite; check its weights")
         for slot, index in enumerate(indices):

@@ -90,18 +90,26 @@ class DiT(nn.Module):
         width = config.hidden_size
         x = Dense(width, (None, None), bias=True, name="in")(latents)
         x = jnp.concatenate([jnp.broadcast_to(lead[:, None], x[:, :1].shape), x], axis=1)
+        # It runs tens of rows for each of the backbone's, so no gradient could keep all its layers.
+        run_layer = nn.remat(DiT._run_layer, static_argnums=2)
         for index in range(config.num_layers):
-            mixer_norm = RMSNorm(NORM_EPS, name=f"mixer_norm_{index}").weights(width)
-            mlp_norm = RMSNorm(NORM_EPS, name=f"feed_forward_norm_{index}").weights(width)
-            attention = OpenAttention(config.attention, name=f"attention_{index}")
-            mixed, out_proj = attention.mixed(x, mixer_norm)
-            inner, down = MLP(config.mlp, name=f"mlp_{index}").weights(width)
-            x = linear_then_mlp(
-                mixed, out_proj, x, inner, down, mlp_norm, activation=config.mlp.activation
-            )
+            x = run_layer(self, x, index)
             self.sow("intermediates", "residual", x)
         x = RMSNorm(NORM_EPS, name="norm")(x[:, output_rows])
         return Dense(self.out_width, (None, None), bias=True, name="out")(x)
+
+    @nn.nowrap
+    def _run_layer(self, x: Float[Array, "B T D"], index: int) -> Float[Array, "B T D"]:
+        config = self.config
+        width = config.hidden_size
+        mixer_norm = RMSNorm(NORM_EPS, name=f"mixer_norm_{index}").weights(width)
+        mlp_norm = RMSNorm(NORM_EPS, name=f"feed_forward_norm_{index}").weights(width)
+        attention = OpenAttention(config.attention, name=f"attention_{index}")
+        mixed, out_proj = attention.mixed(x, mixer_norm)
+        inner, down = MLP(config.mlp, name=f"mlp_{index}").weights(width)
+        return linear_then_mlp(
+            mixed, out_proj, x, inner, down, mlp_norm, activation=config.mlp.activation
+        )
 
 
 class FlowLM(nn.Module):

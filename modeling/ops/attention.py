@@ -9,10 +9,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from modeling.config import AttentionConfig, RotaryConfig
-from modeling.ops.dispatch import current_backend, operation
+from modeling.ops.dispatch import current_backend, is_whole, operation
 from modeling.ops.linear import Norm, normed
 from modeling.ops.matmul import cache_matmul
 from modeling.rotary import rotate
+
+# Some versions of cuDNN have a gradient only for lengths that are multiples of this.
+FUSED_LENGTH_STEP = 64
 
 
 class Projected(NamedTuple):
@@ -125,6 +128,34 @@ def attend_fused(
     return mixed.reshape(batch, length, -1).astype(jnp.float32)
 
 
+def attend_cacheless(
+    queries: Float[Array, "B T H D"],
+    keys: Float[Array, "B T KV D"],
+    values: Float[Array, "B T KV D"],
+    window: int | None,
+    implementation: Any,
+) -> Float[Array, "B T H*D"]:
+    """Causal attention over whole sequences, in bfloat16, by a library's kernel.
+
+    Neither it nor its gradient forms a mask or the weights.
+    """
+    batch, length = queries.shape[:2]
+    # No query sees a later key, so padding at the end changes nothing.
+    padding = ((0, 0), (0, -length % FUSED_LENGTH_STEP), (0, 0), (0, 0))
+    queries, keys, values = (
+        jnp.pad(x.astype(jnp.bfloat16), padding) for x in (queries, keys, values)
+    )
+    mixed = jax.nn.dot_product_attention(
+        queries,
+        keys,
+        values,
+        is_causal=True,
+        local_window_size=(window - 1, 0) if window and window < length else None,
+        implementation=implementation,
+    )
+    return mixed[:, :length].reshape(batch, length, -1).astype(jnp.float32)
+
+
 def attend_unmasked(
     queries: Float[Array, "B T H D"], memory: KVCache, implementation: Any
 ) -> Float[Array, "B T H*D"]:
@@ -161,9 +192,14 @@ def causal_attention(
     queries = positioned(x.queries, positions, config.rotary, query_norm)
     keys = positioned(x.keys, positions, config.rotary, key_norm)
     new = KVCache.of(keys, x.values)
+    backend = current_backend()
+    is_cacheless = cache is None
     cache = new if cache is None else cache.write(new, places)
-    if implementation := current_backend().fused_attention:
-        mixed = attend_fused(queries, cache, places, config.window, implementation)
+    if is_cacheless and backend.cacheless_attention and is_whole(x):
+        library = backend.cacheless_attention
+        mixed = attend_cacheless(queries, keys, x.values, config.window, library)
+    elif backend.fused_attention:
+        mixed = attend_fused(queries, cache, places, config.window, backend.fused_attention)
     else:
         visible = causal_mask(places, cache.keys.shape[2], config.window)
         mixed, _ = attend(queries, cache, visible, filled=places[:, -1] + 1)

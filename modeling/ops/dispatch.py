@@ -26,6 +26,9 @@ class Backend:
     interpret: bool = False  # run them on the CPU, in Pallas's interpreter
     fused_attention: str | None = None  # an implementation of `jax.nn.dot_product_attention`
     tf32: bool = False  # float32 products may round their operands to 10 bits
+    # The same as `fused_attention` for a pass with no KV cache, which may be differentiated.
+    cacheless_attention: str | None = None
+    rounds_adapters: bool = False  # a LoRA's factors are multiplied in their matrix's dtype
 
 
 class Kernel(NamedTuple):

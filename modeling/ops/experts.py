@@ -15,17 +15,22 @@ from jaxtyping import Array, Bool, Float, Int
 from modeling.config import MoEConfig
 from modeling.ops.dispatch import current_backend, is_on_host, operation
 from modeling.ops.linear import activate
+from modeling.ops.loops import Turns, sum_over_turns
 from modeling.ops.matmul import ExpertIds, Matrix, matmul
 from modeling.quantized import Quantized
 
 MIN_TILE_ROWS = 8
 MAX_TILE_ROWS = 128
 # Up to so many rows, multiplying takes a GPU no longer than reading the weights does.
-ROUND_ROWS = 128
+FREE_ROWS = 128
+GPU_ROW_STEP = 64  # the tensor cores multiply so many rows at a time
 # For one row at a time XLA reads codes where they lie. For more it would expand the whole stack.
 MAX_QUANTIZED_TOKENS = 512
-# A device takes its pairs in batches of so many times its fair share.
+# A device or an expert takes its pairs in batches of so many times its fair share.
 CAPACITY_FACTOR = 1.25
+# The names of the loops whose turns depend on the routing, by which a profile can find them.
+LOCAL_PAIRS_LOOP = "local_pairs"
+OVERFLOW_LOOP = "overflow_of_{tiles}_tiles"  # that the device's fair share of the pairs would fill
 
 
 class Experts(NamedTuple):
@@ -65,11 +70,11 @@ def run_experts(
             outputs = run_pairs(x, ids)
         else:
             outputs = _run_local_pairs(run_pairs, x, ids, ids == top_k_ids, shards)
-    elif len(x) <= ROUND_ROWS:  # every expert runs every token
+    elif len(x) <= FREE_ROWS:  # every expert runs every token
         all_outputs = run(jnp.broadcast_to(x, (experts.count, *x.shape)), None)
         outputs = all_outputs[ids, jnp.arange(len(x))[:, None]]
     else:
-        outputs = _run_in_rounds(run, x, top_k_ids, experts.count)
+        return _run_grouped(x, experts, top_k_ids, routing_weights, config)
     return weighted_sum(outputs.reshape(*ids.shape, -1), routing_weights, ids == top_k_ids)
 
 
@@ -136,7 +141,8 @@ def _loop_until(
     def advance(outputs: Array, first: Int[Array, ""]) -> tuple[Array, None]:
         return jax.lax.cond(first < end, step, lambda unchanged, _: unchanged, outputs, first), None
 
-    outputs, _ = jax.lax.scan(advance, jnp.zeros(shape), jnp.array(firsts))
+    with jax.named_scope(LOCAL_PAIRS_LOOP):
+        outputs, _ = jax.lax.scan(advance, jnp.zeros(shape), jnp.array(firsts))
     return outputs
 
 
@@ -161,27 +167,77 @@ def _run_in_tiles(
     return out.reshape(tile_count * rows, -1)[row_of_pair]
 
 
-def _run_in_rounds(
-    run: partial[Array], x: Float[Array, "N D"], top_k_ids: Int[Array, "N K"], experts: int
-) -> Float[Array, "N*K D"]:
-    """Run each expert's next tokens in one batched product, until the busiest has none left.
+def _run_grouped(
+    x: Float[Array, "N D"],
+    experts: Experts,
+    top_k_ids: Int[Array, "N K"],
+    routing_weights: Float[Array, "N K"],
+    config: MoEConfig,
+) -> Float[Array, "N D"]:
+    """`run_experts` for many tokens on a GPU, where XLA would copy the matrices of a batch of tiles.
 
-    On a GPU, XLA would copy each tile's matrix. A whole stack it reads where it lies.
+    Each expert's first tile is part of one batched product, which reads the stacks where they lie.
+    The pairs that overflow those tiles then run a tile at a time, so no token is dropped.
     """
+    tokens, chosen = top_k_ids.shape
+    pairs = top_k_ids.size
     ids = top_k_ids.reshape(-1)
-    token_of_pair = jnp.arange(len(ids)) // top_k_ids.shape[1]
-    rank, counts = _rank_within_experts(ids, experts)
-    is_local = (ids >= 0) & (ids < experts)
+    fair_share = pairs / config.experts
+    rows = max(GPU_ROW_STEP * math.ceil(CAPACITY_FACTOR * fair_share / GPU_ROW_STEP), FREE_ROWS)
+    rank, counts = _rank_within_experts(ids, experts.count)
+    is_local = (ids >= 0) & (ids < experts.count)
 
-    def run_round(outputs: Array, first: Int[Array, ""]) -> Array:
-        is_in_round = is_local & (rank >= first) & (rank < first + ROUND_ROWS)
-        rows = experts * ROUND_ROWS
-        # The other pairs point past the last row, so they are dropped and read back as zeros.
-        row_of_pair = jnp.where(is_in_round, ids * ROUND_ROWS + rank - first, rows)
-        token_of_row = jnp.zeros(rows, int).at[row_of_pair].set(token_of_pair, mode="drop")
-        out = run(x[token_of_row].reshape(experts, ROUND_ROWS, -1), None)
-        return outputs + out.reshape(rows, -1).at[row_of_pair].get(mode="fill", fill_value=0)
+    # A pair that has no row in the first tiles points past their end, and is dropped.
+    is_first = is_local & (rank < rows)
+    row_of_pair = jnp.where(is_first, ids * rows + rank, experts.count * rows)
+    token_of_pair = jnp.arange(pairs) // chosen
+    token_of_row = jnp.full(experts.count * rows, tokens)
+    token_of_row = token_of_row.at[row_of_pair].set(token_of_pair, mode="drop")
+    tiles = x.at[token_of_row].get(mode="fill", fill_value=0).reshape(experts.count, rows, -1)
+    out = _run_tiles(experts, config, tiles, None).reshape(experts.count * rows, -1)
+    outputs = out.at[row_of_pair].get(mode="fill", fill_value=0).reshape(tokens, chosen, -1)
+    first_sum = weighted_sum(outputs, routing_weights, is_first.reshape(tokens, chosen))
 
-    return _loop_until(
-        run_round, (len(ids), x.shape[1]), range(0, len(x), ROUND_ROWS), counts.max()
+    def run_tile(tile: tuple[Array, Array, Experts]) -> Float[Array, "rows D"]:
+        tile_rows, weights, expert = tile
+        return _run_tiles(expert, config, tile_rows, None) * weights[:, None]
+
+    overflow = _overflow_tiles(ids, rank, counts, is_local & ~is_first, rows)
+    token_ids = overflow.pair_ids // chosen
+    sources = (token_ids, overflow.pair_ids, jax.tree.map(lambda _: overflow.expert_ids, experts))
+    overflow_sum = sum_over_turns(
+        run_tile,
+        operands=(x, routing_weights.reshape(-1), experts),
+        turns=Turns(overflow.filled, sources, targets=token_ids),
+        shape=(tokens, x.shape[1]),
+        name=OVERFLOW_LOOP.format(tiles=math.ceil(experts.count * fair_share / rows)),
     )
+    return first_sum + overflow_sum
+
+
+class _Tiles(NamedTuple):
+    """Pairs in tiles, each of which has one expert."""
+
+    filled: Int[Array, ""]  # how many of the tiles have a pair
+    expert_ids: Int[Array, " tiles"]
+    pair_ids: Int[Array, "tiles rows"]  # an empty row points past the last pair
+
+
+def _overflow_tiles(
+    ids: Int[Array, " pairs"],
+    rank: Int[Array, " pairs"],
+    counts: Int[Array, " E"],
+    overflows: Bool[Array, " pairs"],
+    rows: int,
+) -> _Tiles:
+    """Put the pairs that do not fit their expert's first tile of `rows` into further tiles."""
+    pairs = len(ids)
+    most_tiles = math.ceil(pairs / rows)  # since each comes after a full tile
+    further_tiles = jnp.maximum(counts - 1, 0) // rows
+    tile_ends = jnp.cumsum(further_tiles)
+    first_rows = (tile_ends - further_tiles) * rows
+    row_of_pair = jnp.where(overflows, first_rows[ids] + rank - rows, most_tiles * rows)
+    pair_of_row = jnp.full(most_tiles * rows, pairs)
+    pair_of_row = pair_of_row.at[row_of_pair].set(jnp.arange(pairs), mode="drop")
+    expert_ids = jnp.sum(jnp.arange(most_tiles)[:, None] >= tile_ends[:-1], axis=1)
+    return _Tiles(tile_ends[-1], expert_ids, pair_of_row.reshape(most_tiles, rows))

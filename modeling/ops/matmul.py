@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from modeling.adapters import Adapted
 from modeling.ops import cpu
 from modeling.ops.dispatch import current_backend, is_on_host, is_whole, with_derivatives
+from modeling.ops.mixed_precision import ROWS_BY_MATRIX, rows_in_float32, with_bfloat16_derivatives
 from modeling.quantized import Quantized, as_floats
 
 Stored: TypeAlias = Float[Array, "*E O I"] | Quantized
@@ -41,13 +42,21 @@ def matmul(
     If `weight` is a stack, tile `x[t]` meets matrix `expert_ids[t]` alone, or else matrix `t`.
     """
     if isinstance(weight, Adapted):
-        change = matmul(matmul(x, weight.down, expert_ids), weight.up, expert_ids)
+        down, up = _factors(weight)
+        change = matmul(matmul(x, down, expert_ids), up, expert_ids)
         return matmul(x, weight.base, expert_ids) + change
     if expert_ids is None and len(weight.shape) > 2:
         return _contract(x, weight)
     rows = x.reshape(-1, x.shape[-1]) if expert_ids is None else x
     multiply = _by_kernel if cpu.suits(rows, weight) and not is_on_host(weight) else _by_xla
     return multiply(rows, weight, expert_ids).reshape(*x.shape[:-1], -1)
+
+
+def _factors(weight: Adapted) -> tuple[Float[Array, "*E rank I"], Float[Array, "*E O rank"]]:
+    """An adapter's `down` and `up`, in the dtype in which they are multiplied."""
+    if not current_backend().rounds_adapters:
+        return weight.down, weight.up
+    return weight.down.astype(weight.base.dtype), weight.up.astype(weight.base.dtype)
 
 
 def row_block(outputs: int) -> int:
@@ -100,7 +109,7 @@ def look_up(table: Matrix, ids: Int[Array, "*rows"]) -> Float[Array, "*rows I"]:
         return look_up(table.base, ids) + matmul(table.up[ids], table.down.T)
     if isinstance(table, Quantized):
         return as_floats(table.rows(ids.reshape(-1))).reshape(*ids.shape, -1)
-    return table[ids].astype(jnp.float32)
+    return rows_in_float32(table, ids)
 
 
 @jax.jit  # so that layers of one shape are traced once
@@ -146,23 +155,28 @@ def _by_offloaded_experts(
 def _contract(rows: Rows, weight: Stored) -> Float[Array, "*tiles R O"]:
     """The einsum of `matmul`, in the form that each platform runs without copying the weight."""
     matrix = weight.expanded() if isinstance(weight, Quantized) else weight
-    contract = partial(
-        jnp.einsum, "...ri,...oi->...ro", precision=precision(), preferred_element_type=jnp.float32
-    )
     rows = rows.astype(matrix.dtype)
     is_few = isinstance(weight, Quantized) and rows.shape[-2] <= MAX_VECTOR_ROWS
     if is_few and current_backend().platform == "gpu":
         # XLA expands codes on the fly in a reduction, but makes a copy for the tensor cores.
         left, right = rows[..., None, :, :], matrix[..., None, :]
         return (left.astype(jnp.float32) * right.astype(jnp.float32)).sum(-1).swapaxes(-1, -2)
-    if rows.shape[-2] > 1 or matrix.dtype == jnp.float32:
+    contract = partial(
+        jnp.einsum, ROWS_BY_MATRIX, precision=precision(), preferred_element_type=jnp.float32
+    )
+    if matrix.dtype == jnp.float32:
         return contract(rows, matrix)
 
     def with_row_doubled(rows: Rows, matrix: Array) -> Array:
         # For a single row XLA's CPU backend first copies the whole weight to float32.
         return contract(jnp.concatenate([rows, rows], axis=-2), matrix)[..., :1, :]
 
-    return jax.lax.platform_dependent(rows, matrix, cpu=with_row_doubled, default=contract)
+    def product(rows: Rows, matrix: Array) -> Array:
+        if rows.shape[-2] > 1:
+            return contract(rows, matrix)
+        return jax.lax.platform_dependent(rows, matrix, cpu=with_row_doubled, default=contract)
+
+    return with_bfloat16_derivatives(product)(rows, matrix)
 
 
 def _cache_by_xla(

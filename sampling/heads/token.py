@@ -112,10 +112,15 @@ class TokenHead:
         return Sample(carry, token, stop, log_probability(unguided, token))
 
     def nll(self, params: Params, hidden: Float[Array, "B T-1 D"], batch: Batch) -> NLL:
-        def score(hidden: Float[Array, "B S D"], tokens: Int[Array, "B S"]) -> Float[Array, "B S"]:
-            return -log_probability(batch.tempered(self._logits(params, hidden)), tokens)
+        def score(
+            head_params: Params, hidden: Float[Array, "B S D"], tokens: Int[Array, "B S"]
+        ) -> Float[Array, "B S"]:
+            logits = self._logits(params | head_params, hidden)
+            return -log_probability(batch.tempered(logits), tokens)
 
-        return NLL(in_spans(score, hidden, batch.rows[:, 1:], self.lm.vocab_size))
+        name = "embedding" if self.lm.tied_head else "head"
+        targets = batch.rows[:, 1:]
+        return NLL(in_spans(score, {name: params[name]}, hidden, targets, self.lm.vocab_size))
 
     def _logits(self, params: Params, hidden: Float[Array, "*rows D"]) -> Float[Array, "*rows V"]:
         return call(LanguageModel(self.lm), params, hidden, method="logits")

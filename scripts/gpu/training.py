@@ -12,16 +12,16 @@ from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.checkpoint.saving.adapters import new_lora
 from audex_jax.common.caching import size_in_bytes
 from audex_jax.common.sizes import data_shards
+from audex_jax.scoring import losses
 from audex_jax.training import trainable
 from audex_jax.training.loop import Step, default_optimizer
 from audex_jax.training.recipe import Recipe
 from audex_jax.training.trainer import WARMUP_SHARE
 from modeling.axes import RULES
-from modeling.ops.dispatch import Backend, using
 from modeling.quantized import Quantized
 from modeling.sharding import with_shardings
 from modeling.weights import Params
-from sampling.scoring import Batch, total_loss
+from sampling.scoring import Batch
 from scripts.gpu import h100
 from scripts.gpu.inspection import InspectedProgram, inspect_program
 from scripts.gpu.programs import AbstractModel, shard_shapes
@@ -33,6 +33,7 @@ def step(model: AbstractModel, slots: int, kind: str, tokens: int, remat: bool) 
     Its peak of memory counts all that the run holds, and the update's peak too.
     """
     mesh = model.config.mesh
+    backend = model.config.backend
     recipe = Recipe()
     is_lora = kind == "lora"
     weights = _shard(model, model.runtime.params)
@@ -43,15 +44,14 @@ def step(model: AbstractModel, slots: int, kind: str, tokens: int, remat: bool) 
     def loss(trained: Params, part: tuple[Params, Batch]) -> tuple[jax.Array, dict[str, Any]]:
         frozen, batch = part
         params = trainable.merge_params(frozen, trained, model.runtime.dtype)
-        return total_loss(model.family.head, params, batch, remat), {}
+        return losses.loss(backend, model.family.head, params, batch, remat, "sum"), {}
 
     optimizer = default_optimizer(recipe.learning_rate, recipe.steps, WARMUP_SHARE)
     programs = Step(loss, optimizer, trained)
-    with using(Backend("gpu")):
-        batch = _blank_batch(model, slots * data_shards(mesh), tokens)
-        arguments: tuple[Any, ...] = (trained, (frozen, batch))
-        compiled = h100.compiled(programs.compute_gradients, arguments=arguments, mesh=mesh)
-        gradient = inspect_program(compiled)
+    batch = _blank_batch(model, slots * data_shards(mesh), tokens)
+    arguments: tuple[Any, ...] = (trained, (frozen, batch))
+    compiled = h100.compiled(programs.compute_gradients, arguments=arguments, mesh=mesh)
+    gradient = inspect_program(compiled)
     optimizer_state = h100.place_on_cards(programs.init.eval_shape(trained), mesh)
     arguments = (trained, optimizer_state, trained, np.float32(0))
     update = inspect_program(h100.compiled(programs.update, arguments=arguments, mesh=mesh))
