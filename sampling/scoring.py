@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -98,11 +99,26 @@ def total_loss(
     return jnp.sum(score + extra)
 
 
+@jax.custom_jvp
 def log_probability(
     logits: Float[Array, "*rows V"], targets: Int[Array, "*rows"]
 ) -> Float[Array, "*rows"]:
+    """Return the log-softmax of `logits` at `targets`."""
     target_logits = jnp.take_along_axis(logits, targets[..., None], axis=-1, mode="clip")[..., 0]
     return target_logits - jax.nn.logsumexp(logits, axis=-1)
+
+
+@log_probability.defjvp
+def _differentiate_log_probability(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """The same derivative as JAX's, whose gradient is one pass over the logits with no scatter."""
+    logits, targets = primals
+    logits_tangent, _ = tangents
+    size = logits.shape[-1]
+    is_target = jnp.arange(size) == jnp.clip(targets, 0, size - 1)[..., None]
+    slopes = is_target - jax.nn.softmax(logits, axis=-1)
+    return log_probability(logits, targets), jnp.sum(slopes * logits_tangent, axis=-1)
 
 
 def in_spans(
@@ -127,7 +143,7 @@ def in_spans(
         x = jnp.pad(x, [(0, 0), (0, -length % spans)] + [(0, 0)] * (x.ndim - 2))
         return x.reshape(batch, spans, -1, *x.shape[2:]).swapaxes(0, 1)
 
-    @jax.checkpoint  # or a gradient would keep every span's logits
+    @partial(jax.checkpoint, prevent_cse=False)  # or a gradient would keep every span's logits
     def score_span(span: tuple[Array, Array]) -> Float[Array, "B S"]:
         return score(jax.tree.map(lambda read: read(), readers), *span)
 

@@ -12,7 +12,14 @@ from jax.sharding import Mesh
 from audex_jax.backend.cases import Case
 from audex_jax.common.errors import InputError
 from modeling.config import AttentionConfig, BackboneConfig
-from modeling.ops.attention import KVCache, attend, attend_fused, attend_unmasked, causal_mask
+from modeling.ops.attention import (
+    KVCache,
+    attend,
+    attend_cacheless,
+    attend_fused,
+    attend_unmasked,
+    causal_mask,
+)
 
 CHOICES = ("auto", "xla", "cudnn")
 TOLERANCE = 0.05  # bfloat16 stays within a tenth of this, and a wrong layout is far beyond it
@@ -33,8 +40,22 @@ def uses_cudnn(choice: str, backbone: BackboneConfig, dtype: str, mesh: Mesh | N
     if choice == "xla":
         return False
     mixers = {layer.mixer for layer in backbone.layers}
-    obstacle = _setup_obstacle(dtype, mesh) or _trial_obstacle(mixers)
+    obstacle = _setup_obstacle(dtype, mesh) or _trial_obstacle(mixers, disagreement)
     return _decide(choice, obstacle)
+
+
+def library_for_training(choice: str, backbone: BackboneConfig, dtype: str) -> str | None:
+    """The fused attention for scoring and training, if it and its gradient pass a trial.
+
+    A mesh is no obstacle, since there each device attends with the heads that it holds.
+    """
+    if choice == "xla":
+        return None
+    mixers = {layer.mixer for layer in backbone.layers}
+    obstacle = _setup_obstacle(dtype, mesh=None) or _trial_obstacle(mixers, cacheless_disagreement)
+    if obstacle:
+        log.info("Attention runs on XLA in scoring and training: %s", obstacle)
+    return None if obstacle else "cudnn"
 
 
 def library_for_encoder(config: AttentionConfig, length: int, dtype: str) -> str | None:
@@ -49,7 +70,7 @@ def library_for(case: Case) -> str | None:
     if not case.can_be_fused:
         return None
     config = case.call.static["config"]
-    obstacle = _setup_obstacle("bfloat16", mesh=None) or _trial_obstacle([config])
+    obstacle = _setup_obstacle("bfloat16", mesh=None) or _trial_obstacle([config], disagreement)
     return None if obstacle else "cudnn"
 
 
@@ -74,12 +95,14 @@ def _setup_obstacle(dtype: str, mesh: Mesh | None) -> str | None:
     return None
 
 
-def _trial_obstacle(mixers: Iterable[object]) -> str | None:
+def _trial_obstacle(
+    mixers: Iterable[object], measure_disagreement: Callable[[AttentionConfig, str], float]
+) -> str | None:
     """Why cuDNN fails on the first of these attention configs that it fails on."""
     for mixer in mixers:
         if not isinstance(mixer, AttentionConfig):
             continue
-        if failure := _run_trial(partial(disagreement, mixer, "cudnn")):
+        if failure := _run_trial(partial(measure_disagreement, mixer, "cudnn")):
             return failure
     return None
 
@@ -115,6 +138,36 @@ def disagreement(config: AttentionConfig, implementation: str) -> float:
         places = np.array([[3], [170]]) + np.arange(length)
         gaps.append(gap(queries, cache, places))
     return float(np.max(gaps))
+
+
+def cacheless_disagreement(config: AttentionConfig, implementation: str) -> float:
+    """How far fused attention over whole sequences is from the plain one, with its gradients."""
+    rng = np.random.default_rng(0)
+    length = 255  # odd, as a batch's is
+    window = config.window and min(config.window, 128)  # so that it hides some keys
+
+    def normal(heads: int) -> jax.Array:
+        values = rng.standard_normal((1, length, heads, config.head_dim))
+        return jnp.asarray(values, jnp.bfloat16).astype(jnp.float32)
+
+    def plain(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+        visible = causal_mask(jnp.arange(length)[None], length, window)
+        mixed, _ = attend(queries, KVCache.of(keys, values), visible)
+        return mixed
+
+    fused = partial(attend_cacheless, window=window, implementation=implementation)
+
+    @jax.jit
+    def gaps(operands: list[jax.Array], cotangent: jax.Array) -> list[jax.Array]:
+        def result_and_gradients(attention: Callable[..., jax.Array]) -> list[jax.Array]:
+            mixed, pull_back = jax.vjp(attention, *operands)
+            return [mixed, *pull_back(cotangent.reshape(mixed.shape))]
+
+        pairs = zip(result_and_gradients(fused), result_and_gradients(plain), strict=True)
+        return [jnp.abs(got - want).max() / jnp.abs(want).max() for got, want in pairs]
+
+    operands = [normal(config.heads), normal(config.kv_heads), normal(config.kv_heads)]
+    return float(np.max(gaps(operands, normal(config.heads))))
 
 
 def unmasked_disagreement(config: AttentionConfig, length: int, implementation: str) -> float:

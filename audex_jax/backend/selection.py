@@ -60,6 +60,14 @@ def choose_backend(
     kernels: str, attention: str, params: Params, head: Head, mesh: Mesh | None
 ) -> Backend:
     """The kernels that this model runs with. Any thread may ask, and `params` may be shapes."""
+    backend = _choose_for_decoding(kernels, attention, params, head, mesh)
+    library = cudnn.library_for_training(attention, head.backbone, dtype_of(params))
+    return replace(backend, cacheless_attention=library)
+
+
+def _choose_for_decoding(
+    kernels: str, attention: str, params: Params, head: Head, mesh: Mesh | None
+) -> Backend:
     device = devices_of(mesh)[0]
     backend = _plain_backend(attention, params, head, mesh)
     if kernels == "interpret":
@@ -125,6 +133,8 @@ def kernels_in(backend: Backend) -> str:
     names = [prefix + name for name in sorted(backend.kernels)]
     if backend.fused_attention:
         names.append(backend.fused_attention)
+    if backend.cacheless_attention:
+        names.append(f"{backend.cacheless_attention} in scoring")
     if backend.platform == "cpu":
         names.append(use_kernel())
     return ", ".join(names) or "XLA"

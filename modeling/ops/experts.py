@@ -174,7 +174,7 @@ def _run_grouped(
     routing_weights: Float[Array, "N K"],
     config: MoEConfig,
 ) -> Float[Array, "N D"]:
-    """`run_experts` for many tokens on a GPU, where XLA would copy the matrices of a batch of tiles.
+    """`run_experts` for many tokens on a GPU, where gathering each tile's matrix would copy it.
 
     Each expert's first tile is part of one batched product, which reads the stacks where they lie.
     The pairs that overflow those tiles then run a tile at a time, so no token is dropped.

@@ -32,11 +32,14 @@ class InspectedProgram:
 
     @cached_property
     def launches(self) -> list[hlo.Launch]:
-        def registers_of(op: hlo.HloOp) -> int | None:
-            usage = ptxas.usage_of(op)
-            return usage.registers if usage else None
+        return hlo.launches(self.text, self.expert_share, _registers_of)
 
-        return hlo.launches(self.text, self.expert_share, registers_of)
+    def milliseconds_at(self, overflow_share: float) -> float:
+        """A step's modelled time if so many pairs overflow their experts' first tiles."""
+        launches = hlo.launches(
+            self.text, self.expert_share, _registers_of, overflow_share=overflow_share
+        )
+        return 1e3 * sum(launch.times * launch.seconds for launch in launches) / self.steps
 
     def kernels(self) -> list[dict[str, Any]]:
         """How each of our kernels fills the card, at each of its shapes, the costliest first."""
@@ -109,6 +112,11 @@ class InspectedProgram:
             "spilled_bytes": usage.spilled_bytes if usage else None,
             "modelled_us": round(1e6 * first.seconds, 1),
         }
+
+
+def _registers_of(op: hlo.HloOp) -> int | None:
+    usage = ptxas.usage_of(op)
+    return usage.registers if usage else None
 
 
 def inspect_program(
