@@ -1,5 +1,6 @@
 """The decoder stack that every family shares: `(inputs, state) -> (hidden, state)`."""
 
+from functools import partial
 from typing import Any, Self
 
 import flax.linen as nn
@@ -26,7 +27,8 @@ from modeling.ops.attention import KVCache
 from modeling.ops.matmul import matmul_rows
 from modeling.ops.recurrences import RecurrentState
 from modeling.parallel import run_branch
-from modeling.weights import Embedding, parameter
+from modeling.remat import checkpointed, has_only_params
+from modeling.weights import Embedding, call, parameter
 
 LayerState = KVCache | RecurrentState | None
 
@@ -164,11 +166,16 @@ class Backbone(nn.Module):
         if positions is None:
             positions = places
 
-        layer_class = nn.remat(Layer) if self.remat else Layer
         layer_states = []
         for index, config in enumerate(self.config.layers):
-            layer = layer_class(config, self.config.norm_eps, name=f"layer_{index}")
-            x, layer_state = layer(x, state.layers[index], places, positions, n_valid)
+            name = f"layer_{index}"
+            inputs = (x, state.layers[index], places, positions, n_valid)
+            if self.remat and has_only_params(self):
+                layer = Layer(config, self.config.norm_eps, parent=None, name=name)
+                params = self.variables["params"][name]
+                x, layer_state = checkpointed(partial(call, layer), params, *inputs)
+            else:
+                x, layer_state = Layer(config, self.config.norm_eps, name=name)(*inputs)
             layer_states.append(layer_state)
         hidden = RMSNorm(self.config.norm_eps, name="norm")(x)
 

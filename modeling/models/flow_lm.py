@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -17,6 +18,7 @@ from modeling.layers.mlp import MLP
 from modeling.layers.norms import RMSNorm
 from modeling.ops.linear import linear_then_mlp
 from modeling.parallel import by_slot, mesh_of
+from modeling.remat import checkpointed, has_only_params
 from modeling.weights import Dense, Embedding, Params, call, parameter
 
 TIME_FEATURES = 256
@@ -65,6 +67,26 @@ class FlowRows(NamedTuple):
     stop_probability: Float[Array | np.ndarray, "*rows"]  # of a row that was sampled
 
 
+class DiTLayer(nn.Module):
+    """A layer of a `DiT`, which holds its parameters under names that end in `index`."""
+
+    config: DiTConfig
+    index: int
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
+        config = self.config
+        width = config.hidden_size
+        mixer_norm = RMSNorm(NORM_EPS, name=f"mixer_norm_{self.index}").weights(width)
+        mlp_norm = RMSNorm(NORM_EPS, name=f"feed_forward_norm_{self.index}").weights(width)
+        attention = OpenAttention(config.attention, name=f"attention_{self.index}")
+        mixed, out_proj = attention.mixed(x, mixer_norm)
+        inner, down = MLP(config.mlp, name=f"mlp_{self.index}").weights(width)
+        return linear_then_mlp(
+            mixed, out_proj, x, inner, down, mlp_norm, activation=config.mlp.activation
+        )
+
+
 class DiT(nn.Module):
     """A bidirectional stack over one leading row and some latents."""
 
@@ -90,26 +112,19 @@ class DiT(nn.Module):
         width = config.hidden_size
         x = Dense(width, (None, None), bias=True, name="in")(latents)
         x = jnp.concatenate([jnp.broadcast_to(lead[:, None], x[:, :1].shape), x], axis=1)
-        # It runs tens of rows for each of the backbone's, so no gradient could keep all its layers.
-        run_layer = nn.remat(DiT._run_layer, static_argnums=2)
         for index in range(config.num_layers):
-            x = run_layer(self, x, index)
+            # It has tens of rows for each of the backbone's, so a gradient cannot keep its layers.
+            if params and has_only_params(self):
+                layer = DiTLayer(config, index, parent=None)
+                layer_params = {name: params[name] for name in params if name.endswith(f"_{index}")}
+                x = checkpointed(partial(call, layer), layer_params, x)
+            else:
+                layer = DiTLayer(config, index)
+                nn.share_scope(self, layer)
+                x = layer(x)
             self.sow("intermediates", "residual", x)
         x = RMSNorm(NORM_EPS, name="norm")(x[:, output_rows])
         return Dense(self.out_width, (None, None), bias=True, name="out")(x)
-
-    @nn.nowrap
-    def _run_layer(self, x: Float[Array, "B T D"], index: int) -> Float[Array, "B T D"]:
-        config = self.config
-        width = config.hidden_size
-        mixer_norm = RMSNorm(NORM_EPS, name=f"mixer_norm_{index}").weights(width)
-        mlp_norm = RMSNorm(NORM_EPS, name=f"feed_forward_norm_{index}").weights(width)
-        attention = OpenAttention(config.attention, name=f"attention_{index}")
-        mixed, out_proj = attention.mixed(x, mixer_norm)
-        inner, down = MLP(config.mlp, name=f"mlp_{index}").weights(width)
-        return linear_then_mlp(
-            mixed, out_proj, x, inner, down, mlp_norm, activation=config.mlp.activation
-        )
 
 
 class FlowLM(nn.Module):

@@ -122,6 +122,8 @@ def _pull_back(
             new_totals[index] = total.at[turns.sources[index][turn]].add(gradient, mode="drop")
         return new_totals
 
-    zeros = {index: jnp.zeros(leaves[index].shape, jnp.float32) for index in indices}
+    # Without the barrier, XLA would fill every layer's sums with zeros long before they are needed.
+    zero, cotangent = jax.lax.optimization_barrier((jnp.float32(0), cotangent))
+    zeros = {index: jnp.broadcast_to(zero, leaves[index].shape) for index in indices}
     totals = loop.repeat(turns, add_gradients, zeros)
     return {index: total.astype(leaves[index].dtype) for index, total in totals.items()}
