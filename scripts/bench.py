@@ -13,7 +13,15 @@ if not __package__:  # run as a file rather than with -m
 
 from audex_jax.cli import flags, running
 from audex_jax.cli.sections import flag_in, sectioned_command
-from scripts.benchmarks import decoding, engine, posttraining, quantization, serving, speech
+from scripts.benchmarks import (
+    decoding,
+    engine,
+    posttraining,
+    precision,
+    quantization,
+    serving,
+    speech,
+)
 from scripts.benchmarks.machine import measure_bandwidth, run_in_new_process
 
 BACKBONES = ("smollm2", "hybrid")
@@ -31,6 +39,7 @@ ENGINE_BENCHMARKS: dict[str, Callable[[], None]] = {
 BENCHMARKS: dict[str, Callable[[], None]] = {
     **ENGINE_BENCHMARKS,
     "quantization": quantization.compare_formats,
+    "precision": precision.compare_loss_curves,
     "serving": serving.run_load_test,
     "grpo": posttraining.evaluate_grpo,
 }
@@ -80,6 +89,7 @@ def bench(names: tuple[str, ...], repeats: int, seconds: float, **model_flags: A
     \b
     Others:
       quantization  What int8 and int4 cost.
+      precision     Loss curves in mixed precision and in float32.
       serving       A server that it starts, under load.
       grpo          audex-nano's CER before and after post-training.
     """

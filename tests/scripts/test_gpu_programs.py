@@ -103,6 +103,17 @@ def test_a_kernel_that_cannot_be_lowered_is_an_error_here(tmp_path, monkeypatch)
 @ci_only
 @needs_new_jax
 @needs_cuda
+def test_without_the_kernels_four_cards_still_divide_the_experts_work(tmp_path, optimised):
+    def decode(mesh):
+        model = abstract_model(tmp_path, "audex-30b", kernels="off", layers=2, mesh=mesh)
+        return model.decode(4).metrics()
+
+    assert decode({"model": 4})["read_bytes"] <= 0.35 * decode(None)["read_bytes"]
+
+
+@ci_only
+@needs_new_jax
+@needs_cuda
 def test_four_cards_divide_the_experts_work_and_gather_no_weight(tmp_path, optimised):
     def decode(mesh):
         model = abstract_model(tmp_path, "audex-30b", kernels="auto", layers=2, mesh=mesh)
@@ -117,10 +128,36 @@ def test_four_cards_divide_the_experts_work_and_gather_no_weight(tmp_path, optim
     assert max(kind["largest_bytes"] for kind in four["collectives_by_kind"].values()) <= logits
 
 
+@ci_only
+@needs_new_jax
+@needs_cuda
+@pytest.mark.parametrize(
+    ("alias", "layers", "most_ms"), [("higgs-4b", 4, 32), ("audex-30b", 9, 110)]
+)
+def test_a_lora_step_stays_near_its_arithmetic(alias, layers, most_ms, tmp_path, optimised):
+    model = abstract_model(tmp_path, alias, layers=layers)
+    program = training.step(model, 4, "lora", 1024, True)
+    if jax.__version__ == COUNTS["jax"]:
+        assert program.metrics()["modelled_ms"] <= most_ms
+    assert "fmhaSoftmaxBackward" in program.text and "1023,1023]" not in program.text
+    # No launch writes as much as Audex's head or one stack of its experts, in any dtype.
+    assert max(launch.written for launch in program.launches) < 1e9
+    has_experts = alias == "audex-30b"
+    assert (program.milliseconds_at(0) < program.milliseconds_at(1)) == has_experts
+
+
 @exhaustive
 @needs_new_jax
 @needs_cuda
-@pytest.mark.parametrize(("kind", "mesh"), [("lora", None), ("full", {"data": 2, "model": 8})])
-def test_training_audex_30b_fits_80_gb(kind, mesh, tmp_path, optimised):
-    model = abstract_model(tmp_path, "audex-30b", mesh=mesh)
-    assert training.step(model, 1, kind, 1024, True).peak_bytes < 0.92 * 80 * 2**30
+@pytest.mark.parametrize(
+    ("alias", "kind", "mesh"),
+    [
+        ("audex-30b", "lora", None),
+        ("audex-30b", "full", {"data": 2, "model": 8}),
+        ("ming-16.8b", "lora", None),
+        ("ming-16.8b", "full", {"data": 2, "model": 4}),
+    ],
+)
+def test_training_fits_the_cards_that_the_manual_names(alias, kind, mesh, tmp_path, optimised):
+    model = abstract_model(tmp_path, alias, mesh=mesh)
+    assert training.step(model, 1, kind, 1024, True).peak_bytes < h100.CLAIMED_BYTES
