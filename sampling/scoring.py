@@ -92,13 +92,6 @@ def nll(
     return NLL(jnp.where(is_speech, score, 0), jnp.where(is_speech, extra, 0))
 
 
-def total_loss(
-    head: ScoredHead, params: Params, batch: Batch, remat: bool = False
-) -> Float[Array, ""]:
-    score, extra = nll(head, params, batch, remat)
-    return jnp.sum(score + extra)
-
-
 @jax.custom_jvp
 def log_probability(
     logits: Float[Array, "*rows V"], targets: Int[Array, "*rows"]

@@ -1,7 +1,7 @@
 """Whether training in mixed precision follows float32's loss curve, on two small models."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,9 @@ from audex_jax.scoring import losses
 from audex_jax.text.tokenizer import Plain, PromptTokenizer
 from audex_jax.training import trainable
 from audex_jax.training.loop import Step, default_optimizer
+from modeling.axes import path_of
 from modeling.ops.dispatch import Backend
-from modeling.weights import Params
+from modeling.weights import MATRIX, Params
 from sampling.heads.token import TokenHead
 from sampling.scoring import Batch, ScoredHead
 from scripts.benchmarks.decoding import SMOLLM2
@@ -34,9 +35,10 @@ BACKEND = Backend("gpu", cacheless_attention="xla")
 HEADERS = (
     "model",
     "training",
-    "first loss",
-    "last, float32",
-    "last, mixed",
+    "reference",
+    "its first loss",
+    "its last loss",
+    "last loss, mixed",
     "mean gap",
     "largest gap",
 )
@@ -59,15 +61,22 @@ def compare_loss_curves() -> None:
         exact_task = load_task("float32")
         mixed_task = load_task("bfloat16")._replace(batches=exact_task.batches)
         for kind in LEARNING_RATES:
-            exact = loss_curve(exact_task, kind, STEPS)
-            mixed = loss_curve(mixed_task, kind, STEPS)
-            gaps = np.abs(mixed - exact)
-            rows.append((name, kind, exact[0], exact[-1], mixed[-1], gaps.mean(), gaps.max()))
+            mixed = loss_curve(mixed_task, kind)
+            references = {"float32": loss_curve(exact_task, kind)}
+            if kind == "full":
+                references["rounded weights"] = loss_curve(exact_task, kind, rounds_weights=True)
+            for reference, curve in references.items():
+                gaps = np.abs(mixed - curve)
+                ends = (curve[0], curve[-1], mixed[-1])
+                rows.append((name, kind, reference, *ends, gaps.mean(), gaps.max()))
     print(tabulate(rows, HEADERS, "github", floatfmt=".4f"), end="\n\n")
 
 
-def loss_curve(task: Task, kind: str, steps: int) -> np.ndarray:
-    """The mean loss at each step of `lora` or `full` training, with `finetune`'s optimiser."""
+def loss_curve(task: Task, kind: str, rounds_weights: bool = False) -> np.ndarray:
+    """The mean loss at each step of `lora` or `full` training, with `finetune`'s optimiser.
+
+    With `rounds_weights`, a float32 model sees its matrices as bfloat16 would, and rounds no more.
+    """
     frozen = task.params if kind == "lora" else None
     initial = new_lora(task.params, RANK, (), seed=0) if kind == "lora" else task.params
     trained = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.float32), initial)
@@ -75,17 +84,26 @@ def loss_curve(task: Task, kind: str, steps: int) -> np.ndarray:
     def loss(trained: Params, part: tuple[Params, Batch]) -> tuple[jax.Array, dict[str, jax.Array]]:
         frozen, batch = part
         params = trainable.merge_params(frozen, trained, task.dtype)
+        if rounds_weights:
+            params = jax.tree.map_with_path(_rounded_if_matrix, params)
         return losses.loss(BACKEND, task.head, params, batch, False, "mean"), {}
 
-    programs = Step(loss, default_optimizer(LEARNING_RATES[kind], steps, WARMUP_SHARE), trained)
+    programs = Step(loss, default_optimizer(LEARNING_RATES[kind], STEPS, WARMUP_SHARE), trained)
     opt_state = programs.init(trained)
     curve = []
-    for step in range(steps):
+    for step in range(STEPS):
         batch = task.batches[step % len(task.batches)]
         metrics, gradients = programs.compute_gradients(trained, (frozen, batch))
         trained, opt_state = programs.update(trained, opt_state, gradients, metrics["loss"])
         curve.append(float(metrics["loss"]))
     return np.array(curve)
+
+
+def _rounded_if_matrix(keys: tuple[Any, ...], weight: jax.Array) -> jax.Array:
+    if not path_of(keys).endswith(MATRIX):
+        return weight
+    rounded = jax.lax.reduce_precision(weight, exponent_bits=8, mantissa_bits=7)
+    return weight + jax.lax.stop_gradient(rounded - weight)  # so that the gradient is not rounded
 
 
 def slow_speech(dtype: str) -> Task:

@@ -15,7 +15,7 @@ import audex_jax
 from modeling.backbone import BackboneState, LanguageModel
 from modeling.config import MLPConfig, MoEConfig
 from modeling.layers import moe
-from sampling.scoring import Batch, total_loss
+from sampling.scoring import Batch, nll
 
 slow = pytest.mark.slow
 COMMON = {"vocab_size": 120, "hidden_size": 48, "intermediate_size": 40, "eos_token_id": 2}
@@ -124,7 +124,7 @@ def test_gradients_equal_torchs(saved, model_type, tmp_path):
     }
     peer.save_pretrained(tmp_path, state_dict=grads)
     lm, batch = audex_jax.load_lm(folder), Batch(ids, np.ones_like(ids, bool), None, None, None)
-    got = jax.jit(jax.grad(lambda params: total_loss(lm._head, params, batch) / 39))(lm.params)
+    got = jax.jit(jax.grad(lambda params: nll(lm._head, params, batch).score.mean()))(lm.params)
     for (path, gradient), want in zip(
         jax.tree.leaves_with_path(got),
         jax.tree.leaves(audex_jax.load_lm(tmp_path).params),

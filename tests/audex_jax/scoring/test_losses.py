@@ -42,9 +42,7 @@ def fused_calls(monkeypatch):
 
 @pytest.mark.ci_only
 def test_mixed_precision_gives_float32s_gradient(nano, mixed):
-    texts = [TEXT, "Hello there."]
-    speech = nano.speak(TEXT)
-    batch = nano.batch(texts, [speech, speech])
+    batch = nano.batch([TEXT, "Hello there."], [FRAMES, FRAMES[:70]])
 
     def gradient(tts, dtype, remat):
         def loss(trained):
@@ -53,7 +51,6 @@ def test_mixed_precision_gives_float32s_gradient(nano, mixed):
         return flattened(jax.jit(jax.grad(loss))(nano.params["lm"]))
 
     got, want = gradient(mixed, "bfloat16", True), gradient(nano, "float32", False)
-    print(np.linalg.norm(got - want) / np.linalg.norm(want))
     assert 0 < np.linalg.norm(got - want) < 0.03 * np.linalg.norm(want)
 
 
