@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from modeling.config import MoEConfig
-from modeling.ops.dispatch import current_backend, is_on_host, operation
+from modeling.ops.dispatch import current_backend, is_on_host, operation, using
 from modeling.ops.linear import activate
 from modeling.ops.loops import Turns, sum_over_turns
 from modeling.ops.matmul import ExpertIds, Matrix, matmul
@@ -179,28 +179,24 @@ def _run_grouped(
     Each expert's first tile is part of one batched product, which reads the stacks where they lie.
     The pairs that overflow those tiles then run a tile at a time, so no token is dropped.
     """
-    tokens, chosen = top_k_ids.shape
-    pairs = top_k_ids.size
+    chosen = top_k_ids.shape[1]
     ids = top_k_ids.reshape(-1)
-    fair_share = pairs / config.experts
+    fair_share = len(ids) / config.experts
     rows = max(GPU_ROW_STEP * math.ceil(CAPACITY_FACTOR * fair_share / GPU_ROW_STEP), FREE_ROWS)
     rank, counts = _rank_within_experts(ids, experts.count)
     is_local = (ids >= 0) & (ids < experts.count)
 
-    # A pair that has no row in the first tiles points past their end, and is dropped.
     is_first = is_local & (rank < rows)
     row_of_pair = jnp.where(is_first, ids * rows + rank, experts.count * rows)
-    token_of_pair = jnp.arange(pairs) // chosen
-    token_of_row = jnp.full(experts.count * rows, tokens)
-    token_of_row = token_of_row.at[row_of_pair].set(token_of_pair, mode="drop")
-    tiles = x.at[token_of_row].get(mode="fill", fill_value=0).reshape(experts.count, rows, -1)
-    out = _run_tiles(experts, config, tiles, None).reshape(experts.count * rows, -1)
-    outputs = out.at[row_of_pair].get(mode="fill", fill_value=0).reshape(tokens, chosen, -1)
-    first_sum = weighted_sum(outputs, routing_weights, is_first.reshape(tokens, chosen))
+    outputs = _run_first_tiles(x, experts, config, row_of_pair.reshape(top_k_ids.shape), rows)
+    first_sum = weighted_sum(outputs, routing_weights, is_first.reshape(top_k_ids.shape))
+
+    backend = current_backend()
 
     def run_tile(tile: tuple[Array, Array, Experts]) -> Float[Array, "rows D"]:
         tile_rows, weights, expert = tile
-        return _run_tiles(expert, config, tile_rows, None) * weights[:, None]
+        with using(backend):  # a gradient traces this again, after the caller's `using` has ended
+            return _run_tiles(expert, config, tile_rows, None) * weights[:, None]
 
     overflow = _overflow_tiles(ids, rank, counts, is_local & ~is_first, rows)
     token_ids = overflow.pair_ids // chosen
@@ -209,10 +205,26 @@ def _run_grouped(
         run_tile,
         operands=(x, routing_weights.reshape(-1), experts),
         turns=Turns(overflow.filled, sources, targets=token_ids),
-        shape=(tokens, x.shape[1]),
+        shape=(len(x), x.shape[1]),
         name=OVERFLOW_LOOP.format(tiles=math.ceil(experts.count * fair_share / rows)),
     )
     return first_sum + overflow_sum
+
+
+def _run_first_tiles(
+    x: Float[Array, "N D"],
+    experts: Experts,
+    config: MoEConfig,
+    row_of_pair: Int[Array, "N K"],
+    rows: int,
+) -> Float[Array, "N K D"]:
+    """Run a tile of `rows` for each expert. A pair whose row lies past their end gets zeros."""
+    token_of_row = jnp.full(experts.count * rows, len(x))
+    token_of_row = token_of_row.at[row_of_pair].set(jnp.arange(len(x))[:, None], mode="drop")
+    tiles = x.at[token_of_row].get(mode="fill", fill_value=0).reshape(experts.count, rows, -1)
+    out = _run_tiles(experts, config, tiles, None).reshape(experts.count * rows, -1)
+    outputs = out.at[row_of_pair.reshape(-1)].get(mode="fill", fill_value=0)
+    return outputs.reshape(*row_of_pair.shape, -1)
 
 
 class _Tiles(NamedTuple):

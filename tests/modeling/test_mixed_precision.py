@@ -23,7 +23,13 @@ def gradients_in(dtype):
     def product(x, master):
         return matmul(x, master.astype(dtype))
 
-    return jax.jit(lambda: jax.vjp(product, X, WEIGHT)[1](COTANGENT))()
+    def gradients(x, master, cotangent):
+        _, pull_back = jax.vjp(product, x, master)
+        return pull_back(cotangent)
+
+    # XLA is otherwise free to skip a result's rounding, and some of its versions do.
+    options = {"xla_allow_excess_precision": False}
+    return jax.jit(gradients, compiler_options=options)(X, WEIGHT, COTANGENT)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
