@@ -114,11 +114,12 @@ def _compile_and_summarise(
         if name != "sweep":
             program = _compile_program(model, request, name)
             _write_program(program, name, folder, top)
-            summary[name] = program.metrics()
+            metrics = program.metrics()
             if name == "train":
-                summary[name]["modelled_ms_by_overflow"] = {
+                metrics["modelled_ms_by_overflow"] = {
                     share: round(program.milliseconds_at(share), 3) for share in (0, 1)
                 }
+            summary[name] = metrics
     if "sweep" in names:
         programs = sweep.programs(model, plan)
         for name, program in programs.items():

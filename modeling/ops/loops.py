@@ -36,7 +36,7 @@ def sum_over_turns(
     The loop and the loops of its derivatives have `name` in the compiled program.
     """
     leaves, structure = jax.tree.flatten(operands)
-    sources = structure.flatten_up_to(turns.sources)
+    sources = jax.tree.leaves(turns.sources)
 
     def on_leaves(slices: Leaves) -> Array:
         return function(jax.tree.unflatten(structure, [slices[index] for index in sorted(slices)]))

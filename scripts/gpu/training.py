@@ -33,7 +33,7 @@ def step(model: AbstractModel, slots: int, kind: str, tokens: int, remat: bool) 
     Its peak of memory counts all that the run holds, and the update's peak too.
     """
     mesh = model.config.mesh
-    backend = model.config.backend
+    backend = model.runtime.backend
     recipe = Recipe()
     is_lora = kind == "lora"
     weights = _shard(model, model.runtime.params)
