@@ -18,6 +18,7 @@ from scripts.benchmarks import (
     decoding,
     engine,
     posttraining,
+    precision,
     quantization,
     rounding,
     serving,
@@ -41,6 +42,7 @@ BENCHMARKS: dict[str, Callable[[], None]] = {
     **ENGINE_BENCHMARKS,
     "quantization": quantization.compare_formats,
     "rounding": rounding.compare_types,
+    "precision": precision.compare_loss_curves,
     "serving": serving.run_load_test,
     "corpus": corpus.measure_scaling,
     "grpo": posttraining.evaluate_grpo,
@@ -92,6 +94,7 @@ def bench(names: tuple[str, ...], repeats: int, seconds: float, **model_flags: A
     Others:
       quantization  What int8 and int4 cost.
       rounding      What survives of a LoRA that is merged into each type.
+      precision     Loss curves in mixed precision and in float32.
       serving       A server that it starts, under load.
       corpus        Preparing, starting and resuming, with 100,000 and 1,000,000 rows.
       grpo          audex-nano's CER before and after post-training.

@@ -114,7 +114,12 @@ def _compile_and_summarise(
         if name != "sweep":
             program = _compile_program(model, request, name)
             _write_program(program, name, folder, top)
-            summary[name] = program.metrics()
+            metrics = program.metrics()
+            if name == "train":
+                metrics["modelled_ms_by_overflow"] = {
+                    share: round(program.milliseconds_at(share), 3) for share in (0, 1)
+                }
+            summary[name] = metrics
     if "sweep" in names:
         programs = sweep.programs(model, plan)
         for name, program in programs.items():
@@ -181,9 +186,13 @@ def abstract_model(
     kernel_names = usable_kernels(params, "gpu") if kernels == "auto" else ()
     mixers = [layer.mixer for layer in family.config.lm.backbone.layers]
     head_dims = [mixer.head_dim for mixer in mixers if isinstance(mixer, AttentionConfig)]
-    uses_cudnn = max(head_dims, default=0) <= MAX_CUDNN_HEAD and not cards
-    library = "cudnn" if uses_cudnn else None
-    backend = Backend("gpu", frozenset(kernel_names), fused_attention=library)
+    library = "cudnn" if max(head_dims, default=0) <= MAX_CUDNN_HEAD else None
+    backend = Backend(
+        "gpu",
+        frozenset(kernel_names),
+        fused_attention=None if cards else library,
+        cacheless_attention=library,
+    )
     return AbstractModel.of(family, params, backend, cards, cfg_scale=cfg_scale)
 
 

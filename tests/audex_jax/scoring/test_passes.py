@@ -35,9 +35,9 @@ def test_little_memory_gives_smaller_passes_and_the_same_numbers(dense, monkeypa
     texts, frames = ["Yes."] * 2, [np.arange(6)[:, None] * n for n in (1, 2)]
     slots, usual = [], scores._nll.__class__.__call__
 
-    def note(program, head, params, batch):
-        slots.append(len(batch.ends))
-        return usual(program, head, params, batch)
+    def note(program, *arguments):
+        slots.append(len(arguments[-1].ends))
+        return usual(program, *arguments)
 
     monkeypatch.setattr(scores._nll.__class__, "__call__", note)
     roomy = dense.score(texts, frames)
