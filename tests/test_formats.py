@@ -2,6 +2,7 @@
 
 Never write a folder of `tests/stored` again: a new format gets a new folder. Folder 1 has the first
 format of everything, 2 and 3 have those formats of `run.json`, and 4 has `results.json`'s second.
+Folder 5 has a corpus, a run whose `training.json` has format 2, and a GRPO run in format 1.
 """
 
 import dataclasses
@@ -9,6 +10,7 @@ import shutil
 
 import jax
 import numpy as np
+import optax
 import pytest
 from helpers import ROOT, TEXT, edit_json
 
@@ -153,6 +155,18 @@ def test_an_adapter_and_the_checkpoint_that_it_came_from(nano, tmp_path):
     shutil.rmtree(folder / "adapter")
     resumed = audex_jax.finetune(nano, ROWS, folder, **TRAINING)
     assert (resumed.tts.fingerprint(), list(resumed.losses)) == (adapted.fingerprint(), [1, 2])
+
+
+@pytest.mark.slow
+def test_a_corpus_and_a_run_that_knows_its_optimizer_by_trial(nano, tmp_path):
+    corpus = audex_jax.Corpus(STORED.with_name("5") / "corpus")
+    assert corpus[0].spoken.frames.tolist() == ROWS[0][1].tolist()
+    assert (corpus[1].text, corpus[1].spoken.rows[:2].tolist()) == ("No.", [34004, 33940])
+    folder = shutil.copytree(STORED.with_name("5") / "run", tmp_path / "run")
+    with pytest.raises(audex_jax.InputError, match="different optimizer"):
+        audex_jax.finetune(nano, corpus, folder, optimizer=optax.adam(1e-3), **TRAINING)
+    resumed = audex_jax.finetune(nano, corpus, folder, optimizer=optax.adamw(1e-3), **TRAINING)
+    assert (resumed.tts.fingerprint(), list(resumed.losses)) == ("45475ced352431f9", [1, 2])
 
 
 @pytest.mark.slow
