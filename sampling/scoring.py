@@ -109,7 +109,8 @@ def _differentiate_log_probability(
     logits, targets = primals
     logits_tangent, _ = tangents
     size = logits.shape[-1]
-    is_target = jnp.arange(size) == jnp.clip(targets, 0, size - 1)[..., None]
+    from_start = jnp.where(targets < 0, targets + size, targets)  # as `take_along_axis` reads them
+    is_target = jnp.arange(size) == jnp.clip(from_start, 0, size - 1)[..., None]
     slopes = is_target - jax.nn.softmax(logits, axis=-1)
     return log_probability(logits, targets), jnp.sum(slopes * logits_tangent, axis=-1)
 
@@ -130,15 +131,20 @@ def in_spans(
     spans = min(math.ceil(batch * length * vocab_size / most_logits), length)
     if spans == 1:
         return score(params, hidden, targets)
-    readers = jax.tree.map(summed_in_float32, params)
 
     def split(x: Array) -> Array:
         x = jnp.pad(x, [(0, 0), (0, -length % spans)] + [(0, 0)] * (x.ndim - 2))
         return x.reshape(batch, spans, -1, *x.shape[2:]).swapaxes(0, 1)
 
-    @partial(jax.checkpoint, prevent_cse=False)  # or a gradient would keep every span's logits
-    def score_span(span: tuple[Array, Array]) -> Float[Array, "B S"]:
-        return score(jax.tree.map(lambda read: read(), readers), *span)
+    @jax.jit  # so that an eager call makes no float32 copy of the head either
+    def score_spans(params: Params, all_spans: tuple[Array, Array]) -> Float[Array, "spans B S"]:
+        readers = jax.tree.map(summed_in_float32, params)
 
-    scores = jax.lax.map(score_span, (split(hidden), split(targets)))
+        @partial(jax.checkpoint, prevent_cse=False)  # or a gradient would keep every span's logits
+        def score_span(span: tuple[Array, Array]) -> Float[Array, "B S"]:
+            return score(jax.tree.map(lambda read: read(), readers), *span)
+
+        return jax.lax.map(score_span, all_spans)
+
+    scores = score_spans(params, (split(hidden), split(targets)))
     return scores.swapaxes(0, 1).reshape(batch, -1)[:, :length]

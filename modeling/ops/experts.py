@@ -221,7 +221,9 @@ def _run_first_tiles(
     """Run a tile of `rows` for each expert. A pair whose row lies past their end gets zeros."""
     token_of_row = jnp.full(experts.count * rows, len(x))
     token_of_row = token_of_row.at[row_of_pair].set(jnp.arange(len(x))[:, None], mode="drop")
-    tiles = x.at[token_of_row].get(mode="fill", fill_value=0).reshape(experts.count, rows, -1)
+    # From float32, so that a token's gradient is summed over its experts in that.
+    tiles = x.astype(jnp.float32).at[token_of_row].get(mode="fill", fill_value=0)
+    tiles = tiles.reshape(experts.count, rows, -1)
     out = _run_tiles(experts, config, tiles, None).reshape(experts.count * rows, -1)
     outputs = out.at[row_of_pair.reshape(-1)].get(mode="fill", fill_value=0)
     return outputs.reshape(*row_of_pair.shape, -1)

@@ -43,7 +43,7 @@ def summed_in_float32(weight: Float[Array, "*shape"]) -> Callable[[], Float[Arra
     """A function that returns `weight`, for a loop to call in each of its turns.
 
     A loop sums a gradient in its operand's dtype, and in bfloat16 a large sum loses its small
-    terms. This sums them in float32. The float32 copy only carries the gradient, and is never made.
+    terms. This sums them in float32. The copy only carries the gradient, so `jit` never makes it.
     """
     if weight.dtype != jnp.bfloat16:
         return lambda: weight

@@ -78,6 +78,17 @@ def test_fused_attention_and_its_gradients_equal_the_plain_ones(window):
     assert gap < attention.TOLERANCE / 4
 
 
+@slow
+def test_the_trial_catches_a_right_result_with_a_wrong_gradient(monkeypatch):
+    usual = jax.nn.dot_product_attention
+
+    def ignoring_the_keys_gradient(queries, keys, values, **options):
+        return usual(queries, jax.lax.stop_gradient(keys), values, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", ignoring_the_keys_gradient)
+    assert attention.cacheless_disagreement(AttentionConfig(4, 2, 16), "xla") > attention.TOLERANCE
+
+
 def test_a_wrong_gradient_costs_only_training_its_fused_attention(mixed, monkeypatch):
     monkeypatch.setattr(attention, "_setup_obstacle", lambda dtype, mesh: None)
     monkeypatch.setattr(attention, "disagreement", lambda *_: 0.0)
