@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -33,7 +34,10 @@ class Prompts:
     def __init__(self, rows: list[TrainingRow]) -> None:
         self._rows = rows
         self.digest = SourceDigests([row.content for row in rows]).content
-        self.index = RowIndex.of([index_entry(row, len(row.text)) for row in rows])
+
+    @cached_property
+    def index(self) -> RowIndex:
+        return RowIndex.of([index_entry(row, len(row.text)) for row in self._rows])
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -124,16 +128,19 @@ class RowLoader:
             with noting_fault(unparsed.origin, bad_rows):
                 rows.append(unparsed.parse())
         num_rows = len(rows) + len(bad_rows)
+        prompts = Prompts(rows)
 
         # Checking a prompt encodes its voice, so those that the run has begun with are let be.
-        if self.check_prompt and not (rows and Prompts(rows).digest in self.used_digests):
-            parsed_rows, rows = rows, []
-            for row in parsed_rows:
+        if self.check_prompt and prompts.digest not in self.used_digests:
+            good_rows = []
+            for row in rows:
                 with noting_fault(row.origin, bad_rows):
                     self.check_prompt(row)
-                    rows.append(row)
+                    good_rows.append(row)
+            if len(good_rows) < len(rows):
+                prompts = Prompts(good_rows)
         report_bad_rows(bad_rows, num_rows, folder, skip_bad)
-        return Prompts(rows)
+        return prompts
 
 
 def _open(data: Data, options: ManifestOptions, prompts: bool) -> Corpus | RowSource:

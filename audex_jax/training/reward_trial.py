@@ -68,9 +68,11 @@ def _check_scorer(
     earlier_revision: str | None,
 ) -> None:
     revision = revision_of(scorer.function)
-    reason = _find_difference(scorer, takes, earlier_scores, has_revision=revision is not None)
+    reason: str | None
     if revision and earlier_revision and revision != earlier_revision:
         reason = "has another revision; choose another folder"
+    else:
+        reason = _find_difference(scorer, takes, earlier_scores, has_revision=revision is not None)
     if reason:
         raise InputError(
             f"{folder} holds a run from other settings (different reward): {scorer.name} {reason}"

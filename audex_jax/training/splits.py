@@ -25,7 +25,9 @@ class Rows(Protocol):
     """Rows that can be read in any order: a prepared corpus, or prompts in memory."""
 
     digest: str
-    index: RowIndex
+
+    @property
+    def index(self) -> RowIndex: ...
 
     def __len__(self) -> int: ...
 

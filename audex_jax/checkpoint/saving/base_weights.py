@@ -1,7 +1,5 @@
 """The stored weights that a language model was loaded from, which a LoRA names as its base."""
 
-import hashlib
-import zlib
 from functools import cache, cached_property
 from typing import Any, Self
 from weakref import WeakValueDictionary
@@ -16,6 +14,7 @@ from audex_jax.checkpoint.loading.host_arrays import on_host
 from audex_jax.checkpoint.loading.parameters import read_parameter
 from audex_jax.checkpoint.loading.weight_form import WeightForm, quantization_of
 from audex_jax.checkpoint.network import Network
+from audex_jax.checkpoint.saving.fingerprints import checksum_of, digest_of
 from audex_jax.checkpoint.tensors import Tensors
 from audex_jax.common.waits import waiting
 from modeling.weights import Params
@@ -64,10 +63,10 @@ class BaseWeights:
         checksums = {}
         for path, value in sorted(flatten_dict(params, sep="/").items()):
             if not self.is_source_of(path, value):
-                checksums[path] = [_checksum(on_host(leaf)) for leaf in jax.tree.leaves(value)]
+                checksums[path] = [checksum_of(on_host(leaf)) for leaf in jax.tree.leaves(value)]
         if not checksums:
             return self.fingerprint
-        return _digest((self.fingerprint, checksums))
+        return digest_of((self.fingerprint, checksums))
 
     def note_loaded(self, params: Params) -> None:
         """Remember that `params` have just been loaded from these weights."""
@@ -131,8 +130,8 @@ def _sampled_digest(network: Network, tensors: Tensors) -> str:
             else:
                 sample = _spaced_runs(view(name), runs)
             # As float64, so that a copy of the checkpoint in a wider type is the same base.
-            checksums.append(_checksum(sample.astype(np.float64)))
-    return _digest(checksums)
+            checksums.append(checksum_of(sample.astype(np.float64)))
+    return digest_of(checksums)
 
 
 def _spaced_runs(tensor: np.ndarray, runs: int) -> np.ndarray:
@@ -142,11 +141,3 @@ def _spaced_runs(tensor: np.ndarray, runs: int) -> np.ndarray:
         return values
     starts = np.arange(runs) * (values.size // runs)
     return values[starts[:, None] + np.arange(RUN_LENGTH)]
-
-
-def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(np.ravel(array).view(np.uint8).data)
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -33,9 +33,9 @@ class Fingerprinter:
         fingerprints = []
         for fields in config_fields:
             if hooks:
-                fingerprints += [_digest(checksums, fields, digest) for digest in hooks]
+                fingerprints += [digest_of((checksums, fields, digest)) for digest in hooks]
             else:
-                fingerprints.append(_digest(checksums, fields))
+                fingerprints.append(digest_of((checksums, fields)))
         return list(dict.fromkeys(fingerprints))
 
     def _checksums_of(self, leaves: list[Any]) -> list[int]:
@@ -47,14 +47,19 @@ class Fingerprinter:
         return checksums
 
 
-def _digest(*parts: Any) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+def digest_of(value: Any) -> str:
+    """A digest of how `value` is written, as fingerprints are stored."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def checksum_of(array: np.ndarray) -> int:
+    """The CRC-32 of an array's bytes."""
+    return zlib.crc32(np.ravel(array).view(np.uint8).data)
 
 
 def _compute_checksums(leaves: Sequence[Any]) -> list[int]:
     def checksum(index: int) -> int:
-        raw = np.ravel(on_host(leaves[index])).view(np.uint8)
-        return zlib.crc32(raw.data)
+        return checksum_of(on_host(leaves[index]))
 
     indices = range(len(leaves))
     if jax.process_count() > 1:  # hosts must gather arrays in the same order
