@@ -17,6 +17,7 @@ from audex_jax.cli.flags import (
     manifest_flags,
     model_flags,
     sampling_flags,
+    show_first_row,
     stacked,
     voice_flags,
 )
@@ -157,6 +158,8 @@ def evaluate(flags: Flags, *, is_sweep: bool) -> Results:
         check_anchors_exist(anchors)
     references = not flags.pop("no_refs")
     sentences = select(lang or manifest, references=references, **_pop_all(flags, SELECT_ARGUMENTS))
+    if manifest:
+        show_first_row(sentences.sentences[0].record)
     numeric_axes = _pop_numeric_axes(flags, is_sweep)
     rubric = build_rubric(
         initial_criteria(require_gates=not is_sweep),

@@ -103,7 +103,7 @@ def run(
         limit: Take only the first so many sentences.
         distinct: Leave out sentences that repeat an earlier one.
         references: Whether to clone the reference clips that a manifest names.
-        audio_dir: A folder with `ID.wav` for each sentence, from any system.
+        audio_dir: A folder from any system, with the file that each row names or its `ID.wav`.
         similarity: An ONNX speaker embedder or a function, to measure similarity without WavLM.
         target_voice: The clip to measure similarity with, in place of each sentence's reference.
         baseline: The cell that the others are compared with: its label, name or index, or a dict.

@@ -46,10 +46,10 @@ def request_args(case, name):
     return next(request["args"] for request in requests if request["name"] == name)
 
 
-def read_rows(data, kind="speech"):
+def read_rows(data, kind="speech", **how):
     """The parsed rows of a manifest or a list."""
     rows = []
-    for row in RowSource(data, ManifestOptions(), kind, may_be_pairs=True):
+    for row in RowSource(data, ManifestOptions(**how), kind, may_be_pairs=True):
         with located(row.origin):
             rows.append(row.parse())
     return rows

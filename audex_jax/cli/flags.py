@@ -14,7 +14,8 @@ from audex_jax.backend.devices import join_slurm_for
 from audex_jax.checkpoint.loading.weight_form import DTYPES, QUANTIZATIONS
 from audex_jax.cli.sections import flag_in
 from audex_jax.common import hosts
-from audex_jax.data.records import FORMATS
+from audex_jax.data.layouts import FORMATS
+from audex_jax.data.records import ManifestOptions, ManifestRecord
 from audex_jax.families import DEFAULT_MODEL
 from audex_jax.options.presets import Preset, read_preset
 from audex_jax.options.schema import OPTIONS, SCALARS
@@ -113,17 +114,19 @@ _model = flag_in("Model")
 _storage = flag_in("Memory and devices")
 _hosts = flag_in("Several hosts")
 
-encoding_flag = click.option(
-    "--encoding", help="Of the text file, such as cp1250, if it is not Unicode."
-)
 protocol_flag = click.option(
     "--protocol",
     type=click.Choice(list(PROTOCOLS)),
     help=f"How the judge's errors are counted. [default: {DEFAULT_PROTOCOL}]",
 )
-_manifest = flag_in("A manifest that could mean two things")
+_manifest = flag_in("A file that could mean two things")
 manifest_flags = stacked(
-    _manifest("--format", type=click.Choice(FORMATS), help="[default: from its name and content]"),
+    _manifest(
+        "--format",
+        type=click.Choice(FORMATS),
+        metavar="LAYOUT",
+        help=f"One of {', '.join(FORMATS)}. [default: the one that it matches]",
+    ),
     _manifest(
         "--text-column", metavar="NAME", help="The column to speak: its name, or its number."
     ),
@@ -253,3 +256,14 @@ def _adapter_for(preset: Preset, flag: str | None) -> str | None:
 def say_backend(tts: audex_jax.TTS, *, err: bool = False) -> None:
     """Print the devices and kernels: with `err` to standard error, for output that is parsed."""
     click.echo(f"Device: {tts.backend}", err=err)
+
+
+def manifest_options(flags: dict[str, Any]) -> ManifestOptions:
+    """The options that `manifest_flags` give."""
+    return ManifestOptions(flags["format"], flags["text_column"], flags["encoding"])
+
+
+def show_first_row(record: ManifestRecord | None) -> None:
+    """Print how a file's first row was understood, so that a misreading shows at once."""
+    if record:
+        click.echo(record.describe(), err=True)

@@ -1,7 +1,7 @@
 """The commands that make audio, and those that prepare a text or a voice for it."""
 
-import io
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,19 +11,21 @@ from audex_jax.api.workload import Workload
 from audex_jax.audio.clips import read_audio
 from audex_jax.audio.writing import format_of
 from audex_jax.cli.flags import (
-    encoding_flag,
     load_model,
+    manifest_flags,
     model_flags,
     output_file,
     protocol_flag,
     sampling_flags,
     say_backend,
+    show_first_row,
     voice_flags,
 )
 from audex_jax.cli.running import warn
 from audex_jax.cli.sections import sectioned_command
-from audex_jax.common.files import check_writable
-from audex_jax.common.text_files import check_plain, decoded_lines, read_text
+from audex_jax.common.files import check_writable, read_bytes
+from audex_jax.data.records import ManifestOptions
+from audex_jax.data.texts import read_as_text
 from audex_jax.options.schema import SCALARS
 from audex_jax.options.validation import validate_options
 from audex_jax.text.splitting import check_text
@@ -32,7 +34,7 @@ from audex_jax.text.splitting import check_text
 @sectioned_command
 @click.argument("text", required=False)
 @click.option("--text-file", metavar="FILE", help="Read the text from a file; - is standard input.")
-@encoding_flag
+@manifest_flags
 @click.option("--language", help="A code such as de, for splitting a text and judging it.")
 @output_file("speech.wav")
 @model_flags
@@ -40,14 +42,13 @@ from audex_jax.text.splitting import check_text
 @click.option("--judge", help="The Whisper that picks for --best-of. [default: whisper-small]")
 @protocol_flag
 @sampling_flags()
-def speak(
-    text: str | None, text_file: str | None, encoding: str | None, output: str, **flags: Any
-) -> None:
+def speak(text: str | None, text_file: str | None, output: str, **flags: Any) -> None:
     """Speak TEXT into an audio file."""
     if (text is None) == (text_file is None):
         raise click.UsageError("give either a text or --text-file")
+    options = ManifestOptions(flags.pop("format"), flags.pop("text_column"), flags.pop("encoding"))
     if text_file is not None:
-        text = _read_text_file(text_file, encoding)
+        text = _read_text_file(text_file, options)
     text = check_text(text)
     validate_options({"language": flags["language"]})
     _check_before_loading(output, flags)
@@ -111,12 +112,15 @@ def voice(audio: str, text: str | None, words: str | None, output: str, **flags:
     click.echo(f"{output}: {len(speaker.frames)} frames for {speaker.family}")
 
 
-def _read_text_file(path: str, encoding: str | None) -> str:
-    if path == "-":
-        content = io.BytesIO(sys.stdin.buffer.read())
-        return "".join(decoded_lines(content, "standard input", encoding))
-    text = read_text(path, encoding)
-    check_plain(text, path)
+def _read_text_file(name: str, options: ManifestOptions) -> str:
+    if name == "-":
+        path = Path("standard input")
+        content = sys.stdin.buffer.read()
+    else:
+        path = Path(name).expanduser()
+        content = read_bytes(path)
+    text, first_record = read_as_text(content, path, options)
+    show_first_row(first_record)
     return text
 
 

@@ -13,17 +13,18 @@ from audex_jax.cli.flags import (
     join_all_hosts,
     load_model,
     manifest_flags,
+    manifest_options,
     model_flags,
     output_folder,
     protocol_flag,
     sampling_flags,
+    show_first_row,
     stacked,
     voice_flags,
 )
 from audex_jax.cli.sections import flag_in, sectioned_command
 from audex_jax.cli.weights import report_size
 from audex_jax.common.files import check_new_folder
-from audex_jax.data.records import ManifestOptions
 from audex_jax.training.data import RowSource
 from audex_jax.training.datasets import RunData
 from audex_jax.training.dpo import DIFFUSION_DPO_BETA
@@ -118,7 +119,8 @@ def prepare(manifest: str, output: str, **flags: Any) -> None:
     Run the same command again to resume it. Then give DIR to finetune or posttrain in place of the
     manifest.
     """
-    RowSource(manifest, _manifest_options(flags), "speech", may_be_pairs=True)  # before loading
+    source = RowSource(manifest, manifest_options(flags), "speech", may_be_pairs=True)
+    show_first_row(source.first_record)
     join_all_hosts(flags)
     tts = load_model(flags)
     corpus = audex_jax.prepare(tts, manifest, output, **flags)
@@ -191,10 +193,6 @@ def posttrain(**flags: Any) -> None:
     _train(audex_jax.posttrain, prompts=True, **flags)
 
 
-def _manifest_options(flags: dict[str, Any]) -> ManifestOptions:
-    return ManifestOptions(flags["format"], flags["text_column"], flags["encoding"])
-
-
 def _train(
     train: Callable[..., audex_jax.Finetuned],
     *,
@@ -210,11 +208,14 @@ def _train(
     validate_settings({name: flags.get(name) for name in SETTING_NAMES})
     if export:
         check_new_folder(export)
-    manifest_options = _manifest_options(flags)
+    options = manifest_options(flags)
     share_or_path: str | float = validation
     if re.fullmatch(r"\d*\.?\d+", validation):
         share_or_path = float(validation)
-    RunData(manifest, share_or_path, manifest_options, prompts=prompts, skip_bad=flags["skip_bad"])
+    data = RunData(manifest, share_or_path, options, prompts=prompts, skip_bad=flags["skip_bad"])
+    for source in (data.train, data.validation):
+        if isinstance(source, RowSource):
+            show_first_row(source.first_record)
 
     if flags["fsdp"] is None:  # rollouts would gather the weights at every step
         flags["fsdp"] = not prompts

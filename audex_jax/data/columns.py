@@ -2,80 +2,77 @@
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from audex_jax.audio.clips import SUFFIXES
 from audex_jax.common.errors import InputError
 
-# Of several spellings, the first listed wins.
+# Of several spellings, the first listed wins. Case, spaces and underscores do not count.
 COLUMN_SPELLINGS = {
-    "id": ("id", "utt", "utt_id", "utterance_id", "key"),
-    "name": ("name",),  # of the row, or of its speaker
+    "id": "id utt utt_id utterance_id key",
+    "name": "name",  # of the row, or of its speaker
     "text": (
-        "text",
-        "sentence",
-        "target_text",
-        "gen_text",
-        "transcript",
-        "transcription",
-        "normalized_text",
-        "text_normalized",
-        "normalized_transcription",
-        "raw_text",
-        "raw_transcription",
-        "sentences",
-        "texts",
-        "txt",
+        "text sentence target_text gen_text transcript transcription normalized_text "
+        "text_normalized normalized_transcription raw_text raw_transcription sentences texts txt"
     ),
-    "ref_text": ("ref_text", "prompt_text", "reference_text"),
-    "ref_audio": ("ref_audio", "prompt_wav", "prompt_audio", "reference_audio", "ref_wav"),
-    # These are for training.
+    "language": "language lang locale",
+    "ref_text": "ref_text prompt_text reference_text",
+    "ref_audio": (
+        "ref_audio prompt_wav prompt_audio reference_audio ref_wav "
+        "ref_audio_path prompt_wav_path prompt_audio_path reference_audio_path ref_wav_path"
+    ),
     "audio": (
-        "audio",
-        "wav",
-        "audio_path",
-        "wav_path",
-        "audio_filepath",
-        "file_name",
-        "path",
-        "file",
-        "filename",
-        "wav_filename",
-        "audio_file",
+        "audio wav audio_path wav_path audio_filepath file_name path file wav_filename audio_file "
+        "audio_filename audio_name wav_file wav_name file_path"
     ),
-    "offset": ("offset",),
-    "duration": ("duration",),
-    "frames": ("frames", "codes"),
-    "words": ("words",),
-    "preferred": (
-        "preferred",
-        "chosen",
-        "preferred_audio",
-        "chosen_audio",
-        "preferred_frames",
-        "chosen_frames",
-    ),
-    "rejected": ("rejected", "rejected_audio", "rejected_frames"),
+    "channel": "channel channel_selector channel_index channel_id",
+    "ref_channel": "ref_channel prompt_channel reference_channel",
+    "frames": "frames codes",
+    "words": "words",
+    "preferred": "preferred chosen preferred_audio chosen_audio preferred_frames chosen_frames",
+    "rejected": "rejected rejected_audio rejected_frames",
 }
+# The times have too many spellings to list, from `start` to `Segment end time (ms)`.
+TIME_COLUMN = re.compile(
+    r"(?P<ref_>ref|reference|prompt)?(?:segment|seg|audio|clip|utt|utterance|time|t)?"
+    r"(?:(?P<start>start|begin|onset|from|(?<=t)min)|(?P<end>end|stop|to|(?<=t)max)"
+    r"|(?P<offset>offset)|(?P<duration>duration|dur))(?:time|timestamp|ts)?(?:in)?"
+    r"(?:s|secs?|seconds?|(?P<_ms>ms|msecs?|millis|milliseconds?)|(?P<_samples>samples?|frames?))?"
+)
 UNKNOWN = ""  # the standard name of a column that is not read
+MAX_TITLE_ROWS = 10  # among which a header is looked for
 
 
 def normalize_name(name: str) -> str:
-    """A column's name in lower case with underscores, without quotation marks or a `#`."""
-    bare_name = name.strip(' \t"#\u00a0\ufeff')
-    return re.sub(r"[\s-]+", "_", bare_name.lower())
+    """A column's name in lower case, without spaces, joining marks, brackets or quotes."""
+    return re.sub(r'[\s_()\[\]"#\ufeff-]+', "", name.lower())
+
+
+SPELLINGS = {
+    column: tuple(map(normalize_name, spellings.split()))
+    for column, spellings in COLUMN_SPELLINGS.items()
+}
 
 
 @lru_cache(64)
 def match_columns(header: tuple[str, ...], text_column: str | None = None) -> tuple[str, ...]:
-    """The standard name of each column in `header`, or `UNKNOWN`."""
-    spellings_by_column = dict(COLUMN_SPELLINGS)
+    """The standard name of each column in `header`, or `UNKNOWN`.
+
+    A time's name has any prefix and unit, as in `start`, `end_ms` or `ref_duration`.
+    """
+    spellings_by_column = dict(SPELLINGS)
     if text_column:
         spellings_by_column["text"] = (normalize_name(text_column),)
 
     names = [normalize_name(cell) for cell in header]
+    for name in sorted(names, key=len):  # so that `start_seconds` wins over `start`
+        if match := TIME_COLUMN.fullmatch(name):
+            column = "".join(part for part, found in match.groupdict().items() if found)
+            spellings_by_column[column] = (name,)
+
     columns = [UNKNOWN] * len(header)
     for column, spellings in spellings_by_column.items():
         indices = [names.index(spelling) for spelling in spellings if spelling in names]
@@ -90,14 +87,28 @@ def count_known_columns(columns: Sequence[str]) -> int:
     return sum(column != UNKNOWN for column in columns)
 
 
+def is_audio_path(value: Any) -> bool:
+    return isinstance(value, str) and value.lower().endswith(SUFFIXES)
+
+
+def name_values(columns: Sequence[str], values: Iterable[Any]) -> dict[str, Any]:
+    """The values of the known `columns`. An audio file in any other is kept as `unread_audio`."""
+    fields = {}
+    for column, value in zip(columns, values, strict=False):
+        if column != UNKNOWN:
+            fields[column] = value
+        elif "audio" not in columns and is_audio_path(value):
+            fields["unread_audio"] = value
+    return fields
+
+
 def standardize_fields(fields: Mapping[Any, Any], text_column: str | None) -> dict[str, Any]:
     """`fields` under the standard names, without the unknown ones. One must be the text."""
     header = tuple(str(name) for name in fields)
     columns = match_columns(header, text_column)
     if "text" not in columns:
         raise InputError(describe_missing_text(header, text_column))
-    pairs = zip(columns, fields.values(), strict=True)
-    return {column: value for column, value in pairs if column != UNKNOWN}
+    return name_values(columns, fields.values())
 
 
 def describe_missing_text(header: Sequence[str], text_column: str | None) -> str:
@@ -110,9 +121,9 @@ def warn_of_other_text_columns(header: Sequence[str], file: Path, text_column: s
     """Say which column is spoken, if several could be the text and the user chose none."""
     if text_column:
         return
-    spellings = COLUMN_SPELLINGS["text"]
-    names = [normalize_name(cell) for cell in header]
-    candidates = sorted((name for name in names if name in spellings), key=spellings.index)
+    spellings = SPELLINGS["text"]
+    candidates = [name for name in header if normalize_name(name) in spellings]
+    candidates.sort(key=lambda name: spellings.index(normalize_name(name)))
     if len(candidates) > 1:
         chosen, runner_up = candidates[:2]
         message = f"{file}: speaking the column {chosen}; --text-column may name {runner_up}"

@@ -2,16 +2,21 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from audex_jax.audio.clips import Audio, is_audio
+from audex_jax.audio.clips import SUFFIXES, Audio, is_audio
 from audex_jax.common.errors import InputError
 from audex_jax.text.splitting import check_text
 
 UNPRINTABLE = re.compile("[\0\ud800-\udfff]")  # NUL and lone surrogates
+# Where a file that a row names may lie: beside the manifest, or as in Common Voice and LJSpeech.
+FILE_FOLDERS = ("", "clips", "wavs", "wav")
+# Where a clip that is named by its row's id may lie. The last are CMU Arctic's and AISHELL-3's.
+CLIP_PATHS = ("{id}", "wavs/{id}", "wav/{id}", "../wav/{id}", "wav/{id:.7}/{id}")
+CLIP_SUFFIXES = (".wav", ".flac", ".ogg", *reversed(SUFFIXES))  # in order of trial
 
 
 def get_text(fields: Mapping[str, Any]) -> str:
@@ -43,29 +48,53 @@ def find_clip(folder: Path, value: Any, what: str) -> Audio | None:
     `what` names the clip in an error.
     """
     if callable(value):  # a corpus looks it up on demand
-        value = value()
+        return value()
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if _is_blank(value):
         return None
-    if _is_path_without_bytes(value):
-        return find_file(folder, value.get("path"), what)
+    if _is_path_without_samples(value):
+        file = find_file(folder, value.get("path"), what)
+        return file if value.keys() <= {"path", "bytes"} else value | {"path": file}
     if isinstance(value, str) or not is_audio(value):
         return find_file(folder, value, what)
     return value
 
 
 def find_file(folder: Path, name: Any, what: str) -> Path:
-    """The file of this `name`, from `folder` or from `clips/` in it, as Common Voice has them."""
+    """The file of this `name`, from `folder` or from one of `FILE_FOLDERS` in it."""
     if not isinstance(name, str) or UNPRINTABLE.search(name):
         raise InputError(f"the {what} should be a path, not {name!r:.40}")
     as_written = os.path.expanduser(name.strip())
     with_slashes = os.path.expanduser(name.strip().replace("\\", "/"))
-    for parent in (folder, folder / "clips"):
+    for subfolder in FILE_FOLDERS:
         for relative_path in (as_written, with_slashes):
-            if os.path.isfile(parent / relative_path):
-                return parent / relative_path
+            if os.path.isfile(folder / subfolder / relative_path):
+                return folder / subfolder / relative_path
     raise InputError(f"there is no {what} {folder / as_written}")
+
+
+def find_clip_by_id(folder: Path, row_id: str) -> Path | None:
+    """The audio file that a row's id names, beside its manifest or where corpora keep them."""
+    return find_audio_named(folder / path.format(id=row_id) for path in CLIP_PATHS)
+
+
+def find_audio_named(paths: Iterable[Path]) -> Path | None:
+    """The first of `paths` that is a file, with an audio file's suffix added or as it is."""
+    for path in paths:
+        for suffix in (*CLIP_SUFFIXES, ""):
+            if os.path.isfile(f"{path}{suffix}"):
+                return Path(f"{path}{suffix}")
+    return None
+
+
+def find_above(manifest: Path, name: str) -> Path:
+    """The path of an audio file, which may start from any folder above the `manifest`."""
+    # A recipe's paths start from where it was run, which is above its manifests.
+    for folder in (*manifest.absolute().parents, Path()):
+        if os.path.isfile(folder / name):
+            return folder / name
+    return manifest.absolute().parent / name
 
 
 def _is_blank(value: Any) -> bool:
@@ -76,6 +105,6 @@ def _is_blank(value: Any) -> bool:
     return value is None
 
 
-def _is_path_without_bytes(value: Any) -> bool:
-    """Whether `value` is a cell of Hugging Face's audio column that only names a file."""
-    return isinstance(value, dict) and set(value) <= {"path", "bytes"} and not value.get("bytes")
+def _is_path_without_samples(value: Any) -> bool:
+    """Whether `value` is a dict that names a file, as a cell of Hugging Face's audio column may."""
+    return isinstance(value, dict) and not value.get("bytes") and value.get("array") is None

@@ -1,10 +1,11 @@
 """Lists of sentences with their reference clips."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from more_itertools import all_unique, unique_everseen
 
@@ -15,7 +16,10 @@ from audex_jax.data.columns import standardize_fields
 from audex_jax.data.fields import find_clip, get_identifier, get_string, get_text
 from audex_jax.data.readers import iterate_python_rows, read_records
 from audex_jax.data.records import ManifestOptions, ManifestRecord
+from audex_jax.data.segments import select_part
 from audex_jax.text.splitting import check_text
+
+BULKY_FIELDS = ("audio", "frames", "words", "preferred", "rejected")
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,9 @@ class Sentence:
     ref_audio: Audio | None = field(default=None, hash=False)
     ref_text: str | None = None
     origin: str = ""  # the file and line, for messages
-
-
-class _Entry(NamedTuple):
-    """A sentence whose id may yet be replaced by its row's name."""
-
-    sentence: Sentence  # its id is its number, if the row has none
-    name: str | None = None  # only of a row without an id
+    is_numbered: bool = False  # whether its id is its number, since the row has none
+    # Its row, without any samples or frames.
+    record: ManifestRecord = field(default=ManifestRecord("", {}), compare=False, repr=False)
 
 
 def read_manifest(
@@ -56,71 +56,101 @@ def read_manifest(
     options = options or ManifestOptions()
     if isinstance(source, str | os.PathLike):
         source_name = f"{source}"
-        entries = _read_file(source, options, references)
+        sentences = _read_file(source, options, references)
     else:
         source_name = "the list"
-        entries = _read_python_rows(source, options, references)
+        sentences = _read_python_rows(source, options, references)
     if distinct:
-        entries = unique_everseen(entries, key=lambda entry: entry.sentence.text)
-    selected = list(islice(entries, limit))
+        sentences = unique_everseen(sentences, key=lambda sentence: sentence.text)
+    selected = list(islice(sentences, limit))
     if not selected:
         raise InputError(f"{source_name} has no sentences")
-    sentences = _use_names_as_ids(selected)
-    _check_unique_ids(sentences)
-    return sentences
+    return _make_ids_unique(_use_names_as_ids(selected))
 
 
-def _read_file(path: StrPath, options: ManifestOptions, references: bool) -> Iterator[_Entry]:
+def _read_file(path: StrPath, options: ManifestOptions, references: bool) -> Iterator[Sentence]:
     for number, record in enumerate(read_records(path, options), 1):
         with located(record.origin):
-            entry = _parse_record(record, number, references)
-        yield entry
+            sentence = _parse_record(record, number, references)
+        yield sentence
 
 
-def _read_python_rows(rows: Any, options: ManifestOptions, references: bool) -> Iterator[_Entry]:
+def _read_python_rows(rows: Any, options: ManifestOptions, references: bool) -> Iterator[Sentence]:
     for number, row in enumerate(iterate_python_rows(rows), 1):
         origin = f"text {number}"
         with located(origin):
             if isinstance(row, Mapping):
                 record = ManifestRecord(origin, standardize_fields(row, options.column))
-                entry = _parse_record(record, number, references)
+                sentence = _parse_record(record, number, references)
             else:  # a bare text is spoken verbatim, with any space around it
-                entry = _Entry(Sentence(_default_id(number), check_text(row), origin=origin))
-        yield entry
+                text = check_text(row)
+                sentence = Sentence(_default_id(number), text, origin=origin, is_numbered=True)
+        yield sentence
 
 
-def _parse_record(record: ManifestRecord, number: int, references: bool) -> _Entry:
+def _parse_record(record: ManifestRecord, number: int, references: bool) -> Sentence:
     fields = record.fields
     text = get_text(fields)
     row_id = get_identifier(fields, "id")
-    name = None if row_id else get_identifier(fields, "name")
     ref_audio = ref_text = None
     if references:
         ref_audio = find_clip(record.folder, fields.get("ref_audio"), "reference clip")
         ref_text = get_string(fields, "ref_text")
-        if ref_text and not ref_audio:
+        if ref_audio:
+            ref_audio = select_part(ref_audio, fields, "ref_")
+        elif ref_text:
             raise InputError("there is a reference text but no reference clip")
-    sentence = Sentence(row_id or _default_id(number), text, ref_audio, ref_text, record.origin)
-    return _Entry(sentence, name)
+    return Sentence(
+        id=row_id or _default_id(number),
+        text=text,
+        ref_audio=ref_audio,
+        ref_text=ref_text,
+        origin=record.origin,
+        is_numbered=row_id is None,
+        record=record._replace(fields=_without_samples(fields)),
+    )
+
+
+def _without_samples(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's fields, less those that would keep a whole corpus in memory."""
+    kept = {name: value for name, value in fields.items() if name not in BULKY_FIELDS}
+    audio = fields.get("audio")
+    if isinstance(audio, dict):
+        kept["audio"] = {key: audio[key] for key in audio if key not in ("array", "bytes")}
+    elif callable(audio) or isinstance(audio, str | os.PathLike | Mapping):  # read on demand
+        kept["audio"] = audio
+    return kept
 
 
 def _default_id(number: int) -> str:
     return f"{number:03d}"
 
 
-def _use_names_as_ids(entries: list[_Entry]) -> list[Sentence]:
-    """The sentences, with their names as ids unless one repeats: then they name speakers."""
-    if not all_unique(entry.name for entry in entries if entry.name):
-        return [entry.sentence for entry in entries]
-    return [replace(sentence, id=name or sentence.id) for sentence, name in entries]
-
-
-def _check_unique_ids(sentences: list[Sentence]) -> None:
-    origin_by_id: dict[str, str] = {}
+def _use_names_as_ids(sentences: list[Sentence]) -> list[Sentence]:
+    """The sentences, with their rows' names for ids unless one repeats: then they name speakers."""
+    names = []
     for sentence in sentences:
-        if sentence.id in origin_by_id:
-            raise InputError(
-                f"{sentence.origin}: the id {sentence.id!r:.60} "
-                f"is also at {origin_by_id[sentence.id]}"
-            )
-        origin_by_id[sentence.id] = sentence.origin
+        with located(sentence.origin):
+            name = get_identifier(sentence.record.fields, "name") if sentence.is_numbered else None
+        names.append(name)
+    if not all_unique(filter(None, names)):
+        return sentences
+    return [
+        replace(sentence, id=name, is_numbered=False) if name else sentence
+        for sentence, name in zip(sentences, names, strict=True)
+    ]
+
+
+def _make_ids_unique(sentences: list[Sentence]) -> list[Sentence]:
+    """The sentences, with `~2`, `~3` and so on after each id that an earlier row has too."""
+    written_ids = {sentence.id for sentence in sentences}
+    counts = Counter[str]()
+    unique = []
+    for sentence in sentences:
+        counts[sentence.id] += 1
+        if counts[sentence.id] > 1:
+            while f"{sentence.id}~{counts[sentence.id]}" in written_ids:
+                counts[sentence.id] += 1
+            sentence = replace(sentence, id=f"{sentence.id}~{counts[sentence.id]}")
+        unique.append(sentence)
+    return unique

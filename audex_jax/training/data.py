@@ -10,7 +10,7 @@ from more_itertools import first
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.data.readers import iterate_python_rows, read_records
-from audex_jax.data.records import ManifestOptions
+from audex_jax.data.records import ManifestOptions, ManifestRecord
 from audex_jax.training.rows import (
     PreferencePair,
     TrainingRow,
@@ -51,6 +51,7 @@ class RowSource:
         if first_entry is None:
             raise InputError(f"{self._path or 'the data'} has no rows")
         _, entry = first_entry
+        self.first_record: ManifestRecord | None = None if self._path is None else entry
         self.kind: Kind = "pairs" if may_be_pairs and has_pair(entry) else kind
 
     def __iter__(self) -> Iterator[UnparsedRow]:

@@ -1,7 +1,6 @@
 """A training row, which is a text with its audio or frames, from a manifest or from Python."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -11,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from audex_jax.api.tts import TTS
-from audex_jax.audio.clips import SUFFIXES
+from audex_jax.audio.clips import is_audio
 from audex_jax.common.errors import InputError
 from audex_jax.common.text_files import read_json
 from audex_jax.data.columns import match_columns, standardize_fields
-from audex_jax.data.fields import find_clip, find_file, get_text
+from audex_jax.data.fields import find_clip, find_clip_by_id, find_file, get_text
 from audex_jax.data.records import ManifestRecord
+from audex_jax.data.segments import get_seconds, select_part
 from audex_jax.data.voices import is_name
 from audex_jax.options.schema import VOICE_OPTIONS, Options
 from audex_jax.synthesis.speech import Speech
@@ -24,9 +24,6 @@ from audex_jax.text.splitting import check_text
 
 SPOKEN_FIELDS = ("audio", "frames", "speech")
 ROW_OPTIONS = (*VOICE_OPTIONS, "ends", "words", "seed", "split", "preset")  # all others are ignored
-# Where a clip that is named by its row's id may lie, and how its name may end, in order of trial.
-CLIP_FOLDERS = ("", "wavs/", "wav/")
-CLIP_SUFFIXES = ("", ".wav", ".flac", ".ogg", *reversed(SUFFIXES))
 MAX_EXACT_INTEGER = 2**24  # in float32
 
 
@@ -45,6 +42,7 @@ class TrainingRow:
     text: str
     spoken: Any  # audio, frames or a `Speech`; in a prompt, a `PreferencePair` or None
     options: Options
+    stated_seconds: float | None = None  # a `duration` that selects no part of the audio
 
     @property
     def takes(self) -> tuple[Any, ...]:
@@ -116,6 +114,7 @@ def parse_manifest_row(record: ManifestRecord, *, is_prompt: bool) -> TrainingRo
 
     options: Options = {}
     if ref_audio := find_clip(record.folder, fields.get("ref_audio"), "reference clip"):
+        ref_audio = select_part(ref_audio, fields, "ref_")
         options = {"ref_audio": ref_audio, "ref_text": fields.get("ref_text")}
 
     if is_prompt:
@@ -123,7 +122,11 @@ def parse_manifest_row(record: ManifestRecord, *, is_prompt: bool) -> TrainingRo
         return TrainingRow(record.origin, text, _make_pair(takes), options)
     if "words" in fields:
         options["words"] = _read_inline_or_file(fields["words"], record.folder, "file of words")
-    return TrainingRow(record.origin, text, _read_spoken(fields, record.folder), options)
+    if "frames" in fields:
+        frames = _read_frames(fields["frames"], record.folder)
+        return TrainingRow(record.origin, text, frames, options)
+    audio = select_part(_find_audio(fields, record.folder), fields)
+    return TrainingRow(record.origin, text, audio, options, _get_stated_seconds(fields))
 
 
 def has_pair(entry: Any) -> bool:
@@ -151,18 +154,24 @@ def _parse_dict(
     entry: Mapping[Any, Any], origin: str, text_column: str | None, *, is_prompt: bool
 ) -> TrainingRow:
     fields = {**entry, **standardize_fields(entry, text_column)}
+    stated_seconds = None
     if is_prompt:
         spoken = _make_pair(_get_pair_fields(fields))
     else:
         candidates = [fields[name] for name in SPOKEN_FIELDS if fields.get(name) is not None]
         if len(candidates) != 1:
             raise InputError(f"give one of {', '.join(SPOKEN_FIELDS)}")
-        spoken = _apply_offset(candidates[0], fields)
+        (spoken,) = candidates
+        if is_audio(spoken):
+            spoken = select_part(spoken, fields)
+            stated_seconds = _get_stated_seconds(fields)
 
     options = {name: fields[name] for name in ROW_OPTIONS if name in fields}
     if isinstance(options.get("speaker"), Integral):  # a corpus's number for the speaker
         del options["speaker"]
-    return TrainingRow(origin, check_text(fields["text"]), spoken, options)
+    if is_audio(options.get("ref_audio")):
+        options["ref_audio"] = select_part(options["ref_audio"], fields, "ref_")
+    return TrainingRow(origin, check_text(fields["text"]), spoken, options, stated_seconds)
 
 
 def _get_pair_fields(fields: Mapping[str, Any]) -> list[Any]:
@@ -183,41 +192,26 @@ def _read_take(value: Any, folder: Path) -> Any:
     is_frames = isinstance(value, list) or str(value).strip().endswith(("]", ".npy", ".json"))
     if is_frames:
         return _read_frames(value, folder)
-    return find_clip(folder, value, "audio file")
+    clip = find_clip(folder, value, "audio file")
+    return select_part(clip, {}) if clip else None
 
 
-def _read_spoken(fields: Mapping[str, Any], folder: Path) -> Any:
-    """A row's frames, or else its audio, or else the file that its id names."""
-    if "frames" in fields:
-        return _read_frames(fields["frames"], folder)
+def _find_audio(fields: Mapping[str, Any], folder: Path) -> Any:
+    """A row's audio, or else the file that its id names."""
     if audio := find_clip(folder, fields.get("audio"), "audio file"):
-        return _apply_offset(audio, fields)
+        return audio
     row_id = str(fields.get("id", fields.get("name", "")))
-    if clip := _find_clip_by_id(row_id, folder):
+    if row_id and (clip := find_clip_by_id(folder, row_id)):
         return clip
     raise InputError("there is no audio or frames field, and no audio file named by the row's id")
 
 
-def _find_clip_by_id(row_id: str, folder: Path) -> Path | None:
-    if not row_id:
+def _get_stated_seconds(fields: Mapping[str, Any]) -> float | None:
+    """The `duration` of a row that has no start or end."""
+    has_times = any(get_seconds(fields, name) is not None for name in ("start", "offset", "end"))
+    if has_times or "duration_samples" in fields:
         return None
-    for subfolder in CLIP_FOLDERS:
-        for suffix in CLIP_SUFFIXES:
-            path = folder / f"{subfolder}{row_id}{suffix}"
-            if os.path.isfile(path):
-                return path
-    return None
-
-
-def _apply_offset(audio: Any, fields: Mapping[str, Any]) -> Any:
-    """The part of an audio file that the row's `offset` and `duration` give, as in NeMo."""
-    if fields.get("offset") is None or not isinstance(audio, str | os.PathLike):
-        return audio
-    try:
-        span = {name: float(fields[name]) for name in ("offset", "duration") if fields.get(name)}
-    except (TypeError, ValueError):
-        raise InputError("offset and duration should be numbers of seconds") from None
-    return {"path": audio, **span}
+    return get_seconds(fields, "duration")
 
 
 def _read_frames(value: Any, folder: Path) -> Any:

@@ -14,7 +14,8 @@ from audex_jax.common.files import StrPath
 from audex_jax.common.functions import name_of
 from audex_jax.options.bounds import optional_count
 from audex_jax.options.schema import SCALARS, Options
-from eval.generation.external_systems import AudioFolder, FunctionSystem
+from eval.generation.audio_folder import AudioFolder
+from eval.generation.function_system import FunctionSystem
 from eval.generation.grid import Grid, GridCell, GridLike, build_grid
 from eval.generation.model import EngineSystem
 from eval.generation.systems import Item, System

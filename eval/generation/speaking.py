@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from more_itertools import map_reduce, unique_everseen
 
-from eval.generation.external_systems import AudioFolder
+from eval.generation.audio_folder import AudioFolder
 from eval.generation.systems import Item, SpokenClip
 from eval.storage.reuse import StoredWork
 

@@ -22,6 +22,17 @@ from eval.names import digest, key_of
 from eval.records import SetInfo
 
 BUILT_IN = ("en-24", "en-hard", "zh-24")
+# What corpora write for a language, besides its code.
+LANGUAGE_ALIASES = {
+    "english": "en",
+    "eng": "en",
+    "chinese": "zh",
+    "mandarin": "zh",
+    "cmn": "zh",
+    "zho": "zh",
+    "jp": "ja",
+    "kr": "ko",
+}
 SEED_LIMIT = 2**31  # which every library takes, and a spreadsheet shows whole
 
 
@@ -124,14 +135,37 @@ def select(
         sentences = [replace(row, origin=f"{source}, sentence {row.id}") for row in rows]
     elif isinstance(source, str | os.PathLike):
         path = Path(source)
-        if not path.suffix and not path.expanduser().exists():
+        if re.fullmatch(r"[\w-]+", str(path)) and not path.exists():
             raise InputError(f"{source} is not a file or one of the sets {', '.join(BUILT_IN)}")
         name = path.name or "sentences"
         sentences = read(source, manifest_options)
     else:
         name = "sentences"
         sentences = read(source, manifest_options)
-    return SentenceSet(name, language or _detect_language(sentences), tuple(sentences))
+    language = language or _stated_language(sentences) or _detect_language(sentences)
+    return SentenceSet(name, language, tuple(sentences))
+
+
+def _stated_language(sentences: list[Sentence]) -> str | None:
+    """The one language that the rows name, or None if they name none."""
+    codes = set()
+    for sentence in sentences:
+        label = sentence.record.fields.get("language")
+        if not isinstance(label, str) or not label[:1].isalpha():  # such as a class's number
+            continue
+        word = re.split(r"[\W_]", label.lower())[0]
+        code = LANGUAGE_ALIASES.get(word, word)
+        if len(code) != 2 and code != "yue":
+            raise InputError(
+                f"{sentence.origin}: its language is {label!r:.40}; give the code as --language"
+            )
+        codes.add(code)
+    if len(codes) > 1:
+        raise InputError(
+            f"the rows are in {' and '.join(sorted(codes))}, and an evaluation has one language; "
+            "split the manifest, or give the --language to judge them all in"
+        )
+    return codes.pop() if codes else None
 
 
 def _detect_language(sentences: list[Sentence]) -> str:

@@ -1,13 +1,17 @@
-"""Corpora in the layouts of Hugging Face, Kaldi, Lhotse and NeMo give the same rows."""
+"""Corpora in every layout give the same texts with the same audio."""
 
 import gzip
+import io
 import json
+import shutil
+import tarfile
+from functools import partial
 
 import numpy as np
 import pyarrow
 import pytest
 import soundfile
-from helpers import read_rows, tone
+from helpers import INPUTS, read_rows, tone
 from pyarrow import parquet
 
 from audex_jax import InputError
@@ -68,6 +72,88 @@ def nemo(top):
     return file
 
 
+def kaldi_channel(top):
+    folder = kaldi(top)
+    (folder / "wav.scp").write_text("both stereo.wav\n")
+    (folder / "segments").write_text("u0 both 1 2.5 1\nu1 both 2.5 2.75 1\n")
+    return folder
+
+
+def lhotse_supervisions(top):
+    source = {"type": "file", "channels": [0, 1], "source": "stereo.wav"}
+    (top / "my_recordings_dev.jsonl").write_text(lines([{"id": "r", "sources": [source]}]))
+    common = {"recording_id": "r", "channel": [1]}
+    said = [
+        {"id": f"u{n}", "start": start + 1, "duration": duration, "text": TEXTS[n]} | common
+        for n, (start, duration) in enumerate(SPANS)
+    ]
+    (top / "my_supervisions_dev.jsonl").write_text(lines(said))
+    return top / "dev"
+
+
+def place(top, folder, transcript, clip):
+    """Write each text and its clip under names whose `{}` is their number."""
+    for n, text in enumerate(TEXTS):
+        for name in (transcript, clip):
+            (top / folder / name.format(n)).parent.mkdir(parents=True, exist_ok=True)
+        (top / folder / transcript.format(n)).write_text(f"{text}\n")
+        soundfile.write(top / folder / clip.format(n), CLIPS[n], RATE)
+    return top / folder
+
+
+def libritts(top):
+    folder = place(top, "dev", "84/12/84_12_{}.normalized.txt", "84/12/84_12_{}.wav")
+    (folder / "84/12/84_12_0.original.txt").write_text("1 is here.")
+    (folder / "84/12/84_12.trans.tsv").write_text("84_12_0\t1 is here.\tOne is here.")
+    return folder
+
+
+def vctk(top):
+    clip = "wav48_silence_trimmed/p225/p225_00{}_mic1.flac"
+    return place(top, "VCTK", "txt/p225/p225_00{}.txt", clip)
+
+
+def clips(top):
+    return place(top, "mine", "ann/take.{}.lab", "ann/take.{}.wav")
+
+
+def librispeech(top):
+    folder = place(top, "dev", "19/198/{}.unused", "19/198/19-198-{}.flac")
+    (folder / "19/198/19-198.trans.txt").write_text(f"19-198-0 {TEXTS[0]}\n19-198-1 {TEXTS[1]}")
+    return folder
+
+
+def arctic(top):
+    folder = place(top, "slt", "etc/{}.unused", "wav/arctic_a{}.wav")
+    rows = [f'( arctic_a{n} "{text}" )\n' for n, text in enumerate(TEXTS)]
+    (folder / "etc/txt.done.data").write_text("".join(rows))
+    return folder
+
+
+def webdataset(top, suffix=".tar"):
+    for n, text in enumerate(TEXTS):
+        members = {f"./a/u{n}.wav": (top / f"{n}.wav").read_bytes(), f"./a/._u{n}.wav": b"\0"}
+        if n:
+            members[f"./a/u{n}.txt"] = text.encode()
+        else:  # with its times in a longer recording
+            row = {"text": text, "wav": "gone.mp3", "start": 60, "end": 61.5}
+            members[f"./a/u{n}.json"] = json.dumps(row).encode()
+        mode = "w" if suffix == ".tar" else "w:gz"
+        with tarfile.open(top / f"shard-00{n}{suffix}", mode) as archive:
+            for name, content in members.items():
+                member = tarfile.TarInfo(name)
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+    return top if suffix == ".tar" else top / f"shard-{{000..001}}{suffix}"
+
+
+def subtitles(top):
+    cues = ["1\n00:00:00,000 --> 00:00:01,500", "2\n00:00:01,500 --> 00:00:01,750"]
+    content = "".join(f"{cue}\n{text}\n\n" for cue, text in zip(cues, TEXTS, strict=True))
+    (file := top / "both.en.srt").write_text(content)
+    return file
+
+
 def datasets_rows(top):
     return [
         {"audio": {"array": clip, "sampling_rate": RATE}, "text": text, "speaker": 3, "age": "old"}
@@ -84,22 +170,119 @@ def top(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("layout", [audio_folder, shards, kaldi, lhotse, nemo, datasets_rows])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        *(audio_folder, shards, kaldi, kaldi_channel, lhotse, lhotse_supervisions, nemo),
+        *(libritts, vctk, clips, librispeech, arctic, subtitles, datasets_rows),
+        *(webdataset, partial(webdataset, suffix=".tar.gz")),
+    ],
+)
 def test_each_layout(layout, top):
-    rows = read_rows(source := layout(top))
+    assert_holds_the_clips(layout(top))
+
+
+def assert_holds_the_clips(source):
+    rows = read_rows(source)
     assert [row.text for row in rows] == [row.text for row in read_manifest(source)] == TEXTS
     for row, clip in zip(rows, CLIPS, strict=True):
         assert row.options == {}
         np.testing.assert_allclose(read_audio(row.spoken)[0], clip, atol=1e-4)
 
 
-def test_a_command_in_wav_scp_is_not_run_and_splits_are_not_mixed(top):
+def test_a_command_in_wav_scp_is_not_run(top):
     folder = kaldi(top)
     (folder / "wav.scp").write_text("both sox both.wav -t wav - |\n")
     assert len(read_manifest(folder)) == 2
     with pytest.raises(InputError, match=r"line 1: wav\.scp has 'sox"):
         read_rows(folder)
-    for split in ("train", "test"):
-        (top / f"{split}-00000-of-00001.parquet").touch()
-    with pytest.raises(InputError, match=r"holds both .*test and .*train"):
-        read_manifest(top)
+
+
+def test_a_split_is_named_by_its_path_or_by_a_pattern(top):
+    table = pyarrow.Table.from_pylist([{"text": "Held out."}])
+    parquet.write_table(table, shards(top) / "data/test-00000-of-00001.parquet")
+    for name in ("train", "data/train", "data/train-*.parquet"):
+        assert_holds_the_clips(top / name)
+    assert [row.text for row in read_manifest(top / "test")] == ["Held out."]
+    for name, message in [
+        ("", r"holds several splits; name one of .*data/test, .*data/train$"),
+        ("dev", r"has no split dev; name one of .*data/test"),
+        ("data/dev-*", "no file matches"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read_manifest(top / name)
+
+
+def test_a_clip_without_its_transcript_is_a_bad_row(top):
+    (clips(top) / "ann/take.1.lab").unlink()
+    with pytest.raises(InputError, match=r"take\.1\.wav: there is no \.txt or \.lab"):
+        read_manifest(top / "mine")
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "audio,start,end\nboth.wav,0,1.5\nboth.wav,1.5,1.75",
+        "id,begin_time,end_time\nboth,,1.5\nboth,1.5,-1",
+        "File Path,Start (ms),Duration (ms)\nboth.wav,0,1500\nboth.wav,1500,250",
+        "wav,startTime,stopTime\nboth.wav,0:00,0:01.5\nboth.wav,00:00:01.5,00:00:01.750",
+        'wav,segment_start_s,segment_end_s\nboth.wav,0,"1,5"\nboth.wav,1.5s,1.75 s',
+        "wav,start,start_seconds,end_seconds\nboth.wav,0,0,1.5\nboth.wav,24000,1.5,1.75",
+        "wav,start,end,channel\nstereo.wav,1,2.5,1\nstereo.wav,2.5,2.75,right",
+        "wav,duration,channel\n0.wav,1.5,A Broadcaster\n1.wav,0.25,0",
+    ],
+)
+def test_times_and_channels_in_their_usual_spellings(top, table):
+    rows = zip(table.splitlines(), ["text", *TEXTS], strict=True)
+    (top / "a.csv").write_text("".join(f'{row},"{text}"\n' for row, text in rows))
+    assert_holds_the_clips(top / "a.csv")
+
+
+def test_times_in_python_rows_and_in_an_audio_field(top):
+    whole = np.concatenate(CLIPS)
+    assert_holds_the_clips(
+        [
+            {"text": TEXTS[0], "audio": (whole, RATE), "end": 1.5},
+            {"text": TEXTS[1], "audio": {"path": top / "both.wav", "start": 1.5, "end": 1.75}},
+        ]
+    )
+    row = {"text": "Hi.", "ref_audio": "both.wav", "ref_start": 1.5, "ref_end": 1.75}
+    (top / "a.jsonl").write_text(lines([row]))
+    (sentence,) = read_manifest(top / "a.jsonl")
+    np.testing.assert_allclose(read_audio(sentence.ref_audio)[0], CLIPS[1], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("columns", "values", "message"),
+    [
+        ("start,end", "2,1", "ends at 1 s, which is not after its start"),
+        ("start,end", "soon,1", "the start should be a time"),
+        ("start,end", '0,"1,500"', "the end should be a time"),
+        ("start_sample,end_sample", "0,8000", "in samples or frames"),
+        ("onset,offset", "0.5,1", "both a start and an offset"),
+        ("channel", "ch1", "should be a number from 0"),
+    ],
+)
+def test_times_that_could_mean_two_things_spare_only_the_text(top, columns, values, message):
+    (top / "a.csv").write_text(f"audio,text,{columns}\nboth.wav,Hi.,{values}")
+    assert len(read_manifest(top / "a.csv")) == 1
+    with pytest.raises(InputError, match=f"line 2: .*{message}"):
+        read_rows(top / "a.csv")
+
+
+def test_times_without_a_header_are_not_passed_over(top):
+    (top / "a.txt").write_text("both.wav|0.5|1.5|Hi.")
+    with pytest.raises(InputError, match="may be times; add a header"):
+        read_rows(top / "a.txt", text_column=4)
+
+
+def test_spans_of_a_talk(tmp_path):
+    soundfile.write(tmp_path / "talk.wav", tone(6, RATE), RATE)
+
+    def seconds(name):
+        rows = read_rows(shutil.copy(INPUTS / name, tmp_path))
+        return [len(read_audio(row.spoken)[0]) / RATE for row in rows]
+
+    assert (seconds("segments.csv"), seconds("nested.jsonl")) == ([1.5, 2], [2])
+    with pytest.raises(InputError, match=r"ends at 9\.5 s, but .* lasts 6 s"):
+        seconds("past.jsonl")

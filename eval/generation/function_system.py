@@ -1,4 +1,4 @@
-"""The systems that are not our models: a user's function, and a folder of audio files."""
+"""A system that is not one of our models, but a user's function."""
 
 import inspect
 import json
@@ -6,27 +6,23 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from audex_jax import Speech, StopReason
-from audex_jax.audio.clips import SUFFIXES, Audio, read_audio
+from audex_jax.audio.clips import Audio, read_audio
 from audex_jax.common.caching import content_digest
-from audex_jax.common.errors import InputError, located
-from audex_jax.common.files import StrPath, read_bytes
+from audex_jax.common.errors import located
 from audex_jax.common.functions import Function, name_of, revision_of
 from audex_jax.common.provenance import Provenance
-from audex_jax.data.manifests import Sentence
 from audex_jax.options.schema import SCALARS, Options
 from audex_jax.synthesis.cloning import as_list
 from audex_jax.synthesis.takes import flags_of
 from eval.generation.systems import Item, SpokenClip, System
-from eval.names import digest
 from eval.records import SystemInfo
 from eval.scoring.judges import provenance_of
-from eval.storage.journal import Journal, StoredClip, as_wav
+from eval.storage.journal import StoredClip, as_wav
 from sampling.settings import keywords_of
 
 
@@ -81,7 +77,7 @@ class FunctionSystem(System):
             if isinstance(audio, Speech):
                 audio = (audio.audio, audio.sample_rate)
             with located(f"what {self.info.name} returned for {sentence.origin}"):
-                spoken = _clip_from_audio(item, audio)
+                spoken = clip_from_audio(item, audio)
             yield spoken
 
     @cached_property
@@ -89,51 +85,8 @@ class FunctionSystem(System):
         return {name: _option_as_text(name, value) for name, value in self.options.items()}
 
 
-class AudioFolder(System):
-    """A file named `ID.wav` for each sentence, as seed-tts-eval expects."""
-
-    def __init__(self, folder: StrPath, sentences: Sequence[Sentence]) -> None:
-        super().__init__({})
-        self._folder = Path(folder).expanduser()
-        if not self._folder.is_dir():
-            raise InputError(f"there is no folder {folder}")
-        audio_files = _audio_files_by_stem(self._folder)
-        self._files: dict[str, Path] = {}  # by a sentence's id
-        for sentence in sentences:
-            if sentence.id not in audio_files:
-                raise InputError(f"{sentence.origin}: there is no {sentence.id}.wav in {folder}")
-            self._files[sentence.id] = audio_files[sentence.id]
-
-    @cached_property
-    def info(self) -> SystemInfo:
-        digests = "".join(digest(read_bytes(file)) for file in self._files.values())
-        name = f"audio in {self._folder.resolve().name}"
-        return SystemInfo(name, fingerprint=digest(digests.encode()))
-
-    def provenance(self, settings: Options) -> Provenance:
-        return Provenance(name=self.info.name)
-
-    def prepare(self, sentences: Sequence[Sentence]) -> None:
-        for file in self._files.values():
-            read_audio(file)
-
-    def check_unchanged(self, items: Sequence[Item], journal: Journal) -> None:
-        """Refuse a results folder that holds other audio for any of the items."""
-        for item in items:
-            stored = journal.clips.get(item.path)
-            file = self._files[item.sentence.id]
-            if stored and stored.digest != digest(as_wav(file)):
-                raise InputError(
-                    f"{journal.folder} holds results from a different model: {file} has changed; "
-                    "choose another folder"
-                )
-
-    def record(self, items: Sequence[Item]) -> Iterator[SpokenClip]:
-        for item in items:
-            yield _clip_from_audio(item, self._files[item.sentence.id])
-
-
-def _clip_from_audio(item: Item, audio: Audio) -> SpokenClip:
+def clip_from_audio(item: Item, audio: Audio) -> SpokenClip:
+    """The clip to store for audio that another system made."""
     samples, rate = read_audio(audio)
     flags = flags_of(samples, rate, item.sentence.text, StopReason.EOS)
     clip = StoredClip(seconds=len(samples) / rate, flags=list(flags))
@@ -152,14 +105,3 @@ def _option_as_text(name: str, value: Any) -> str | None:
         return json.dumps(value, default=encode_array_or_path)
     except (TypeError, ValueError):
         return None
-
-
-def _audio_files_by_stem(folder: Path) -> dict[str, Path]:
-    """The audio files in a folder. Of two with one stem, the later of `SUFFIXES` wins."""
-    files = sorted(folder.iterdir())
-    by_stem = {}
-    for suffix in SUFFIXES:
-        for file in files:
-            if file.suffix.lower() == suffix:
-                by_stem[file.stem] = file
-    return by_stem

@@ -1,0 +1,1 @@
+"""The kinds of file that hold rows, as their standard readers give them."""

@@ -1,0 +1,125 @@
+"""The layouts without a header, as templates of their lines. Plain lines are one of them."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from pathlib import PureWindowsPath
+from string import Formatter
+
+from audex_jax.data.layouts.speech import ADVICE, AUDIO_SUFFIX, SYLLABLE, check_speech, find_fault
+from audex_jax.data.records import ManifestRecord
+from audex_jax.data.source import Source
+
+Fields = dict[str, str]
+
+JOINT = "\x1f"  # stands between a row's cells, whatever the file has there
+ANYTHING = rf"[^{JOINT}]*?"
+# What a template's field must look like, unless the user has named the layout.
+FIELD_PATTERNS = {
+    "id": r"[!-~]*[^\s.?!]|\S*[\d_]\S*(?<![。？！])",
+    "long_id": r"(?=\S*_)(?=\S*\d{3})[\w./-]+|(?=(?:[A-Za-z-]*\d){6})[A-Za-z][A-Za-z0-9-]+",
+    "audio": rf"{ANYTHING}{AUDIO_SUFFIX}",
+    "bare_path": rf"\S+{AUDIO_SUFFIX}",
+    "ref_audio": rf"(?:{ANYTHING}{AUDIO_SUFFIX})?",
+    "speaker": r"[A-Za-z_-]*\d+",
+    "speaker_name": r"[\w .-]{0,31}\w",
+    "language": r"(?i:[a-z]{2}|yue)",
+    "pinyin": rf"{SYLLABLE}(?: {SYLLABLE})*",
+}
+ID_BEFORE_COMMA = r"\S*[\d_]\S*|\w"  # since a plain word there may be the start of a sentence
+
+
+@dataclass(frozen=True)
+class ListForm:
+    """A layout whose lines each fit one of its `templates`.
+
+    In those a bar parts two cells, and `{id:long_id}` is a field with another's pattern.
+    """
+
+    name: str
+    templates: tuple[str, ...]
+    is_confirmed: Callable[[list[Fields]], bool] = lambda rows: True
+    clean_text: Callable[[str], str] = str.strip
+
+    def matches(self, source: Source) -> bool:
+        """Whether it was named, or else fits half the rows. Any other row is then at fault."""
+        if source.options.format in NAMES:
+            return source.options.format == self.name
+        parse = self._make_parser(source)
+        rows = [fields for row in source.rows.head if (fields := parse(row.cells))]
+        return 2 * len(rows) >= len(source.rows.head) and self.is_confirmed(rows)
+
+    def read(self, source: Source) -> Iterator[ManifestRecord]:
+        """Yield a record for each row. Unless the layout was named, the texts must be speech."""
+        parse = self._make_parser(source)
+        is_named = source.options.format == self.name
+        if not is_named:
+            parsed = ((line, parse(cells)) for line, cells in source.rows.head)
+            texts = {line: fields["text"] for line, fields in parsed if fields}
+            check_speech(texts, source, self.name)
+        for line, cells in source.rows.all:
+            fields = parse(cells)
+            if not fields:
+                fault = f"{cells!r:.100} does not fit the layout {self.name}. {ADVICE}"
+            else:
+                fault = None if is_named else find_fault(fields["text"], self.name)
+            yield ManifestRecord(source.origin(line), {} if fault else fields, fault=fault)
+
+    def _make_parser(self, source: Source) -> Callable[[list[str]], Fields]:
+        """A function from a row's cells to its fields, of which it has none if it does not fit."""
+        field_patterns = {} if source.options.format == self.name else dict(FIELD_PATTERNS)
+        if field_patterns and source.delimiter in (",", ";"):
+            field_patterns["id"] = ID_BEFORE_COMMA
+        patterns = [_compile(template, field_patterns) for template in self.templates]
+
+        def parse(cells: list[str]) -> Fields:
+            for pattern in patterns:
+                if match := pattern.fullmatch(JOINT.join(cells)):
+                    fields = match.groupdict()
+                    if "audio" in fields:
+                        fields.setdefault("id", PureWindowsPath(fields["audio"]).stem)
+                    return fields | {"text": self.clean_text(fields["text"])}
+            return {}
+
+        return parse
+
+
+def _compile(template: str, field_patterns: dict[str, str]) -> re.Pattern[str]:
+    pattern = ""
+    for literal, name, kind, _ in Formatter().parse(template):
+        pattern += re.escape(literal).replace(r"\|", JOINT).replace(r"\ ", r"\s+")
+        if name is not None:
+            label = f"P<{name}>" if name else ":"  # a field without a name is not read
+            pattern += f"(?{label}{field_patterns.get(kind or name, ANYTHING)})"
+    return re.compile(pattern)
+
+
+def _are_several(rows: list[Fields]) -> bool:
+    """One line alone could be a sentence about a file or a part number."""
+    return len(rows) > 1
+
+
+def _repeat_their_texts(rows: list[Fields]) -> bool:
+    """Whether most of the first rows have nearly the same text twice."""
+    pairs = [(row["raw_text"].lower(), row["text"].lower()) for row in rows if "raw_text" in row]
+    are_similar = [SequenceMatcher(None, *pair).ratio() > 0.5 for pair in pairs[:20]]
+    return 2 * sum(are_similar) > len(are_similar)
+
+
+SEED_TTS = "{id}|{ref_text}|{ref_audio}|{text}"
+LIST_FORMS = (
+    ListForm("arctic", ('( {id} "{text}" )', '({id} "{text}")')),
+    ListForm("aishell3", ("{id} {text:pinyin}",), clean_text=lambda t: "".join(t.split()[::2])),
+    ListForm("fleurs", ("{id}|{audio}|{text}|{}|{}|{:speaker}|{}",)),
+    ListForm("gpt-sovits", ("{audio}|{:speaker_name}|{language}|{text}",)),
+    ListForm("vits", ("{audio}|{:speaker}|{text}",)),
+    ListForm("styletts", ("{audio}|{text}|{:speaker}",)),
+    ListForm("filelist", ("{audio}|{text}",)),
+    ListForm("ljspeech", ("{id}|{raw_text}|{text}", "{id}|{text}"), _repeat_their_texts),
+    ListForm("lst", ("{id}|{text}", "{id}|{text}|{ref_audio}", SEED_TTS, SEED_TTS + "|{audio}")),
+    ListForm("path-text", ("{audio:bare_path} {text}",), _are_several),
+    ListForm("id-text", ("{id:long_id} {text}",), _are_several),
+    ListForm("lines", ("{text}",)),
+)
+NAMES = tuple(form.name for form in LIST_FORMS)

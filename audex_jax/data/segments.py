@@ -1,0 +1,138 @@
+"""The part of a recording that a row's times and channel select."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from datetime import timedelta
+from numbers import Real
+from typing import Any
+
+from audex_jax.audio.clips import Audio, read_audio
+from audex_jax.common.errors import InputError
+from audex_jax.data.columns import match_columns, name_values
+
+# Such as 62.5, 1:02.5 or 00:01:02,500. A lone 1,500 could be two numbers.
+TIME = re.compile(
+    r"(?![1-9]\d*,\d{3}$)(?:(?:(?P<hours>\d+):)?(?P<minutes>\d+):)?"
+    r"(?P<seconds>-?(?:\d+[.,]?\d*|[.,]\d+)(?:e[+-]?\d+)?)(?: ?s)?",
+    re.IGNORECASE,
+)
+SIDES = {"a": 0, "l": 0, "left": 0, "b": 1, "r": 1, "right": 1}
+CUT_TOLERANCE = 0.1  # seconds by which a clip that was cut beforehand may differ from its times
+
+
+def select_part(audio: Any, fields: Mapping[str, Any], prefix: str = "") -> Audio:
+    """The part of `audio` that a row's `fields`, or its own, select.
+
+    With the `prefix` `ref_`, the row's fields are those of its reference clip.
+    """
+    span = get_span(fields, prefix)
+    if isinstance(audio, dict):
+        columns = match_columns(tuple(map(str, audio)))
+        inner_span = get_span(name_values(columns, audio.values()))
+        if span and inner_span and span != inner_span:
+            raise InputError("both the row and its audio select a part; keep one of the two")
+        span = inner_span or span
+    if span is None:
+        return audio
+    if isinstance(audio, str | os.PathLike):
+        return {"path": audio, **span}
+
+    clip = _as_dict(audio)
+    has_samples = clip.get("bytes") or clip.get("array") is not None
+    if has_samples and _is_cut_already(clip, span):
+        span = {"channel": span.get("channel")}
+    return clip | span
+
+
+def get_span(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any] | None:
+    """The `offset`, `duration` and `channel` that `read_audio` takes, or None if there are none.
+
+    A `duration` alone selects nothing, since it usually states the whole file's length.
+    """
+    start = get_seconds(fields, f"{prefix}start")
+    offset = get_seconds(fields, f"{prefix}offset")
+    end = get_seconds(fields, f"{prefix}end")
+    channel = _parse_channel(fields.get(f"{prefix}channel"))
+    if start is not None and offset is not None and start != offset:
+        raise InputError("the row has both a start and an offset; rename the one that is not meant")
+    if start is None:
+        start = offset
+    if start is None and end is None:
+        return None if channel is None else {"channel": channel}
+
+    span: dict[str, Any] = {}
+    if start or fields.get("offset"):  # stored corpora have digests with a written offset of "0"
+        span["offset"] = start or 0.0
+    if end is None:
+        if duration := get_seconds(fields, f"{prefix}duration"):
+            span["duration"] = duration
+    elif end != -1:  # which is Kaldi's way to say "to the end"
+        span["duration"] = end - (start or 0.0)
+        if span["duration"] <= 0:
+            raise InputError(f"the span ends at {end:g} s, which is not after its start")
+    if channel is not None:
+        span["channel"] = channel
+    return span
+
+
+def get_seconds(fields: Mapping[str, Any], name: str) -> float | None:
+    """The time of this `name` in seconds, whichever unit its column has."""
+    for unit, per_second in (("", 1), ("_ms", 1000)):
+        value = fields.get(f"{name}{unit}")
+        if not _is_missing(value):
+            return _parse_time(value, name) / per_second
+    if not _is_missing(fields.get(f"{name}_samples")):
+        raise InputError(f"the {name} is in samples or frames of an unknown rate; give seconds")
+    return None
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, Real):
+        return value != value  # NaN, as data frames write it
+    return value is None or str(value).strip().lower() in ("", "nan", "none", "null", "na", "n/a")
+
+
+def _parse_time(value: Any, name: str) -> float:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if match := TIME.fullmatch(str(value).strip()):
+        minutes = 60 * float(match["hours"] or 0) + float(match["minutes"] or 0)
+        seconds = 60 * minutes + float(match["seconds"].replace(",", "."))
+        if math.isfinite(seconds):
+            return seconds
+    raise InputError(f"the {name} should be a time such as 62.5 or 1:02.5, not {value!r:.40}")
+
+
+def _parse_channel(value: Any) -> int | list[Any] | None:
+    """A channel's index from 0, or several. A name, such as a broadcaster's, selects none."""
+    if isinstance(value, list):
+        return value or None
+    label = str(value).strip().lower().removesuffix(".0")
+    if re.fullmatch(r"\d{1,4}", label):
+        return int(label)
+    if re.fullmatch(r"(c|ch|chan|channel)[ _-]?\d+|[\d\W]*\d[\d\W]*", label):
+        raise InputError(f"the channel should be a number from 0, left or right, not {value!r:.40}")
+    return SIDES.get(label)
+
+
+def _as_dict(audio: Any) -> dict[str, Any]:
+    if isinstance(audio, Mapping):
+        return dict(audio)
+    if isinstance(audio, tuple | list):
+        samples, rate = audio
+        return {"array": samples, "sampling_rate": rate}
+    return {key: audio[key] for key in ("array", "sampling_rate")}  # a decoder of `datasets`
+
+
+def _is_cut_already(clip: dict[str, Any], span: dict[str, Any]) -> bool:
+    """Whether a row's own samples last just as long as its span.
+
+    Datasets such as GigaSpeech hold each segment apart, with its times in the original recording.
+    """
+    if "duration" not in span:
+        return False
+    whole = {key: clip.get(key) for key in ("bytes", "array", "sampling_rate")}
+    samples, rate = read_audio(whole | {"channel": span.get("channel")})
+    return abs(len(samples) / rate - span["duration"]) <= CUT_TOLERANCE
