@@ -14,6 +14,7 @@ from audex_jax.checkpoint.loading.weight_form import WeightForm
 from audex_jax.checkpoint.network import Network
 from audex_jax.checkpoint.saving.base_weights import BaseWeights
 from audex_jax.checkpoint.saving.conversion import Conversion, open_conversion
+from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 from audex_jax.families import find_model, open_family
 from audex_jax.families.base import Family, Parts
@@ -64,8 +65,12 @@ def open_model(source: StrPath, revision: str | None, parts: Parts) -> OpenModel
     if conversion:
         repository = conversion.files
         codec = parts.codec or conversion.codec
-        experts = parts.experts or conversion.experts
-        parts = replace(parts, codec=codec, experts=experts)
+        if parts.experts and str(parts.experts) != conversion.experts:
+            raise InputError(
+                f"{repository.name} holds the experts that it was converted with; "
+                "leave out experts, or convert the published model again with them"
+            )
+        parts = replace(parts, codec=codec, experts=conversion.experts)
     return OpenModel(open_family(repository, parts), parts, conversion)
 
 

@@ -1,12 +1,20 @@
 """The families, and the models that can be named by an alias."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from audex_jax.checkpoint.hub.repository import Repository, open_repository
+from audex_jax.checkpoint.hub.repository import (
+    MAIN,
+    Repository,
+    open_hub,
+    open_pinned,
+    open_repository,
+)
+from audex_jax.checkpoint.saving.conversion import MANIFEST as CONVERSION_MANIFEST
 from audex_jax.common.errors import CheckpointError, InputError
 from audex_jax.common.files import StrPath
 from audex_jax.common.suggestions import suggestion
@@ -21,6 +29,8 @@ ENTRY_POINTS = "audex_jax.families"
 
 DEFAULT_MODEL = "audex-nano"
 BUNDLED = Path(__file__).parent.parent / "bundled"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,9 @@ RELEASES = {
     "drama-3": Release(
         "fishaudio/drama-3", "DeltaNet and MoE, FP8 experts", "Fish Audio Community"
     ),
-    "drama-3-int4": Release("fishaudio/drama-3-int4", "the same in GPTQ", "Fish Audio Community"),
+    "drama-3-int4": Release(
+        "fishaudio/drama-3-int4", "GPTQ, from before drama-3's retraining", "Fish Audio Community"
+    ),
     "drama-3-q4": Release(
         "apiplant/drama-q4", "a community conversion to int4", "Fish Audio Community"
     ),
@@ -63,10 +75,11 @@ RELEASES = {
 PINNED_COMMITS = {
     "nvidia/Nemotron-Labs-Audex-2B": "d43e996bab673833ffb56dcfcc5b658f229f7343",
     "nvidia/Nemotron-Labs-Audex-30B-A3B": "00f0afa02e8ec0a9afc88221e456a02591bfca4c",
-    "OuteAI/OuteTTS-1.0-0.6B": "e7bcd87",
-    "OuteAI/Llama-OuteTTS-1.0-1B": "f445d0d",
+    "OuteAI/OuteTTS-1.0-0.6B": "e7bcd87b0ca47fd8c46317c8f745a5e4e19c7b5c",
+    "OuteAI/Llama-OuteTTS-1.0-1B": "f445d0d301c7fc9e47fd545eb9f9d2912afe7a77",
     "bosonai/higgs-tts-3-4b": "7556c17e05201fccd9c8cc120bc216dcc7b5d561",
     "fishaudio/drama-3": "78e5ab79e49aa9a25abe8799eff2c4d73a1c3216",
+    "fishaudio/drama-3-int4": "a6f588691a13b6607cb09f9800556487ab7aa0fe",
 }
 
 
@@ -98,15 +111,25 @@ def _families() -> Iterator[type[Family[Any]]]:
 def find_model(source: StrPath, revision: str | None = None) -> Repository:
     """Return the files of `source`, which is tried as an alias, a folder and a hub id."""
     if isinstance(source, str) and source in RELEASES:
-        if hub_id := RELEASES[source].hub_id:
-            return open_repository(hub_id, revision, RELEASES[source].commit)
-        if revision is not None:
-            raise CheckpointError(f"revision is for hub ids, and {source} is in the package")
-        return Repository(BUNDLED / source, source)
+        return _open_alias(source, revision)
     if isinstance(source, str) and "/" not in source and not Path(source).expanduser().exists():
         hint = suggestion(source, RELEASES) or "; `audex-jax models` lists them"
         raise CheckpointError(f"{source!r} is not a folder, a hub id or a known model{hint}")
     return open_repository(source, revision)
+
+
+def _open_alias(alias: str, revision: str | None) -> Repository:
+    """Open the release of that name, whatever folders the working directory has."""
+    if any(Path(alias, file).is_file() for file in ("config.json", CONVERSION_MANIFEST)):
+        log.warning("%s is an alias; to load the folder of that name, give ./%s", alias, alias)
+    release = RELEASES[alias]
+    if release.hub_id is None:
+        if revision is not None:
+            raise CheckpointError(f"revision is for hub ids, and {alias} is in the package")
+        return Repository(BUNDLED / alias, alias)
+    if release.commit and not revision:
+        return open_pinned(release.hub_id, release.commit, "revision", MAIN)
+    return open_hub(release.hub_id, revision)
 
 
 def open_family(repository: Repository, parts: Parts | None = None) -> Family[Any]:

@@ -85,7 +85,7 @@ def _build_audex(repository: Repository, tokenizer: PromptTokenizer) -> Audex:
     decoder = speech_decoder.read_config(repository.config(f"{speech_decoder.FOLDER}/config.json"))
     config = ModelConfig(thinker.config, decoder, MAX_CONTEXT, PIECE_CHARS)
     codes = _numbered_ids(tokenizer, "<speechcodec_{}>")
-    return Audex(repository, config, tokenizer, THINKER_ONLY, thinker, (), codes, "")
+    return Audex(repository, config, tokenizer, THINKER_ONLY, thinker, (), codes, None)
 
 
 def _build_outetts(repository: Repository, tokenizer: PromptTokenizer) -> OuteTTS:

@@ -92,7 +92,7 @@ def audex_layout(is_small: bool) -> list[RepositoryFiles]:
     }
     model = RepositoryFiles(
         hub_id=hub_id,
-        commit=_full_commit(RELEASES["audex-2b"].commit),
+        commit=_commit_of("audex-2b"),
         documents=documents,
         weights=weights,
         placeholders=placeholders,
@@ -109,7 +109,7 @@ def outetts_layout(is_small: bool) -> list[RepositoryFiles]:
     tensors = _favour_codes(tensors, "model.embed_tokens.weight", *vocabulary.OUTETTS_CODE_IDS)
     model = RepositoryFiles(
         hub_id=hub_id,
-        commit=_full_commit(RELEASES["outetts-0.6b"].commit),
+        commit=_commit_of("outetts-0.6b"),
         documents=release["config"] | {"tokenizer.json": vocabulary.outetts_tokenizer},
         weights={"model.safetensors": tensors},
         placeholders={
@@ -121,7 +121,7 @@ def outetts_layout(is_small: bool) -> list[RepositoryFiles]:
     codec_release = read_release("outetts", dac.REPOSITORY)
     codec = RepositoryFiles(
         hub_id=dac.REPOSITORY,
-        commit=_full_commit(dac.COMMIT),
+        commit=dac.COMMIT,
         documents={"config.json": codec_release["config"]["config.json"]},
         weights={dac.FILE: _expand_layers(codec_release["tensors"][dac.FILE], "F32", {})},
         placeholders={"weights_24khz_3kbps_v1.0.pth": 296_000_000},
@@ -149,7 +149,7 @@ def ming_layout(is_small: bool) -> list[RepositoryFiles]:
             tensors[name] = tensors[name]._replace(kind="F32")
     model = RepositoryFiles(
         hub_id=hub_id,
-        commit=_full_commit(RELEASES["ming-0.5b"].commit),
+        commit=_commit_of("ming-0.5b"),
         documents=release["config"] | {"tokenizer.json": vocabulary.ming_tokenizer},
         weights={"model.safetensors": tensors},
         placeholders={
@@ -179,9 +179,9 @@ def _read_alias(alias: str, is_small: bool) -> tuple[str, dict[str, Any]]:
     return hub_id, release
 
 
-def _full_commit(pinned: str | None) -> str:
-    """A whole hash that starts with what is known of the release's."""
-    return (pinned or "").ljust(40, "0")
+def _commit_of(alias: str) -> str:
+    """The release's pinned commit, or a made-up one if it has no pin."""
+    return RELEASES[alias].commit or "0" * 40
 
 
 def _audex_listener(config: Mapping[str, Any]) -> Tensors:

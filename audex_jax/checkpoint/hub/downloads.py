@@ -13,22 +13,24 @@ of a commit's files is requested and cached here, because the library's ways fal
 import json
 import shutil
 from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
 from huggingface_hub import constants, hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
-from audex_jax.checkpoint.hub.errors import explain_failure
+from audex_jax.checkpoint.hub.errors import MissingRevisionError, explain_failure
 from audex_jax.common.errors import CheckpointError
-from audex_jax.common.files import write_json
+from audex_jax.common.files import write_json, write_whole
 
 TIMEOUT_SECONDS = 15
 MAX_RETRIES = 5
 RETRIED_STATUSES = (429, 500, 502, 503, 504)
 SHORT_HASH_LENGTH = 7
+REFS_FOLDER = "audex-jax"
 
 
 class Snapshot(NamedTuple):
@@ -37,27 +39,28 @@ class Snapshot(NamedTuple):
     folder: Path
     sizes: dict[str, int] | None  # None if another program filled the cache
 
+    @property
+    def commit(self) -> str:
+        return self.folder.name
+
 
 def fetch_snapshot(repo_id: str, revision: str, *, retry: bool) -> Snapshot:
     """Ask the hub for the commit and the files of `revision`, and cache its answer."""
-    response = http_backoff(
-        "GET",
-        f"{constants.ENDPOINT}/api/models/{repo_id}/revision/{quote(revision, safe='')}",
-        params={"blobs": True},
-        headers=build_hf_headers(),
-        timeout=TIMEOUT_SECONDS,
-        max_retries=MAX_RETRIES if retry else 0,
-        retry_on_exceptions=(),  # a missing network is reported at once
-        retry_on_status_codes=RETRIED_STATUSES,
-    )
-    hf_raise_for_status(response)
-    info = response.json()
-    commit = info["sha"]
-    sizes = {file["rfilename"]: file.get("size") or 0 for file in info["siblings"]}
+    try:
+        commit, sizes = _request_listing(repo_id, revision, retry=retry)
+    except Exception as error:  # the library's versions use different HTTP clients
+        raise explain_failure(repo_id, error) from None
+    if _names_another_commit(revision, commit):  # as a mirror that holds only main may answer
+        raise MissingRevisionError(
+            f"the hub answers with the commit {commit} of {repo_id} when asked for {revision}",
+            HTTPStatus.OK,
+        )
     with suppress(OSError, ValueError):  # a shared cache may be read-only
+        # `hf cache` takes a repository without this folder for a corrupt one.
+        _snapshots_folder(repo_id).mkdir(parents=True, exist_ok=True)
         for alias in {revision, commit}:
             listing = _listing_file(repo_id, alias)
-            listing.parent.mkdir(parents=True, exist_ok=True)
+            listing.parent.mkdir(exist_ok=True)
             write_json(listing, {"commit": commit, "sizes": sizes})
     return Snapshot(_snapshots_folder(repo_id) / commit, sizes)
 
@@ -67,10 +70,26 @@ def find_cached_snapshot(repo_id: str, revision: str) -> Snapshot | None:
     with suppress(OSError, ValueError):
         listing = json.loads(_listing_file(repo_id, revision).read_bytes())
         folder = _snapshots_folder(repo_id) / listing["commit"]
-        if folder.is_dir():
+        if folder.is_dir() and not _names_another_commit(revision, folder.name):
             return Snapshot(folder, listing["sizes"])
     unlisted = _find_unlisted_folder(repo_id, revision)
     return Snapshot(unlisted, sizes=None) if unlisted else None
+
+
+def protect_from_pruning(repo_id: str, revision: str, commit: str) -> None:
+    """Point a ref at a cached commit, since `hf cache prune` deletes those that have none.
+
+    There is one ref for each `revision`, so a commit that its branch has left can be pruned.
+    """
+    if not (_snapshots_folder(repo_id) / commit).is_dir():
+        return  # a ref to a missing snapshot would make `hf cache` reject the whole repository
+    # The branch's own ref would send other libraries, when offline, to our partial snapshot.
+    ref = _cache_folder(repo_id) / "refs" / REFS_FOLDER / quote(revision, safe="")
+    with suppress(OSError, ValueError):  # a shared cache may be read-only
+        if ref.is_file() and ref.read_text() == commit:
+            return
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(ref, commit)
 
 
 def is_known_absent(repo_id: str, file: str, commit: str | None) -> bool:
@@ -103,6 +122,29 @@ def download(repo_id: str, file: str, commit: str | None) -> Path:
         raise explain_failure(f"{repo_id}/{file}", error) from None
 
 
+def _request_listing(repo_id: str, revision: str, *, retry: bool) -> tuple[str, dict[str, int]]:
+    """The commit that the hub gives for `revision`, and the size of each of its files."""
+    response = http_backoff(
+        "GET",
+        f"{constants.ENDPOINT}/api/models/{repo_id}/revision/{quote(revision, safe='')}",
+        params={"blobs": True},
+        headers=build_hf_headers(),
+        timeout=TIMEOUT_SECONDS,
+        max_retries=MAX_RETRIES if retry else 0,
+        retry_on_exceptions=(),  # a missing network is reported at once
+        retry_on_status_codes=RETRIED_STATUSES,
+    )
+    hf_raise_for_status(response)
+    info = response.json()
+    sizes = {file["rfilename"]: file.get("size") or 0 for file in info["siblings"]}
+    return info["sha"], sizes
+
+
+def _names_another_commit(revision: str, commit: str) -> bool:
+    """Whether `revision` is a whole hash, and not that of `commit`."""
+    return REGEX_COMMIT_HASH.fullmatch(revision) is not None and revision != commit
+
+
 def _find_unlisted_folder(repo_id: str, revision: str) -> Path | None:
     """The folder into which another program has downloaded files of `revision`."""
     with suppress(OSError, ValueError):
@@ -111,7 +153,7 @@ def _find_unlisted_folder(repo_id: str, revision: str) -> Path | None:
             repo_id, revision=revision, local_files_only=True, ignore_patterns="*"
         )
         return Path(folder)
-    # The library knows branches, tags and whole hashes. A pin may be the start of a hash.
+    # The library knows branches, tags and whole hashes. A revision may also be the start of a hash.
     if len(revision) >= SHORT_HASH_LENGTH:
         for snapshot in _snapshots_folder(repo_id).glob("*"):
             if snapshot.name.startswith(revision):

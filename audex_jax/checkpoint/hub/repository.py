@@ -16,6 +16,7 @@ from audex_jax.common.timing import reported
 from audex_jax.common.waits import waiting
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+MAIN = "main"
 
 log = logging.getLogger(__name__)
 
@@ -117,9 +118,16 @@ class HubRepository(Repository):
     """A hub repository at one commit, whose folder in the cache fills as files are needed."""
 
     def __init__(
-        self, folder: Path, name: str, sizes: Mapping[str, int], *, is_online: bool
+        self,
+        folder: Path,
+        name: str,
+        requested_revision: str,
+        sizes: Mapping[str, int],
+        *,
+        is_online: bool,
     ) -> None:
         super().__init__(folder, name, revision=folder.name)
+        self._requested_revision = requested_revision
         self._sizes = sizes
         self._is_online = is_online
 
@@ -150,16 +158,13 @@ class HubRepository(Repository):
         self._before_download()
         notice = _download_notice(self.name, file, self._sizes[file])
         with waiting(notice), reported("download"):
-            return downloads.download(self.name, file, self.revision)
+            path = downloads.download(self.name, file, self.revision)
+        downloads.protect_from_pruning(self.name, self._requested_revision, self.folder.name)
+        return path
 
 
-def open_repository(
-    source: StrPath, revision: str | None = None, pinned: str | None = None
-) -> Repository:
-    """Open the folder `source` if there is one, or else the hub repository of that id.
-
-    A hub repository is opened at `revision`, or else at the commit `pinned`, or else at main.
-    """
+def open_repository(source: StrPath, revision: str | None = None) -> Repository:
+    """Open the folder `source` if there is one, or else the hub repository of that id."""
     if not isinstance(source, str) and not hasattr(source, "__fspath__"):
         raise CheckpointError(f"a model is named by a hub id or a folder, not by {source!r:.60}")
     folder = Path(source).expanduser()
@@ -171,42 +176,67 @@ def open_repository(
         raise CheckpointError(f"{source} is a file; give the model's folder")
     if not isinstance(source, str) or not HUB_ID.fullmatch(source):
         raise CheckpointError(f"{str(source)!r} is not a folder, a hub id or a known model")
-    if pinned and not revision:
-        return _open_hub(source, pinned, is_pinned=True)
-    return _open_hub(source, revision or "main", is_pinned=False)
+    return open_hub(source, revision)
 
 
-def _open_hub(name: str, revision: str, *, is_pinned: bool) -> Repository:
-    """Ask the hub, and failing that use the cache. A pin that neither has gives way to main."""
+def open_hub(hub_id: str, revision: str | None = None) -> Repository:
+    """Open a hub repository at `revision`, or at main. If the hub fails, use the cached copy."""
     # huggingface_hub is slow to import, and a local model never needs it.
     from audex_jax.checkpoint.hub import downloads, errors
 
-    cached = downloads.find_cached_snapshot(name, revision)
+    revision = revision or MAIN
+    cached = downloads.find_cached_snapshot(hub_id, revision)
+    is_online = True
     try:
-        snapshot = downloads.fetch_snapshot(name, revision, retry=cached is None)
-        return HubRepository(snapshot.folder, name, snapshot.sizes or {}, is_online=True)
-    except Exception as error:  # the library's versions use different HTTP clients
-        status = errors.http_status(error)
-        failure = errors.explain_failure(name, error)
-    is_online = status is not None
+        snapshot = downloads.fetch_snapshot(hub_id, revision, retry=cached is None)
+    except errors.HubError as failure:
+        if cached is None:
+            raise
+        snapshot = cached
+        is_online = failure.status is not None
+        _log_cached_copy(hub_id, revision, cached.commit, failure)
 
-    if cached:
-        log.info("Using the cached copy of %s: %s", name, failure)
-        if cached.sizes is None:
-            return CachedRepository(cached.folder, name, revision=cached.folder.name)
-        return HubRepository(cached.folder, name, cached.sizes, is_online=is_online)
+    downloads.protect_from_pruning(hub_id, revision, snapshot.commit)
+    if snapshot.sizes is None:
+        return CachedRepository(snapshot.folder, hub_id, snapshot.commit)
+    return HubRepository(snapshot.folder, hub_id, revision, snapshot.sizes, is_online=is_online)
 
-    if not is_pinned:
-        raise failure
-    if is_online:
-        can_use_main = status == 404
+
+def open_pinned(hub_id: str, commit: str, argument: str, value_for_main: str) -> Repository:
+    """Open a hub repository at the commit that this package pins it to, and at no other.
+
+    If only main can be had, the error says to give `load`'s `argument` the `value_for_main`.
+    """
+    from audex_jax.checkpoint.hub import downloads, errors
+
+    try:
+        return open_hub(hub_id, commit)
+    except errors.HubError as failure:
+        if isinstance(failure, errors.MissingRevisionError):
+            reason = "the hub does not have it"
+        elif downloads.find_cached_snapshot(hub_id, MAIN):
+            reason = str(failure)
+        else:
+            raise  # main would fail in the same way
+    raise CheckpointError(
+        f"{hub_id} cannot be had at its pinned commit {commit}: {reason}. To load its main branch, "
+        f'which may hold other weights, give {argument}="{value_for_main}" '
+        f"(--{argument} {value_for_main})"
+    )
+
+
+def _log_cached_copy(hub_id: str, revision: str, commit: str, failure: CheckpointError) -> None:
+    """Say that the cache stands in for the hub, with a warning if `revision` may have moved."""
+    if commit.startswith(revision):
+        log.info("Using the cached copy of %s: %s", hub_id, failure)
     else:
-        can_use_main = downloads.find_cached_snapshot(name, "main") is not None
-    if not can_use_main:
-        raise failure
-    main = _open_hub(name, "main", is_pinned=False)
-    log.warning("%s cannot be had at its pinned %s; using main, %s", name, revision, main.revision)
-    return main
+        log.warning(
+            "Using the cached commit %s of %s, since its revision %s could not be checked: %s",
+            commit,
+            hub_id,
+            revision,
+            failure,
+        )
 
 
 def _download_notice(name: str, file: str, size: int) -> str:

@@ -83,7 +83,7 @@ class Audex(
     architecture: Architecture
     eos: tuple[int, ...]
     codes: range  # the ids of the tokens that give frames
-    xcodec: StrPath
+    xcodec: StrPath | None  # the user's `codec`
 
     @classmethod
     def recognises(cls, repository: Repository) -> bool:
@@ -109,7 +109,7 @@ class Audex(
             architecture,
             eos=read_eos(repository, folder),
             codes=tokenizer.id_range(template.SPEECH_CODE, decoder.codebook_size),
-            xcodec=parts.codec or sounds.XCODEC,
+            xcodec=parts.codec or None,
         )
 
     def network(self, name: str) -> Network:
@@ -155,11 +155,9 @@ class Audex(
         """Return X-Codec2's encoder, if its codes are those of the speech decoder."""
         decoder = self.config.codec
         assert isinstance(decoder, CausalDecoderConfig)
-        # The user's `codec` may be either XCodec, for sounds, or X-Codec2.
-        files = None if self.xcodec == sounds.XCODEC else open_repository(self.xcodec)
-        if not files or files.model_type != speech_encoder.MODEL_TYPE:
-            is_xcodec2 = decoder.levels == speech_encoder.LEVELS
-            files = open_repository(speech_encoder.XCODEC2) if is_xcodec2 else None
+        files = self._open_codec(speech_encoder.MODEL_TYPE)
+        if not files and decoder.levels == speech_encoder.LEVELS:
+            files = speech_encoder.open_release()
         if files:
             network = speech_encoder.network(files)
             encoder = network.module.config
@@ -171,12 +169,19 @@ class Audex(
             "so it is scored and trained from frames, not from audio",
         )
 
+    def _open_codec(self, model_type: str) -> Repository | None:
+        """Open the user's `codec` if it is of that type. It may be XCodec or X-Codec2."""
+        if self.xcodec is None:
+            return None
+        files = open_repository(self.xcodec)
+        known_types = (sounds.MODEL_TYPE, speech_encoder.MODEL_TYPE)
+        actual_type = files.config().choice("model_type", known_types)
+        return files if actual_type == model_type else None
+
     def for_sounds(self) -> Family[Any]:
         if not self.tokenizer.has(template.SOUND_START):
             raise missing(self, "a way to make sounds")
-        xcodec = open_repository(self.xcodec)
-        if xcodec.model_type == speech_encoder.MODEL_TYPE:
-            xcodec = open_repository(sounds.XCODEC)
+        xcodec = self._open_codec(sounds.MODEL_TYPE) or open_repository(sounds.XCODEC)
         codec = sounds.read_config(xcodec.config())
         codes = self.tokenizer.id_range(template.SOUND_CODE, codec.codebooks * codec.codebook_size)
         config = replace(self.config, codec=codec)

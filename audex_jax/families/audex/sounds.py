@@ -16,6 +16,7 @@ from sampling.heads.token import TokenHead, is_among
 from sampling.settings import Settings
 
 XCODEC = "hf-audio/xcodec-hubert-general-balanced"
+MODEL_TYPE = "xcodec"
 CODEBOOKS = 4
 MAX_TOKENS = 4_000
 MAX_FRAMES = 500
@@ -39,7 +40,7 @@ class SoundHead(TokenHead):
 
 
 def read_config(file: ConfigFile) -> DacConfig:
-    file.choice("model_type", ("xcodec",))
+    file.choice("model_type", (MODEL_TYPE,))
     acoustic = file.section("acoustic_model_config")
     latent_width = acoustic.size("hidden_size")
     both_halves = latent_width + file.section("semantic_model_config").size("hidden_size", 768)

@@ -9,7 +9,7 @@ from audex_jax.audio.frames import Frames
 from audex_jax.audio.resampling import Samples
 from audex_jax.audio.speaker_embedding import filter_banks
 from audex_jax.checkpoint.formats.config_file import ConfigFile
-from audex_jax.checkpoint.hub.repository import Repository
+from audex_jax.checkpoint.hub.repository import Repository, open_pinned
 from audex_jax.checkpoint.names import NameTable, Source, convolutions, linears, norms, under
 from audex_jax.checkpoint.network import Network, floats, ints
 from audex_jax.checkpoint.tensors import SafeTensors
@@ -20,12 +20,18 @@ from modeling.models.conformer import ConformerConfig
 from modeling.weights import Params
 
 XCODEC2 = "HKUSTAudio/xcodec2-hf"
+COMMIT = "64bd034d12d441299cdd535b15c33efd6ccdf252"
 MODEL_TYPE = "xcodec2"
 LEVELS = (4,) * 8
 STRIDES = (2, 2, 4, 4, 5)
 MEL_BANDS = 80
 HOP = 320
 UNUSED = ("acoustic_decoder.*", "quantizer.project_out.*")
+
+
+def open_release() -> Repository:
+    """Open the published X-Codec2 at its pinned commit."""
+    return open_pinned(XCODEC2, COMMIT, "codec", XCODEC2)
 
 
 def read_config(file: ConfigFile) -> Xcodec2Config:

@@ -14,7 +14,7 @@ from audex_jax.checkpoint.architectures.descript import (
     read_shape,
 )
 from audex_jax.checkpoint.formats.torch_file import TorchFile
-from audex_jax.checkpoint.hub.repository import open_repository
+from audex_jax.checkpoint.hub.repository import open_pinned, open_repository
 from audex_jax.checkpoint.names import NameTable, under
 from audex_jax.checkpoint.network import Network, floats, ints
 from audex_jax.common.errors import CheckpointError
@@ -33,7 +33,7 @@ from modeling.weights import Params
 
 REPOSITORY = "ibm-research/DAC.speech.v1.0"
 FILE = "weights_24khz_1.5kbps_v1.0.pth"
-COMMIT = "1ea7f64"
+COMMIT = "1ea7f64cd0678415e2d8c32d67b190722cb9b149"
 CODEBOOKS = 2
 SAMPLE_RATE = 24_000
 FRAME_BUCKET = 125
@@ -42,7 +42,7 @@ FRAME_BUCKET = 125
 def open_file(source: StrPath | None) -> TorchFile:
     """Open the codec's weights. `source` is the file, or a folder or hub id that holds it."""
     if source is None:
-        return TorchFile(open_repository(REPOSITORY, pinned=COMMIT).file(FILE))
+        return TorchFile(open_pinned(REPOSITORY, COMMIT, "codec", REPOSITORY).file(FILE))
     path = Path(source).expanduser()
     if path.is_file():
         return TorchFile(path)

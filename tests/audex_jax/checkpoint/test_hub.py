@@ -43,15 +43,6 @@ def test_an_alias_is_pinned_and_gives_only_what_speaking_needs(hub, checkpoint, 
     assert audex_jax.load("audex-2b", dtype="float32").fingerprint() == dense.fingerprint()
 
 
-def test_a_missing_pin_falls_back_to_main_with_a_warning(hub, caplog):
-    assert find_model("audex-2b").file(CONFIG).parent.name == OLD
-    hub.is_down = True
-    assert find_model("audex-2b").revision == OLD
-    assert caplog.text.count("cannot be had at its pinned") == 2
-    with pytest.raises(CheckpointError, match="no network"):
-        find_model("higgs-4b")
-
-
 def test_all_files_come_from_one_commit(hub):
     repository = open_repository(NAME)
     hub.main[NAME] = NEW
