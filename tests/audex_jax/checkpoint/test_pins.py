@@ -171,4 +171,4 @@ def test_a_converted_model_refuses_experts_that_it_would_not_read(checkpoint, tm
     unset = dict.fromkeys(("codec", "experts", "mesh", "fingerprint"))
     converted = write_conversion(tmp_path / "converted", published, None, params, **unset)
     with pytest.raises(InputError, match="holds the experts that it was converted with"):
-        open_model(converted, None, Parts(experts=checkpoint("drama/small") / "model"))
+        open_model(converted, None, Parts(experts=tmp_path))
