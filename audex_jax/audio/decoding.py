@@ -3,12 +3,15 @@
 import io
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from audex_jax.audio.levels import Levels, as_floats
 from audex_jax.audio.resampling import Samples, resample
+from audex_jax.audio.spans import Span
 from audex_jax.common.errors import InputError
 
 # No playlist or script is among them: those would open other files, or URLs.
@@ -16,14 +19,6 @@ CONTAINERS = "wav,w64,flac,ogg,mp3,mov,aac,matroska,aiff,au,caf,nistsphere,ircam
 LOSSY_CODECS = ("mp3float", "vorbis", "opus")
 MAX_PADDING = 2304  # the samples by which two decoders of one lossy file may differ
 RUN_UP_SECONDS = 1  # what a lossy decoder needs before the first sample that counts
-
-
-class Span(NamedTuple):
-    """A part of a recording, in seconds."""
-
-    offset: float = 0.0
-    duration: float = math.inf
-    channel: int | None = None  # all are averaged otherwise
 
 
 class Limit(NamedTuple):
@@ -38,23 +33,43 @@ class _Segment(NamedTuple):
     rate: int
 
 
-def as_floats(samples: np.ndarray) -> np.ndarray:
-    """Return float32 samples, with the range of an integer type scaled to -1 to 1."""
-    if samples.dtype.kind in "iu":
-        limits = np.iinfo(np.int16 if samples.dtype == np.int64 else samples.dtype)
-        half = (limits.max - limits.min + 1) / 2
-        samples = (samples - (limits.min + half)) / half
-    return samples.astype(np.float32)
-
-
 def too_long_error(name: str, seconds: float, limit: Limit) -> InputError:
     return InputError(f"{name} lasts {seconds:.1f} s; the limit is {limit.seconds:g} s")
 
 
 def decode(file: IO[bytes], name: str, span: Span, limit: Limit) -> tuple[Samples, int]:
     """Return the span's mono samples and their rate. No length in a header is trusted."""
+    levels = Levels(name)
+    with _open_container(file, name) as container:
+        context = container.streams.audio[0].codec_context
+        is_lossy = context.name in LOSSY_CODECS
+        stated_rate = context.sample_rate
+        runs = _join_by_rate(_decode_span(container, name, span, limit, levels))
+
+    seconds = sum(len(run.samples) / run.rate for run in runs)
+    if not span.is_filled_by(seconds):
+        raise span.unfilled_error(name, _measure_seconds(file, name))
+    levels.check()
+    if not runs:
+        if not stated_rate:
+            raise _no_audio_error(name)
+        return np.zeros(0, np.float32), stated_rate
+    rate = runs[0].rate  # files that were joined may differ in it
+    samples = np.concatenate([resample(run.samples, run.rate, rate) for run in runs])
+    if is_lossy and span == Span():
+        return _prefer_libsndfile(file, samples, rate)
+    return samples, rate
+
+
+@contextmanager
+def _open_container(file: IO[bytes], name: str) -> Iterator[Any]:
+    """Open a file that has an audio stream. FFmpeg's errors in the block become `InputError`s."""
     import av  # slow to import
 
+    size = file.seek(0, io.SEEK_END)
+    if not size:  # FFmpeg would seek to before its start, and PyAV would print a traceback
+        raise InputError(f"{name} is empty")
+    file.seek(0)
     _refuse_joined_wavs(file, name)
     options: dict[str, Any] = {"options": {"format_whitelist": CONTAINERS}}
     if int(av.__version__.split(".")[0]) < 19:  # where a tag that is not UTF-8 would be an error
@@ -62,26 +77,27 @@ def decode(file: IO[bytes], name: str, span: Span, limit: Limit) -> tuple[Sample
     try:
         with av.open(file, "r", **options) as container:
             if not container.streams.audio or not container.streams.audio[0].codec_context:
-                raise InputError(f"{name} holds no audio that can be decoded")
-            context = container.streams.audio[0].codec_context
-            is_lossy = context.name in LOSSY_CODECS
-            stated_rate = context.sample_rate
-            runs = _join_by_rate(_decode_span(container, name, span, limit))
+                raise _no_audio_error(name)
+            yield container
     except InputError:
         raise
     except (av.FFmpegError, ValueError, OSError) as error:
         reason = getattr(error, "strerror", error)
         raise InputError(
-            f"cannot read {name} as WAV, FLAC, OGG, MP3, M4A or WebM: {reason}"
+            f"cannot read {name} as WAV, FLAC, OGG, MP3, M4A or WebM: {reason}; "
+            f"it has {size:,} bytes, and is cut off, damaged or of another kind"
         ) from None
 
-    if not runs:
-        return np.zeros(0, np.float32), stated_rate
-    rate = runs[0].rate  # files that were joined may differ in it
-    samples = np.concatenate([resample(run.samples, run.rate, rate) for run in runs])
-    if is_lossy and span == Span():
-        return _prefer_libsndfile(file, samples, rate)
-    return samples, rate
+
+def _no_audio_error(name: str) -> InputError:
+    return InputError(f"{name} holds no audio that can be decoded")
+
+
+def _measure_seconds(file: IO[bytes], name: str) -> float:
+    """Return the length of the whole recording, without keeping any of it."""
+    with _open_container(file, name) as container:
+        frames = _decode_frames(container, container.streams.audio[0])
+        return float(sum(frame.samples / frame.sample_rate for frame in frames))
 
 
 def _join_by_rate(segments: Iterable[_Segment]) -> list[_Segment]:
@@ -92,14 +108,22 @@ def _join_by_rate(segments: Iterable[_Segment]) -> list[_Segment]:
     return runs
 
 
-def _decode_span(container: Any, name: str, span: Span, limit: Limit) -> Iterator[_Segment]:
-    """Yield the part of each of FFmpeg's frames that lies in `span`, until `limit` is passed."""
+def _decode_span(
+    container: Any, name: str, span: Span, limit: Limit, levels: Levels
+) -> Iterator[_Segment]:
+    """Yield the part of each of FFmpeg's frames that lies in `span`, until `limit` is passed.
+
+    Each is added to `levels` before its channels are averaged.
+    """
+    import av
+
     stream = container.streams.audio[0]
     start_time = float((stream.start_time or 0) * stream.time_base)
     seeks = span.offset > RUN_UP_SECONDS
     if seeks:
         seek_time = start_time + span.offset - RUN_UP_SECONDS
-        container.seek(int(seek_time / stream.time_base), stream=stream)
+        with suppress(av.FFmpegError):  # some formats refuse a time past their end
+            container.seek(int(seek_time / stream.time_base), stream=stream)
 
     position = None  # of the frame's first sample in the recording
     total_seconds = 0.0
@@ -129,10 +153,8 @@ def _decode_span(container: Any, name: str, span: Span, limit: Limit) -> Iterato
         if total_samples > limit.samples:
             raise InputError(f"{name} has more than the limit of {limit.samples:,} samples")
 
-        if span.channel is not None:
-            if not 0 <= span.channel < values.shape[1]:
-                raise InputError(f"{name} has no channel {span.channel}")
-            values = values[:, [span.channel]]
+        values = span.select_channels(values, name)
+        levels.add(values)
         yield _Segment(as_floats(values).mean(axis=1, dtype=np.float32), rate)
 
 

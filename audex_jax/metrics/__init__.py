@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from audex_jax.audio.clips import Clip, is_silent
+from audex_jax.audio.levels import within_max_peak
 from audex_jax.audio.resampling import Samples
 from audex_jax.common.errors import InputError
 from audex_jax.common.functions import name_of
@@ -79,7 +80,8 @@ def similarity_by(embedder: Callable[[], similarity.Embed]) -> Metric:
             return None
         if is_silent(take.samples):  # it has no voice, and counts rather than leave the mean
             return 0.0
-        return load_similarity()((take.samples, take.rate), take.reference)
+        clip = (within_max_peak(take.samples), take.rate)
+        return load_similarity()(clip, take.reference)
 
     return Metric(
         "similarity", measure, prepare=lambda: load_similarity().name, needs_reference=True

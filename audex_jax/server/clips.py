@@ -6,7 +6,8 @@ import re
 from typing import Any
 
 from audex_jax.audio.clips import Audio
-from audex_jax.audio.decoding import Limit, Span, decode
+from audex_jax.audio.decoding import Limit, decode
+from audex_jax.audio.spans import Span
 from audex_jax.options.schema import Options
 from audex_jax.server.limits import Limits
 from audex_jax.server.refusals import RefusalError

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from audex_jax import metrics
 from audex_jax.audio.clips import Clip, is_silent
+from audex_jax.audio.levels import within_max_peak
 from audex_jax.audio.resampling import Samples
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
@@ -71,7 +72,7 @@ def listener_for(judge: StrPath | Whisper | None, language: str | None = None) -
     else:
         whisper = load_whisper(judge or DEFAULT_WHISPER, dtype="auto")
     whisper.prepare(language or "en")
-    return lambda samples, rate: whisper.transcribe((samples, rate), language)
+    return lambda samples, rate: whisper.transcribe((within_max_peak(samples), rate), language)
 
 
 def scorer_for(

@@ -9,7 +9,7 @@ import soundfile
 from helpers import INPUTS, REFERENCE, expected, relative_error, tone
 
 from audex_jax import InputError
-from audex_jax.audio.clips import read_audio, read_clip
+from audex_jax.audio.clips import SUFFIXES, read_audio, read_clip
 from audex_jax.audio.loudness import faded, levelled
 from audex_jax.audio.resampling import resample
 from audex_jax.audio.writing import encode_audio, write_audio
@@ -143,6 +143,25 @@ def test_arrays_either_way_round_and_of_any_type():
 def test_unusable_clips(audio, message):
     with pytest.raises(InputError, match=message):
         clip(audio)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_file_of_no_bytes_is_empty(suffix, tmp_path, capfd):
+    (tmp_path / f"a{suffix}").touch()
+    for audio in (tmp_path / f"a{suffix}", {"bytes": b""}):
+        with pytest.raises(InputError, match=r"is empty$"):
+            read_audio(audio)
+    assert capfd.readouterr().err == ""  # where PyAV prints its own tracebacks
+
+
+@pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "ogg"])
+def test_a_file_that_was_cut_off_in_its_header_is_refused(kind, tmp_path, capfd):
+    file = tmp_path / f"a.{kind}"
+    for size in (1, 3, 4, 12, 30):
+        file.write_bytes(encode_audio(tone(0.1), 24_000, kind)[:size])
+        with pytest.raises(InputError, match=f"it has {size} bytes, and is cut off|holds no audio"):
+            read_audio(file)
+    assert capfd.readouterr().err == ""
 
 
 def test_the_resampler_equals_torchaudios():
