@@ -154,6 +154,10 @@ class TTS:
         """Raise the error that `speak`, or `stream`, would raise for `options` with any text."""
         speaking.speech_setup(self._pipeline, options, stream).validate()
 
+    def check_text(self, text: str) -> None:
+        """Raise an `InputError` if `text` is blank, or the tokenizer would drop part of it."""
+        self._family.tokenizer.check_keeps(check_text(text))
+
     def supports(self, option: str) -> bool:
         """Whether `speak` takes the `option` of this name with this model, such as `ref_audio`."""
         if option == "logprobs":

@@ -145,7 +145,7 @@ def as_subclass(family: Family[Any], subclass: type[Family[Any]], **changes: Any
 
 def read_tokenizer(repository: Repository, lm: LMConfig, folder: str = "") -> PromptTokenizer:
     path = repository.file(str(PurePosixPath(folder, "tokenizer.json")))
-    return PromptTokenizer(path, lm.vocab_size)
+    return PromptTokenizer(path, lm.vocab_size, model_name=repository.name)
 
 
 def read_piece_chars(repository: Repository, default: int = PIECE_CHARS) -> int:

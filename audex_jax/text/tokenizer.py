@@ -8,6 +8,9 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from audex_jax.common.errors import CheckpointError, InputError
+from audex_jax.text.coverage import Coverage
+
+MAX_CHARACTERS_IN_MESSAGE = 12
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,10 @@ class PromptTokenizer:
         path: Path,
         vocab_size: int | None = None,
         read: Callable[[str], Tokenizer] = Tokenizer.from_file,
+        model_name: str = "this model",
     ) -> None:
         self._path = path
+        self._model_name = model_name
         try:
             self._full = read(str(path))
         except Exception as error:  # the library raises nothing more specific
@@ -37,6 +42,7 @@ class PromptTokenizer:
         self._plain = Tokenizer(self._full.model)
         self._plain.normalizer = self._full.normalizer
         self._plain.pre_tokenizer = self._full.pre_tokenizer
+        self._coverage = Coverage(self._plain)
         if vocab_size is not None:
             self.check_fits(vocab_size)
 
@@ -76,8 +82,27 @@ class PromptTokenizer:
         if last >= vocab_size:
             raise CheckpointError(f"{self._path} has id {last}, but vocab_size is {vocab_size}")
 
+    def check_keeps(self, text: str) -> None:
+        """Raise an `InputError` if a letter, a digit or a spoken symbol would be left out."""
+        lost = self._coverage.find_lost(text)
+        if not lost:
+            return
+        listing = ", ".join(map(repr, lost[:MAX_CHARACTERS_IN_MESSAGE]))
+        if len(lost) > MAX_CHARACTERS_IN_MESSAGE:
+            listing += f" and {len(lost) - MAX_CHARACTERS_IN_MESSAGE} more"
+        limit = "its tokenizer has no way to write that"
+        if self._coverage.has_only_english_letters:
+            limit = "its tokenizer has only the English alphabet, numbers and a few symbols"
+        raise InputError(
+            f"{self._model_name} would drop {listing} from {text.strip()!r:.60}: {limit}; "
+            "write it in words that it can read, or choose another model"
+        )
+
     def encode(self, *parts: str | Plain) -> list[int]:
         """Encode the parts as one string, in which only the `str` parts hold control tokens."""
+        for part in parts:
+            if isinstance(part, Plain):
+                self.check_keeps(part.text)
         items = [item for part in parts for item in self._split_at_controls(part)]
         ids: list[int] = []
         for is_text, run in groupby(items, key=lambda item: isinstance(item, str)):

@@ -25,6 +25,7 @@ from audex_jax.options.presets import Preset, without_preset
 from audex_jax.options.schema import SCALARS, VOICE_OPTIONS, Options
 from audex_jax.options.validation import extra_args_of
 from audex_jax.synthesis.cloning import as_list
+from audex_jax.text.splitting import has_words
 from eval.generation.effects import missing_condition
 from eval.generation.systems import Item, SpokenClip, System
 from eval.names import digest
@@ -124,6 +125,12 @@ class EngineSystem(System):
 
     def prepare(self, sentences: Sequence[Sentence]) -> None:
         options = self.options | self._shared
+        for sentence in sentences:
+            with located(sentence.origin):
+                self.tts.check_text(sentence.text)
+        if "negative_prompt" in options:
+            with located("negative_prompt"):
+                self.tts.check_text(options["negative_prompt"])
         has_voice = any(name in options for name in VOICE_OPTIONS)
         if has_voice or "select" in options:
             self.tts.check_options(**options)
@@ -218,6 +225,8 @@ class EngineSystem(System):
             hint = "--no-refs leaves the clips out"
             raise InputError(f"{sentence.origin}: {error}; {hint}") from None
         with located(sentence.origin):
+            if sentence.ref_text and has_words(sentence.ref_text):
+                self.tts.check_text(sentence.ref_text)
             return self.tts.voice(sentence.ref_audio, sentence.ref_text)
 
     def _conditioning_for_preset(self) -> Options:

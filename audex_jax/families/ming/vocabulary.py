@@ -24,7 +24,7 @@ def read_either_tokenizer(repository: Repository, lm: LMConfig) -> PromptTokeniz
         merges_file=str(repository.file("merges.txt")),
         added_tokens=_read_added_tokens(repository),
     )
-    return PromptTokenizer(repository.file("vocab.json"), lm.vocab_size, build)
+    return PromptTokenizer(repository.file("vocab.json"), lm.vocab_size, build, repository.name)
 
 
 def _build_qwen2_tokenizer(

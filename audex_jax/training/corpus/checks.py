@@ -32,6 +32,7 @@ class _Take(NamedTuple):
 
 def check_row(tts: TTS, row: TrainingRow) -> CheckedRow:
     """Read a row's clips, and raise an `InputError` if it could not teach the model its text."""
+    tts.check_text(row.text)
     if is_audio(row.options.get("ref_audio")):
         read_clip(row.options["ref_audio"], MAX_ENCODED_SECONDS)
     if row.spoken is None:

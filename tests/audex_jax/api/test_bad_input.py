@@ -83,7 +83,7 @@ def test_what_a_model_cannot_do(nano):
         with pytest.raises(InputError, match="audex-nano does not have"):
             call()
     with pytest.raises(InputError, match="keeps nothing"):
-        nano.speak("你好")
+        nano.speak("\N{MODIFIER LETTER APOSTROPHE}")
 
 
 def test_an_instant_stop_is_an_error_that_spares_the_rest_of_a_batch(dense):

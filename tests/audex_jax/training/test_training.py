@@ -362,6 +362,8 @@ def test_manifests_as_people_write_them(name, content, tmp_path):
         ({"frames": [[10**6]]}, "whole numbers"),
         ({"frames": [[1]] * 10**5}, "far too long"),
         ({"frames": [1], "text": "A sentence that takes some seconds to say."}, "far too short"),
+        ({"audio": "blip.wav", "text": "The ferry leaves at noon."}, r"0\.01 s .* far too short"),
+        ({"audio": "clip.wav", "offset": 0.05, "duration": 9.45}, r"ends at 9\.5 s.* lasts 0\.1 s"),
         ({"frames": [1], "text": "..."}, "blank"),
         ({"frames": [1.0, 2.5]}, "whole numbers"),
         ({"frames": [1], "text": "Padded.\0"}, "should be text"),
@@ -370,6 +372,7 @@ def test_manifests_as_people_write_them(name, content, tmp_path):
 )
 def test_a_bad_row_is_named_before_training(row, message, model, tmp_path, compiles):
     soundfile.write(tmp_path / "clip.wav", tone(0.1), 24_000)
+    soundfile.write(tmp_path / "blip.wav", tone(0.01), 24_000)
     lines = [{"text": "Good.", "frames": [1.0, 2.0]}, {"text": "Bad."} | row]
     (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, lines)))
     with pytest.raises(InputError, match=f"line 2: .*{message}"):
