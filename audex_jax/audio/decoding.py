@@ -130,6 +130,8 @@ def _decode_span(
     total_samples = 0
     for frame in _decode_frames(container, stream):
         rate = frame.sample_rate
+        if frame.format.name == "s64":  # as SciPy writes a list of integers, at whatever scale
+            raise InputError(f"{name} has 64-bit integer samples; write it as int16 or float32")
         values = frame.to_ndarray()
         values = values.T if frame.format.is_planar else values.reshape(frame.samples, -1)
         if position is None:

@@ -14,6 +14,7 @@ from audex_jax.synthesis.takes import longest_seconds, shortest_seconds
 from audex_jax.training.rows import TrainingRow, join_takes
 
 SPARE_SECONDS = 0.25  # by which a clip may fall short of its text
+MIN_CLIP_SECONDS = 0.05  # no word is as short, however little text there is
 
 
 class CheckedRow(NamedTuple):
@@ -62,7 +63,10 @@ def _check_duration(row: TrainingRow, take: _Take) -> None:
         is_whole = not take.spoken.stop_reason.is_cut_off
     else:
         is_whole = row.options.get("ends") is None or bool(row.options["ends"])
-    if is_whole and take.seconds + SPARE_SECONDS < shortest_seconds(row.text):
+    least_seconds = shortest_seconds(row.text) - SPARE_SECONDS
+    if is_audio(take.spoken):
+        least_seconds = max(least_seconds, MIN_CLIP_SECONDS)
+    if is_whole and take.seconds < least_seconds:
         fault = "short"
     elif take.seconds > longest_seconds(row.text):
         fault = "long"

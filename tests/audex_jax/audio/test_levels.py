@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import scipy.io.wavfile
 import soundfile
 from helpers import tone
 from sweeping import beeps
@@ -65,6 +66,12 @@ def test_a_file_at_the_wrong_scale_is_neither_read_nor_stored(samples, subtype, 
     for read in (read_audio, as_wav):
         with pytest.raises(InputError, match=rf"a\.wav has .*{message}"):
             read(tmp_path / "a.wav")
+
+
+def test_a_file_of_64_bit_integers_is_refused_by_name(tmp_path):
+    scipy.io.wavfile.write(tmp_path / "a.wav", RATE, SHORTS.astype("i8"))
+    with pytest.raises(InputError, match="has 64-bit integer samples"):
+        read_audio(tmp_path / "a.wav")
 
 
 def test_audio_that_was_clipped_as_it_was_written_is_no_voice_and_no_take():

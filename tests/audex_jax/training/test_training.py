@@ -362,7 +362,7 @@ def test_manifests_as_people_write_them(name, content, tmp_path):
         ({"frames": [[10**6]]}, "whole numbers"),
         ({"frames": [[1]] * 10**5}, "far too long"),
         ({"frames": [1], "text": "A sentence that takes some seconds to say."}, "far too short"),
-        ({"audio": "blip.wav", "text": "The ferry leaves at noon."}, r"0\.01 s .* far too short"),
+        ({"audio": "blip.wav", "text": "Hello there."}, r"0\.01 s .* far too short"),
         ({"audio": "clip.wav", "offset": 0.05, "duration": 9.45}, r"ends at 9\.5 s.* lasts 0\.1 s"),
         ({"frames": [1], "text": "..."}, "blank"),
         ({"frames": [1.0, 2.5]}, "whole numbers"),
