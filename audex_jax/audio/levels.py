@@ -12,7 +12,7 @@ SILENCE = 1e-3  # a peak below -60 dB
 MAX_PEAK = 4.0
 # Where silence lies in unsigned audio: in floats from 0 to 1, and in integers of 8 to 32 bits.
 UNSIGNED_MIDPOINTS = (0.5, 2**7, 2**15, 2**23, 2**31)
-MIDPOINT_TOLERANCE = 0.2
+MIDPOINT_TOLERANCE = 0.4  # speech is lopsided, so stretching it to fill a range moves its mean
 MAX_OUTER_SHARE = 0.85  # of samples past half of full scale; the loudest sine has 0.67
 CLIPPED_LEVEL = 0.99  # just below the highest 8-bit sample
 MAX_CLIPPED_SHARE = 0.5  # of the samples that are not silent
@@ -104,6 +104,8 @@ class Levels:
 
     def _find_scale_fault(self) -> str | None:
         """Return what is wrong with the samples' range and how to mend it, if anything is."""
+        if self._dtype == np.int16 and self._is_silent:  # as a failed take is stored
+            return None
         midpoint, full_scale = _scale_of(self._dtype)
         peak = max(midpoint - self._low, self._high - midpoint)
         advice = "scale them to floats from -1 to 1"
@@ -122,9 +124,7 @@ class Levels:
         for midpoint in UNSIGNED_MIDPOINTS:
             is_within = self._low >= 0 and self._high <= 2 * midpoint
             is_centred = math.isclose(mean, midpoint, rel_tol=MIDPOINT_TOLERANCE)
-            # Integers that are all 0 or 1 are a silent clip's rounding.
-            is_possible = midpoint > 1 or self._dtype.kind not in "iu"
-            if is_within and is_centred and is_possible:
+            if is_within and is_centred:
                 return midpoint
         return None
 

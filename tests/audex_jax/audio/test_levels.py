@@ -38,6 +38,7 @@ def file_of(samples, subtype, kind="WAV"):
         (SHORTS.astype(">i4"), "16-bit values"),
         ((TONE * 2**23).astype("i4"), "24-bit values"),
         (TONE / 2 + 0.5, "from 0.35 to 0.65, centred on 0.5 "),
+        (TONE + 0.35, "centred on 0.5 "),
         ((TONE * 128 + 128).astype("u1").tolist(), "centred on 128 "),
         ((TONE * 128 + 128).astype("u2"), "centred on 128 "),
         (SHORTS.astype("i8") + 2**15, "centred on 32768 "),
@@ -99,6 +100,7 @@ def test_an_evaluation_names_the_sentence_whose_audio_is_at_the_wrong_scale(tmp_
         (((SHORTS.astype("i4") // 100) << 16, RATE), TONE / 100),
         (file_of(TONE / 30, "PCM_24"), TONE / 30),
         (file_of(TONE / 1000, "PCM_24"), TONE / 1000),
+        (file_of(TONE / 1000 + 0.004, "PCM_16"), TONE / 1000 + 0.004),
         ((np.zeros(RATE, "i4"), RATE), 0 * TONE),
     ],
 )
