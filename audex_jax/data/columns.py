@@ -40,7 +40,7 @@ TIME_COLUMN = re.compile(
     r"(?P<ref_>ref|reference|prompt)?(?:segment|seg|audio|clip|utt|utterance|time|t)?"
     r"(?:(?P<start>start|begin|onset|from|(?<=t)min)|(?P<end>end|stop|to|(?<=t)max)"
     r"|(?P<offset>offset)|(?P<duration>duration|dur))(?:time|timestamp|ts)?(?:in)?"
-    r"(?:s|secs?|seconds?|(?P<_ms>ms|msecs?|millis|milliseconds?)|(?P<_samples>samples?|frames?))?"
+    r"(?:secs?|seconds?|(?P<_ms>ms|msecs?|millis|milliseconds?)|(?P<_samples>samples?|frames?))?"
 )
 UNKNOWN = ""  # the standard name of a column that is not read
 MAX_TITLE_ROWS = 10  # among which a header is looked for
@@ -68,10 +68,12 @@ def match_columns(header: tuple[str, ...], text_column: str | None = None) -> tu
         spellings_by_column["text"] = (normalize_name(text_column),)
 
     names = [normalize_name(cell) for cell in header]
-    for name in sorted(names, key=len):  # so that `start_seconds` wins over `start`
-        if match := TIME_COLUMN.fullmatch(name):
+    for cell in sorted(header, key=len):  # so that `start_seconds` wins over `start`
+        # `end_s` is a time, and `ends` is not.
+        without_seconds = re.sub(r"[\W_]s\W*$", "", cell)
+        if match := TIME_COLUMN.fullmatch(normalize_name(without_seconds)):
             column = "".join(part for part, found in match.groupdict().items() if found)
-            spellings_by_column[column] = (name,)
+            spellings_by_column[column] = (normalize_name(cell),)
 
     columns = [UNKNOWN] * len(header)
     for column, spellings in spellings_by_column.items():

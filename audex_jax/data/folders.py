@@ -61,9 +61,8 @@ def _expand_pattern(pattern: str) -> list[Path]:
 def _choose_split(folder: Path, name: str | None) -> list[Path]:
     """The files of the folder's split of this `name`, or of its only one."""
     splits = _find_splits(folder)
-    chosen = [
-        split for split in splits if name is None or re.search(rf"[/_]{re.escape(name)}$", split)
-    ]
+    endings = "" if name is None else (f"/{name}", f"_{name}")
+    chosen = [split for split in splits if split.endswith(endings)]
     if len(chosen) == 1 or not splits:
         return [file for split in chosen for file in splits[split]]
     problem = "holds several splits" if chosen else f"has no split {name}"

@@ -8,6 +8,8 @@ from datetime import timedelta
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from audex_jax.audio.clips import Audio, read_audio
 from audex_jax.common.errors import InputError
 from audex_jax.data.columns import match_columns, name_values
@@ -89,6 +91,8 @@ def get_seconds(fields: Mapping[str, Any], name: str) -> float | None:
 
 
 def _is_missing(value: Any) -> bool:
+    if isinstance(value, list | np.ndarray):  # such as the time of each word
+        return True
     if isinstance(value, Real):
         return value != value  # NaN, as data frames write it
     return value is None or str(value).strip().lower() in ("", "nan", "none", "null", "na", "n/a")

@@ -87,6 +87,14 @@ class Source:
         """Another file of the same corpus, in the same encoding."""
         return Source(path, ManifestOptions(encoding=self.options.encoding))
 
+    def decode(self) -> Iterator[str]:
+        """Yield its lines just as they are."""
+        try:
+            with self._open() as stream:
+                yield from decoded_lines(stream, self.path, self.options.encoding)  # type: ignore[arg-type]
+        except (EOFError, zlib.error) as error:
+            raise InputError(f"cannot read {self.path}: {error}") from None
+
     def _open(self) -> IO[bytes] | gzip.GzipFile:
         if self.path.suffix.lower() == ".gz":
             return gzip.open(self.path)
@@ -95,13 +103,8 @@ class Source:
         return self.path.open("rb")
 
     def _read_lines(self) -> Iterator[str]:
-        try:
-            with self._open() as stream:
-                lines = decoded_lines(stream, self.path, self.options.encoding)  # type: ignore[arg-type]
-                for index, line in enumerate(lines):
-                    if index == 0 and EXCEL_HINT.fullmatch(line):
-                        yield "\n"  # so that the other lines keep their numbers
-                    else:
-                        yield PASTING_DEBRIS.sub("", line).replace("\u00a0", " ")
-        except (EOFError, zlib.error) as error:
-            raise InputError(f"cannot read {self.path}: {error}") from None
+        for index, line in enumerate(self.decode()):
+            if index == 0 and EXCEL_HINT.fullmatch(line):
+                yield "\n"  # so that the other lines keep their numbers
+            else:
+                yield PASTING_DEBRIS.sub("", line).replace("\u00a0", " ")

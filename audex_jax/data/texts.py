@@ -1,11 +1,9 @@
 """Reading a file as one text to speak."""
 
-import io
 from pathlib import Path
 from typing import NamedTuple
 
 from audex_jax.common.errors import InputError
-from audex_jax.common.text_files import decoded_lines
 from audex_jax.data.fields import get_string
 from audex_jax.data.readers import read_source
 from audex_jax.data.records import ManifestOptions, ManifestRecord
@@ -26,7 +24,7 @@ def read_as_text(content: bytes, path: Path, options: ManifestOptions) -> Text:
     if not records:
         raise InputError(f"{path} is blank")
     if records[0].layout == "lines" and source.delimiter is None:  # its paragraphs are kept
-        return Text("".join(decoded_lines(io.BytesIO(content), path, options.encoding)), records[0])
+        return Text("".join(source.decode()), records[0])
     # A sentence may run over several cues.
     joint = " " if records[0].layout in ("srt", "vtt") else "\n"
     texts = (get_string(record.fields, "text") or "" for record in records)

@@ -209,9 +209,10 @@ def _find_audio(fields: Mapping[str, Any], folder: Path) -> Any:
 def _get_stated_seconds(fields: Mapping[str, Any]) -> float | None:
     """The `duration` of a row that has no start or end."""
     has_times = any(get_seconds(fields, name) is not None for name in ("start", "offset", "end"))
-    if has_times or "duration_samples" in fields:
+    try:
+        return None if has_times else get_seconds(fields, "duration")
+    except InputError:  # it is no number of seconds, and without a start it selects nothing
         return None
-    return get_seconds(fields, "duration")
 
 
 def _read_frames(value: Any, folder: Path) -> Any:

@@ -7,6 +7,7 @@ from difflib import SequenceMatcher
 from pathlib import PureWindowsPath
 from string import Formatter
 
+from audex_jax.data.formats.delimited import USUAL_DELIMITERS
 from audex_jax.data.layouts.speech import ADVICE, AUDIO_SUFFIX, SYLLABLE, check_speech, find_fault
 from audex_jax.data.records import ManifestRecord
 from audex_jax.data.source import Source
@@ -27,7 +28,7 @@ FIELD_PATTERNS = {
     "language": r"(?i:[a-z]{2}|yue)",
     "pinyin": rf"{SYLLABLE}(?: {SYLLABLE})*",
 }
-ID_BEFORE_COMMA = r"\S*[\d_]\S*|\w"  # since a plain word there may be the start of a sentence
+MARKED_ID = r"\S*[\d_]\S*|\w"  # for where a plain word could be the start of a sentence
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,9 @@ class ListForm:
     def _make_parser(self, source: Source) -> Callable[[list[str]], Fields]:
         """A function from a row's cells to its fields, of which it has none if it does not fit."""
         field_patterns = {} if source.options.format == self.name else dict(FIELD_PATTERNS)
-        if field_patterns and source.delimiter in (",", ";"):
-            field_patterns["id"] = ID_BEFORE_COMMA
+        is_bar_usual = source.delimiter == "|" and source.kind in USUAL_DELIMITERS
+        if field_patterns and source.delimiter not in ("\t", None) and not is_bar_usual:
+            field_patterns["id"] = MARKED_ID
         patterns = [_compile(template, field_patterns) for template in self.templates]
 
         def parse(cells: list[str]) -> Fields:

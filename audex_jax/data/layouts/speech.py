@@ -22,6 +22,8 @@ AUDIO_SUFFIX = rf"(?i:{'|'.join(map(regex.escape, SUFFIXES))})"
 SYLLABLE = r"[\u3400-\u9fff]+ [a-z]+[1-5]"  # with its pinyin
 CLOCK = r"\d+:\d\d(?::\d\d)?"
 NOT_A_SPEAKER = r"^(?!(?i:speaker)[_ ]?\d+:|\[?S\d\b|<\|)"  # dialogue is speech
+# How rich text, HTML, XML, PDF, SubStation's subtitles and Praat's TextGrids start.
+MARKUP = ("{\\rtf", "<!doctype", "<html", "<?xml", "%pdf", "[script info", 'file type = "')
 BREAK = r"(?:[\s,;:]|$)"
 
 
@@ -34,7 +36,6 @@ class Sign(NamedTuple):
 
 # No sentence has these, so one line is enough.
 SIGNS_IN_ANY = (
-    Sign("markup", r"(?i)^(?:\{\\rtf|<!doctype|<html|<\?xml|%pdf|\[script info|file type = \")"),
     Sign("times", rf"{CLOCK}[.,\d]* *--?>|^\W?{CLOCK}[.,]\d+[ ,–-]+{CLOCK}"),
     Sign("fields", rf"^(?:.*{AUDIO_SUFFIX}|(?=\S*[A-Za-z_]|\d{{3}})\S*\d\w*)(?:\t|{BAR})\S"),
 )
@@ -51,9 +52,10 @@ SIGNS_IN_MOST = (
     Sign("a path", rf"^(?:\S*[a-z][/\\]\S+[/\\.]\w+{BREAK})|{AUDIO_SUFFIX}\W?(?<!\.)$"),
     Sign("an id", rf"{NOT_A_SPEAKER}\S*?[\d_/]\S*?[\s,;]+\W*?(?:\p{{Lu}}\p{{Ll}}|[AI]\b)"),
     Sign("an id", rf"{NOT_A_SPEAKER}\W?(?:[a-z]+-?\d|\w+_\w|\w*\d[a-z]+\d|\S*(?<![\d,.:])0\d\d)"),
+    Sign("an id", r"^(?!\d{4}-\d\d-\d\d\s|(?:\d{3}-){2}\d{4}\s)\d+(?:-\d+){2,}\s"),
     Sign("an id", r"^(?:- )?[a-z][a-z-]*(?:: | ?=|[ ,;]\p{Lu}.*[.?!]$)|[(\s,;]\w+[_-]\d{2,}\)?$"),
 )
-LINE_NUMBER = regex.compile(rf"{NOT_A_SPEAKER}[^\s\d]*(\d{{1,9}})(?:[.):、,;](?!\d)|\]?\s)")
+LINE_NUMBER = regex.compile(rf"{NOT_A_SPEAKER}\S*?(?<!\d)(\d{{1,9}})(?:[.):、,;](?!\d)|\]?\s)")
 ANY_SIGN = regex.compile("|".join(f"({sign.pattern})" for sign in SIGNS_IN_ANY))
 # One or two words, or a name that a program gives a column.
 COLUMN_NAME = regex.compile(r"#? ?\p{L}*(?:[ ./_#-]+\(?\p{L}+\)?)?|(?i:col|column|v|field)? ?\d")
@@ -67,10 +69,12 @@ def find_fault(text: str, layout: str | None) -> str | None:
 
 def check_speech(texts: dict[int, str], source: Source, layout: str) -> None:
     """Refuse a file whose first `texts`, by their lines, share a structure or include a header."""
+    if texts and source.rows.head[0].cells[0].lower().startswith(MARKUP):
+        raise InputError(f"{source.path} holds markup; save it as plain text")
     _refuse_header(source)
     half = len(texts) / 2
     most = max(2, len(texts) // 2 + 1)
-    for signs, enough in ((SIGNS_IN_ANY[:1], 1), (SIGNS_IN_HALF, half), (SIGNS_IN_MOST, most)):
+    for signs, enough in ((SIGNS_IN_HALF, half), (SIGNS_IN_MOST, most)):
         for name, pattern in signs:
             lines = [line for line, text in texts.items() if regex.search(pattern, text)]
             if lines and len(lines) >= enough:

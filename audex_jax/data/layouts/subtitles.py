@@ -2,9 +2,13 @@
 
 import html
 import re
+from collections import Counter
 from collections.abc import Iterator
+from itertools import dropwhile, pairwise
 from pathlib import Path
 from typing import Any
+
+from more_itertools import split_at
 
 from audex_jax.common.errors import InputError
 from audex_jax.data.fields import find_audio_named
@@ -13,35 +17,42 @@ from audex_jax.data.records import ManifestRecord
 from audex_jax.data.source import Source
 
 STYLING = re.compile(r"\{\\[^{}]*\}|</?[A-Za-z\d][^<>]*>")  # such as `{\an8}` and `<i>`
-SRT_INDEX_OR_TIMES = re.compile(r"\d*|.*-->.*")
+VTT_BLOCKS = ("WEBVTT", "NOTE", "STYLE", "REGION")  # how those start that are not cues
 
 
 def read_srt(source: Source) -> Iterator[ManifestRecord]:
-    lines = [line.strip() for line in source.lines.all]
-    cues = _parse_cues(lines, "srt", source)
-    # The library passes over a cue that it cannot parse.
-    kept_lines = {line for cue in cues for line in cue.lines}
-    for number, line in enumerate(lines, 1):
-        if line not in kept_lines and not SRT_INDEX_OR_TIMES.fullmatch(line):
-            raise InputError(
-                f"{source.origin(number)}: {line!r:.60} is in no cue with a number and valid times"
-            )
-    return _make_records(cues, source)
+    return _make_records(_parse_cues(source, "srt"), source)
 
 
 def read_vtt(source: Source) -> Iterator[ManifestRecord]:
-    lines = [line.rstrip() if line.strip() else line.strip("\n") for line in source.lines.all]
-    return _make_records(_parse_cues(lines, "vtt", source), source)
+    return _make_records(_parse_cues(source, "vtt"), source)
 
 
-def _parse_cues(lines: list[str], format: str, source: Source) -> list[Any]:
+def _parse_cues(source: Source, format: str) -> list[Any]:
     import webvtt
 
-    trimmed_lines = "\n".join(lines).strip().split("\n")
+    lines = [line.strip() for line in source.lines.all]
     try:
-        return list(webvtt.from_buffer(trimmed_lines, format, strict=format == "vtt"))
+        cues = list(webvtt.from_buffer(dropwhile(lambda line: not line, lines), format))
     except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as error:
-        raise InputError(f"cannot read {source.path} as {format.upper()}: {error!s:.200}") from None
+        raise InputError(f"cannot read {source.path} as {format.upper()}: {error}") from None
+
+    # The library passes over a cue that it cannot parse.
+    unclaimed_lines = Counter(line for cue in cues for line in cue.lines)
+    for number, line in _find_spoken_lines(lines, format):
+        unclaimed_lines[line] -= 1
+        if unclaimed_lines[line] < 0:
+            raise InputError(f"{source.origin(number)}: {line!r:.60} is in no well-formed cue")
+    return cues
+
+
+def _find_spoken_lines(lines: list[str], format: str) -> Iterator[tuple[int, str]]:
+    """Yield each numbered line that is not a cue's name or times, a header or a comment."""
+    for block in split_at(enumerate(lines, 1), lambda numbered: not numbered[1]):
+        is_comment = format == "vtt" and block and block[0][1].startswith(VTT_BLOCKS)
+        for (number, line), (_, following) in pairwise([*block, (0, "")]):
+            if not (is_comment or line.isdecimal() or "-->" in line or "-->" in following):
+                yield number, line
 
 
 def _make_records(cues: list[Any], source: Source) -> Iterator[ManifestRecord]:

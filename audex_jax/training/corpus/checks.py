@@ -14,6 +14,7 @@ from audex_jax.synthesis.takes import longest_seconds, shortest_seconds
 from audex_jax.training.rows import TrainingRow, join_takes
 
 SPARE_SECONDS = 0.25  # by which a clip may fall short of its text
+ROUNDING_SECONDS = 1  # by which a row's duration may fall short of its clip
 MIN_CLIP_SECONDS = 0.05  # no word is as short, however little text there is
 
 
@@ -39,6 +40,7 @@ def check_row(tts: TTS, row: TrainingRow) -> CheckedRow:
     if row.spoken is None:
         return CheckedRow(row)
     takes = [_read_take(tts, take) for take in row.takes]
+    _check_stated_duration(row, takes[0])
     _check_duration(row, takes[0])  # a pair's second take may be rejected for its length
     spoken = join_takes([take.spoken for take in takes])
     digests = tuple(take.digest for take in takes)
@@ -55,6 +57,15 @@ def _read_take(tts: TTS, spoken: Any) -> _Take:
     else:
         spoken = frames = checked_frames(spoken, codec)
     return _Take(spoken, len(frames) * codec.hop / codec.sample_rate, content_digest(frames))
+
+
+def _check_stated_duration(row: TrainingRow, take: _Take) -> None:
+    """Refuse a `duration` without a start that is well short of its file: it may mean a part."""
+    if row.stated_seconds and take.seconds > row.stated_seconds + ROUNDING_SECONDS:
+        raise InputError(
+            f"its duration is {row.stated_seconds:g} s, but its audio lasts {take.seconds:.2f} s; "
+            "give it an offset of 0 to use only the start, or mend the duration"
+        )
 
 
 def _check_duration(row: TrainingRow, take: _Take) -> None:

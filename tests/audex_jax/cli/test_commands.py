@@ -44,7 +44,9 @@ def test_speak(dense, checkpoint, tmp_path, capsys):
     options = ("--cfg", 1.5, "--temperature", 1, "--seed", 3, "--max-steps", 9, "--min-steps", 9)
     files = ("--text-file", tmp_path / "text.txt", "-o", tmp_path / "a.flac")
     status, _, error = run_command(commands, capsys, "speak", *files, *model, *options)
-    assert (status, error) == (0, "warning: the audio was cut off by max_steps\n")
+    first_row, warning = error.splitlines()
+    assert (status, warning) == (0, "warning: the audio was cut off by max_steps")
+    assert first_row == f"{tmp_path / 'text.txt'}, line 1, read as lines: text {TEXT!r}"
     want = dense.speak(TEXT, cfg_scale=1.5, temperature=1, seed=3, max_steps=9, min_steps=9).audio
     np.testing.assert_allclose(soundfile.read(tmp_path / "a.flac")[0], want, atol=1e-4)
 

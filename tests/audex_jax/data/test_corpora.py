@@ -229,7 +229,8 @@ def test_a_clip_without_its_transcript_is_a_bad_row(top):
         'wav,segment_start_s,segment_end_s\nboth.wav,0,"1,5"\nboth.wav,1.5s,1.75 s',
         "wav,start,start_seconds,end_seconds\nboth.wav,0,0,1.5\nboth.wav,24000,1.5,1.75",
         "wav,start,end,channel\nstereo.wav,1,2.5,1\nstereo.wav,2.5,2.75,right",
-        "wav,duration,channel\n0.wav,1.5,A Broadcaster\n1.wav,0.25,0",
+        "wav,duration,channel\n0.wav,long,A Broadcaster\n1.wav,0.25,0",
+        "wav,starts,ends\n0.wav,1,1\n1.wav,2,2",
     ],
 )
 def test_times_and_channels_in_their_usual_spellings(top, table):

@@ -181,7 +181,7 @@ def test_sentences_with_numbers_colons_and_slashes_are_lines(tmp_path, content):
     ("content", "message"),
     [
         (both("{n}\n00:00:0{n},000 --> 00:00:05,000\n{text}\n").replace("2,000", "2"), "line 7"),
-        (VTT.replace("02.500 -->", "02.500 ->"), "cannot read .* as VTT"),
+        (VTT.replace("02.500 -->", "02.500 ->"), "line 13: .* is in no well-formed cue"),
         (VTT.replace("♪", f"{FERRY}\nAnd more."), "cue 2: .*rolling captions"),
     ],
 )

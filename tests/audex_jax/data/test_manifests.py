@@ -36,11 +36,10 @@ FORMS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 @pytest.mark.parametrize("name", FORMS)
 @pytest.mark.parametrize(
     ("encoding", "newline"),
-    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")],
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-32", "\r")],
 )
 def test_every_form_reads_alike(tmp_path, name, encoding, newline):
     (tmp_path / name).write_text(FORMS[name], encoding, newline=newline)
@@ -81,7 +80,9 @@ def test_a_flag_settles_what_could_mean_two_things(tmp_path):
     with pytest.raises(InputError, match="line 2: one quotation joins 3 lines"):
         texts_of(INPUTS / "one-col-quotes.tsv")
     assert len(texts_of(INPUTS / "one-col-quotes.tsv", format="csv")) == 1
-    with pytest.raises(InputError, match="is rich text"):
+    with pytest.raises(InputError, match=r"line 2: one quotation joins 3 lines"):
+        texts_of(INPUTS / "stray-quotes.csv")
+    with pytest.raises(InputError, match="holds markup"):
         texts_of(INPUTS / "textedit.rtf")
     for content, how in [
         ("utt;Satz\nu1;One is here.", {"text_column": "satz"}),
@@ -94,16 +95,38 @@ def test_a_flag_settles_what_could_mean_two_things(tmp_path):
         assert texts_of(tmp_path / "a.txt", **how) == {"u1": "One is here."}
 
 
-def test_an_encoding_that_is_not_unicode_is_warned_of():
-    with pytest.warns(UserWarning, match="line 3 .*Don’t go.*--encoding"):
-        mixed = texts_of(INPUTS / "mixed-utf8-cp1252.txt")
-    assert list(mixed.values()) == ["It’s a café.", "The naïve one.", "Don’t go."]
-    with pytest.warns(UserWarning, match="line 1 .*Dziêkujê"):
-        texts_of(polish := INPUTS / "polish-cp1250.txt")
-    assert texts_of(polish, encoding="cp1250")["001"] == "Dziękuję bardzo, proszę pana."
-    for wrong in ("utf-8", "no-such-codec"):
-        with pytest.raises(InputError, match=f"cannot read .* as {wrong}"):
-            texts_of(polish, encoding=wrong)
+@pytest.mark.parametrize(
+    ("name", "line", "encoding", "text"),
+    [
+        ("mixed-utf8-cp1252.txt", 3, "cp1252", "Don’t go."),
+        ("polish-cp1250.txt", 1, "cp1250", "Dziękuję bardzo, proszę pana."),
+        ("chinese-gbk.txt", 1, "gbk", "今天天气很好。"),
+    ],
+)
+def test_a_file_that_is_not_unicode_needs_its_encoding(name, line, encoding, text):
+    with pytest.raises(InputError, match=f"line {line} is not UTF-8 text.*--encoding"):
+        texts_of(INPUTS / name)
+    assert texts_of(INPUTS / name, encoding=encoding)[f"{line:03d}"] == text
+    with pytest.raises(InputError, match=r"cannot read .* as no-such-codec"):
+        texts_of(INPUTS / name, encoding="no-such-codec")
+
+
+def test_repeated_ids_are_numbered(tmp_path):
+    (tmp_path / "a.tsv").write_text("a\tOne.\na\tTwo.\na~2\tThree.\na\tOne.")
+    expected = {"a": "One.", "a~3": "Two.", "a~2": "Three.", "a~4": "One."}
+    assert texts_of(tmp_path / "a.tsv") == expected
+
+
+def test_the_rows_may_state_their_language():
+    def language(*labels, **how):
+        return select([{"text": "Guten Tag.", "lang": label} for label in labels], **how).language
+
+    assert [language("de-AT", "DE"), language("English"), language(3)] == ["de", "en", "en"]
+    assert language("de", "fr", language="nl") == "nl"
+    with pytest.raises(InputError, match=r"in de and fr.*--language"):
+        language("de", "fr")
+    with pytest.raises(InputError, match=r"text 1: its language is 'German'.*--language"):
+        language("German")
 
 
 def test_a_limit_reads_only_the_start_of_a_large_file(tmp_path):
@@ -122,9 +145,9 @@ def test_rows_in_python_may_have_any_other_columns():
 
 
 def test_plain_lines_are_taken_as_they_are(tmp_path):
-    (tmp_path / "a.txt").write_text(f"text\n\n {FIRST} \n#1 | and more\n")
+    (tmp_path / "a.txt").write_text(f"Title\n\n {FIRST} \n#1 | and more\n")
     assert [row.text for row in read_manifest(tmp_path / "a.txt")] == [
-        "text",
+        "Title",
         FIRST,
         "#1 | and more",
     ]
@@ -160,26 +183,25 @@ def test_a_seed_tts_eval_list(tmp_path):
             "line 3: there is no reference clip .*gone.wav",
         ),
         ("a.lst", "a|One.\nNo id here.", "line 2"),
-        ("a.tsv", "a\tOne.\na\tTwo.", "line 2: the id 'a' is also at .*line 1"),
+        ("a.csv", 'id,text\na,"One.\nb,Two."\nc,Three.', "line 2: one quotation joins 2"),
         ("a.csv", "id,text\na,One.\nb,Two, three.", "line 3: more fields"),
         ("a.csv", "id,text\na,One.\nb,", "line 3: the text is blank"),
         ("a.csv", 'id,text\na,"One.\nb,Two.', "line 2: bad quoting"),
-        ("a.csv", "Well, hello.\nYes, please.", "line 1: is 'Well' an id or text"),
+        ("a.csv", "Well, hello.\nYes, please.", "line 1: cannot tell .*'Well'.*--format"),
         ("a.jsonl", '{"text": "One."}\n{"text": 2}', "line 2: text should be text"),
         ("a.jsonl", '{"text": "One."}\n{"text": ', "line 2: not a JSON object"),
         ("a.jsonl", '{"words": "One."}', "line 1: there is no text"),
-        ("a.tsv", "The text first.\tu1", "line 1: is 'The text first.' an id or text"),
-        ("a.json", '[{"text": "One."}]', "one object on each line"),
+        ("a.tsv", "The text first.\tu1", "line 1: cannot tell .*--text-column"),
+        ("a.json", '[{"text": "One."}, 2]', "item 2: each item should be one JSON object"),
         ("a.txt", "\n \n", "no sentences"),
         ("a.csv", "utt,phrase\nu1,One is here.", "is 'utt, phrase' a header or a sentence"),
         ("a.tsv", "Satz\nEins ist hier.\nZwei auch.", "is 'Satz' a header or a sentence"),
-        ("a.csv", "u1|Ann|One is here.\nu2|Bob|Two.", "is field 2 or field 3 the text"),
-        ("a.txt", "u1,One is here.\nu2,Two.", "--format csv or --format lines"),
-        ("a.txt", "19-198-0 ONE IS\n19-198-1 TWO", "--format kaldi or --format lines"),
-        ("a.txt", "<!DOCTYPE html><p>One.", "is HTML"),
+        ("a.csv", "u1|Ann|One is here.\nu2|Bob|Two.", "cannot tell what the fields"),
+        ("a.txt", "<!DOCTYPE html><p>One.", "holds markup"),
         ("a.csv.gz", gzip.compress(b"text\nOne.", mtime=0)[:-9], "cannot read"),
         ("a.xlsx", "One.", "as a spreadsheet"),
         ("a.parquet", "One.", "as Parquet"),
+        ("a.tar", "One.", "as a tar file"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(tmp_path, name, content, message):
@@ -203,6 +225,10 @@ PIECES = [
     ":",
     " ",
     "a1",
+    "a.wav",
+    "[",
+    "WEBVTT\n\n",
+    "1\n00:00:01,000 --> 00:00:02,000\n",
     "~",
     "\0",
     "é",
@@ -212,7 +238,7 @@ PIECES = [
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=500)
 @given(
     st.lists(st.sampled_from(PIECES)).map("".join),
-    st.sampled_from([".csv", ".tsv", ".lst", ".jsonl", ".txt"]),
+    st.sampled_from([".csv", ".tsv", ".lst", ".jsonl", ".txt", ".srt"]),
 )
 def test_any_file_gives_sentences_or_an_error_of_ours(tmp_path, content, suffix):
     (file := tmp_path / f"any{suffix}").write_text(content)

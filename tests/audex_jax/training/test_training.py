@@ -359,6 +359,7 @@ def test_manifests_as_people_write_them(name, content, tmp_path):
         ({"audio": "gone.wav"}, "no audio file"),
         ({"audio": "train.jsonl"}, "cannot read"),
         ({"audio": "clip.wav"}, "NVIDIA does not bundle.*frames"),
+        ({"audio": "long.wav", "duration": 1}, "duration is 1 s, but its audio lasts 3.00 s"),
         ({"frames": [[10**6]]}, "whole numbers"),
         ({"frames": [[1]] * 10**5}, "far too long"),
         ({"frames": [1], "text": "A sentence that takes some seconds to say."}, "far too short"),
@@ -373,6 +374,7 @@ def test_manifests_as_people_write_them(name, content, tmp_path):
 def test_a_bad_row_is_named_before_training(row, message, model, tmp_path, compiles):
     soundfile.write(tmp_path / "clip.wav", tone(0.1), 24_000)
     soundfile.write(tmp_path / "blip.wav", tone(0.01), 24_000)
+    soundfile.write(tmp_path / "long.wav", tone(3), 24_000)
     lines = [{"text": "Good.", "frames": [1.0, 2.0]}, {"text": "Bad."} | row]
     (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, lines)))
     with pytest.raises(InputError, match=f"line 2: .*{message}"):
