@@ -61,6 +61,9 @@ def get_span(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any] | No
         raise InputError("the row has both a start and an offset; rename the one that is not meant")
     if start is None:
         start = offset
+    has_both_columns = all(_has_column(fields, f"{prefix}{name}") for name in ("start", "end"))
+    if has_both_columns and (start is None) != (end is None):
+        raise InputError("the row has only one of start and end; an end of -1 is the file's")
     if start is None and end is None:
         return None if channel is None else {"channel": channel}
 
@@ -88,6 +91,10 @@ def get_seconds(fields: Mapping[str, Any], name: str) -> float | None:
     if not _is_missing(fields.get(f"{name}_samples")):
         raise InputError(f"the {name} is in samples or frames of an unknown rate; give seconds")
     return None
+
+
+def _has_column(fields: Mapping[str, Any], name: str) -> bool:
+    return name in fields or f"{name}_ms" in fields
 
 
 def _is_missing(value: Any) -> bool:

@@ -114,7 +114,7 @@ def parse_manifest_row(record: ManifestRecord, *, is_prompt: bool) -> TrainingRo
 
     options: Options = {}
     if ref_audio := find_clip(record.folder, fields.get("ref_audio"), "reference clip"):
-        ref_audio = select_part(ref_audio, fields, "ref_")
+        ref_audio = select_part(ref_audio, record.fields, "ref_")
         options = {"ref_audio": ref_audio, "ref_text": fields.get("ref_text")}
 
     if is_prompt:
@@ -125,7 +125,7 @@ def parse_manifest_row(record: ManifestRecord, *, is_prompt: bool) -> TrainingRo
     if "frames" in fields:
         frames = _read_frames(fields["frames"], record.folder)
         return TrainingRow(record.origin, text, frames, options)
-    audio = select_part(_find_audio(fields, record.folder), fields)
+    audio = select_part(_find_audio(fields, record.folder), record.fields)
     return TrainingRow(record.origin, text, audio, options, _get_stated_seconds(fields))
 
 

@@ -55,10 +55,11 @@ SIGNS_IN_MOST = (
     Sign("an id", r"^(?!\d{4}-\d\d-\d\d\s|(?:\d{3}-){2}\d{4}\s)\d+(?:-\d+){2,}\s"),
     Sign("an id", r"^(?:- )?[a-z][a-z-]*(?:: | ?=|[ ,;]\p{Lu}.*[.?!]$)|[(\s,;]\w+[_-]\d{2,}\)?$"),
 )
+LABEL = Sign("a label", r"^[\d.]+$")  # if it follows an id or a path
 LINE_NUMBER = regex.compile(rf"{NOT_A_SPEAKER}\S*?(?<!\d)(\d{{1,9}})(?:[.):、,;](?!\d)|\]?\s)")
 ANY_SIGN = regex.compile("|".join(f"({sign.pattern})" for sign in SIGNS_IN_ANY))
 # One or two words, or a name that a program gives a column.
-COLUMN_NAME = regex.compile(r"#? ?\p{L}*(?:[ ./_#-]+\(?\p{L}+\)?)?|(?i:col|column|v|field)? ?\d")
+COLUMN_NAME = regex.compile(r"#? ?\p{L}*(?:[ /_#-]+\(?\p{L}+\)?)?|(?i:col|column|v|field)? ?\d")
 
 
 def find_fault(text: str, layout: str | None) -> str | None:
@@ -74,7 +75,8 @@ def check_speech(texts: dict[int, str], source: Source, layout: str) -> None:
     _refuse_header(source)
     half = len(texts) / 2
     most = max(2, len(texts) // 2 + 1)
-    for signs, enough in ((SIGNS_IN_HALF, half), (SIGNS_IN_MOST, most)):
+    weak_signs = SIGNS_IN_MOST if layout == "lines" else (*SIGNS_IN_MOST, LABEL)
+    for signs, enough in ((SIGNS_IN_HALF, half), (weak_signs, most)):
         for name, pattern in signs:
             lines = [line for line, text in texts.items() if regex.search(pattern, text)]
             if lines and len(lines) >= enough:

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from itertools import chain, repeat
+from typing import NoReturn
 
 from audex_jax.common.errors import InputError
 from audex_jax.data.columns import (
@@ -61,12 +62,11 @@ def read_by_header(source: Source) -> Iterator[ManifestRecord]:
         elif len(row.cells) > len(columns):
             fault = (
                 f"more fields than the header's {len(columns)}; "
-                f"put text that holds {source.delimiter!r} in quotation marks"
+                f"a text that holds {source.delimiter!r} needs quotation marks, in a CSV file"
             )
             yield ManifestRecord(source.origin(row.line), {}, fault=fault)
         else:
-            fields = name_values(columns, row.cells)
-            fields.setdefault("text", "")
+            fields = name_values(columns, chain(row.cells, repeat("")))
             yield ManifestRecord(source.origin(row.line), fields)
 
 
@@ -81,8 +81,7 @@ def read_by_number(source: Source) -> Iterator[ManifestRecord]:
         if len(cells) > 1 and is_audio_path(cells[1]):
             columns[1] = "audio"
         columns[number - 1] = "text"
-        fields: dict[str, Any] = name_values(columns, cells)
-        fields.setdefault("text", "")
+        fields = name_values(columns, chain(cells, repeat("")))
         if TWO_TIMES.search("|".join(cells)):
             fields["audio"] = _refuse_unnamed_times
         yield ManifestRecord(source.origin(line), fields)

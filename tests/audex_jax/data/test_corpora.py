@@ -223,7 +223,7 @@ def test_a_clip_without_its_transcript_is_a_bad_row(top):
     "table",
     [
         "audio,start,end\nboth.wav,0,1.5\nboth.wav,1.5,1.75",
-        "id,begin_time,end_time\nboth,,1.5\nboth,1.5,-1",
+        "id,begin_time,end_time\nboth,0,1.5\nboth,1.5,-1",
         "File Path,Start (ms),Duration (ms)\nboth.wav,0,1500\nboth.wav,1500,250",
         "wav,startTime,stopTime\nboth.wav,0:00,0:01.5\nboth.wav,00:00:01.5,00:00:01.750",
         'wav,segment_start_s,segment_end_s\nboth.wav,0,"1,5"\nboth.wav,1.5s,1.75 s',
@@ -257,6 +257,8 @@ def test_times_in_python_rows_and_in_an_audio_field(top):
     ("columns", "values", "message"),
     [
         ("start,end", "2,1", "ends at 1 s, which is not after its start"),
+        ("start,end", ",1", "only one of start and end"),
+        ("start,end", "1,", "only one of start and end"),
         ("start,end", "soon,1", "the start should be a time"),
         ("start,end", '0,"1,500"', "the end should be a time"),
         ("start_sample,end_sample", "0,8000", "in samples or frames"),

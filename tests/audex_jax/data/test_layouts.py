@@ -115,6 +115,7 @@ STRUCTURED = [
             "0:00:0{n}.500,0:00:09.000\n{text}\n",
             "- text: {text}",
             "u{n}|wavs/{n}.wav",
+            "wavs/{n}.wav|0",
             "u{n}|明 ming2 天 tian1 has {text}",
         ],
     ),
