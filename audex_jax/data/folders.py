@@ -2,25 +2,18 @@
 
 import glob
 import re
-from collections import defaultdict
+from itertools import product
 from pathlib import Path
+
+from more_itertools import map_reduce
 
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 
-# The first of these that a folder has is its manifest.
-MANIFEST_NAMES = (
-    "metadata.csv",
-    "metadata.jsonl",
-    "metadata.parquet",
-    "text",
-    "txt.done.data",
-    "*supervisions*.json*",
-    "*.parquet",
-    "*.tar",
-    "*.trans.txt",
-)
-MAX_DEPTH = 3
+# The first of these that a folder has, at the least depth, is its manifest.
+MANIFESTS = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "text", "txt.done.data")
+MANIFEST_PARTS = ("*supervisions*.json*", "*.parquet", "*.tar", "*.trans.txt")
+DEPTHS = ("", "*/", "*/*/")
 # What follows a split's name in the path of one of its files.
 AFTER_SPLIT = re.compile(
     r"(/metadata\.\w+|/text|/txt\.done\.data|(/\d+){2}/[\d-]+\.trans\.txt"
@@ -32,24 +25,18 @@ def find_sources(path: StrPath) -> list[Path]:
     """The manifests at `path`, in order. A folder that has none stands for itself."""
     root = Path(path).expanduser()
     if root.is_dir():
-        return _choose_split(root, name=None) or [root]
-    if root.exists():
-        return [root]
-    if re.search(r"[*?[{]", str(root)):
+        return _choose_split(root, name="") or [root]
+    if not root.exists() and re.search(r"[*?[{]", str(root)):
         return _expand_pattern(str(root))
-    could_be_split = len(root.parts) > 1 and root.parent.is_dir() and not _has_suffix(root)
-    return (could_be_split and _choose_split(root.parent, root.name)) or [root]
-
-
-def _has_suffix(path: Path) -> bool:
-    return re.fullmatch(r"\.[A-Za-z]{2,4}|\.jsonl|\.parquet", path.suffix) is not None
+    names_split = not root.exists() and not root.suffix and len(root.parts) > 1
+    return (names_split and _choose_split(root.parent, root.name)) or [root]
 
 
 def _expand_pattern(pattern: str) -> list[Path]:
     """The files that match a pattern such as `train-*.parquet` or `shard-{000..009}.tar`."""
     from braceexpand import braceexpand
 
-    files = []
+    files: list[Path] = []
     for alternative in braceexpand(pattern, escape=False):
         matches = sorted(glob.glob(alternative, recursive=True))  # noqa: PTH207
         if not matches:
@@ -58,25 +45,19 @@ def _expand_pattern(pattern: str) -> list[Path]:
     return files
 
 
-def _choose_split(folder: Path, name: str | None) -> list[Path]:
-    """The files of the folder's split of this `name`, or of its only one."""
-    splits = _find_splits(folder)
-    endings = "" if name is None else (f"/{name}", f"_{name}")
-    chosen = [split for split in splits if split.endswith(endings)]
-    if len(chosen) == 1 or not splits:
-        return [file for split in chosen for file in splits[split]]
-    problem = "holds several splits" if chosen else f"has no split {name}"
-    raise InputError(f"{folder} {problem}; name one of {', '.join(chosen or splits):.400}")
+def _choose_split(folder: Path, name: str) -> list[Path]:
+    """The files of the folder's split of this `name`, or without one, of its only split."""
+    splits = map_reduce(_find_manifests(folder), lambda file: AFTER_SPLIT.sub("", file.as_posix()))
+    chosen = [split for split in splits if not name or split.endswith((f"/{name}", f"_{name}"))]
+    if splits and len(chosen) != 1:
+        problem = "holds several splits" if chosen else f"has no split {name}"
+        raise InputError(f"{folder} {problem}; name one of {', '.join(chosen or splits):.400}")
+    return [file for split in chosen for file in splits[split]]
 
 
-def _find_splits(folder: Path) -> dict[str, list[Path]]:
-    """The nearest manifests in a folder, by the path that names their split."""
-    splits = defaultdict(list)
-    for depth in range(MAX_DEPTH):
-        for name in MANIFEST_NAMES:
-            for file in sorted(folder.glob("*/" * depth + name)):
-                if file.is_file() and not file.name.startswith("."):
-                    splits[AFTER_SPLIT.sub("", file.as_posix())].append(file)
-            if splits:
-                return splits
-    return splits
+def _find_manifests(folder: Path) -> list[Path]:
+    for depth, name in product(DEPTHS, MANIFESTS + MANIFEST_PARTS):
+        visible = (file for file in folder.glob(depth + name) if not file.name.startswith("."))
+        if files := sorted(filter(Path.is_file, visible)):
+            return files
+    return []

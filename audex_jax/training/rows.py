@@ -154,6 +154,7 @@ def _parse_dict(
     entry: Mapping[Any, Any], origin: str, text_column: str | None, *, is_prompt: bool
 ) -> TrainingRow:
     fields = {**entry, **standardize_fields(entry, text_column)}
+    spoken: Any
     stated_seconds = None
     if is_prompt:
         spoken = _make_pair(_get_pair_fields(fields))

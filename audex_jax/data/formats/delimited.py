@@ -46,13 +46,11 @@ def find_delimiter(head: list[str], kind: str, options: ManifestOptions) -> str 
             if "text" in columns and (usual or is_unlike_prose):
                 headers.append((len(columns), delimiter == usual, delimiter))
     if headers:
-        _, _, delimiter = max(headers)
-        return delimiter
+        return max(headers)[-1]
 
     matches = ((usual and AFTER_ID.match(line)) or TAB_OR_BAR.search(line) for line in head)
     counts = Counter(match[1] for match in matches if match)
-    common = (delimiter for delimiter, count in counts.most_common(1) if 2 * count >= len(head))
-    return next(common, usual)
+    return next((found for found, count in counts.most_common() if 2 * count >= len(head)), usual)
 
 
 def split_into_rows(

@@ -61,10 +61,10 @@ class ListForm:
             check_speech(texts, source, self.name)
         for line, cells in source.rows.all:
             fields = parse(cells)
-            if not fields:
-                fault = f"{cells!r:.100} does not fit the layout {self.name}. {ADVICE}"
-            else:
+            if fields:
                 fault = None if is_named else find_fault(fields["text"], self.name)
+            else:
+                fault = f"{cells!r:.100} does not fit the layout {self.name}. {ADVICE}"
             yield ManifestRecord(source.origin(line), {} if fault else fields, fault=fault)
 
     def _make_parser(self, source: Source) -> Callable[[list[str]], Fields]:

@@ -33,7 +33,7 @@ def _parse_cues(source: Source, format: str) -> list[Any]:
 
     lines = [line.strip() for line in source.lines.all]
     try:
-        cues = list(webvtt.from_buffer(dropwhile(lambda line: not line, lines), format))
+        cues = webvtt.from_buffer(dropwhile(lambda line: not line, lines), format).captions
     except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as error:
         raise InputError(f"cannot read {source.path} as {format.upper()}: {error}") from None
 
