@@ -18,7 +18,7 @@ USUAL_DELIMITERS = {"csv": ",", "tsv": "\t", "lst": "|", "ljspeech": "|"}
 MAX_FIELD_LINES = 100
 BAR = r"(?<!<)\|(?!>)"  # those of a `<|tag|>` do not count
 TAB_OR_BAR = re.compile(rf"(\t|{BAR})(?!$)")
-AFTER_ID = re.compile(r"\A(?:[^\s,;|]*?(?:[\d_]|\.\w)[^\s,;|]*+|\w) ?([,;])")
+AFTER_ID = re.compile(r"(?:(?>[^\s,;|]*?(?:[\d_]|\.\w))[^\s,;|]*+|\w) ?([,;])")
 QUOTED_CELL = re.compile(r'"(?P<content>(?:[^"]|"")*)"')
 
 

@@ -16,9 +16,10 @@ Fields = dict[str, str]
 
 JOINT = "\x1f"  # stands between a row's cells, whatever the file has there
 ANYTHING = rf"[^{JOINT}]*?"
+MARKED_ID = r"(?=\S*[\d_])\S+(?<![。？！])|\w"  # for where a plain word could start a sentence
 # What a template's field must look like, unless the user has named the layout.
 FIELD_PATTERNS = {
-    "id": r"[!-~]*[^\s.?!]|\S*[\d_]\S*(?<![。？！])",
+    "id": rf"[!-~]*[^\s.?!]|{MARKED_ID}",
     "long_id": r"(?=\S*_)(?=\S*\d{3})[\w./-]+|(?=(?:[A-Za-z-]*\d){6})[A-Za-z][A-Za-z0-9-]+",
     "audio": rf"{ANYTHING}{AUDIO_SUFFIX}",
     "bare_path": rf"\S+{AUDIO_SUFFIX}",
@@ -28,7 +29,6 @@ FIELD_PATTERNS = {
     "language": r"(?i:[a-z]{2}|yue)",
     "pinyin": rf"{SYLLABLE}(?: {SYLLABLE})*",
 }
-MARKED_ID = r"\S*[\d_]\S*|\w"  # for where a plain word could be the start of a sentence
 
 
 @dataclass(frozen=True)

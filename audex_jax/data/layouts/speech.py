@@ -17,6 +17,7 @@ ADVICE = (
     "Give --text-column with the name or the number of the text's field, or a --format: "
     "lines speaks each line whole, and id-text leaves out its first word"
 )
+END_LENGTH = 300  # structure is looked for at a text's ends, since a whole book may be one line
 # How rich text, HTML, XML, PDF, SubStation's subtitles and Praat's TextGrids start.
 MARKUP = ("{\\rtf", "<!doctype", "<html", "<?xml", "%pdf", "[script info", 'file type = "')
 AUDIO_SUFFIX = rf"(?i:{'|'.join(map(regex.escape, SUFFIXES))})"
@@ -24,7 +25,7 @@ SYLLABLE = r"[\u3400-\u9fff]+ [a-z]+[1-5]"  # with its pinyin
 CLOCK = r"\d+:\d\d(?::\d\d)?(?:[.,]\d+)?"
 SPEAKER = r"(?i:speaker)[_ ]?\d+:|\[?S\d\b|<\|"  # dialogue is speech
 # A word that holds a digit, an underscore, or an inner slash or dot.
-CODE = r"[!-~]*?(?:[\d_]|\w[/\\.]\w)[!-~]*?(?:[\s,;]|$)"
+CODE = r"(?>[!-~]*?(?:[\d_]|\w[/\\.]\w))[!-~]*?(?:[\s,;]|$)"
 # Such as `1,000`, `10:30`, `2nd` or `MP3`, where no new sentence starts after it.
 QUANTITY = (
     r"\W?(?:(?!0[\d:])\d[\d.,:/-]{0,9}\p{L}{0,3}|\p{Lu}+-?\d{1,4})\W?"
@@ -33,8 +34,8 @@ QUANTITY = (
 
 # No sentence has these, so one line is enough.
 NEVER_SPEECH = regex.compile(
-    rf"{CLOCK} *--?>|^\W?{CLOCK}(?<=[.,]\d+)[ ,–-]+{CLOCK}"
-    rf"|^(?:.*{AUDIO_SUFFIX}|(?=\S*[A-Za-z_]|\d{{3}})\S*\d\w*)(?:\t|{BAR})\S"
+    rf"\d:\d\d[.,\d]* *--?>|^\W?{CLOCK}(?<=[.,]\d+)[ ,–-]+{CLOCK}"
+    rf"|(?:\t|{BAR})(?<=(?:{AUDIO_SUFFIX}|^(?=\S*[A-Za-z_]|\d{{3}})\S*\d\w*).)\S"
 )
 # A sentence seldom has these, so half the lines are enough.
 SELDOM_SPEECH = {
@@ -56,7 +57,11 @@ COLUMN_NAME = regex.compile(r"#? ?\p{L}*(?:[ /_#-]+\(?\p{L}+\)?)?|(?i:col|column
 
 def find_fault(text: str, layout: str | None) -> str | None:
     """Why a text cannot be speech, or None. The user could insist on any `layout` that is given."""
-    return _describe("fields or times", text, layout) if NEVER_SPEECH.search(text) else None
+    return (
+        _describe("fields or times", text, layout)
+        if NEVER_SPEECH.search(text[:END_LENGTH])
+        else None
+    )
 
 
 def check_speech(texts: dict[int, str], source: Source, layout: str) -> None:
@@ -68,13 +73,16 @@ def check_speech(texts: dict[int, str], source: Source, layout: str) -> None:
             raise InputError(f"{source.origin(lines[0])}: {fault}")
 
     _refuse_markup_and_headers(source)
+    ends = {
+        line: text[:END_LENGTH] + text[END_LENGTH:][-END_LENGTH:] for line, text in texts.items()
+    }
     most = max(2, len(texts) // 2 + 1)
     labels = {} if layout == "lines" else {"a label": r"^[\d.]+$"}
     for signs, enough in ((SELDOM_SPEECH, len(texts) / 2), (SHARED_STRUCTURE | labels, most)):
         for sign, pattern in signs.items():
-            refuse(sign, [line for line in texts if regex.search(pattern, texts[line])], enough)
+            refuse(sign, [line for line in ends if regex.search(pattern, ends[line])], enough)
 
-    numbers = {line: int(match[1]) for line in texts if (match := LINE_NUMBER.match(texts[line]))}
+    numbers = {line: int(match[1]) for line in ends if (match := LINE_NUMBER.match(ends[line]))}
     counted = [line for line, below in pairwise(numbers) if numbers[below] == numbers[line] + 1]
     refuse("a running number", counted, most - 1)
 
