@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from fractions import Fraction
 from itertools import groupby
 from typing import IO, Any, NamedTuple
 
@@ -97,7 +98,7 @@ def _measure_seconds(file: IO[bytes], name: str) -> float:
     """Return the length of the whole recording, without keeping any of it."""
     with _open_container(file, name) as container:
         frames = _decode_frames(container, container.streams.audio[0])
-        return float(sum(frame.samples / frame.sample_rate for frame in frames))
+        return float(sum(Fraction(frame.samples, frame.sample_rate) for frame in frames))
 
 
 def _join_by_rate(segments: Iterable[_Segment]) -> list[_Segment]:
