@@ -73,5 +73,5 @@ class Coverage:
 
 def _without_negation(character: str) -> str | None:
     """Return `=` for `≠`, and so on, which is what a normaliser that strips accents leaves."""
-    base, *marks = unicodedata.normalize("NFD", character)
-    return base if marks == ["\N{COMBINING LONG SOLIDUS OVERLAY}"] else None
+    parts = unicodedata.normalize("NFD", character)
+    return parts[0] if parts[1:] == "\N{COMBINING LONG SOLIDUS OVERLAY}" else None
