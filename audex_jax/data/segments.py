@@ -134,7 +134,7 @@ def _as_dict(audio: Any) -> dict[str, Any]:
     if isinstance(audio, tuple | list):
         samples, rate = audio
         return {"array": samples, "sampling_rate": rate}
-    return {key: audio[key] for key in ("array", "sampling_rate")}  # a decoder of `datasets`
+    return {"array": audio}  # a decoder of `datasets`
 
 
 def _is_cut_already(clip: dict[str, Any], span: dict[str, Any]) -> bool:

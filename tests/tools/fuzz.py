@@ -85,6 +85,11 @@ SPLINTERS = [
 MANIFESTS = {
     "a.lst": "one|Said.|clip.wav|Hello.|clip.wav\ntwo|Bye.|clip.wav\n",
     "a.csv": 'id,text,audio,frames\n1,"Hello, you.",clip.wav,\n2,Bye.,,"[[1],[2]]"\n',
+    "b.csv": "audio,start,end,channel,text\nclip.wav,0,0:00.05,0,Hi.\n",
+    "a.list": "clip.wav|spk1|EN|Hello.\nclip.wav|spk1|EN|Bye.\n",
+    "clip.srt": "1\n00:00:00,000 --> 00:00:00,050\nHi.\n",
+    "clip.vtt": "WEBVTT\n\n00:00.000 --> 00:00.050\n<i>Hi.</i>\n",
+    "lhotse.jsonl": '{"id": 1, "recording_id": "r", "start": 0, "duration": 1, "text": "Hi."}',
     "a.jsonl": '{"id": 1, "text": "Hi.", "ref_audio": "clip.wav", "frames": "f.npy"}',
 }
 DEPLOY = {

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import soundfile
 import transformers
-from helpers import REFERENCE, ROOT, TEXT, run_command
+from helpers import INPUTS, REFERENCE, ROOT, TEXT, run_command
 
 import audex_jax
 from audex_jax.cli import commands
@@ -80,6 +80,28 @@ def test_an_error_is_one_line_and_status_2(
     assert (status, error.count("\n")) == (2, 1)
     assert message in error
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "speak --text-file",
+        "eval --manifest",
+        "sweep --manifest",
+        "prepare -o out",
+        "finetune -o out",
+        "posttrain -o out",
+    ],
+)
+def test_the_first_row_is_shown_before_a_model_loads(command, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    arguments = [*command.split(), INPUTS / "filelist.txt", "--model", "no-such-model"]
+    if "manifest" in command:
+        arguments += ["--judge", "self"]
+    _, _, error = run_command(commands, capsys, *arguments)
+    first_row, failure = error.splitlines()
+    assert "line 1, read as filelist: audio 'wavs/intro.wav', text 'The ferry leaves" in first_row
+    assert "no-such-model" in failure
 
 
 @pytest.mark.parametrize("command", [commands.commands["speak"], sweep.command])
