@@ -37,12 +37,16 @@ COLUMN_SPELLINGS = {
 }
 # The times have too many spellings to list, from `start` to `Segment end time (ms)`.
 TIME_COLUMN = re.compile(
-    r"(?P<ref_>ref|reference|prompt)?(?:segment|seg|audio|clip|utt|utterance|time|t)?"
-    r"(?:(?P<start>start|begin|onset|from|(?<=t)min)|(?P<end>end|stop|to|(?<=t)max)"
-    r"|(?P<offset>offset)|(?P<duration>duration|dur))(?:time|timestamp|ts)?(?:in)?"
+    r"(?P<ref_>ref|reference|prompt)?"
+    r"(?:segment|seg|audio|clip|utt|utterance|speech|chunk|sentence|time|t|x)?"
+    r"(?:(?P<start>start|begin|onset|from|(?<=[tx])min|t0)|(?P<end>end|stop|finish|to|(?<=[tx])max|t1)"
+    r"|(?P<offset>offset)|(?P<duration>duration|dur))(?:time|timestamp|ts|offset)?(?:in)?"
     r"(?:secs?|seconds?|(?P<_ms>ms|msecs?|millis|milliseconds?)|(?P<_samples>samples?|frames?))?"
 )
+# Any other name with one of these words may be a time, which is then asked about.
+POSSIBLE_TIMES = {"unread_start": "start|begin|timestamp", "unread_end": "end|stop|length"}
 UNKNOWN = ""  # the standard name of a column that is not read
+MAX_NAME_LENGTH = 40  # of a column
 MAX_TITLE_ROWS = 10  # among which a header is looked for
 
 
@@ -74,6 +78,10 @@ def match_columns(header: tuple[str, ...], text_column: str | None = None) -> tu
         if match := TIME_COLUMN.fullmatch(normalize_name(without_seconds)):
             column = "".join(part for part, found in match.groupdict().items() if found)
             spellings_by_column[column] = (normalize_name(cell),)
+        elif len(cell) < MAX_NAME_LENGTH:
+            for column, words in POSSIBLE_TIMES.items():
+                if re.search(rf"(?i)(?<![a-z])(?:{words})(?![a-z])", cell):
+                    spellings_by_column[column] = (normalize_name(cell),)
 
     columns = [UNKNOWN] * len(header)
     for column, spellings in spellings_by_column.items():
@@ -86,7 +94,7 @@ def match_columns(header: tuple[str, ...], text_column: str | None = None) -> tu
 
 
 def count_known_columns(columns: Sequence[str]) -> int:
-    return sum(column != UNKNOWN for column in columns)
+    return sum(column not in (UNKNOWN, *POSSIBLE_TIMES) for column in columns)
 
 
 def is_audio_path(value: Any) -> bool:
@@ -102,6 +110,14 @@ def name_values(columns: Sequence[str], values: Iterable[Any]) -> dict[str, Any]
         elif "audio" not in columns and is_audio_path(value):
             fields["unread_audio"] = value
     return fields
+
+
+def unread_audio_error(name: str) -> InputError:
+    """The question about a file that a column of an unknown name holds."""
+    return InputError(
+        f"if {name!r:.80} is the row's audio, name its column audio; "
+        "if not, name it ref_audio or remove it"
+    )
 
 
 def standardize_fields(fields: Mapping[Any, Any], text_column: str | None) -> dict[str, Any]:

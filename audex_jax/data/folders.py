@@ -2,7 +2,6 @@
 
 import glob
 import re
-from itertools import product
 from pathlib import Path
 
 from more_itertools import map_reduce
@@ -10,7 +9,7 @@ from more_itertools import map_reduce
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath
 
-# The first of these that a folder has, at the least depth, is its manifest.
+# The first of these that a folder has is its manifest.
 MANIFESTS = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "text", "txt.done.data")
 MANIFEST_PARTS = ("*supervisions*.json*", "*.parquet", "*.tar", "*.trans.txt")
 DEPTHS = ("", "*/", "*/*/")
@@ -28,7 +27,7 @@ def find_sources(path: StrPath) -> list[Path]:
         return _choose_split(root, name="") or [root]
     if not root.exists() and re.search(r"[*?[{]", str(root)):
         return _expand_pattern(str(root))
-    names_split = not root.exists() and not root.suffix and len(root.parts) > 1
+    names_split = not root.exists() and len(root.parts) > 1
     return (names_split and _choose_split(root.parent, root.name)) or [root]
 
 
@@ -47,17 +46,29 @@ def _expand_pattern(pattern: str) -> list[Path]:
 
 def _choose_split(folder: Path, name: str) -> list[Path]:
     """The files of the folder's split of this `name`, or without one, of its only split."""
-    splits = map_reduce(_find_manifests(folder), lambda file: AFTER_SPLIT.sub("", file.as_posix()))
-    chosen = [split for split in splits if not name or split.endswith((f"/{name}", f"_{name}"))]
-    if splits and len(chosen) != 1:
+    splits = _find_splits(folder)
+    endings = (f"/{name}", f"supervisions_{name}") if name else ""
+    chosen = [split for split in splits if split.endswith(endings)]
+    if len(chosen) > 1 or (splits and not chosen and "." not in name):
         problem = "holds several splits" if chosen else f"has no split {name}"
         raise InputError(f"{folder} {problem}; name one of {', '.join(chosen or splits):.400}")
     return [file for split in chosen for file in splits[split]]
 
 
-def _find_manifests(folder: Path) -> list[Path]:
-    for depth, name in product(DEPTHS, MANIFESTS + MANIFEST_PARTS):
-        visible = (file for file in folder.glob(depth + name) if not file.name.startswith("."))
-        if files := sorted(filter(Path.is_file, visible)):
-            return files
-    return []
+def _find_splits(folder: Path) -> dict[str, list[Path]]:
+    """The manifests at the least depth that has any, by the path that names their split."""
+    splits: dict[str, list[Path]] = {}
+    for depth in DEPTHS:
+        for name in MANIFESTS + MANIFEST_PARTS:
+            files = sorted(file for file in folder.glob(depth + name) if _is_visible_file(file))
+            found = map_reduce(files, lambda file: AFTER_SPLIT.sub("", file.as_posix()))
+            splits = dict(found) | splits  # a split has only its first kind of manifest
+            if splits and not depth:
+                break
+        if splits:
+            break
+    return splits
+
+
+def _is_visible_file(path: Path) -> bool:
+    return path.is_file() and not path.name.startswith(".")

@@ -7,6 +7,7 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath, reading
 from audex_jax.data.folders import find_sources
 from audex_jax.data.layouts import choose_layout
+from audex_jax.data.layouts.speech import check_speech
 from audex_jax.data.records import ManifestOptions, ManifestRecord
 from audex_jax.data.source import Source
 
@@ -29,7 +30,13 @@ def read_source(source: Source, *, keeps_faults: bool = False) -> Iterator[Manif
     with reading(source.path):
         folder = source.path if source.path.is_dir() else source.path.parent
         layout = choose_layout(source)
-        for record in layout.read(source):
+        records = layout.read(source)
+        options = source.options
+        # A column's number says where the text is, but not that the file has no other structure.
+        if (layout.has_bare_texts or options.column_number) and options.format != "lines":
+            is_named = options.format == layout.name or options.column is not None
+            records = check_speech(records, layout.name, is_named=is_named)
+        for record in records:
             if record.fault and not keeps_faults:
                 raise InputError(f"{record.origin}: {record.fault}")
             yield record._replace(folder=folder, layout=layout.name)

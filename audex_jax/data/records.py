@@ -51,7 +51,9 @@ class ManifestRecord(NamedTuple):
         values = [
             f"{name} {_shorten(value)}"
             for name, value in self.fields.items()
-            if isinstance(value, str | int | float | Path | dict) and value != ""
+            if isinstance(value, str | int | float | Path | dict)
+            and value != ""
+            and "unread" not in name
         ]
         return f"{self.origin}, read as {self.layout}: {self.fault or ', '.join(values)}"
 

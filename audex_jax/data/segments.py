@@ -49,37 +49,52 @@ def select_part(audio: Any, fields: Mapping[str, Any], prefix: str = "") -> Audi
 
 
 def get_span(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any] | None:
-    """The `offset`, `duration` and `channel` that `read_audio` takes, or None if there are none.
+    """The `offset`, `duration` and `channel` that `read_audio` takes, or None if there are none."""
+    start, duration = _get_times(fields, prefix)
+    channel = _parse_channel(fields.get(f"{prefix}channel"))
+    if start is None and channel is None:
+        return None
+    span: dict[str, Any] = {}
+    if start or (start == 0 and fields.get("offset")):  # as a stored corpus's digest has a "0"
+        span["offset"] = start
+    if duration:
+        span["duration"] = duration
+    if channel is not None:
+        span["channel"] = channel
+    return span
+
+
+def _get_times(fields: Mapping[str, Any], prefix: str) -> tuple[float | None, float | None]:
+    """A row's start, which is None if it has no times, and its duration from there.
 
     A `duration` alone selects nothing, since it usually states the whole file's length.
     """
     start = get_seconds(fields, f"{prefix}start")
     offset = get_seconds(fields, f"{prefix}offset")
     end = get_seconds(fields, f"{prefix}end")
-    channel = _parse_channel(fields.get(f"{prefix}channel"))
-    if start is not None and offset is not None and start != offset:
-        raise InputError("the row has both a start and an offset; rename the one that is not meant")
     if start is None:
         start = offset
+    elif offset not in (None, start):
+        raise InputError("the row has both a start and an offset; rename the one that is not meant")
     has_both_columns = all(_has_column(fields, f"{prefix}{name}") for name in ("start", "end"))
     if has_both_columns and (start is None) != (end is None):
         raise InputError("the row has only one of start and end; an end of -1 is the file's")
-    if start is None and end is None:
-        return None if channel is None else {"channel": channel}
 
-    span: dict[str, Any] = {}
-    if start or fields.get("offset"):  # stored corpora have digests with a written offset of "0"
-        span["offset"] = start or 0.0
+    if start is None:
+        _refuse_unread_time(fields.get(f"{prefix}unread_start"), "start")
+        if end is None:
+            return None, None
+        start = 0.0
     if end is None:
-        if duration := get_seconds(fields, f"{prefix}duration"):
-            span["duration"] = duration
-    elif end != -1:  # which is Kaldi's way to say "to the end"
-        span["duration"] = end - (start or 0.0)
-        if span["duration"] <= 0:
-            raise InputError(f"the span ends at {end:g} s, which is not after its start")
-    if channel is not None:
-        span["channel"] = channel
-    return span
+        duration = get_seconds(fields, f"{prefix}duration")
+        if duration is None:
+            _refuse_unread_time(fields.get(f"{prefix}unread_end"), "end")
+        return start, duration
+    if end == -1:  # which is Kaldi's way to say "to the end"
+        return start, None
+    if end <= start:
+        raise InputError(f"the span ends at {end:g} s, which is not after its start")
+    return start, end - start
 
 
 def get_seconds(fields: Mapping[str, Any], name: str) -> float | None:
@@ -91,6 +106,17 @@ def get_seconds(fields: Mapping[str, Any], name: str) -> float | None:
     if not _is_missing(fields.get(f"{name}_samples")):
         raise InputError(f"the {name} is in samples or frames of an unknown rate; give seconds")
     return None
+
+
+def _refuse_unread_time(value: Any, name: str) -> None:
+    """Ask about a column whose name and value suggest a time, or a pair of them."""
+    times = value if isinstance(value, list | tuple) and len(value) == 2 else [value]
+    is_date = isinstance(value, Real | str) and re.match(r"\d{9}", str(value))  # since 1970
+    if not is_date and all(TIME.fullmatch(str(time)) for time in times):
+        raise InputError(
+            f"is {value!r:.40} the row's {name} in its audio? If so, give it in seconds as the "
+            f"column {name}; if not, remove its column"
+        )
 
 
 def _has_column(fields: Mapping[str, Any], name: str) -> bool:

@@ -13,7 +13,7 @@ from audex_jax.api.tts import TTS
 from audex_jax.audio.clips import is_audio
 from audex_jax.common.errors import InputError
 from audex_jax.common.text_files import read_json
-from audex_jax.data.columns import match_columns, standardize_fields
+from audex_jax.data.columns import match_columns, standardize_fields, unread_audio_error
 from audex_jax.data.fields import find_clip, find_clip_by_id, find_file, get_text
 from audex_jax.data.records import ManifestRecord
 from audex_jax.data.segments import get_seconds, select_part
@@ -202,7 +202,11 @@ def _find_audio(fields: Mapping[str, Any], folder: Path) -> Any:
     if audio := find_clip(folder, fields.get("audio"), "audio file"):
         return audio
     row_id = str(fields.get("id", fields.get("name", "")))
-    if row_id and (clip := find_clip_by_id(folder, row_id)):
+    clip = find_clip_by_id(folder, row_id) if row_id else None
+    unread_audio = fields.get("unread_audio")
+    if unread_audio and (not clip or find_clip_by_id(folder, unread_audio) not in (None, clip)):
+        raise unread_audio_error(unread_audio)
+    if clip:
         return clip
     raise InputError("there is no audio or frames field, and no audio file named by the row's id")
 

@@ -11,7 +11,7 @@ from audex_jax.audio.clips import SUFFIXES, Audio, describe
 from audex_jax.common.errors import InputError, located
 from audex_jax.common.files import StrPath, read_bytes
 from audex_jax.common.provenance import Provenance
-from audex_jax.data.columns import is_audio_path
+from audex_jax.data.columns import is_audio_path, unread_audio_error
 from audex_jax.data.manifests import Sentence
 from audex_jax.data.segments import select_part
 from audex_jax.options.schema import Options
@@ -135,17 +135,14 @@ class _Finder:
             raise InputError(f"is its audio {by_name}, which it names, or {by_id}, by its id?")
         if by_name:
             return _Match(by_name, name, audio)
+
+        unread_audio = fields.get("unread_audio")
+        if unread_audio and (not by_id or self._find(unread_audio) not in (None, by_id)):
+            raise unread_audio_error(unread_audio)
+        if sentence.is_numbered and not name:
+            by_id = self._find(sentence.id)
         if by_id:
             return _Match(by_id, sentence.id)
-
-        if sentence.is_numbered and not name:
-            if unread_audio := fields.get("unread_audio"):
-                raise InputError(
-                    f"if {unread_audio!r:.80} is the row's audio, name its column audio; "
-                    "if not, give the rows a column id"
-                )
-            if by_number := self._find(sentence.id):
-                return _Match(by_number, sentence.id)
         missing = name or (sentence.id if is_audio_path(sentence.id) else f"{sentence.id}.wav")
         raise InputError(f"there is no {missing} in {self._folder}")
 

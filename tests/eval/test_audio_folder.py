@@ -55,6 +55,7 @@ def test_a_recordings_length_does_not_cut_another_systems_file(tmp_path):
         ("path,text\n003.wav,A.", "001.wav", r"line 2: there is no 003\.wav in"),
         ("path,text\np/1.wav,A.\nq/1.wav,B.", "1.wav", r"line 3: .* could be q/1\.wav or p/1\.wav"),
         ("id,path,text\n001,002.wav,A.", "001.wav 002.wav", "which it names, or .* by its id"),
+        ("id,take,text\n1,2.wav,A.", "1.wav 2.wav", "name its column audio"),
         ("take,text\n002.wav,A.", "001.wav 002.wav", "name its column audio"),
     ],
 )

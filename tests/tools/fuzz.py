@@ -89,7 +89,6 @@ MANIFESTS = {
     "a.list": "clip.wav|spk1|EN|Hello.\nclip.wav|spk1|EN|Bye.\n",
     "clip.srt": "1\n00:00:00,000 --> 00:00:00,050\nHi.\n",
     "clip.vtt": "WEBVTT\n\n00:00.000 --> 00:00.050\n<i>Hi.</i>\n",
-    "lhotse.jsonl": '{"id": 1, "recording_id": "r", "start": 0, "duration": 1, "text": "Hi."}',
     "a.jsonl": '{"id": 1, "text": "Hi.", "ref_audio": "clip.wav", "frames": "f.npy"}',
 }
 DEPLOY = {

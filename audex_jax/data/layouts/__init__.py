@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     name: str
     matches: Test
     read: Callable[[Source], Iterator[ManifestRecord]]
+    has_bare_texts: bool = False  # which nothing labels as texts, so that they may be anything
 
 
 def _holds(pattern: str) -> Test:
@@ -39,9 +40,9 @@ def _opens_with(pattern: str) -> Test:
 FILE_LAYOUTS = (
     Layout("libritts", _holds(corpora.LIBRITTS_TEXTS), corpora.read_libritts),
     Layout("vctk", _holds(corpora.VCTK_TEXTS), corpora.read_vctk),
-    Layout("clips", lambda source: source.path.is_dir(), corpora.read_clips),
+    Layout("clips", lambda source: source.path.is_dir(), corpora.read_clips, has_bare_texts=True),
     Layout("parquet", _has_suffix("parquet"), objects.read_parquet),
-    Layout("webdataset", _has_suffix("tar", "tgz"), webdataset.read_shard),
+    Layout("webdataset", _has_suffix("tar", "tgz"), webdataset.read_shard, has_bare_texts=True),
     Layout("vtt", _opens_with("WEBVTT"), subtitles.read_vtt),
     Layout("srt", _opens_with(r"\d+\n\d+:.*-->"), subtitles.read_srt),
     Layout("json", _opens_with(r'\[\s*[{"]'), objects.read_json_list),
@@ -52,7 +53,7 @@ FILE_LAYOUTS = (
 ROW_LAYOUTS = (
     Layout("table", tables.has_header, tables.read_by_header),
     Layout("table", lambda source: source.options.column is not None, tables.read_by_number),
-    *(Layout(form.name, form.matches, form.read) for form in lists.LIST_FORMS),
+    *(Layout(form.name, form.matches, form.read, has_bare_texts=True) for form in lists.LIST_FORMS),
 )
 LAYOUTS = (*FILE_LAYOUTS, *ROW_LAYOUTS)
 TABLE_FORMATS = ("csv", "tsv", "xlsx")  # which say how cells are stored, and not what they mean
@@ -72,5 +73,5 @@ def choose_layout(source: Source) -> Layout:
             return layout
     line, cells = source.rows.head[0]
     raise InputError(
-        f"{source.origin(line)}: cannot tell what the fields {cells!r:.100} are. {lists.ADVICE}"
+        f"{source.origin(line)}: cannot tell what the fields {cells!r:.100} are. {tables.ADVICE}"
     )

@@ -9,7 +9,6 @@ from audex_jax.common.errors import InputError
 from audex_jax.common.files import reading
 from audex_jax.data.columns import is_audio_path
 from audex_jax.data.fields import find_audio_named
-from audex_jax.data.layouts.speech import find_fault
 from audex_jax.data.records import ManifestRecord
 from audex_jax.data.source import Source
 
@@ -21,7 +20,7 @@ VCTK_CLIPS = (
     "wav48/{speaker}/{id}",
     "wav/{speaker}/{id}",
 )
-TRANSCRIPT_SUFFIXES = (".lab", ".txt")
+TRANSCRIPT_SUFFIXES = (".txt", ".lab")
 
 
 def read_libritts(source: Source) -> Iterator[ManifestRecord]:
@@ -67,11 +66,7 @@ def _make_record(
     """The record of one transcript, with the first of `clips` that exists under any suffix."""
     with reading(transcript):
         lines = [line.strip() for line in source.other(transcript).lines.all if line.strip()]
-    text = " ".join(lines)
-    if fault := find_fault(text, None):
-        return ManifestRecord(str(transcript), {}, fault=fault)
-
-    fields = {"id": row_id, "text": text}
+    fields = {"id": row_id, "text": " ".join(lines)}
     if file := find_audio_named(clips):
         fields["audio"] = str(file.relative_to(source.path))
     return ManifestRecord(str(transcript), fields)

@@ -8,7 +8,8 @@ from pathlib import PureWindowsPath
 from string import Formatter
 
 from audex_jax.data.formats.delimited import USUAL_DELIMITERS
-from audex_jax.data.layouts.speech import ADVICE, AUDIO_SUFFIX, SYLLABLE, check_speech, find_fault
+from audex_jax.data.layouts.speech import AUDIO_SUFFIX, SYLLABLE
+from audex_jax.data.layouts.tables import ADVICE, refuse_unknown_header
 from audex_jax.data.records import ManifestRecord
 from audex_jax.data.source import Source
 
@@ -19,7 +20,7 @@ ANYTHING = rf"[^{JOINT}]*?"
 MARKED_ID = r"(?=\S*[\d_])\S+(?<![。？！])|\w"  # for where a plain word could start a sentence
 # What a template's field must look like, unless the user has named the layout.
 FIELD_PATTERNS = {
-    "id": rf"[!-~]*[^\s.?!]|{MARKED_ID}",
+    "id": r"\S*[^\s.?!:。？！]|\d+\.",
     "long_id": r"(?=\S*_)(?=\S*\d{3})[\w./-]+|(?=(?:[A-Za-z-]*\d){6})[A-Za-z][A-Za-z0-9-]+",
     "audio": rf"{ANYTHING}{AUDIO_SUFFIX}",
     "bare_path": rf"\S+{AUDIO_SUFFIX}",
@@ -52,20 +53,14 @@ class ListForm:
         return 2 * len(rows) >= len(source.rows.head) and self.is_confirmed(rows)
 
     def read(self, source: Source) -> Iterator[ManifestRecord]:
-        """Yield a record for each row. Unless the layout was named, the texts must be speech."""
+        """Yield a record for each row, which has a fault if the row does not fit."""
+        if source.options.format != self.name:
+            refuse_unknown_header(source)
         parse = self._make_parser(source)
-        is_named = source.options.format == self.name
-        if not is_named:
-            parsed = ((line, parse(cells)) for line, cells in source.rows.head)
-            texts = {line: fields["text"] for line, fields in parsed if fields}
-            check_speech(texts, source, self.name)
         for line, cells in source.rows.all:
             fields = parse(cells)
-            if fields:
-                fault = None if is_named else find_fault(fields["text"], self.name)
-            else:
-                fault = f"{cells!r:.100} does not fit the layout {self.name}. {ADVICE}"
-            yield ManifestRecord(source.origin(line), {} if fault else fields, fault=fault)
+            fault = None if fields else f"{cells!r:.100} is not a row of {self.name}. {ADVICE}"
+            yield ManifestRecord(source.origin(line), fields, fault=fault)
 
     def _make_parser(self, source: Source) -> Callable[[list[str]], Fields]:
         """A function from a row's cells to its fields, of which it has none if it does not fit."""
@@ -121,7 +116,7 @@ LIST_FORMS = (
     ListForm("ljspeech", ("{id}|{raw_text}|{text}", "{id}|{text}"), _repeat_their_texts),
     ListForm("lst", ("{id}|{text}", "{id}|{text}|{ref_audio}", SEED_TTS, SEED_TTS + "|{audio}")),
     ListForm("path-text", ("{audio:bare_path} {text}",), _are_several),
-    ListForm("id-text", ("{id:long_id} {text}",), _are_several),
+    ListForm("id-text", ("{id:long_id} {text}", "{id:long_id}:{text}"), _are_several),
     ListForm("lines", ("{text}",)),
 )
 NAMES = tuple(form.name for form in LIST_FORMS)

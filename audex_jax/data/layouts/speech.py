@@ -3,107 +3,96 @@
 Nothing here changes how a file is read. It only stops, and asks.
 """
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import regex
+from more_itertools import spy
 
 from audex_jax.audio.clips import SUFFIXES
 from audex_jax.common.errors import InputError
-from audex_jax.data.columns import MAX_TITLE_ROWS, match_columns
 from audex_jax.data.formats.delimited import BAR
-from audex_jax.data.source import Source
+from audex_jax.data.records import ManifestRecord
 
-ADVICE = (
-    "Give --text-column with the name or the number of the text's field, or a --format: "
-    "lines speaks each line whole, and id-text leaves out its first word"
-)
+SAMPLED_ROWS = 100
 END_LENGTH = 300  # structure is looked for at a text's ends, since a whole book may be one line
-# How rich text, HTML, XML, PDF, SubStation's subtitles and Praat's TextGrids start.
-MARKUP = ("{\\rtf", "<!doctype", "<html", "<?xml", "%pdf", "[script info", 'file type = "')
 AUDIO_SUFFIX = rf"(?i:{'|'.join(map(regex.escape, SUFFIXES))})"
 SYLLABLE = r"[\u3400-\u9fff]+ [a-z]+[1-5]"  # with its pinyin
 CLOCK = r"\d+:\d\d(?::\d\d)?(?:[.,]\d+)?"
-SPEAKER = r"(?i:speaker)[_ ]?\d+:|\[?S\d\b|<\|"  # dialogue is speech
+SPEAKER = r"\[?(?:(?i:speaker|person)[_ ]?\d+|S\d)[:\]]|<\|"  # dialogue is speech
 # A word that holds a digit, an underscore, or an inner slash or dot.
 CODE = r"(?>[!-~]*?(?:[\d_]|\w[/\\.]\w))[!-~]*?(?:[\s,;]|$)"
-# Such as `1,000`, `10:30`, `2nd` or `MP3`, where no new sentence starts after it.
-QUANTITY = (
-    r"\W?(?:(?!0[\d:])\d[\d.,:/-]{0,9}\p{L}{0,3}|\p{Lu}+-?\d{1,4})\W?"
-    r"(?:$| ++(?!\W*\p{Lu}(?!\p{Lu}\b)))"
-)
+# Such as `1,000`, `10:30`, `2nd` or `MP3`.
+QUANTITY = r"\W?(?:(?!0[\d:]|\d{5})\d[\d.,:/-]{0,9}\p{L}{0,3}|\p{Lu}+-?\d{1,4})\W?"
+# A capital that is not that of `PM` or of a month.
+NEW_SENTENCE = r"\W*(?!\p{Lu}{2}\b|(?:Jan|Feb|Mar|Apr|May|Ju[nl]|Aug|Sep|Oct|Nov|Dec)\w* \d)\p{Lu}"
 
-# No sentence has these, so one line is enough.
+# No sentence has these, so one text is enough: a span of time, a field, or a mark of prosody.
 NEVER_SPEECH = regex.compile(
-    rf"\d:\d\d[.,\d]* *--?>|^\W?{CLOCK}(?<=[.,]\d+)[ ,–-]+{CLOCK}"
+    rf"(?:^|\d[:.]\d[.,\d]*s? *)--?> *\d|^\W?{CLOCK}(?<=[.,]\d+)[ ,–-]+{CLOCK}|\p{{Han}}#[1-4]\W"
     rf"|(?:\t|{BAR})(?<=(?:{AUDIO_SUFFIX}|^(?=\S*[A-Za-z_]|\d{{3}})\S*\d\w*).)\S"
 )
-# A sentence seldom has these, so half the lines are enough.
+# A sentence seldom has these, so a quarter of the texts are enough.
 SELDOM_SPEECH = {
     "bars or tabs": rf"(?:\t|{BAR}).",
-    "times": rf"^[\[(]?{CLOCK}(?:[\])]|$)|^(?:\S+ ){{0,3}}\d+\.\d+ +\d+\.\d+ ",
+    "a time": rf"[\[(]{CLOCK}[\])]|(?:^|  ){CLOCK}$",
+    "two times": r"^(?:\S+ ){0,3}\W?\d+\.\d+s?(?: +|(?<=^\W\S+) ?- ?)\d+\.\d+|^\d+ \d{5,} ",
     "an id or a path": rf"^(?!{SPEAKER})(?:\W*\w+_\w*\d\d|\S+{AUDIO_SUFFIX}\b(?! +\p{{Ll}}))",
     "pinyin": rf"{SYLLABLE} {SYLLABLE}",
 }
-# A sentence may well have these, so most lines must, and at least two.
+# A sentence may well have these, so most texts must, and at least two.
 SHARED_STRUCTURE = {
-    "an id, a path or a time": rf"^(?!{SPEAKER}|{QUANTITY}){CODE}",
-    "a key": r"^(?:- )?[a-z][a-z-]*(?:: | ?=|[ ,;]\p{Lu}.*[.?!]$)",
-    "an id or a path at its end": rf"(?:[(\s,;]\w+[_-]\d\d+|{AUDIO_SUFFIX})[)\"]?$",
+    "an id, a path or a time": rf"^(?!{SPEAKER}|{QUANTITY}(?:$| ++(?!{NEW_SENTENCE}))){CODE}",
+    "a key": r"^(?:- \w+: |(?:id|text|audio) ?[:=]|[a-z-]+[ ,;]\p{Lu}\p{Ll}.*[.?!]$)",
+    "an id or a path at its end": rf'(?:\w_\w*\d|\([a-z][\w-]*\d\)|{AUDIO_SUFFIX})[)"]?$',
 }
 LINE_NUMBER = regex.compile(rf"(?!{SPEAKER})\S*?(?<!\d)(\d{{1,9}})(?:[.):、,;](?!\d)|\]?\s)")
-# One or two words, or a name that a program gives a column.
-COLUMN_NAME = regex.compile(r"#? ?\p{L}*(?:[ /_#-]+\(?\p{L}+\)?)?|(?i:col|column|v|field)? ?\d")
+MIN_SORTED_NUMBERS = 5  # for numbers with gaps to be taken for ids
 
 
-def find_fault(text: str, layout: str | None) -> str | None:
-    """Why a text cannot be speech, or None. The user could insist on any `layout` that is given."""
-    return (
-        _describe("fields or times", text, layout)
-        if NEVER_SPEECH.search(text[:END_LENGTH])
-        else None
-    )
+def check_speech(
+    records: Iterator[ManifestRecord], layout: str, *, is_named: bool
+) -> Iterator[ManifestRecord]:
+    """Yield `records`, with a fault for each text that cannot be speech.
+
+    Unless the `layout` was named, refuse them all if the first texts share a structure.
+    """
+    sample, records = spy(records, SAMPLED_ROWS)
+    texts = {record.origin: str(record.fields["text"]) for record in sample if not record.fault}
+    if not is_named and (structure := _find_structure(texts, allows_numbers=layout == "lines")):
+        sign, origin = structure
+        raise InputError(f"{origin}: {_describe(sign, texts[origin], layout)}")
+    for record in records:
+        text = str(record.fields.get("text"))
+        if NEVER_SPEECH.search(text[:END_LENGTH]):
+            record = record._replace(
+                fields={}, fault=_describe("fields, times or marks", text, None)
+            )
+        yield record
 
 
-def check_speech(texts: dict[int, str], source: Source, layout: str) -> None:
-    """Refuse a file whose first `texts`, by their lines, share a structure or include a header."""
-
-    def refuse(sign: str, lines: list[int], enough: float) -> None:
-        if lines and len(lines) >= enough:
-            fault = _describe(sign, texts[lines[0]], layout)
-            raise InputError(f"{source.origin(lines[0])}: {fault}")
-
-    _refuse_markup_and_headers(source)
-    ends = {
-        line: text[:END_LENGTH] + text[END_LENGTH:][-END_LENGTH:] for line, text in texts.items()
-    }
+def _find_structure(texts: dict[str, str], *, allows_numbers: bool) -> tuple[str, str] | None:
+    """What the `texts` share that is not speech, with the origin of the first that has it."""
+    ends = {at: text[:END_LENGTH] + text[END_LENGTH:][-END_LENGTH:] for at, text in texts.items()}
+    few = max(min(2, len(texts) / 2), len(texts) / 4)
     most = max(2, len(texts) // 2 + 1)
-    labels = {} if layout == "lines" else {"a label": r"^[\d.]+$"}
-    for signs, enough in ((SELDOM_SPEECH, len(texts) / 2), (SHARED_STRUCTURE | labels, most)):
+    labels = {} if allows_numbers else {"a label": r"^[\d.]+$"}
+    for signs, enough in ((SELDOM_SPEECH, few), (SHARED_STRUCTURE | labels, most)):
         for sign, pattern in signs.items():
-            refuse(sign, [line for line in ends if regex.search(pattern, ends[line])], enough)
+            origins = [origin for origin, text in ends.items() if regex.search(pattern, text)]
+            if origins and len(origins) >= enough:
+                return sign, origins[0]
 
-    numbers = {line: int(match[1]) for line in ends if (match := LINE_NUMBER.match(ends[line]))}
-    counted = [line for line, below in pairwise(numbers) if numbers[below] == numbers[line] + 1]
-    refuse("a running number", counted, most - 1)
-
-
-def _refuse_markup_and_headers(source: Source) -> None:
-    """Ask about a row of bare names if one is a text column's, or if it heads a table of texts."""
-    rows = source.rows.head
-    if rows and rows[0].cells[0].lower().startswith(MARKUP):
-        raise InputError(f"{source.path} holds markup; save it as plain text")
-    num_rows_of_names = sum(all(map(COLUMN_NAME.fullmatch, row.cells)) for row in rows[1:])
-    heads_texts = source.delimiter is not None and 2 * num_rows_of_names < len(rows) - 1
-    for index, (line, cells) in enumerate(rows[:MAX_TITLE_ROWS]):
-        names = tuple(cells if source.delimiter else regex.split("[,;]", cells[0]))
-        is_suspect = "text" in match_columns(names) or (index == 0 and heads_texts)
-        if is_suspect and all(map(COLUMN_NAME.fullmatch, names)):
-            question = f"is {', '.join(cells)!r:.100} a header or a sentence?"
-            raise InputError(f"{source.origin(line)}: {question} {ADVICE}")
+    numbers = {at: int(match[1]) for at, text in ends.items() if (match := LINE_NUMBER.match(text))}
+    steps = [following - number for number, following in pairwise(numbers.values())]
+    are_sorted = len(numbers) >= max(most, MIN_SORTED_NUMBERS) and min(steps) > 0
+    if are_sorted or steps.count(1) + 1 >= most:
+        return "a running number", next(iter(numbers))
+    return None
 
 
 def _describe(sign: str, text: str, layout: str | None) -> str:
-    fault = f"{text!r:.100} seems to hold {sign}, which would be spoken"
+    advice = f"Remove that, or give --format {layout or 'lines'} to speak it"
     if layout == "lines":
-        return f"{fault}. {ADVICE}"
-    return f"{fault}. If that is meant, give --format {layout}" if layout else fault
+        advice += ". --format id-text drops a line's first word, and --text-column picks a field"
+    return f"{text.strip()!r:.100} seems to hold {sign}. {advice}"

@@ -12,11 +12,14 @@ from more_itertools import split_at
 
 from audex_jax.common.errors import InputError
 from audex_jax.data.fields import find_audio_named
-from audex_jax.data.layouts.speech import find_fault
+from audex_jax.data.layouts.speech import NEVER_SPEECH
 from audex_jax.data.records import ManifestRecord
 from audex_jax.data.source import Source
 
-STYLING = re.compile(r"\{\\[^{}]*\}|</?[A-Za-z\d][^<>]*>")  # such as `{\an8}` and `<i>`
+# Such as `{\an8}`, `<i>`, `<v Guide>` and `<00:01.500>`. Any other bracket is text.
+STYLING = re.compile(
+    r"(?i)\{\\[^{}]*\}|</?(?:[biusc]|ruby|rt)(?:\.\S+?)?>|</?(?:v|font|lang|span)\b[^<>]*>|<\d[\d:.]+>"
+)
 VTT_BLOCKS = ("WEBVTT", "NOTE", "STYLE", "REGION")  # how those start that are not cues
 
 
@@ -31,7 +34,10 @@ def read_vtt(source: Source) -> Iterator[ManifestRecord]:
 def _parse_cues(source: Source, format: str) -> list[Any]:
     import webvtt
 
-    lines = [line.strip() for line in source.lines.all]
+    lines = []
+    for above, line in pairwise(["", *source.lines.all]):
+        is_padding = line == " \n" and "-->" in above  # as YouTube starts a cue
+        lines.append("<c></c>" if is_padding else line.strip())
     try:
         cues = webvtt.from_buffer(dropwhile(lambda line: not line, lines), format).captions
     except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as error:
@@ -62,7 +68,7 @@ def _make_records(cues: list[Any], source: Source) -> Iterator[ManifestRecord]:
         lines = [html.unescape(STYLING.sub("", line)).strip() for line in cue.lines]
         lines = [line for line in lines if line]
         text = " ".join(lines)
-        fault = find_fault(text, None)
+        fault = f"{text!r:.100} runs into malformed times" if NEVER_SPEECH.search(text) else None
         if len(lines) > 1 and lines[:1] == previous_lines[-1:]:
             fault = "it repeats the line before it, as rolling captions do; remove the repeats"
         previous_lines = lines
@@ -74,5 +80,6 @@ def _make_records(cues: list[Any], source: Source) -> Iterator[ManifestRecord]:
 def _name_recording(subtitles: Path) -> str:
     """The name of the audio file beside `talk.srt` or `talk.en.srt`, by default `talk.wav`."""
     stem = subtitles.with_suffix("")
-    recording = find_audio_named([stem, stem.with_suffix("")])
+    has_language = re.fullmatch(r"\.[a-z]{2,3}([-_][A-Za-z]+)?", stem.suffix)
+    recording = find_audio_named([stem, stem.with_suffix("")] if has_language else [stem])
     return recording.name if recording else f"{stem.name}.wav"

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from audex_jax.common.errors import InputError
 from audex_jax.data.columns import (
+    MAX_NAME_LENGTH,
     MAX_TITLE_ROWS,
     SPELLINGS,
     UNKNOWN,
@@ -22,12 +23,36 @@ from audex_jax.data.formats.delimited import TableRow
 from audex_jax.data.records import ManifestRecord
 from audex_jax.data.source import Source
 
-MAX_NAME_LENGTH = 40  # of a column, to spare normalising each sentence
+ADVICE = (
+    "Give --text-column with the name or the number of the text's field, "
+    "or --format lines to speak each line whole"
+)
+# How rich text, HTML, XML, PDF, SubStation's subtitles and Praat's TextGrids start.
+MARKUP = ("{\\rtf", "<!doctype", "<html", "<?xml", "%pdf", "[script info", 'file type = "')
+# One or two words, any number that are joined, or a name that a program gives a column.
+COLUMN_NAME = re.compile(
+    r"(?:#? ?[^\W\d]{2,}(?:[ /#-]+\(?[^\W\d]+\)?)?)?|(?i:col|column|v|field)? ?\d"
+)
 TWO_TIMES = re.compile(r"\|\d[\d.,:]*\|\d[\d.,:]*(\||$)")
 
 
 def has_header(source: Source) -> bool:
     return source.delimiter is not None and _find_header(source) is not None
+
+
+def refuse_unknown_header(source: Source) -> None:
+    """Ask about a row of bare names if one is a text column's, or if it heads a table of texts."""
+    rows = source.rows.head
+    if rows and rows[0].cells[0].lower().startswith(MARKUP):
+        raise InputError(f"{source.path} holds markup; save it as plain text")
+    num_rows_of_names = sum(all(map(COLUMN_NAME.fullmatch, row.cells)) for row in rows[1:])
+    heads_texts = source.delimiter is not None and 2 * num_rows_of_names < len(rows) - 1
+    for index, (line, cells) in enumerate(rows[:MAX_TITLE_ROWS]):
+        names = tuple(cells if source.delimiter else re.split("[,;]", cells[0]))
+        is_suspect = "text" in match_columns(names) or (index == 0 and heads_texts)
+        if is_suspect and all(map(COLUMN_NAME.fullmatch, names)):
+            question = f"is {', '.join(cells)!r:.100} a header or a sentence?"
+            raise InputError(f"{source.origin(line)}: {question} {ADVICE}")
 
 
 def read_by_header(source: Source) -> Iterator[ManifestRecord]:

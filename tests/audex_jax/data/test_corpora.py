@@ -213,6 +213,32 @@ def test_a_split_is_named_by_its_path_or_by_a_pattern(top):
             read_manifest(top / name)
 
 
+def test_no_split_is_chosen_by_chance(top):
+    for name in ("train/metadata.csv", "test.clean/metadata.jsonl", "hard_train/metadata.csv"):
+        (top / "set" / name).parent.mkdir(parents=True)
+        (top / "set" / name).write_text(lines([{"text": name}]))
+    with pytest.raises(InputError, match=r"several splits; name one of .*test\.clean"):
+        read_manifest(top / "set")
+    for split in ("test.clean", "hard_test.clean"):
+        table = pyarrow.Table.from_pylist([{"text": split}])
+        parquet.write_table(table, top / f"{split}-00000-of-00001.parquet")
+    assert [row.text for row in read_manifest(top / "test.clean")] == ["test.clean"]
+
+
+def test_a_transcript_with_times_is_not_a_text(top):
+    (clips(top) / "ann/take.0.lab").write_text("0 46797 She had your dark suit.")
+    with pytest.raises(InputError, match=r"take\.0\.lab: .* seems to hold two times"):
+        read_manifest(top / "mine")
+
+
+def test_a_row_is_not_given_another_file_than_it_names(top):
+    (top / "a.csv").write_text("id,take,text\n0,1.wav,Hi.")
+    with pytest.raises(InputError, match="name its column audio"):
+        read_rows(top / "a.csv")
+    with pytest.raises(InputError, match=r"no audio file .*both\.part2\.wav"):
+        read_rows(subtitles(top).rename(top / "both.part2.srt"))
+
+
 def test_a_clip_without_its_transcript_is_a_bad_row(top):
     (clips(top) / "ann/take.1.lab").unlink()
     with pytest.raises(InputError, match=r"take\.1\.wav: there is no \.txt or \.lab"):
@@ -230,6 +256,8 @@ def test_a_clip_without_its_transcript_is_a_bad_row(top):
         "wav,start,start_seconds,end_seconds\nboth.wav,0,0,1.5\nboth.wav,24000,1.5,1.75",
         "wav,start,end,channel\nstereo.wav,1,2.5,1\nstereo.wav,2.5,2.75,right",
         "wav,duration,channel\n0.wav,long,A Broadcaster\n1.wav,0.25,0",
+        "wav,speech_start,speech_end\nboth.wav,0,1.5\nboth.wav,1.5,1.75",
+        "wav,stop_reason,timestamp,length\n0.wav,eos,1700000000,3\n1.wav,eos,1700000001,2",
         "wav,starts,ends\n0.wav,1,1\n1.wav,2,2",
     ],
 )
@@ -263,6 +291,8 @@ def test_times_in_python_rows_and_in_an_audio_field(top):
         ("start,end", '0,"1,500"', "the end should be a time"),
         ("start_sample,end_sample", "0,8000", "in samples or frames"),
         ("onset,offset", "0.5,1", "both a start and an offset"),
+        ("start_pos,end_pos", "1,2", "is '1' the row's start"),
+        ("offset,length", "1,2", "is '2' the row's end"),
         ("channel", "ch1", "should be a number from 0"),
     ],
 )

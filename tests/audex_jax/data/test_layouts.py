@@ -72,6 +72,7 @@ def test_the_fields_common_files(name, layout, ids, texts):
         ("fleurs", both("1660\t{n}.wav\t{text}\tthe ferry\tt h e | f e r r y |\t96000\tMALE")),
         ("path-text", both("wavs/{n}.wav  {text}")),
         ("id-text", both("LJ001-000{n} {text}")),
+        ("id-text", both("BASIC5000_000{n}:{text}")),
         ("arctic", both('(arctic_a000{n} "{text}")')),
         ("json", f'[\n {{"text": "{FERRY}"}},\n "{COAT}"\n]'),
         ("vtt", VTT),
@@ -114,6 +115,14 @@ STRUCTURED = [
             "0:0{n}\n{text}",
             "0:00:0{n}.500,0:00:09.000\n{text}\n",
             "- text: {text}",
+            "[{n}.00s -> 6.00s] {text}",
+            "[{n}.0 - 6.5] {text}",
+            "Ann [00:00:0{n}]: {text}",
+            "Speaker {n}  0:0{n}\n{text}",
+            "S{n} {text}",
+            "S1-0{n} {text}",
+            "<s> {text} </s> (arctic_a000{n})",
+            "{text} (sx{n})",
             "u{n}|wavs/{n}.wav",
             "wavs/{n}.wav|0",
             "u{n}|明 ming2 天 tian1 has {text}",
@@ -123,6 +132,11 @@ STRUCTURED = [
     "19-198-7 ONE IS HERE\n26-495-2 TWO",
     "utt17 the ferry leaves\nutt42 bring a coat",
     "3f9a2c the ferry leaves\n7b1e44 bring a coat",
+    "Intro\n0:00\nthe ferry leaves\n0:03\nbring a coat",
+    "100001 明天有雨。\n100007 请带伞。",
+    "".join(f"{1000 + 37 * n} the ferry leaves\n" for n in range(6)),
+    f"wav_id\tground_truth_text\nu1\t{FERRY}\nu2\t{COAT}",
+    "Ann:\tReady?\nBob:\tYes.",
     "1、明天有雨。\n2、请带伞。",
     "000001\t明天#2有雨#4。\n\tming2 tian1 you3 yu3\n000002\t请带伞#4。\n\tqing3 dai4 san3",
     "明天有雨。|u1\n请带伞。|u2",
@@ -170,6 +184,12 @@ SENTENCES = [
     "2024年是闰年。\n3个苹果够了。",
     '"Wait," she said.\n"Why?"',
     "Hello\nWorld",
+    "Person1: Ready?\nPerson2: Yes.",
+    "ann: ready\nbob: yes",
+    "3 March 2020 was a Tuesday.\n14 July 1789 was too.",
+    "Call 555-1234\nMy code is AB-123",
+    "so I left.\nbut I stayed.",
+    "It costs 1.50 - 2.50 a pound.",
 ]
 
 
@@ -183,12 +203,28 @@ def test_sentences_with_numbers_colons_and_slashes_are_lines(tmp_path, content):
     [
         (both("{n}\n00:00:0{n},000 --> 00:00:05,000\n{text}\n").replace("2,000", "2"), "line 7"),
         (VTT.replace("02.500 -->", "02.500 ->"), "line 13: .* is in no well-formed cue"),
+        (VTT.replace("♪", f" \n{FERRY}\nAnd more."), "cue 2: .*rolling captions"),
         (VTT.replace("♪", f"{FERRY}\nAnd more."), "cue 2: .*rolling captions"),
     ],
 )
 def test_no_cue_is_lost_or_spoken_twice(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, "a.txt", content)
+
+
+def test_a_bracket_in_a_cue_is_text(tmp_path):
+    text = "If a<b and c>d, stop. I <3 you, 5 > 4."
+    (row,) = read(tmp_path, "a.srt", f"1\n00:00:01,000 --> 00:00:02,000\n{text}")
+    assert row.text == text
+
+
+def test_a_flag_does_not_let_the_rest_of_a_structure_be_spoken(tmp_path):
+    for content, how in [
+        (f"[00:00.000 --> 00:01.000]  {FERRY}", {"format": "id-text"}),
+        ("000001\t明天#2有雨#4。\n\tming2 tian1 you3 yu3", {"text_column": 2}),
+    ]:
+        with pytest.raises(InputError, match=r"line 1: .* seems to hold"):
+            read(tmp_path, "a.txt", content, **how)
 
 
 def test_a_text_to_speak_is_its_rows_or_else_its_prose(tmp_path):
