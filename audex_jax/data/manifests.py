@@ -19,7 +19,7 @@ from audex_jax.data.records import ManifestOptions, ManifestRecord
 from audex_jax.data.segments import select_part
 from audex_jax.text.splitting import check_text
 
-BULKY_FIELDS = ("audio", "frames", "words", "preferred", "rejected")
+BULKY_FIELDS = ("frames", "words", "preferred", "rejected")
 
 
 @dataclass(frozen=True)
@@ -117,8 +117,8 @@ def _without_samples(fields: Mapping[str, Any]) -> dict[str, Any]:
     audio = fields.get("audio")
     if isinstance(audio, dict):
         kept["audio"] = {key: audio[key] for key in audio if key not in ("array", "bytes")}
-    elif callable(audio) or isinstance(audio, str | os.PathLike | Mapping):  # read on demand
-        kept["audio"] = audio
+    elif not callable(audio) and not isinstance(audio, str | os.PathLike | Mapping):
+        kept.pop("audio", None)
     return kept
 
 

@@ -48,13 +48,11 @@ class ManifestRecord(NamedTuple):
 
     def describe(self) -> str:
         """One line that shows how the row was understood."""
-        values = [
-            f"{name} {_shorten(value)}"
-            for name, value in self.fields.items()
-            if isinstance(value, str | int | float | Path | dict)
-            and value != ""
-            and "unread" not in name
-        ]
+        values = []
+        for name, value in self.fields.items():
+            is_plain = isinstance(value, str | int | float | Path | dict) and value != ""
+            if is_plain and not name.startswith("unread"):
+                values.append(f"{name} {_shorten(value)}")
         return f"{self.origin}, read as {self.layout}: {self.fault or ', '.join(values)}"
 
 

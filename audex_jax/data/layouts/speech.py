@@ -34,7 +34,7 @@ NEVER_SPEECH = regex.compile(
 )
 # A sentence seldom has these, so a quarter of the texts are enough.
 SELDOM_SPEECH = {
-    "bars or tabs": rf"(?:\t|{BAR}).",
+    "another field": rf"(?:\t|{BAR}|[。？！],).",
     "a time": rf"[\[(]{CLOCK}[\])]|(?:^|  ){CLOCK}$",
     "two times": r"^(?:\S+ ){0,3}\W?\d+\.\d+s?(?: +|(?<=^\W\S+) ?- ?)\d+\.\d+|^\d+ \d{5,} ",
     "an id or a path": rf"^(?!{SPEAKER})(?:\W*\w+_\w*\d\d|\S+{AUDIO_SUFFIX}\b(?! +\p{{Ll}}))",
@@ -65,9 +65,8 @@ def check_speech(
     for record in records:
         text = str(record.fields.get("text"))
         if NEVER_SPEECH.search(text[:END_LENGTH]):
-            record = record._replace(
-                fields={}, fault=_describe("fields, times or marks", text, None)
-            )
+            fault = _describe("fields, times or marks", text, layout=None)
+            record = record._replace(fields={}, fault=fault)
         yield record
 
 
