@@ -1,5 +1,6 @@
 """Reading text files, which must be Unicode unless their encoding is given."""
 
+import codecs
 import io
 import json
 import re
@@ -10,8 +11,15 @@ from typing import IO, Any
 from audex_jax.common.errors import InputError
 from audex_jax.common.files import StrPath, reading
 
-# A byte that could not be decoded, a NUL, or the escape by which ISO 2022 leaves ASCII.
-NOT_TEXT = re.compile("[\udc80-\udcff\0]|\x1b\\$")
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32",  # which starts like that of UTF-16
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# A byte that could not be decoded, one of unmarked UTF-16, or ISO 2022's escape from ASCII.
+NOT_TEXT = re.compile("[\udc80-\udcff\0-\x06]|\x1b\\$")
 
 
 def decoded_lines(
@@ -20,9 +28,10 @@ def decoded_lines(
     encoding: str | None = None,
     advice: str = "Give the file's --encoding, such as cp1252 or gbk, or save it as UTF-8",
 ) -> Iterator[str]:
-    """Yield the lines of `stream`, which is in `encoding`, or else in UTF-8, UTF-16 or UTF-32."""
+    """Yield the lines of `stream`, as its byte order mark or `encoding` says, or else in UTF-8."""
     buffer = io.BufferedReader(stream)  # type: ignore[type-var]
-    codec = encoding or json.detect_encoding(buffer.peek(4))
+    marked = (name for mark, name in BYTE_ORDER_MARKS.items() if buffer.peek(4).startswith(mark))
+    codec = next(marked, encoding or "utf-8")
     try:
         with io.TextIOWrapper(buffer, codec, "surrogateescape") as lines:
             for number, line in enumerate(lines, 1):

@@ -44,7 +44,7 @@ TIME_COLUMN = re.compile(
     r"(?:secs?|seconds?|(?P<_ms>ms|msecs?|millis|milliseconds?)|(?P<_samples>samples?|frames?))?"
 )
 # Any other name with one of these words may be a time, which is then asked about.
-POSSIBLE_TIMES = {"unread_start": "start|begin|timestamp", "unread_end": "end|stop|length"}
+POSSIBLE_TIMES = {"unread_start": "start|begin|timestamps?", "unread_end": "end|stop|length"}
 UNKNOWN = ""  # the standard name of a column that is not read
 MAX_NAME_LENGTH = 40  # of a column
 MAX_TITLE_ROWS = 10  # among which a header is looked for

@@ -12,8 +12,8 @@ from audex_jax.common.errors import InputError
 from audex_jax.text.splitting import check_text
 
 UNPRINTABLE = re.compile("[\0\ud800-\udfff]")  # NUL and lone surrogates
-# Where a file that a row names may lie: beside the manifest, or as in Common Voice and LJSpeech.
-FILE_FOLDERS = ("", "clips", "wavs", "wav")
+# Where a file that a row names may lie: beside it, or as in Common Voice, LJSpeech and FLEURS.
+FILE_FOLDERS = ("", "clips", "wavs", "wav", "audio/train", "audio/dev", "audio/test")
 # Where a clip that is named by its row's id may lie. The last are CMU Arctic's and AISHELL-3's.
 CLIP_PATHS = ("{id}", "wavs/{id}", "wav/{id}", "../wav/{id}", "wav/{id:.7}/{id}")
 CLIP_SUFFIXES = (".wav", ".flac", ".ogg", *reversed(SUFFIXES))  # in order of trial

@@ -45,7 +45,7 @@ FILE_LAYOUTS = (
     Layout("webdataset", _has_suffix("tar", "tgz"), webdataset.read_shard, has_bare_texts=True),
     Layout("vtt", _opens_with("WEBVTT"), subtitles.read_vtt),
     Layout("srt", _opens_with(r"\d+\n\d+:.*-->"), subtitles.read_srt),
-    Layout("json", _opens_with(r'\[\s*[{"]'), objects.read_json_list),
+    Layout("json", _opens_with(r"""\[\s*[{"']"""), objects.read_json_list),
     Layout("jsonl", _opens_with(r"""\{\s*["']"""), objects.read_json_lines),
     Layout("jsonl", _has_suffix("json", "jsonl", "ndjson"), objects.read_json_lines),
     Layout("kaldi", kaldi.is_text_file, kaldi.read_text_file),

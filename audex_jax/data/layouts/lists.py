@@ -3,12 +3,11 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from difflib import SequenceMatcher
 from pathlib import PureWindowsPath
 from string import Formatter
 
 from audex_jax.data.formats.delimited import USUAL_DELIMITERS
-from audex_jax.data.layouts.speech import AUDIO_SUFFIX, SYLLABLE
+from audex_jax.data.layouts.speech import AUDIO_SUFFIX, LONG_ID, SYLLABLE
 from audex_jax.data.layouts.tables import ADVICE, refuse_unknown_header
 from audex_jax.data.records import ManifestRecord
 from audex_jax.data.source import Source
@@ -17,11 +16,12 @@ Fields = dict[str, str]
 
 JOINT = "\x1f"  # stands between a row's cells, whatever the file has there
 ANYTHING = rf"[^{JOINT}]*?"
-MARKED_ID = r"(?=\S*[\d_])\S+(?<![。？！])|\w"  # for where a plain word could start a sentence
+MIN_REPEATED_SHARE = 0.7  # of an LJSpeech text's words, since abbreviations are spelt out
+MARKED_ID = r"(?=\S*[\d_/])\S+(?<![:。？！])|\w"  # for where a plain word could start a sentence
 # What a template's field must look like, unless the user has named the layout.
 FIELD_PATTERNS = {
     "id": r"\S*[^\s.?!:。？！]|\d+\.",
-    "long_id": r"(?=\S*_)(?=\S*\d{3})[\w./-]+|(?=(?:[A-Za-z-]*\d){6})[A-Za-z][A-Za-z0-9-]+",
+    "long_id": LONG_ID,
     "audio": rf"{ANYTHING}{AUDIO_SUFFIX}",
     "bare_path": rf"\S+{AUDIO_SUFFIX}",
     "ref_audio": rf"(?:{ANYTHING}{AUDIO_SUFFIX})?",
@@ -65,8 +65,8 @@ class ListForm:
     def _make_parser(self, source: Source) -> Callable[[list[str]], Fields]:
         """A function from a row's cells to its fields, of which it has none if it does not fit."""
         field_patterns = {} if source.options.format == self.name else dict(FIELD_PATTERNS)
-        is_bar_usual = source.delimiter == "|" and source.kind in USUAL_DELIMITERS
-        if field_patterns and source.delimiter not in ("\t", None) and not is_bar_usual:
+        is_table = source.is_sheet or source.kind in USUAL_DELIMITERS
+        if field_patterns and not (is_table and source.delimiter in ("\t", "|")):
             field_patterns["id"] = MARKED_ID
         patterns = [_compile(template, field_patterns) for template in self.templates]
 
@@ -98,10 +98,13 @@ def _are_several(rows: list[Fields]) -> bool:
 
 
 def _repeat_their_texts(rows: list[Fields]) -> bool:
-    """Whether most of the first rows have nearly the same text twice."""
-    pairs = [(row["raw_text"].lower(), row["text"].lower()) for row in rows if "raw_text" in row]
-    are_similar = [SequenceMatcher(None, *pair).ratio() > 0.5 for pair in pairs[:20]]
-    return 2 * sum(are_similar) > len(are_similar)
+    """Whether most words of the raw texts are in the normalised ones too."""
+    are_repeated = [
+        word in row["text"].lower()
+        for row in rows
+        for word in re.findall(r"[^\W\d]+", row.get("raw_text", "").lower())
+    ]
+    return sum(are_repeated) > MIN_REPEATED_SHARE * len(are_repeated)
 
 
 SEED_TTS = "{id}|{ref_text}|{ref_audio}|{text}"

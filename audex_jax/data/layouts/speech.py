@@ -20,8 +20,10 @@ AUDIO_SUFFIX = rf"(?i:{'|'.join(map(regex.escape, SUFFIXES))})"
 SYLLABLE = r"[\u3400-\u9fff]+ [a-z]+[1-5]"  # with its pinyin
 CLOCK = r"\d+:\d\d(?::\d\d)?(?:[.,]\d+)?"
 SPEAKER = r"\[?(?:(?i:speaker|person)[_ ]?\d+|S\d)[:\]]|<\|"  # dialogue is speech
+# An id that no word is like, such as `p225_001` or `LJ001-0001`.
+LONG_ID = r"(?=[\w./-]*_)(?=[\w./-]*\d{3})[\w./-]+|(?=(?:[A-Za-z-]*\d){6})[A-Za-z][A-Za-z0-9-]+"
 # A word that holds a digit, an underscore, or an inner slash or dot.
-CODE = r"(?>[!-~]*?(?:[\d_]|\w[/\\.]\w))[!-~]*?(?:[\s,;]|$)"
+CODE = r"(?>[!-~]*?(?:[\d_]|[a-z][/\\.]\w))[!-~]*?(?:[\s,;]|$)"
 # Such as `1,000`, `10:30`, `2nd` or `MP3`.
 QUANTITY = r"\W?(?:(?!0[\d:]|\d{5})\d[\d.,:/-]{0,9}\p{L}{0,3}|\p{Lu}+-?\d{1,4})\W?"
 # A capital that is not that of `PM` or of a month.
@@ -29,20 +31,23 @@ NEW_SENTENCE = r"\W*(?!\p{Lu}{2}\b|(?:Jan|Feb|Mar|Apr|May|Ju[nl]|Aug|Sep|Oct|Nov
 
 # No sentence has these, so one text is enough: a span of time, a field, or a mark of prosody.
 NEVER_SPEECH = regex.compile(
-    rf"(?:^|\d[:.]\d[.,\d]*s? *)--?> *\d|^\W?{CLOCK}(?<=[.,]\d+)[ ,–-]+{CLOCK}|\p{{Han}}#[1-4]\W"
+    rf"(?:^\W?[\d:.,]*s?|\d[.,]\d{{3}}) *--?> *\d+[:.]\d|^\W?{CLOCK}(?<=[.,]\d+)[ ,–-]+{CLOCK}"
+    r"|\p{Han}#[1-4]\W"
     rf"|(?:\t|{BAR})(?<=(?:{AUDIO_SUFFIX}|^(?=\S*[A-Za-z_]|\d{{3}})\S*\d\w*).)\S"
 )
 # A sentence seldom has these, so a quarter of the texts are enough.
 SELDOM_SPEECH = {
     "another field": rf"(?:\t|{BAR}|[。？！],).",
     "a time": rf"[\[(]{CLOCK}[\])]|(?:^|  ){CLOCK}$",
-    "two times": r"^(?:\S+ ){0,3}\W?\d+\.\d+s?(?: +|(?<=^\W\S+) ?- ?)\d+\.\d+|^\d+ \d{5,} ",
-    "an id or a path": rf"^(?!{SPEAKER})(?:\W*\w+_\w*\d\d|\S+{AUDIO_SUFFIX}\b(?! +\p{{Ll}}))",
+    "two times": r"^\d+ \d{5,} ",
+    "an id": rf"^\W*(?:{LONG_ID})(?!\w)",
+    "a path": rf"^\S+{AUDIO_SUFFIX}\b(?:(?<=/\S+)|(?! +\p{{Ll}}))",
     "pinyin": rf"{SYLLABLE} {SYLLABLE}",
 }
 # A sentence may well have these, so most texts must, and at least two.
 SHARED_STRUCTURE = {
     "an id, a path or a time": rf"^(?!{SPEAKER}|{QUANTITY}(?:$| ++(?!{NEW_SENTENCE}))){CODE}",
+    "two times": r"^(?:\S+ ){0,3}\W?\d+\.\d+s?[ -]+\d+\.\d+",
     "a key": r"^(?:- \w+: |(?:id|text|audio) ?[:=]|[a-z-]+[ ,;]\p{Lu}\p{Ll}.*[.?!]$)",
     "an id or a path at its end": rf'(?:\w_\w*\d|\([a-z][\w-]*\d\)|{AUDIO_SUFFIX})[)"]?$',
 }
@@ -59,7 +64,7 @@ def check_speech(
     """
     sample, records = spy(records, SAMPLED_ROWS)
     texts = {record.origin: str(record.fields["text"]) for record in sample if not record.fault}
-    if not is_named and (structure := _find_structure(texts, allows_numbers=layout == "lines")):
+    if not is_named and (structure := _find_structure(texts, allows_labels=layout == "lines")):
         sign, origin = structure
         raise InputError(f"{origin}: {_describe(sign, texts[origin], layout)}")
     for record in records:
@@ -70,12 +75,12 @@ def check_speech(
         yield record
 
 
-def _find_structure(texts: dict[str, str], *, allows_numbers: bool) -> tuple[str, str] | None:
+def _find_structure(texts: dict[str, str], *, allows_labels: bool) -> tuple[str, str] | None:
     """What the `texts` share that is not speech, with the origin of the first that has it."""
     ends = {at: text[:END_LENGTH] + text[END_LENGTH:][-END_LENGTH:] for at, text in texts.items()}
     few = max(min(2, len(texts) / 2), len(texts) / 4)
     most = max(2, len(texts) // 2 + 1)
-    labels = {} if allows_numbers else {"a label": r"^[\d.]+$"}
+    labels = {} if allows_labels else {"a label": r"^(?:[\d.]+$|[a-z]+$|\d{3}\b)"}
     for signs, enough in ((SELDOM_SPEECH, few), (SHARED_STRUCTURE | labels, most)):
         for sign, pattern in signs.items():
             origins = [origin for origin, text in ends.items() if regex.search(pattern, text)]

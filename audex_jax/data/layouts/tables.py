@@ -31,7 +31,7 @@ ADVICE = (
 MARKUP = ("{\\rtf", "<!doctype", "<html", "<?xml", "%pdf", "[script info", 'file type = "')
 # One or two words, any number that are joined, or a name that a program gives a column.
 COLUMN_NAME = re.compile(
-    r"(?:#? ?[^\W\d]{2,}(?:[ /#-]+\(?[^\W\d]+\)?)?)?|(?i:col|column|v|field)? ?\d"
+    r"(?:#? ?[^\W\d]{2,}(?:[ /#-]+\(?[^\W\d]+\)?)?)?|[a-z]+_\w+|(?i:col|column|v|field)? ?\d"
 )
 TWO_TIMES = re.compile(r"\|\d[\d.,:]*\|\d[\d.,:]*(\||$)")
 

@@ -201,6 +201,8 @@ def test_a_seed_tts_eval_list(tmp_path):
         ("a.csv.gz", gzip.compress(b"text\nOne.", mtime=0)[:-9], "cannot read"),
         ("a.xlsx", "One.", "as a spreadsheet"),
         ("a.parquet", "One.", "as Parquet"),
+        ("a.txt", "Привет".encode("utf-16-le"), "line 1 is not UTF-8 text.*--encoding"),
+        ("a.csv", "1,000 people came.\n2,500 left.", "line 1: .* seems to hold"),
         ("a.tar", "One.", "as a tar file"),
     ],
 )
