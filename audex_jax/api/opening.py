@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -65,7 +66,7 @@ def open_model(source: StrPath, revision: str | None, parts: Parts) -> OpenModel
     if conversion:
         repository = conversion.files
         codec = parts.codec or conversion.codec
-        if parts.experts and str(parts.experts) != conversion.experts:
+        if parts.experts and Path(parts.experts) != Path(conversion.experts or ""):
             raise InputError(
                 f"{repository.name} holds the experts that it was converted with; "
                 "leave out experts, or convert the published model again with them"

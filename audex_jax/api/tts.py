@@ -50,6 +50,7 @@ from audex_jax.synthesis.speech import Speech, Transcript
 from audex_jax.synthesis.state import State, load_state
 from audex_jax.synthesis.streaming import ChatStream, SpeechStream
 from audex_jax.text.splitting import check_text
+from audex_jax.text.tokenizer import Plain
 from modeling.weights import Params
 from sampling.scoring import Batch
 from sampling.settings import Hooks
@@ -156,7 +157,7 @@ class TTS:
 
     def check_text(self, text: str) -> None:
         """Raise an `InputError` if `text` is blank, or the tokenizer would drop part of it."""
-        self._family.tokenizer.check_keeps(check_text(text))
+        self._family.tokenizer.encode(Plain(check_text(text)))
 
     def supports(self, option: str) -> bool:
         """Whether `speak` takes the `option` of this name with this model, such as `ref_audio`."""

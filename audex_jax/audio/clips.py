@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Shaped
 
 from audex_jax.audio.decoding import Limit, decode, too_long_error
-from audex_jax.audio.levels import SILENCE, Levels, as_floats, check_clipping, check_signedness
+from audex_jax.audio.levels import SILENCE, Levels, as_floats, check_signedness, is_clipped
 from audex_jax.audio.resampling import Samples
 from audex_jax.audio.spans import Span, parse_span
 from audex_jax.common.errors import InputError
@@ -55,9 +55,17 @@ def read_audio(audio: Any, max_seconds: float = math.inf) -> tuple[Samples, int]
 def read_clip(audio: Audio, max_seconds: float) -> tuple[Samples, int]:
     """Read audio as `read_audio` does, and refuse it if it is empty, silent or all clipped."""
     samples, rate = read_audio(audio, max_seconds)
+    name = describe(audio)
+    if not len(samples):
+        raise InputError(f"{name} is empty")
+    extent = f"its samples run from {samples.min():.3g} to {samples.max():.3g}"
     if is_silent(samples):
-        raise InputError(f"{describe(audio)} is {'silent' if len(samples) else 'empty'}")
-    check_clipping(samples, describe(audio))
+        raise InputError(f"{name} is silent: {extent}, and full scale is 1")
+    if is_clipped(samples):
+        raise InputError(
+            f"{name} is mostly clipped, as when floats at 16-bit scale are written: {extent}. "
+            "Scale them to floats from -1 to 1 before that"
+        )
     return samples, rate
 
 
@@ -121,7 +129,7 @@ def _read_array(values: Any, rate: Any, name: str, span: Span) -> tuple[Samples,
     if not span.is_filled_by(len(selected) / rate):
         raise span.unfilled_error(name, len(recording) / rate)
 
-    levels = Levels(name)
+    levels = Levels(name, is_file=False)
     levels.add(selected)
     levels.check()
     check_signedness(selected, name)

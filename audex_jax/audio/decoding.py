@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
@@ -12,13 +13,16 @@ import numpy as np
 
 from audex_jax.audio.levels import Levels, as_floats
 from audex_jax.audio.resampling import Samples, resample
-from audex_jax.audio.spans import Span
+from audex_jax.audio.spans import MAX_OVERSHOOT_SECONDS, Span
 from audex_jax.common.errors import InputError
 
 # No playlist or script is among them: those would open other files, or URLs.
 CONTAINERS = "wav,w64,flac,ogg,mp3,mov,aac,matroska,aiff,au,caf,nistsphere,ircam,voc,amr,asf,wv"
 LOSSY_CODECS = ("mp3float", "vorbis", "opus")
 MAX_PADDING = 2304  # the samples by which two decoders of one lossy file may differ
+EXACT_FORMATS = ("aiff", "au", "nistsphere")  # whose headers count their samples
+PLACEHOLDER_BYTES = 2**30  # a WAV file from a pipe states at least this size, or none
+MAX_MISSING_BYTES = 1024  # writers miscount their own headers
 RUN_UP_SECONDS = 1  # what a lossy decoder needs before the first sample that counts
 
 
@@ -39,17 +43,23 @@ def too_long_error(name: str, seconds: float, limit: Limit) -> InputError:
 
 
 def decode(file: IO[bytes], name: str, span: Span, limit: Limit) -> tuple[Samples, int]:
-    """Return the span's mono samples and their rate. No length in a header is trusted."""
-    levels = Levels(name)
+    """Return the span's mono samples and their rate. A header's length never cuts them short."""
+    levels = Levels(name, is_file=True)
     with _open_container(file, name) as container:
         context = container.streams.audio[0].codec_context
         is_lossy = context.name in LOSSY_CODECS
         stated_rate = context.sample_rate
+        stated_seconds = (container.duration or 0) / 1e6
+        format_name = container.format.name
         runs = _join_by_rate(_decode_span(container, name, span, limit, levels))
 
     seconds = sum(len(run.samples) / run.rate for run in runs)
     if not span.is_filled_by(seconds):
         raise span.unfilled_error(name, _measure_seconds(file, name))
+    is_whole = span.offset == 0 and math.isinf(span.duration)
+    is_short = is_whole and seconds < stated_seconds - MAX_OVERSHOOT_SECONDS
+    if is_short and _states_exact_length(file, format_name):
+        raise _cut_off_error(name, f"{seconds:.2f} s", f"{stated_seconds:.2f} s")
     levels.check()
     if not runs:
         if not stated_rate:
@@ -71,7 +81,7 @@ def _open_container(file: IO[bytes], name: str) -> Iterator[Any]:
     if not size:  # FFmpeg would seek to before its start, and PyAV would print a traceback
         raise InputError(f"{name} is empty")
     file.seek(0)
-    _refuse_joined_wavs(file, name)
+    _check_wav_size(file, name, size)
     options: dict[str, Any] = {"options": {"format_whitelist": CONTAINERS}}
     if int(av.__version__.split(".")[0]) < 19:  # where a tag that is not UTF-8 would be an error
         options["metadata_errors"] = "ignore"
@@ -172,16 +182,34 @@ def _decode_frames(container: Any, stream: Any) -> Iterator[Any]:
                 raise
 
 
-def _refuse_joined_wavs(file: IO[bytes], name: str) -> None:
-    """Raise if the file is several WAV files end to end, since readers stop after the first."""
+def _check_wav_size(file: IO[bytes], name: str, size: int) -> None:
+    """Refuse a WAV file that was cut off, or several end to end. Readers would give only part."""
     header = file.read(8)
     if header.startswith(b"RIFF"):
-        file.seek(8 + int.from_bytes(header[4:], "little"))
+        stated_size = 8 + int.from_bytes(header[4:], "little")
+        if size + MAX_MISSING_BYTES < stated_size < PLACEHOLDER_BYTES:
+            raise _cut_off_error(name, f"{size:,} bytes", f"{stated_size:,}")
+        file.seek(stated_size)
         if file.read(4) == b"RIFF":
             raise InputError(
                 f"{name} is several WAV files end to end; join them with sox or ffmpeg"
             )
     file.seek(0)
+
+
+def _states_exact_length(file: IO[bytes], format_name: str) -> bool:
+    """Whether the duration that FFmpeg gives is from a header, and not an estimate."""
+    file.seek(0)
+    if format_name == "mp3":
+        return re.search(rb"\0{9}(Xing|Info)", file.read(2**20)) is not None
+    return format_name in EXACT_FORMATS
+
+
+def _cut_off_error(name: str, actual: str, stated: str) -> InputError:
+    return InputError(
+        f"{name} is cut off: it has {actual}, and its header states {stated}; "
+        "copy it again, or rewrite it with ffmpeg to use what is there"
+    )
 
 
 def _prefer_libsndfile(file: IO[bytes], samples: Samples, rate: int) -> tuple[Samples, int]:

@@ -8,14 +8,13 @@ from jaxtyping import Float, Shaped
 from audex_jax.common.errors import InputError
 
 SILENCE = 1e-3  # a peak below -60 dB
-# 12 dB over full scale. Vocoders and lossy decoders overshoot by less, and wrong scales by more.
-MAX_PEAK = 4.0
+# 24 dB over full scale. Even a wild take overshoots by less, and a wrong scale by more.
+MAX_PEAK = 16.0
 # Where silence lies in unsigned audio: in floats from 0 to 1, and in integers of 8 to 32 bits.
 UNSIGNED_MIDPOINTS = (0.5, 2**7, 2**15, 2**23, 2**31)
 MIDPOINT_TOLERANCE = 0.4  # speech is lopsided, so stretching it to fill a range moves its mean
 MAX_OUTER_SHARE = 0.85  # of samples past half of full scale; the loudest sine has 0.67
-CLIPPED_LEVEL = 0.99  # just below the highest 8-bit sample
-MAX_CLIPPED_SHARE = 0.5  # of the samples that are not silent
+CLIPPED_LEVEL = 0.8  # the median magnitude of the loudest sine is 0.71
 # The least energy of the channels' sum, as a share of their own. Unrelated channels have 1, equal
 # ones more, and a channel with an inverted copy at half its level has this much.
 MIN_SUM_ENERGY = 0.2
@@ -47,8 +46,9 @@ def _scale_of(dtype: np.dtype) -> tuple[float, float]:
 class Levels:
     """Running measures of a clip's samples as they are stored, taken a block at a time."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, is_file: bool) -> None:
         self._name = name
+        self._is_file = is_file
         self._dtype = np.dtype(np.float32)
         self._count = 0
         self._low = math.inf
@@ -104,7 +104,7 @@ class Levels:
 
     def _find_scale_fault(self) -> str | None:
         """Return what is wrong with the samples' range and how to mend it, if anything is."""
-        if self._dtype == np.int16 and self._is_silent:  # as a failed take is stored
+        if self._is_file and self._dtype == np.int16:  # as any take is stored, however it failed
             return None
         midpoint, full_scale = _scale_of(self._dtype)
         peak = max(midpoint - self._low, self._high - midpoint)
@@ -115,7 +115,7 @@ class Levels:
         if peak > MAX_PEAK * full_scale:
             return f"far past the full scale of {full_scale:g}; {advice}"
         if self._is_32_bit and (bits := self._find_narrower_width(peak)):
-            return f"which look like {bits}-bit values and would be barely audible; {advice}"
+            return f"which look like {bits}-bit values, or else are barely audible; {advice}"
         return None
 
     def _find_unsigned_midpoint(self) -> float | None:
@@ -156,13 +156,8 @@ def check_signedness(values: Shaped[np.ndarray, "T C"], name: str) -> None:
         )
 
 
-def check_clipping(samples: Float[np.ndarray, " T"], name: str) -> None:
-    """Refuse audio that is mostly at full scale, as writing it at the wrong scale leaves it."""
-    magnitudes = np.abs(samples)
-    audible = np.count_nonzero(magnitudes > SILENCE)
-    clipped = np.count_nonzero((magnitudes >= CLIPPED_LEVEL) & (magnitudes <= 1))
-    if clipped > MAX_CLIPPED_SHARE * audible and samples.min() < 0 < samples.max():
-        raise InputError(
-            f"{name} has {clipped / audible:.0%} of its sound clipped at -1 and 1, as when floats "
-            "at 16-bit scale are written; scale them to floats from -1 to 1 before that"
-        )
+def is_clipped(samples: Float[np.ndarray, " T"]) -> bool:
+    """Whether most of the sound is near full scale or past it, as at a wrong scale it would be."""
+    audible = np.abs(samples[np.abs(samples) > SILENCE])
+    swings = len(audible) > 0 and samples.min() < 0 < samples.max()
+    return bool(swings and np.median(audible) > CLIPPED_LEVEL)

@@ -56,6 +56,8 @@ class Span(NamedTuple):
 
 def parse_span(fields: Mapping[str, Any]) -> Span:
     """Return the span that an audio dict's `offset`, `duration` and `channel` give."""
+    if fields.get("start") is not None or fields.get("end") is not None:
+        raise InputError("an audio dict takes its times as offset and duration, not start and end")
     offset = _parse_seconds(fields, "offset", default=0.0)
     duration = _parse_seconds(fields, "duration", default=math.inf)
     if offset > MAX_OFFSET_SECONDS:

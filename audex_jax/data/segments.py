@@ -36,6 +36,7 @@ def select_part(audio: Any, fields: Mapping[str, Any], prefix: str = "") -> Audi
         if span and inner_span and span != inner_span:
             raise InputError("both the row and its audio select a part; keep one of the two")
         span = inner_span or span
+        audio = {key: value for key, value in audio.items() if key not in ("start", "end")}
     if span is None:
         return audio
     if isinstance(audio, str | os.PathLike):

@@ -13,7 +13,8 @@ SPOKEN = regex.compile(
     | [%‰&@°℃℉§№％＆＠]
     | [\p{Sm}--[<>|~\p{Block=Arrows}]]  # without those that mark text up
     | (?<=\d\ ?) [<>*^] (?=\ ?\d)  # which between numbers are operators
-    | (?<![^\s(]) [-\#] (?=\d)  # as in -5 and #1
+    | (?<=\w\ ?) < (?=\ ?\.?\d) | (?<=\w\ ) > (?=\ ?\.?\d)  # as in p<0.05
+    | (?<![^\s(:"“]) [-–\#] (?=[\p{Sc}.]?\d)  # as in -5, -$5 and #1
     """,
     regex.VERBOSE | regex.VERSION1,
 )

@@ -82,7 +82,7 @@ class PromptTokenizer:
         if last >= vocab_size:
             raise CheckpointError(f"{self._path} has id {last}, but vocab_size is {vocab_size}")
 
-    def check_keeps(self, text: str) -> None:
+    def _check_keeps(self, text: str) -> None:
         """Raise an `InputError` if a letter, a digit or a spoken symbol would be left out."""
         lost = self._coverage.find_lost(text)
         if not lost:
@@ -102,7 +102,7 @@ class PromptTokenizer:
         """Encode the parts as one string, in which only the `str` parts hold control tokens."""
         for part in parts:
             if isinstance(part, Plain):
-                self.check_keeps(part.text)
+                self._check_keeps(part.text)
         items = [item for part in parts for item in self._split_at_controls(part)]
         ids: list[int] = []
         for is_text, run in groupby(items, key=lambda item: isinstance(item, str)):

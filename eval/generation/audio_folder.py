@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from audex_jax.audio.clips import SUFFIXES, Audio, describe
+from audex_jax.audio.clips import SUFFIXES, Audio, describe, read_audio
 from audex_jax.common.errors import InputError, located
 from audex_jax.common.files import StrPath, read_bytes
 from audex_jax.common.provenance import Provenance
@@ -48,7 +48,7 @@ class AudioFolder(System):
     def prepare(self, sentences: Sequence[Sentence]) -> None:
         for sentence in sentences:
             with located(sentence.origin):
-                as_wav(self._clips[sentence.id])  # which refuses audio that could not be scored
+                read_audio(self._clips[sentence.id])
 
     def check_unchanged(self, items: Sequence[Item], journal: Journal) -> None:
         """Refuse a results folder that holds other audio for any of the items."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from audex_jax import Speech, StopReason
 from audex_jax.audio.clips import Audio, read_audio
+from audex_jax.audio.levels import is_clipped
 from audex_jax.common.caching import content_digest
 from audex_jax.common.errors import located
 from audex_jax.common.functions import Function, name_of, revision_of
@@ -88,8 +89,10 @@ class FunctionSystem(System):
 def clip_from_audio(item: Item, audio: Audio) -> SpokenClip:
     """The clip to store for audio that another system made."""
     samples, rate = read_audio(audio)
-    flags = flags_of(samples, rate, item.sentence.text, StopReason.EOS)
-    clip = StoredClip(seconds=len(samples) / rate, flags=list(flags))
+    flags = list(flags_of(samples, rate, item.sentence.text, StopReason.EOS))
+    if is_clipped(samples):  # it may be one wild take, so it is scored rather than refused
+        flags.append("clipped")
+    clip = StoredClip(seconds=len(samples) / rate, flags=flags)
     return SpokenClip(item, as_wav(audio), clip)
 
 

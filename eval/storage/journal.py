@@ -10,8 +10,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from audex_jax.audio.clips import Audio, describe, read_audio
-from audex_jax.audio.levels import check_clipping
+from audex_jax.audio.clips import Audio, read_audio
 from audex_jax.audio.writing import encode_audio
 from audex_jax.common.files import read_bytes, write_whole, writing
 from audex_jax.common.provenance import Provenance
@@ -39,11 +38,9 @@ class StoredClip:
 
 def as_wav(audio: Audio) -> bytes:
     """The audio as a WAV file. One that is a whole WAV file already is kept byte for byte."""
-    samples, rate = read_audio(audio)  # which refuses a file that could not be scored
-    check_clipping(samples, describe(audio))
     if isinstance(audio, Path) and audio.suffix.lower() == ".wav":
         return read_bytes(audio)
-    return encode_audio(samples, rate)
+    return encode_audio(*read_audio(audio))
 
 
 class Journal:

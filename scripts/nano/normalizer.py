@@ -32,8 +32,9 @@ NUMBER_RULES = (
     (r"(?<=\d):00(?!\d)", " "),
     (r"(?<=\d):(?=\d\d)", " "),
     (r"(?<=\d)\.(?=\d)", " point~"),
-    # Decimals and very long numbers are read digit by digit.
-    (r"(?:~|(?<!\d)(?=\d{10})|\G(?<=\d))\d\K", " "),
+    # Decimals, very long numbers and codes such as 007 are read digit by digit.
+    (r"(?:~|(?<!\d)(?=\d{10})|(?<![\d,])(?=0\d\d)|\G(?<=\d))\d\K", " "),
+    ("~", " "),  # or else the zeros after it would go, as those of `1,005` do
     # Four digits are read as a year, unless the middle two are zeros.
     (r"(?<!\d)[1-9]\K(?=00\d(?!\d))", ","),
     (r"(?<!\d)\d\d\K(?=\d\d(?!\d))", " "),

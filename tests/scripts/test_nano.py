@@ -12,6 +12,7 @@ import safetensors.numpy
 import torch
 import transformers
 from helpers import ROOT, TEXT, relative_error
+from tokenizers import Tokenizer
 
 import audex_jax
 from audex_jax.common.errors import TrainingError
@@ -42,11 +43,14 @@ def test_it_says_the_dictionarys_phones(nano):
             "250, 2005, 1984 or 2,500,000",
             "2 hundred 50 , 2 thousand 5 , 19 84 or 2 million 5 hundred thousand",
         ),
+        ("0.05, 1.001 or 007 of 1,005", "0 point 0 5 , 1 point 0 0 1 or 0 0 7 of 1 thousand 5"),
         ("The BBC at 3:30 p.m. on the 21st", "the b_ b_ c_ at 3 30 p_ m_ on the 21st"),
     ],
 )
 def test_its_normalizer(text, words):
-    assert build_normalizer().normalize_str(text).split() == words.split()
+    bundled = Tokenizer.from_file(str(FOLDER / "checkpoint_folder_audiogen/tokenizer.json"))
+    for normalizer in (build_normalizer(), bundled.normalizer):
+        assert normalizer.normalize_str(text).split() == words.split()
 
 
 def test_writing_the_weights_back_gives_the_files(nano):

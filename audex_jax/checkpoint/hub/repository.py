@@ -184,7 +184,7 @@ def open_hub(hub_id: str, revision: str | None = None) -> Repository:
     # huggingface_hub is slow to import, and a local model never needs it.
     from audex_jax.checkpoint.hub import downloads, errors
 
-    revision = revision or MAIN
+    revision = str(revision or MAIN)  # a short hash may have been typed as a number
     cached = downloads.find_cached_snapshot(hub_id, revision)
     is_online = True
     try:

@@ -159,7 +159,7 @@ def test_a_file_that_was_cut_off_in_its_header_is_refused(kind, tmp_path, capfd)
     file = tmp_path / f"a.{kind}"
     for size in (1, 3, 4, 12, 30):
         file.write_bytes(encode_audio(tone(0.1), 24_000, kind)[:size])
-        with pytest.raises(InputError, match=f"it has {size} bytes, and is cut off|holds no audio"):
+        with pytest.raises(InputError, match=f"it has {size} bytes, and |holds no audio"):
             read_audio(file)
     assert capfd.readouterr().err == ""
 

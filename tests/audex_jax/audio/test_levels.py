@@ -10,10 +10,10 @@ import soundfile
 from helpers import tone
 from sweeping import beeps
 
+import eval
 from audex_jax import InputError
 from audex_jax.audio.clips import read_audio, read_clip
 from audex_jax.synthesis import scorers
-from eval.storage.journal import as_wav
 
 RATE = 24_000
 TONE = tone().astype(np.float64)
@@ -62,11 +62,10 @@ def test_an_array_at_the_wrong_scale_is_refused_with_its_range(samples, message)
         (SHORTS.astype("i4") << 8, "PCM_24", "16-bit values"),
     ],
 )
-def test_a_file_at_the_wrong_scale_is_neither_read_nor_stored(samples, subtype, message, tmp_path):
+def test_a_file_at_the_wrong_scale_is_refused(samples, subtype, message, tmp_path):
     soundfile.write(tmp_path / "a.wav", samples, RATE, subtype)
-    for read in (read_audio, as_wav):
-        with pytest.raises(InputError, match=rf"a\.wav has .*{message}"):
-            read(tmp_path / "a.wav")
+    with pytest.raises(InputError, match=rf"a\.wav has .*{message}"):
+        read_audio(tmp_path / "a.wav")
 
 
 def test_a_file_of_64_bit_integers_is_refused_by_name(tmp_path):
@@ -75,12 +74,38 @@ def test_a_file_of_64_bit_integers_is_refused_by_name(tmp_path):
         read_audio(tmp_path / "a.wav")
 
 
-def test_audio_that_was_clipped_as_it_was_written_is_no_voice_and_no_take():
-    audio = file_of(np.clip(np.pad(SHORTS, RATE), -1.0, 1.0), "PCM_16")
-    for read in (lambda audio: read_clip(audio, 20), as_wav):
-        with pytest.raises(InputError, match=r"\d+% of its sound clipped"):
-            read(audio)
-    assert read_clip((np.clip(TONE * 4, -1, 1), RATE), 20)[0].max() == 1
+@pytest.mark.parametrize("stored_as", [("PCM_16", "WAV"), ("MPEG_LAYER_III", "MP3")])
+def test_audio_that_was_clipped_as_it_was_written_is_no_voice(stored_as):
+    audio = file_of(np.clip(np.pad(SHORTS, RATE), -1.0, 1.0), *stored_as)
+    with pytest.raises(InputError, match="is mostly clipped"):
+        read_clip(audio, 20)
+    assert read_clip((np.clip(TONE * 3.5, -1, 1), RATE), 20)[0].max() == 1
+
+
+def test_a_systems_wild_take_is_scored_and_flagged(tmp_path):
+    noise = np.random.default_rng(0).normal(size=RATE)
+    takes = {"Loud.": 2 * noise, "Clipped.": np.tanh(6 * noise), "Faint.": 0.004 + 4e-4 * noise}
+    results = eval.run(
+        lambda text: (takes[text], RATE),
+        list(takes),
+        out=tmp_path,
+        judge=lambda samples, sample_rate: "",
+        progress=False,
+    )
+    flags = [list(utterance["flags"]) for utterance in results.runs[0]["utterances"]]
+    assert flags == [["clipped"], ["clipped"], []]
+
+
+@pytest.mark.parametrize("kind", ["WAV", "AIFF", "NIST", "MP3"])
+def test_a_file_whose_copying_was_interrupted_is_refused(kind):
+    content = file_of(np.tile(TONE, 3), None, kind)["bytes"]
+    with pytest.raises(InputError, match=r"is cut off: it has .* its header states"):
+        read_audio({"bytes": content[: len(content) * 6 // 10]})
+
+
+def test_an_audio_dicts_start_is_not_passed_over():
+    with pytest.raises(InputError, match="as offset and duration"):
+        read_audio({"array": TONE, "sampling_rate": RATE, "start": 0.5, "end": 9})
 
 
 def test_an_evaluation_names_the_sentence_whose_audio_is_at_the_wrong_scale(tmp_path):
@@ -114,7 +139,7 @@ def test_a_models_own_wild_take_is_judged_rather_than_refused(monkeypatch):
 
     whisper = SimpleNamespace(prepare=str, transcribe=peak_heard)
     monkeypatch.setattr(scorers, "load_whisper", lambda *_, **__: whisper)
-    assert scorers.listener_for(None)(tone() * 100, RATE) == 4
+    assert scorers.listener_for(None)(tone() * 100, RATE) == 16
 
 
 CANCELLING = np.stack([TONE, -0.97 * TONE], axis=1)
