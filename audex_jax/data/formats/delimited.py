@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,23 +30,19 @@ class TableRow(NamedTuple):
 
 
 def find_delimiter(head: list[str], kind: str, options: ManifestOptions) -> str | None:
-    """The delimiter of the widest header, or else that which ends the first cell of half the lines.
+    """The delimiter of a header, or else that which ends the first cell of half the lines.
 
     Failing both, it is the usual one for this `kind` of file, if that is a table at all.
     """
     if kind == "lines":
         return None
     usual = USUAL_DELIMITERS.get(kind, "," if options.column else None)
-    headers = []
-    for line in head[:MAX_TITLE_ROWS]:
-        for delimiter in ",;\t|":
-            columns = match_columns(tuple(line.split(delimiter)), options.column_name)
-            # "Audio, text, and so on" is prose, unless the file is known to be a table.
-            is_unlike_prose = count_known_columns(columns) > 1 and f"{delimiter} " not in line
-            if "text" in columns and (usual or is_unlike_prose):
-                headers.append((len(columns), delimiter == usual, delimiter))
-    if headers:
-        return max(headers)[-1]
+    for line, delimiter in product(head[:MAX_TITLE_ROWS], ",;\t|"):
+        columns = match_columns(tuple(line.split(delimiter)), options.column_name)
+        # "Audio, text, and so on" is prose, unless the file is known to be a table.
+        is_unlike_prose = count_known_columns(columns) > 1 and f"{delimiter} " not in line
+        if "text" in columns and len(columns) > 1 and (usual or is_unlike_prose):
+            return delimiter
 
     matches = ((usual and AFTER_ID.match(line)) or TAB_OR_BAR.search(line) for line in head)
     counts = Counter(match[1] for match in matches if match)

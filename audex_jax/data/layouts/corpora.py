@@ -24,7 +24,13 @@ TRANSCRIPT_SUFFIXES = (".txt", ".lab")
 
 
 def read_libritts(source: Source) -> Iterator[ManifestRecord]:
-    for transcript in _find_files(source.path, LIBRITTS_TEXTS):
+    transcripts = _find_files(source.path, LIBRITTS_TEXTS)
+    # A split has a folder for each speaker, and in that one for each chapter.
+    parents = (file.parent.parent.parent for file in transcripts)
+    splits = sorted({str(split) for split in parents if source.path in split.parents})
+    if len(splits) > 1:
+        raise InputError(f"{source.path} holds several splits; name one of {', '.join(splits)}")
+    for transcript in transcripts:
         row_id = transcript.name.removesuffix(".normalized.txt")
         yield _make_record(source, transcript, row_id, [transcript.with_name(row_id)])
 

@@ -99,11 +99,8 @@ def _are_several(rows: list[Fields]) -> bool:
 
 def _repeat_their_texts(rows: list[Fields]) -> bool:
     """Whether most words of the raw texts are in the normalised ones too."""
-    are_repeated = [
-        word in row["text"].lower()
-        for row in rows
-        for word in re.findall(r"[^\W\d]+", row.get("raw_text", "").lower())
-    ]
+    pairs = [(row.get("raw_text", "").lower(), row["text"].lower()) for row in rows]
+    are_repeated = [word in text for raw, text in pairs for word in re.findall(r"[^\W\d]+", raw)]
     return sum(are_repeated) > MIN_REPEATED_SHARE * len(are_repeated)
 
 

@@ -15,6 +15,8 @@ from audex_jax.data.columns import is_audio_path, standardize_fields
 from audex_jax.data.records import ManifestRecord
 from audex_jax.data.source import Source
 
+TEXT_COLUMNS = {"txt": "text", "normalized.txt": "normalized_text"}  # by how a member's name ends
+
 
 def read_shard(source: Source) -> Iterator[ManifestRecord]:
     """Yield a record for each sample, whose text is in a `.txt` member or in a `.json` one."""
@@ -50,7 +52,7 @@ def _read_sample(
         if is_audio_path(member.name):
             clips.append(_open_clip(member, archive, source))
         elif kind.endswith("txt"):
-            name = kind.removesuffix(".txt").replace("normalized", "normalized_text")
+            name = TEXT_COLUMNS.get(kind, kind.removesuffix(".txt"))
             values[name] = _read_text(member, archive, source)
         elif kind.endswith("json"):
             values |= _parse_object(_read_text(member, archive, source), member.name)

@@ -219,6 +219,11 @@ def test_no_split_is_chosen_by_chance(top):
         (top / "set" / name).write_text(lines([{"text": name}]))
     with pytest.raises(InputError, match=r"several splits; name one of .*test\.clean"):
         read_manifest(top / "set")
+    shutil.copytree(libritts(top), top / "LibriTTS/dev")
+    assert_holds_the_clips(top / "LibriTTS")
+    shutil.copytree(top / "dev", top / "LibriTTS/test")
+    with pytest.raises(InputError, match=r"several splits; name one of .*dev, .*test$"):
+        read_manifest(top / "LibriTTS")
     for split in ("test.clean", "hard_test.clean"):
         table = pyarrow.Table.from_pylist([{"text": split}])
         parquet.write_table(table, top / f"{split}-00000-of-00001.parquet")
