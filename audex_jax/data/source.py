@@ -19,8 +19,8 @@ from audex_jax.data.formats.spreadsheets import SHEET_SUFFIXES, read_sheet_rows
 from audex_jax.data.records import ManifestOptions
 
 HEAD_SIZE = 1000  # the lines by which a layout is chosen; it is then held to for all the rest
-# What pasting leaves behind: code fences and terminal colours.
-PASTING_DEBRIS = re.compile(r"^```\w*$|\x1b\[[\d;]*m")
+# What pasting leaves behind: code fences, and terminal colours, which JSON escapes.
+PASTING_DEBRIS = re.compile(r"^```\w*$|(?:\x1b|\\u001[bB])\[[\d;]*m")
 # A first line such as `sep=;` tells Excel the delimiter.
 EXCEL_HINT = re.compile(r'"?sep=."?[,;\t]*\n')
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import json
 import tracemalloc
 
 import pytest
@@ -28,6 +29,8 @@ FORMS = {
     "european.csv": f"sep=;\nid;text;\na1;{QUOTED[0]};\nb2;{QUOTED[1]};\n",
     "ljspeech.csv": f"a1|{FIRST.upper()}|{FIRST}\nb2|{SECOND}|{SECOND}\n",
     "quoted.lst": f'"a1"|{QUOTED[0]}\nb2|{QUOTED[1]}\n',
+    "coloured.jsonl": json.dumps({"id": "a1", "text": f"\x1b[32m{FIRST}\x1b[0m"})
+    + f"\n{json.dumps({'id': 'b2', 'text': SECOND})}",
     "pipes.txt": f"a1|{FIRST}\nb2|{SECOND}\n",
     "joined.csv": f"id,text\na1,{QUOTED[0]}\nText,ID\n{QUOTED[1]},b2\n",
     "named.csv": f"name,transcription,gender\na1,{QUOTED[0]},f\nb2,{QUOTED[1]},m\n",
