@@ -53,12 +53,22 @@ def find_clip(folder: Path, value: Any, what: str) -> Audio | None:
         value = os.fspath(value)
     if _is_blank(value):
         return None
-    if _is_path_without_samples(value):
+    if isinstance(value, dict) and not has_samples(value):  # as Hugging Face's audio column may be
         file = find_file(folder, value.get("path"), what)
         return file if value.keys() <= {"path", "bytes"} else value | {"path": file}
     if isinstance(value, str) or not is_audio(value):
         return find_file(folder, value, what)
     return value
+
+
+def has_samples(audio: Mapping[str, Any]) -> bool:
+    """Whether an audio dict holds its sound, rather than only naming a file."""
+    return bool(audio.get("bytes")) or audio.get("array") is not None
+
+
+def without_samples(audio: Mapping[str, Any]) -> dict[str, Any]:
+    """What an audio dict says besides its sound, such as its path and its times."""
+    return {key: audio[key] for key in audio if key not in ("array", "bytes")}
 
 
 def find_file(folder: Path, name: Any, what: str) -> Path:
@@ -103,8 +113,3 @@ def _is_blank(value: Any) -> bool:
     if isinstance(value, Mapping):
         return len(value) == 0
     return value is None
-
-
-def _is_path_without_samples(value: Any) -> bool:
-    """Whether `value` is a dict that names a file, as a cell of Hugging Face's audio column may."""
-    return isinstance(value, dict) and not value.get("bytes") and value.get("array") is None

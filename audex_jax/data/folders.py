@@ -25,10 +25,13 @@ def find_sources(path: StrPath) -> list[Path]:
     root = Path(path).expanduser()
     if root.is_dir():
         return _choose_split(root, name="") or [root]
-    if not root.exists() and re.search(r"[*?[{]", str(root)):
+    if root.exists():
+        return [root]
+    if re.search(r"[*?[{]", str(root)):
         return _expand_pattern(str(root))
-    names_split = not root.exists() and len(root.parts) > 1
-    return (names_split and _choose_split(root.parent, root.name)) or [root]
+    if len(root.parts) > 1:  # its last part may name a split
+        return _choose_split(root.parent, root.name) or [root]
+    return [root]
 
 
 def _expand_pattern(pattern: str) -> list[Path]:

@@ -13,7 +13,7 @@ from audex_jax.audio.clips import Audio
 from audex_jax.common.errors import InputError, located
 from audex_jax.common.files import StrPath
 from audex_jax.data.columns import standardize_fields
-from audex_jax.data.fields import find_clip, get_identifier, get_string, get_text
+from audex_jax.data.fields import find_clip, get_identifier, get_string, get_text, without_samples
 from audex_jax.data.readers import iterate_python_rows, read_records
 from audex_jax.data.records import ManifestOptions, ManifestRecord
 from audex_jax.data.segments import select_part
@@ -107,16 +107,16 @@ def _parse_record(record: ManifestRecord, number: int, references: bool) -> Sent
         ref_text=ref_text,
         origin=record.origin,
         is_numbered=row_id is None,
-        record=record._replace(fields=_without_samples(fields)),
+        record=record._replace(fields=_without_bulk(fields)),
     )
 
 
-def _without_samples(fields: Mapping[str, Any]) -> dict[str, Any]:
+def _without_bulk(fields: Mapping[str, Any]) -> dict[str, Any]:
     """A row's fields, less those that would keep a whole corpus in memory."""
     kept = {name: value for name, value in fields.items() if name not in BULKY_FIELDS}
     audio = fields.get("audio")
     if isinstance(audio, dict):
-        kept["audio"] = {key: audio[key] for key in audio if key not in ("array", "bytes")}
+        kept["audio"] = without_samples(audio)
     elif not callable(audio) and not isinstance(audio, str | os.PathLike | Mapping):
         kept.pop("audio", None)
     return kept

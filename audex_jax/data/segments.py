@@ -13,6 +13,7 @@ import numpy as np
 from audex_jax.audio.clips import Audio, read_audio
 from audex_jax.common.errors import InputError
 from audex_jax.data.columns import match_columns, name_values
+from audex_jax.data.fields import has_samples
 
 # Such as 62.5, 1:02.5 or 00:01:02,500. A lone 1,500 could be two numbers.
 TIME = re.compile(
@@ -43,8 +44,7 @@ def select_part(audio: Any, fields: Mapping[str, Any], prefix: str = "") -> Audi
         return {"path": audio, **span}
 
     clip = _as_dict(audio)
-    has_samples = clip.get("bytes") or clip.get("array") is not None
-    if has_samples and _is_cut_already(clip, span):
+    if has_samples(clip) and _is_cut_already(clip, span):
         span = {"channel": span.get("channel")}
     return clip | span
 

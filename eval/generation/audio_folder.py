@@ -12,6 +12,7 @@ from audex_jax.common.errors import InputError, located
 from audex_jax.common.files import StrPath, read_bytes
 from audex_jax.common.provenance import Provenance
 from audex_jax.data.columns import is_audio_path, unread_audio_error
+from audex_jax.data.fields import without_samples
 from audex_jax.data.manifests import Sentence
 from audex_jax.data.segments import select_part
 from audex_jax.options.schema import Options
@@ -169,7 +170,7 @@ def _name_audio(audio: Any) -> tuple[str, str | dict[str, Any]]:
     if callable(audio):
         audio = audio()
     if isinstance(audio, Mapping):
-        audio = {key: audio[key] for key in audio if key not in ("array", "bytes")}
+        audio = without_samples(audio)
         return str(audio.get("path") or ""), audio
     name = str(audio or "").strip()
     return name, name

@@ -38,8 +38,8 @@ def _opens_with(pattern: str) -> Test:
 
 
 FILE_LAYOUTS = (
+    Layout("vctk", _holds(corpora.VCTK_TEXTS), corpora.read_vctk),  # the next walks a whole tree
     Layout("libritts", _holds(corpora.LIBRITTS_TEXTS), corpora.read_libritts),
-    Layout("vctk", _holds(corpora.VCTK_TEXTS), corpora.read_vctk),
     Layout("clips", lambda source: source.path.is_dir(), corpora.read_clips, has_bare_texts=True),
     Layout("parquet", _has_suffix("parquet"), objects.read_parquet),
     Layout("webdataset", _has_suffix("tar", "tgz"), webdataset.read_shard, has_bare_texts=True),
